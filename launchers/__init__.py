@@ -1,0 +1,1 @@
+"""Starts, stops and keeps runs. Its modules are private."""

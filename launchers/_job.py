@@ -1,0 +1,103 @@
+"""What the user asked for. A fix makes a new job from the last."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..probes._findings import Fix, Variables
+from ._hosts import LOCAL, Host
+
+DEFAULT_GRACE = 10.0
+_SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API_?)?KEY(?:_|$)", re.IGNORECASE)
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    command: tuple[str, ...]
+    cwd: str
+    hosts: tuple[Host, ...] = (Host(LOCAL),)
+    launcher: str = "direct"
+    launcher_args: tuple[str, ...] = ()
+    nproc_per_node: int | None = None
+    gpus: tuple[int, ...] | None = None
+    env: Variables = {}
+    host_env: Mapping[str, Variables] = {}
+    rank_env: Mapping[str, Variables] = {}
+    python: str | None = None
+    shell_python: str | None = None  # The launching shell's, for the nodes that have it.
+    setup: str | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    ssh_config: str | None = None
+    hook: bool = True
+    grace: float = DEFAULT_GRACE
+    stall_after: float | None = None
+    on_stall: Literal["wait", "stop"] = "wait"
+
+    @property
+    def is_script(self) -> bool:
+        return self.command[0].endswith(".py")
+
+    def env_on(self, host: str) -> Variables:
+        return {**self.env, **self.host_env.get(host, {})}
+
+
+def apply_fix(job: Job, fix: Fix) -> Job:
+    by_host = dict(fix.env or {})
+    everywhere = by_host.pop("*", {})
+    host_env = {
+        host: {name: value for name, value in variables.items() if name not in everywhere}
+        for host, variables in job.host_env.items()
+    }
+    return replace(
+        job,
+        env={**job.env, **everywhere},
+        host_env=_merged(host_env, by_host),
+        # Rank numbers mean other things once their count changes.
+        rank_env=_merged({} if fix.nproc_per_node else job.rank_env, fix.rank_env or {}),
+        launcher=fix.launcher or job.launcher,
+        nproc_per_node=fix.nproc_per_node or job.nproc_per_node,
+    )
+
+
+def _merged(old: Mapping[str, Variables], new: Mapping[str, Variables]) -> dict[str, Variables]:
+    return {key: {**old.get(key, {}), **new.get(key, {})} for key in {**old, **new}}
+
+
+def describe_changes(before: Job, after: Job) -> list[str]:
+    """One line for each difference, with the hosts that change alike on one line."""
+    lines = []
+    if after.launcher != before.launcher:
+        lines.append(f"launcher: {before.launcher} → {after.launcher}")
+    if after.nproc_per_node != before.nproc_per_node:
+        lines.append(
+            f"ranks per node: {before.nproc_per_node or 'default'} → {after.nproc_per_node}"
+        )
+    hosts_by_change: dict[str, list[str]] = {}
+    for host in after.hosts:
+        for change in _env_changes(before.env_on(host.name), after.env_on(host.name)):
+            hosts_by_change.setdefault(change, []).append(host.name)
+    lines += (f"{', '.join(hosts)}: {change}" for change, hosts in hosts_by_change.items())
+    for rank in {**before.rank_env, **after.rank_env}:
+        changes = _env_changes(before.rank_env.get(rank, {}), after.rank_env.get(rank, {}))
+        lines += (f"rank {rank}: {change}" for change in changes)
+    return lines
+
+
+def _env_changes(before: Variables, after: Variables) -> Iterable[str]:
+    for name in {**before, **after}:
+        old, new = before.get(name), after.get(name)
+        if old != new or name not in before:
+            change = f"unset {name}" if new is None else f"{name}={shlex.quote(masked(name, new))}"
+            yield change + ("" if old is None else f" (was {shlex.quote(masked(name, old))})")
+
+
+def masked(name: str, value: str) -> str:
+    """For showing: TOKENIZERS_PARALLELISM=false stays readable, HF_TOKEN does not."""
+    harmless = value.lower() in ("", "0", "1", "true", "false")
+    return "***" if _SECRET.search(name) and not harmless else value

@@ -1,0 +1,98 @@
+"""The plan: exactly what each node will start. Preview and launch read the same one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ..probes._findings import Variables
+from ..probes._observations import Device, NodeFacts, NodeSetting
+from ._job import masked
+
+
+class Master(Struct, frozen=True):
+    address: str
+    port: str
+
+
+class Process(Struct, frozen=True):
+    rank: int | None  # None for the launcher.
+    argv: tuple[str, ...]
+    env: Variables
+
+
+class NodePlan(Struct, frozen=True):
+    host: str
+    facts: NodeFacts
+    gpus: tuple[Device, ...]  # Those that its ranks can see, in CUDA's order.
+    env: Variables
+    default_env: Mapping[str, str]  # For the variables that the node's own environment lacks.
+    processes: tuple[Process, ...]
+    launcher: Process | None = None  # With one, it starts the ranks; without, the agent does.
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(process.rank for process in self.processes if process.rank is not None)
+
+    def setting(self) -> NodeSetting:
+        env = {**self.default_env, **self.facts.env, **self.env}
+        known = {name: value for name, value in env.items() if value is not None}
+        return NodeSetting(self.host, self.ranks, self.facts, known, self.gpus)
+
+
+class Plan(Struct, frozen=True):
+    launcher: str
+    master: Master
+    nodes: tuple[NodePlan, ...]
+    hook: bool
+    grace: float
+    restarts: bool = False  # The launcher starts failed ranks again, so only its end counts.
+
+    @property
+    def world_size(self) -> int:
+        return sum(len(node.processes) for node in self.nodes)
+
+    def spec_for(self, node: NodePlan) -> dict[str, Any]:
+        """What the node's agent and keepers read."""
+        return {
+            "cwd": node.facts.cwd,
+            "env": node.env,
+            "default_env": node.default_env,
+            "ranks": msgspec.to_builtins(node.processes),
+            "launcher": msgspec.to_builtins(node.launcher),
+            "hook": self.hook,
+            "grace": self.grace,
+            "restarts": self.restarts,
+        }
+
+    def to_event(self) -> dict[str, Any]:
+        return {
+            "launcher": self.launcher,
+            "world_size": self.world_size,
+            "master_addr": self.master.address,
+            "master_port": int(self.master.port) if self.master.port.isdigit() else None,
+            "nodes": [_node_event(node) for node in self.nodes],
+        }
+
+
+def _node_event(node: NodePlan) -> dict[str, Any]:
+    launcher = [node.launcher] if node.launcher else []
+    return {
+        "host": node.host,
+        "ranks": list(node.ranks),
+        "cwd": node.facts.cwd,
+        "gpus": [gpu.index for gpu in node.gpus],
+        "env": _shown(node.env),
+        "default_env": dict(node.default_env),
+        "commands": [
+            {"rank": process.rank, "argv": list(process.argv), "env": _shown(process.env)}
+            for process in (*launcher, *node.processes)
+        ],
+    }
+
+
+def _shown(env: Variables) -> Variables:
+    return {name: value and masked(name, value) for name, value in env.items()}

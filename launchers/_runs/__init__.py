@@ -1,0 +1,1 @@
+"""The run folder, and the supervisor that writes it."""

@@ -1,0 +1,142 @@
+"""Sees a planned attempt to its end. Only here are decisions made across nodes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from ...probes._diagnosis.diagnosis import Diagnosis
+from ...probes._findings import Finding
+from .._plan import Plan
+from .._transports.base import Transport
+from .._transports.channel import Channel
+from .journal import Journal
+from .node_session import NodeSession
+
+_TICK = 0.2
+# Time for ranks that fail for the same reason to say so before they are stopped.
+_SETTLE = 1.0
+# How long an ending attempt waits for a node that is out of reach.
+PATIENCE = 20.0
+
+
+class Attempt:
+    def __init__(self, journal: Journal, plan: Plan, transports: Sequence[Transport]) -> None:
+        self._journal = journal
+        self._state = journal.state
+        self._folder = journal.state.folder
+        self._job = self._folder.request.job
+        self._diagnosis = Diagnosis(
+            [node.setting() for node in plan.nodes],
+            hook=plan.hook,
+            stall_after=self._job.stall_after,
+            known=[msgspec.convert(record, Finding) for record in self._state.all("finding")],
+        )
+        self._sessions = [
+            NodeSession(index, plan, transport, journal, self._diagnosis)
+            for index, transport in enumerate(transports)
+        ]
+        self._findings: list[Finding] = []
+        self._stopping_since: float | None = None
+        if not self._state.get("plan"):
+            journal.add("plan", **plan.to_event())
+
+    async def run(self, channels: Sequence[Channel] = ()) -> None:
+        """On an attempt that has ended, this tries again to reach the nodes that were not."""
+        for session in self._sessions:
+            session.replay()
+        self._decide()
+        tasks = [
+            asyncio.create_task(session.follow(channels[session.index] if channels else None))
+            for session in self._sessions
+        ]
+        try:
+            while not self._is_over(tasks):
+                await asyncio.wait(tasks, timeout=_TICK)
+                self._decide()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        self._finish()
+
+    def _is_over(self, tasks: Sequence[asyncio.Task[None]]) -> bool:
+        for task in tasks:
+            if task.done():
+                task.result()
+        return all(
+            task.done() or self._is_given_up(session)
+            for task, session in zip(tasks, self._sessions, strict=True)
+        )
+
+    def _is_given_up(self, session: NodeSession) -> bool:
+        """A lost link is not a failed job: only an attempt that is ending anyway gives up."""
+        if self._stopping_since is None or session.unreachable_since is None:
+            return False
+        waited = time.monotonic() - max(self._stopping_since, session.unreachable_since)
+        return bool(self._state.end) or waited >= PATIENCE
+
+    def _decide(self) -> None:
+        self._report()
+        stalled = any(
+            (f.kind, f.severity, f.status) == ("rank-stalled", "error", "open")
+            for f in self._findings
+        )
+        if stalled and self._job.on_stall == "stop":
+            self._folder.request_stop()
+        if self._stopping_since is None and (reason := self._reason_to_stop()):
+            self._stopping_since = time.monotonic()
+            if not self._state.get("stopping"):
+                self._journal.add("stopping", reason=reason)
+            if reason == "request":
+                self._diagnosis.observe_stop_request()
+            for session in self._sessions:
+                session.stop()
+
+    def _reason_to_stop(self) -> str | None:
+        if known := self._state.get("stopping"):
+            return str(known["reason"])
+        failures = [session.failed_at for session in self._sessions if session.failed_at]
+        if failures:
+            return "failure" if time.monotonic() >= min(failures) + _SETTLE else None
+        return "request" if self._folder.stop_requested() else None
+
+    def _report(self) -> None:
+        findings = self._findings if self._state.end else self._diagnosis.conclude(time.monotonic())
+        for session in self._sessions:
+            session.show_progress()
+            session.report_ranks()
+        if findings != self._findings:
+            for order, finding in enumerate(findings):
+                position = order if finding.status == "open" else None
+                self._journal.update("finding", finding.id, **finding.to_json(), order=position)
+        self._findings = findings
+
+    def _finish(self) -> None:
+        for session in self._sessions:
+            session.flush()
+        self._diagnosis.observe_end()
+        self._report()
+        if self._state.end:
+            return
+        outcome = self._outcome()
+        open_findings = [finding for finding in self._findings if finding.status == "open"]
+        root = open_findings[0] if open_findings and outcome != "succeeded" else None
+        is_cause = root and (root.severity == "error" or root.kind == "rank-stalled")
+        cause = root.to_json() if root and is_cause else None
+        self._journal.add(
+            "end", state=outcome, cause=cause, unconfirmed=self._folder.unsettled_hosts()
+        )
+
+    def _outcome(self) -> str:
+        states = {rank["state"] for rank in self._state.all("rank")}
+        failed = any(session.failed_at for session in self._sessions)
+        requested = (self._state.get("stopping") or {}).get("reason") == "request"
+        if states == {"succeeded"} and (requested or not failed):
+            return "succeeded"
+        if requested:
+            return "unknown" if self._folder.unsettled_hosts() else "stopped"
+        return "failed" if failed or "unknown" not in states else "unknown"

@@ -1,0 +1,136 @@
+"""What any terminal can do to a run: start, revive, stop and retry. All goes through its folder."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+import time
+
+import msgspec
+
+from ...probes._findings import Fix
+from .._errors import ContactLost, UserError
+from .._job import Job, apply_fix
+from .folder import AttemptFolder, Request, RunFolder
+from .state import AttemptState, Record
+
+_MOST_REVIVALS = 5
+_REVIVAL_WINDOW = 30
+# The first process ends at once, so that a viewer neither waits for imports nor keeps a zombie.
+_DETACH = f"import os; os.fork() and os._exit(0); from {__package__}.supervisor import main; main()"
+
+
+def start(job: Job) -> AttemptFolder:
+    run = RunFolder.create(job)
+    ensure_supervisor(run)
+    return run.latest()
+
+
+def ensure_supervisor(run: RunFolder) -> bool:
+    """True if one had to be started."""
+    if run.info.environment is not None and run.info.machine != os.uname().nodename:
+        return False  # Its ranks are on that machine's localhost.
+    lock = os.open(run.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    else:
+        _spawn(run, lock)
+        return True
+    finally:
+        os.close(lock)
+
+
+def _spawn(run: RunFolder, lock: int) -> None:
+    import subprocess
+
+    with open(run.supervisor_log, "ab") as log:
+        subprocess.run(
+            [sys.executable, "-c", _DETACH, run.path],
+            cwd=run.path,  # Not the user's folder, whose modules could hide ours.
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=(lock,),
+            start_new_session=True,
+            check=False,
+        )
+
+
+class Watchdog:
+    """Lets a viewer replace a supervisor that died, but not one that keeps dying."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._checked_at = 0.0
+        self._revivals: list[float] = []
+
+    def check(self) -> None:
+        now = time.monotonic()
+        if now < self._checked_at + 1:
+            return
+        self._checked_at = now
+        self._revivals = [at for at in self._revivals if at > now - _REVIVAL_WINDOW]
+        if len(self._revivals) >= _MOST_REVIVALS:
+            raise ContactLost(f"the supervisor keeps dying: see {self._run.supervisor_log}")
+        try:
+            if ensure_supervisor(self._run):
+                self._revivals.append(now)
+        except OSError as error:
+            raise ContactLost(f"no supervisor can be started: {error}") from None
+
+
+def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
+    """If the supervisor had died, gives a new one a moment to hear from the nodes."""
+    state, revived_at = AttemptState.load(attempt), time.time()
+    if not state.end and ensure_supervisor(attempt.run):
+        while not state.end and time.time() < revived_at + patience:
+            time.sleep(0.05)
+            state.catch_up()
+            heard = [
+                n
+                for n in state.all("node")
+                if n["time"] > revived_at and n["state"] != "connecting"
+            ]
+            if len(heard) == len(attempt.request.job.hosts):
+                patience = min(patience, max(n["time"] for n in heard) + 0.5 - revived_at)
+    return state
+
+
+def find_fix(run: RunFolder, fix_id: str) -> Record:
+    """Fix ids stay usable: the latest attempt that offered one has the say."""
+    offered = [
+        fix
+        for state in map(AttemptState.load, reversed(run.attempts()))
+        for fix in (*state.fixes(), *(fix for f in state.all("finding") for fix in f["fixes"]))
+    ]
+    for fix in offered:
+        if fix["id"] == fix_id and fix["applicable"]:
+            return fix
+        if fix["id"] == fix_id:
+            raise UserError(f"a retry can't carry out {fix_id}. {fix.get('instructions', '')}")
+    usable = ", ".join(dict.fromkeys(fix["id"] for fix in offered if fix["applicable"]))
+    advice = f"It has: {usable}" if usable else "Leave out --fix to run it again unchanged"
+    raise UserError(f"{run.id} has no fix {fix_id!r}. {advice}")
+
+
+def next_job(attempt: AttemptFolder, fix: Record | None) -> Job:
+    job = attempt.request.job
+    return apply_fix(job, msgspec.convert(fix, Fix)) if fix else job
+
+
+def retry(last: AttemptFolder, fix: Record | None, force: bool = False) -> AttemptFolder:
+    """Stops `last` if it still runs. The next attempt begins when that is confirmed."""
+    request = Request(next_job(last, fix), fix["id"] if fix else None, force)
+    attempt = last.run.add_attempt(last.number + 1, request)
+    last.request_stop()
+    ensure_supervisor(last.run)
+    return attempt
+
+
+def stop(run: RunFolder) -> None:
+    for attempt in run.attempts():
+        attempt.request_stop()
+    ensure_supervisor(run)

@@ -1,0 +1,215 @@
+"""Where runs are kept, and the files in a run's folder. docs/architecture.md has the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from .._errors import UserError
+from .._hosts import LOCAL
+from .._job import Job
+from .._plan import Plan
+
+FORMAT = 1
+_T = TypeVar("_T")
+
+
+class RunInfo(Struct, frozen=True):
+    created: float
+    machine: str
+    token: str  # Tells this run's spools from those of a namesake on another machine.
+    environment: dict[str, str] | None = None  # The launching shell's, if a rank runs here.
+
+
+class Request(Struct, frozen=True):
+    job: Job
+    fix: str | None = None
+    force: bool = False
+
+
+def runs_folder() -> Path:
+    home = os.environ.get("RANKTOP_HOME")
+    if not home:
+        from platformdirs import user_state_dir
+
+        home = user_state_dir("ranktop")
+    return Path(home).expanduser().absolute() / "runs"
+
+
+def write_json(path: Path, value: object, durable: bool = True) -> None:
+    """Readers see the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(json.dumps(value))
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _store(path: Path, value: Struct) -> None:
+    # Through the standard library, whose JSON can carry the bytes that are not UTF-8.
+    write_json(path, {"format": FORMAT, **msgspec.to_builtins(value)})
+
+
+def _load(path: Path, shape: type[_T]) -> _T:
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise UserError(f"{path} was written by a newer ranktop. Upgrade this one")
+        return msgspec.convert(stored, shape)
+    except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
+        raise UserError(f"{path} can't be read: {error}") from None
+
+
+class AttemptFolder:
+    def __init__(self, run: RunFolder, number: int) -> None:
+        self.run = run
+        self.number = number
+        self.path = run.path / f"attempt-{number}"
+        self.journal = self.path / "journal.jsonl"
+        self.snapshot = self.path / "snapshot.json"
+
+    @cached_property
+    def request(self) -> Request:
+        return _load(self.path / "request.json", Request)
+
+    def plan(self) -> Plan | None:
+        path = self.path / "plan.json"
+        return _load(path, Plan) if path.exists() else None
+
+    def store_plan(self, plan: Plan) -> None:
+        _store(self.path / "plan.json", plan)
+
+    def log(self, rank: int | None, node: int) -> Path:
+        return self.path / (f"node-{node}.log" if rank is None else f"rank-{rank}.log")
+
+    def node_events(self, node: int) -> Path:
+        return self.path / f"node-{node}.events"
+
+    def spool_name(self, node: int) -> str:
+        return f"{self.run.id}-{self.run.info.token}-{self.number}-{node}"
+
+    def request_stop(self) -> None:
+        (self.path / "stop").touch()
+
+    def stop_requested(self) -> bool:
+        return (self.path / "stop").exists()
+
+    def mark_settled(self, node: int) -> None:
+        (self.path / f"node-{node}.settled").touch()
+
+    def is_settled(self, node: int) -> bool:
+        """Whether the node has confirmed that nothing of this attempt runs there."""
+        return (self.path / f"node-{node}.settled").exists()
+
+    def unsettled_hosts(self) -> list[str]:
+        if not (self.path / "plan.json").exists():
+            return []
+        hosts = self.request.job.hosts
+        return [host.name for node, host in enumerate(hosts) if not self.is_settled(node)]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.lock = path / "lock"
+        self.supervisor_log = path / "supervisor.log"
+
+    @classmethod
+    def create(cls, job: Job) -> RunFolder:
+        root = runs_folder()
+        is_local = any(host.name == LOCAL for host in job.hosts)
+        environment = dict(os.environ) if is_local else None
+        info = RunInfo(time.time(), os.uname().nodename, os.urandom(4).hex(), environment)
+        try:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            run = cls(_make_numbered_folder(root, _stem(job)))
+            run.add_attempt(1, Request(job))
+            _store(run.path / "run.json", info)
+        except OSError as error:
+            problem = f"runs can't be kept in {root}: {error.strerror}"
+            raise UserError(f"{problem}. Name another folder in RANKTOP_HOME") from None
+        return run
+
+    @cached_property
+    def info(self) -> RunInfo:
+        return _load(self.path / "run.json", RunInfo)
+
+    def attempts(self) -> list[AttemptFolder]:
+        found: list[AttemptFolder] = []
+        while (attempt := AttemptFolder(self, len(found) + 1)).path.is_dir():
+            found.append(attempt)
+        return found
+
+    def latest(self) -> AttemptFolder:
+        attempts = self.attempts()
+        if not attempts:
+            raise UserError(f"{self.path} holds no attempt. Was it removed?")
+        return attempts[-1]
+
+    def add_attempt(self, number: int, request: Request) -> AttemptFolder:
+        """Of two callers with the same number, one wins."""
+        attempt = AttemptFolder(self, number)
+        draft = self.path / f".attempt-{number}.{os.urandom(4).hex()}"
+        draft.mkdir(0o700)
+        _store(draft / "request.json", request)
+        try:
+            draft.rename(attempt.path)
+        except OSError:
+            shutil.rmtree(draft)
+            raise UserError(
+                f"attempt {number} of {self.id} has just been started elsewhere"
+            ) from None
+        return attempt
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _stem(job: Job) -> str:
+    named = next((word for word in job.command if word.endswith(".py")), job.command[0])
+    return re.sub(r"[^A-Za-z0-9_]+", "-", Path(named).stem).strip("-")[:24] or "run"
+
+
+def _number(name: str) -> int:
+    digits = name.rpartition("-")[2]
+    return int(digits) if digits.isdecimal() else 0
+
+
+def _make_numbered_folder(root: Path, stem: str) -> Path:
+    number = max(map(_number, os.listdir(root)), default=0)
+    while True:
+        number += 1
+        try:
+            (root / f"{stem}-{number}").mkdir(0o700)
+        except FileExistsError:
+            continue
+        return root / f"{stem}-{number}"
+
+
+def all_runs() -> list[RunFolder]:
+    """Oldest first."""
+    paths = (path.parent for path in runs_folder().glob("*/run.json"))
+    return [RunFolder(path) for path in sorted(paths, key=lambda path: _number(path.name))]
+
+
+def find_run(name: str | None) -> RunFolder:
+    """By its id, such as train-12, or its number alone. Without a name, the latest."""
+    runs = all_runs()
+    if not runs:
+        raise UserError(f"there is no run in {runs_folder()}. Start one with `ranktop run`")
+    for run in reversed(runs):
+        if name in (None, run.id, str(_number(run.id))):
+            return run
+    raise UserError(f"there is no run {name!r}. `ranktop ls` lists them")

@@ -1,0 +1,156 @@
+"""Before a launch: logs in to every node, learns its facts, and picks the master's address."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import secrets
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...probes._observations import NodeFacts
+from ...probes._text import name_some
+from .._backends import backend_for
+from .._errors import NodeError, UserError
+from .._hosts import LOCAL, Host
+from .._job import Job
+from .._plan import Master
+from .._transports.base import Transport
+from .._transports.channel import Channel
+
+_T = TypeVar("_T")
+_REACH_TIMEOUT = 3
+
+
+class NodesError(UserError):
+    """What went wrong on several nodes, with each problem said once."""
+
+    def __init__(self, errors: Sequence[NodeError]) -> None:
+        hosts: dict[str, list[str]] = {}
+        for error in errors:
+            hosts.setdefault(error.problem, []).append(error.host)
+        lines = [f"{name_some(names)}: {problem}" for problem, names in hosts.items()]
+        more = [f"and {len(lines) - 4} more hosts"] if len(lines) > 5 else lines[4:]
+        super().__init__("\n".join(lines[:4] + more))
+        self.errors = errors
+
+
+async def on_all_nodes(work: Iterable[Awaitable[_T]]) -> list[_T]:
+    """Lets every node finish, so that one message names all that are wrong."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException) and not isinstance(result, NodeError):
+            raise result
+    if errors := [result for result in results if isinstance(result, NodeError)]:
+        raise NodesError(errors)
+    return [result for result in results if not isinstance(result, BaseException)]
+
+
+def transport_for(host: Host, job: Job, environment: Mapping[str, str] | None) -> Transport:
+    if host.name == LOCAL:
+        from .._transports.local import LocalTransport
+
+        return LocalTransport(environment)
+    from .._transports.ssh import SshTransport
+
+    return SshTransport(host, job.ssh_config)
+
+
+async def learn_facts(channel: Channel, job: Job) -> NodeFacts:
+    first, modules = job.command[0], backend_for(job.launcher).modules
+    facts = await channel.ask(
+        "facts",
+        NodeFacts,
+        files=[first],
+        programs=[first],
+        modules=modules,
+        path=job.env_on(channel.host).get("PYTHONPATH"),
+    )
+    if job.is_script and first not in facts.files:
+        problem = (
+            f"there is no {first} in {facts.cwd}. Copy it there, or name its folder with --cwd"
+        )
+    elif not job.is_script and first not in facts.programs and first in facts.files:
+        problem = f"{first} can't be run. Make it executable, and give its path, as in ./run.sh"
+    elif not job.is_script and first not in facts.programs:
+        problem = f"there is no command {first}. Give its path, or load it with --setup"
+    elif missing := [name for name in modules if name not in facts.modules]:
+        problem = (
+            f"{facts.python} has no {missing[0]}, which {job.launcher} needs. "
+            "Name the job's Python with --python, or load it with --setup"
+        )
+    else:
+        return facts
+    raise NodeError(channel.host, problem)
+
+
+class _Listening(Struct):
+    port: int = 0
+    problem: str | None = None
+
+
+class _Reached(Struct):
+    problems: dict[str, str | None]
+
+
+class _Route(Struct):
+    interface: str | None
+
+
+async def choose_master(
+    channels: Sequence[Channel], facts: Sequence[NodeFacts], job: Job
+) -> tuple[Master, list[NodeFacts]]:
+    """Also adds to each node's facts the interface by which it reaches the master."""
+    first, token = channels[0], secrets.token_hex(8)
+    alone = len(channels) == 1
+    listening = await first.ask(
+        "listen", _Listening, port=job.master_port, token=token, loopback=alone
+    )
+    if listening.problem:
+        advice = "Leave out --master-port, and a free one is picked"
+        problem = f"port {job.master_port} can't be used: {listening.problem}. {advice}"
+        raise NodeError(first.host, problem, "port-in-use")
+    address = job.master_addr or "127.0.0.1"
+    if not job.master_addr and not alone:
+        address = await _reachable_address(channels, facts[0], listening.port, token)
+    routes = await on_all_nodes(
+        channel.ask("route", _Route, address=address) for channel in channels
+    )
+    routed = [replace(f, master_interface=r.interface) for f, r in zip(facts, routes, strict=True)]
+    return Master(address, str(listening.port)), routed
+
+
+async def _reachable_address(
+    channels: Sequence[Channel], master: NodeFacts, port: int, token: str
+) -> str:
+    candidates = _candidates(master)
+    refusals: dict[str, dict[str, str]] = {address: {} for address in candidates}
+    # The likeliest goes alone, so that the usual launch never waits for another's timeout.
+    for addresses in (candidates[:1], candidates[1:]):
+        question = {"addresses": addresses, "port": port, "token": token, "timeout": _REACH_TIMEOUT}
+        answers = await on_all_nodes(c.ask("reach", _Reached, **question) for c in channels[1:])
+        for address in addresses:
+            for channel, answer in zip(channels[1:], answers, strict=True):
+                if problem := answer.problems.get(address, "no answer"):
+                    refusals[address][channel.host] = problem
+            if not refusals[address]:
+                return address
+    best = min(candidates, key=lambda address: len(refusals[address]))
+    hosts, problem = name_some(refusals[best]), next(iter(refusals[best].values()))
+    raise NodeError(
+        channels[0].host,
+        f"{hosts} can't reach it on port {port} at any of its addresses ({best}: {problem}). "
+        "Name an address and an open port with --master-addr and --master-port",
+        "rendezvous-failure",
+    )
+
+
+def _candidates(master: NodeFacts) -> list[str]:
+    """Loopback comes last: it serves where all the hosts are one machine."""
+    own = [ipaddress.ip_address(a) for addresses in master.interfaces.values() for a in addresses]
+    usable = [address for address in own if not (address.version == 6 and address.is_link_local)]
+    usable.sort(key=lambda a: (a.is_loopback, str(a) != master.login_address, a.version))
+    return list(dict.fromkeys(map(str, usable))) or ["127.0.0.1"]

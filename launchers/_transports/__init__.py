@@ -1,0 +1,1 @@
+"""Byte pipes to a shell on a node."""

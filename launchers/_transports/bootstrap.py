@@ -1,0 +1,71 @@
+"""The shell script that takes a login as far as ranktop's code running in the job's Python."""
+
+from __future__ import annotations
+
+from shlex import quote
+
+from ...probes._bundle import STUB, bundle
+from .._job import Job
+
+# They decide which Python is found, and whether it and NVML can load.
+_EXPORTED = ("PATH", "LD_LIBRARY_PATH")
+
+
+def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> bytes:
+    """`python` is given on a reconnect: the job runs already, so nothing may hold us back."""
+    fail = ":" if python else "ranktop_fail"
+    lines = [
+        "{",  # The shell reads all of a group before it runs any, and leaves the rest to Python.
+        f'ranktop_fail() {{ printf "\\n%s %s\\n" {marker} "$*"; exit 1; }}',
+        f"cd -- {_path(job.cwd)} 2>/dev/null || {fail} no-folder",
+        "ranktop_cwd=$PWD",
+        "ranktop_before=$(command -v python3)",
+    ]
+    if job.setup:
+        lines.append(f"eval {quote(job.setup)} </dev/null >&2 || {fail} setup $?")
+        lines.append("set +eu")
+    lines.append("ranktop_after=$(command -v python3)")
+    for name, value in job.env_on(host).items():
+        if name in _EXPORTED and value is not None:
+            lines.append(f"export {name}={quote(value)}")
+    lines += _choose_python(python or job.python, job.shell_python)
+    arguments = f'{quote(STUB)} {marker} {len(bundle())} {quote(spool)} "$ranktop_cwd"'
+    lines += [
+        'command -v "$ranktop_python" >/dev/null 2>&1 || ranktop_fail no-python "$ranktop_python"',
+        f'exec "$ranktop_python" -E -s -S -c {arguments}',
+        "}\n",
+    ]
+    return "\n".join(lines).encode("utf-8", "surrogateescape")
+
+
+def _choose_python(chosen: str | None, shells: str | None) -> list[str]:
+    if chosen:
+        return [f"ranktop_python={_path(chosen)}"]
+    lines = ["ranktop_python=python3"]
+    if shells:
+        unchanged = '[ "$ranktop_before" = "$ranktop_after" ]'
+        lines.append(f"if {unchanged} && [ -x {quote(shells)} ]; then")
+        lines.append(f"ranktop_python={quote(shells)}; fi")
+    return lines
+
+
+def _path(path: str) -> str:
+    """`~` is the home on the node, which need not be the one here."""
+    if path == "~" or path.startswith("~/"):
+        return f'"$HOME"{quote(path[1:])}'
+    return quote(path)
+
+
+def explain(job: Job, word: str, detail: str, errors: str) -> str:
+    said = f" It said: {errors}" if errors else ""
+    if word == "no-folder":
+        return (
+            f"there is no folder {job.cwd}. Copy the project there, or name its folder with --cwd"
+        )
+    if word == "setup":
+        return f"--setup failed with status {detail}.{said}"
+    if word == "no-python":
+        return f"there is no {detail}. Name the job's Python with --python, or load it with --setup"
+    if word == "old-python":
+        return f"its Python is {detail}, and ranktop needs 3.8. Name a newer one with --python"
+    return f"ranktop could not start in the job's Python. Check --python and --setup.{said}"

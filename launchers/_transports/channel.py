@@ -1,0 +1,176 @@
+"""A conversation with ranktop's link on one node, over any transport."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from ...probes._bundle import bundle
+from ...probes._node import wire
+from ...probes._text import visible
+from .._errors import NodeError
+from .._job import Job
+from . import bootstrap
+from .base import Pipe, Transport
+
+_T = TypeVar("_T")
+_PING_EVERY = 3
+_SILENCE_LIMIT = 15
+_ANSWER_LIMIT = 120
+_SETUP_LIMIT = 300
+_LOGIN_NOISE_LIMIT = 1 << 20
+
+
+class _Hello(msgspec.Struct):
+    version: int
+    started: bool
+    now: float
+
+
+class _Pong(msgspec.Struct):
+    sent: float
+    now: float
+
+
+class Channel:
+    def __init__(self, host: str, pipe: Pipe) -> None:
+        self.host = host
+        self.started = False  # Whether the node's spool already held a plan.
+        self.clock_offset = 0.0  # Added to a time on the node's clock, it gives ours.
+        self._best_round_trip = 1.0
+        self._pipe = pipe
+        self._decoder = wire.Decoder()
+        self._frames: deque[tuple[dict[str, Any], bytes]] = deque()
+        self._errors = b""
+        self._error_reader = asyncio.create_task(self._keep_errors())
+        self._pinger: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(
+        cls, transport: Transport, job: Job, host: str, spool: str, python: str | None = None
+    ) -> Channel:
+        channel = cls(host, await transport.open(login=bool(job.setup)))
+        try:
+            await channel._bootstrap(job, spool, python)
+        except BaseException:
+            await channel.close()
+            raise
+        return channel
+
+    async def _bootstrap(self, job: Job, spool: str, python: str | None) -> None:
+        marker = f"ranktop-{secrets.token_hex(8)}"
+        self._write(bootstrap.script(job, self.host, spool, marker, python))
+        word, _, detail = (await self._read_marked_line(marker)).partition(" ")
+        if word != "ready":
+            raise NodeError(
+                self.host, bootstrap.explain(job, word, detail, await self._last_errors())
+            )
+        self._write(bundle())
+        hello = await self._answer("hello", _Hello)
+        if hello.version != wire.VERSION:
+            raise NodeError(self.host, "this run was started by a newer ranktop. Upgrade this one")
+        self.started = hello.started
+        self.clock_offset = time.time() - hello.now
+        self._pinger = asyncio.create_task(self._ping())
+
+    async def _read_marked_line(self, marker: str) -> str:
+        """Passes over whatever the login prints. Empty if the shell ends first."""
+        start, seen = f"\n{marker} ".encode(), b""
+        while b"\n" not in seen.partition(start)[2]:
+            received = await self._read(_SETUP_LIMIT)
+            if not received:
+                return ""
+            seen = seen[-_LOGIN_NOISE_LIMIT:] + received
+        return seen.partition(start)[2].partition(b"\n")[0].decode("utf-8", "replace")
+
+    def send(self, kind: str, **fields: object) -> None:
+        self._write(wire.encode({"type": kind, **fields}))
+
+    async def ask(self, kind: str, answer: type[_T], **fields: object) -> _T:
+        self.send(kind, **fields)
+        return await self._answer(kind, answer)
+
+    async def _answer(self, kind: str, answer: type[_T]) -> _T:
+        message, _ = await self.receive(_ANSWER_LIMIT)
+        if message["type"] != kind:
+            raise NodeError(self.host, f"it answered {message['type']!r} when asked for {kind}")
+        return self.check(message, answer)
+
+    def check(self, message: object, shape: type[_T]) -> _T:
+        try:
+            return msgspec.convert(message, shape)
+        except msgspec.ValidationError as error:
+            raise NodeError(self.host, f"it sent a malformed message: {error}") from None
+
+    async def receive(self, patience: float = _SILENCE_LIMIT) -> tuple[dict[str, Any], bytes]:
+        while not self._frames:
+            received = await self._read(patience)
+            if not received:
+                raise NodeError(self.host, await self._last_errors() or "the connection closed")
+            try:
+                frames = self._decoder.feed(received)
+            except wire.WireError as error:
+                raise NodeError(self.host, str(error)) from None
+            for frame in frames:
+                if frame[0]["type"] == "pong":
+                    self._set_clock(self.check(frame[0], _Pong))
+                else:
+                    self._frames.append(frame)
+        return self._frames.popleft()
+
+    def _set_clock(self, pong: _Pong) -> None:
+        round_trip = time.time() - pong.sent
+        if 0 <= round_trip <= 2 * self._best_round_trip + 0.005:
+            self._best_round_trip = min(self._best_round_trip, round_trip)
+            self.clock_offset = pong.sent + round_trip / 2 - pong.now
+
+    async def _read(self, patience: float) -> bytes:
+        try:
+            return await asyncio.wait_for(self._pipe.read(4 << 20), patience)
+        except asyncio.TimeoutError:
+            raise NodeError(self.host, f"it has been silent for {patience:g} s") from None
+        except OSError as error:
+            raise NodeError(self.host, f"the connection broke: {error}") from None
+
+    def _write(self, data: bytes) -> None:
+        with suppress(OSError):  # The reader reports a dead connection, with its last words.
+            self._pipe.write(data)
+
+    async def _ping(self) -> None:
+        while True:
+            self.send("ping", sent=time.time())
+            await asyncio.sleep(_PING_EVERY)
+
+    async def _keep_errors(self) -> None:
+        with suppress(OSError, NodeError):
+            while received := await self._pipe.read_errors(1 << 16):
+                self._errors = (self._errors + received)[-2000:]
+
+    async def _last_errors(self) -> str:
+        await asyncio.wait([self._error_reader], timeout=1)
+        lines = [
+            visible(line).strip() for line in self._errors.decode(errors="replace").split("\n")
+        ]
+        lines = [line for line in lines if line]
+        crashed = any(line.startswith("Traceback") for line in lines)
+        return " / ".join(lines[-1 if crashed else -3 :])
+
+    async def discard(self) -> None:
+        """Removes the node's spool, and closes."""
+        self.send("remove")
+        with suppress(NodeError):
+            while await self._read(5):
+                pass
+        await self.close()
+
+    async def close(self) -> None:
+        for task in (self._pinger, self._error_reader):
+            if task:
+                task.cancel()
+        await self._pipe.close()

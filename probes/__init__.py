@@ -1,0 +1,1 @@
+"""Observes jobs and explains their faults. Its modules are private."""

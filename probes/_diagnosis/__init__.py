@@ -1,0 +1,1 @@
+"""Observations in, findings out. No I/O and no clock."""

@@ -1,0 +1,217 @@
+"""Tells the rank that failed from those that it took with it."""
+
+from __future__ import annotations
+
+import signal
+import zlib
+from dataclasses import dataclass
+
+from .._findings import Confidence, Evidence, Finding, Fix, manual_fix
+from .._observations import Raised
+from .._text import capitalised, name_ranks, one_line, visible
+from . import stacks
+from .rules import Role
+from .scan import Clue, scan
+from .scene import Actor, Scene, ranks_of
+
+_CRASHES = {"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"}
+_LAST_WORDS = 5
+_PRECEDENCE = (Role.CAUSE, Role.VICTIM, Role.SYMPTOM)
+
+
+@dataclass(frozen=True)
+class Death:
+    actor: Actor
+    at: float
+    exception: Raised | None
+    clue: Clue | None  # The known message that it died of.
+
+    @property
+    def is_victim(self) -> bool:
+        return self.clue is not None and self.clue.rule.role is Role.VICTIM
+
+
+def death_of(actor: Actor, scene: Scene) -> Death | None:
+    """None for one that lives, succeeded, or ended because it was asked to."""
+    exited, exception = actor.exited, actor.raised
+    if exited and exited.exit_code == 0:
+        return None
+    if exception and exception.at >= scene.stopping_at.get(actor.host, float("inf")):
+        exception = None
+    if exited and exited.asked_by and not exception:
+        # Without the hook, a rank can be caught between its traceback and its exit.
+        printed = None if actor.hook_seen else _printed_exception(actor)
+        if not printed or not printed.message or exited.signal != exited.asked_by:
+            return None
+        if exited.at >= scene.stopping_at.get(actor.host, float("inf")):
+            return None
+        exception = printed
+    if exception:
+        return Death(actor, exception.at, exception, _clue_in(_text_of(exception)))
+    if not exited or not exited.was_seen:
+        return None
+    exception = None if exited.signal else _printed_exception(actor)
+    if exception:
+        return Death(actor, exited.at, exception, _clue_in(_text_of(exception)))
+    # NCCL's watchdog and gloo's threads abort the process; any other signal came from outside.
+    spoke = exited.signal in (None, "SIGABRT")
+    return Death(actor, exited.at, None, _clue_in(exited.tail[-12000:]) if spoke else None)
+
+
+def _printed_exception(actor: Actor) -> Raised | None:
+    if not actor.exited:
+        return None
+    return stacks.last_traceback(actor.exited.tail, actor.rank or 0, actor.exited.at)
+
+
+def _text_of(exception: Raised) -> str:
+    return f"{exception.name}: {exception.message}" if exception.message else exception.name
+
+
+def _clue_in(text: str) -> Clue | None:
+    clues = list(scan(text.encode("utf-8", "replace")))
+    return next((c for role in _PRECEDENCE for c in clues if c.rule.role is role), None)
+
+
+def explain(deaths: list[Death], scene: Scene) -> list[tuple[float, Finding]]:
+    """One finding for each distinct way in which ranks died unprovoked, with its time."""
+    alike: dict[str, list[Death]] = {}
+    for death in sorted(deaths, key=lambda death: death.at):
+        alike.setdefault(_signature(death), []).append(death)
+    return [(same[0].at, _finding(key, same, scene)) for key, same in alike.items()]
+
+
+def _signature(death: Death) -> str:
+    if death.exception:
+        return death.exception.name + stacks.at_place(death.exception.stack)
+    assert death.actor.exited
+    return f"{death.actor.exited.signal} {death.actor.exited.exit_code}"
+
+
+def _finding(signature: str, deaths: list[Death], scene: Scene) -> Finding:
+    first = deaths[0].actor
+    ranks = ranks_of(death.actor for death in deaths)
+    who = f"the launcher on {first.host}"
+    if first.rank is not None:
+        others = [rank for rank in ranks if rank != first.rank]
+        who = f"rank {first.rank} on {first.host}"
+        who += f" (then {name_ranks(others)})" if others else ""
+    exception = deaths[0].exception
+    account = _exception(first, exception) if exception else _exit(first)
+    return Finding(
+        id=f"{account.kind}-{zlib.crc32(signature.encode('utf-8', 'replace')) & 0xFFFF:04x}",
+        kind=account.kind,
+        confidence=account.confidence,
+        ranks=ranks,
+        hosts=scene.hosts_of(ranks) or (first.host,),
+        summary=capitalised(f"{who} {account.predicate}"),
+        evidence=account.evidence,
+        fixes=account.fixes,
+    )
+
+
+@dataclass(frozen=True)
+class _Account:
+    kind: str
+    predicate: str
+    evidence: tuple[Evidence, ...]
+    fixes: tuple[Fix, ...] = ()
+    confidence: Confidence = "certain"
+
+
+def _exception(actor: Actor, exception: Raised) -> _Account:
+    text, place = _text_of(exception), stacks.at_place(exception.stack)
+    items = (
+        actor.evidence("stack", stacks.show(exception.stack, most=4)),
+        actor.evidence("log", "\n".join(text.split("\n")[:_LAST_WORDS])),
+    )
+    message = one_line(exception.message, 160)
+    predicate = f"raised {exception.name}{place}" + (f": {message}" if message else "")
+    evidence = tuple(item for item in items if item.text)
+    if actor.rank is None:
+        return _Account("unknown", predicate, evidence)
+    advice = f"No setting mends this. Correct the code{place}, or what it was given; then retry."
+    fix = manual_fix("edit-script", f"Mend the {exception.name}{place}", advice)
+    return _Account("user-exception", predicate, evidence, (fix,))
+
+
+def _exit(actor: Actor) -> _Account:
+    exited = actor.exited
+    assert exited
+    lines = [line for line in map(visible, exited.tail.split("\n")) if line.strip()]
+    last_words = (actor.evidence("log", "\n".join(lines[-_LAST_WORDS:])),) if lines else ()
+    name = exited.signal or _signal_reported_by_shell(exited.exit_code)
+    if name is None:
+        said = f": {one_line(lines[-1], 120)}" if lines else ", and printed nothing"
+        return _Account("unknown", f"exited with status {exited.exit_code}{said}", last_words)
+    status = name if exited.signal else f"status {exited.exit_code}, a shell's word for {name}"
+    ended = actor.evidence("process", f"ended by {status}, which ranktop did not send")
+    confidence: Confidence = "certain" if exited.signal else "likely"
+    if name in _CRASHES:
+        stack = stacks.crash_stack(exited.tail)
+        shown = (actor.evidence("stack", stacks.show(stack)),) if stack else last_words
+        advice = "Native code crashed. Run the script under gdb, or read its core dump."
+        fix = manual_fix("debug-crash", "Find the native call that crashed", advice)
+        predicate = f"crashed with {name}{stacks.at_place(stack)}"
+        return _Account("killed", predicate, (ended, *shown), (fix,), confidence)
+    advice = (
+        f"The kernel's out-of-memory killer is a common sender: see `dmesg -T` on {actor.host}."
+        if name == "SIGKILL"
+        else "Look for a time limit, a pre-emption, a logout or another person's `kill`."
+    )
+    fix = manual_fix("find-sender", f"Find what sent {name}", advice)
+    return _Account("killed", f"was killed by {name}", (ended, *last_words), (fix,), confidence)
+
+
+def _signal_reported_by_shell(code: int | None) -> str | None:
+    # Only those whose numbers are the same on every system.
+    portable = (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV, signal.SIGABRT)
+    return next((number.name for number in portable if code == 128 + number), None)
+
+
+def without_culprit(victims: list[Death], scene: Scene) -> Finding | None:
+    """The best that can be said of an attempt that failed although no rank failed by itself."""
+    if victims:
+        return _from_victims(victims, scene)
+    asked = [a for a in scene.ranks.values() if a.exited and a.exited.asked_by]
+    if not asked or scene.stopped_by_user:
+        return None
+    first = min(asked, key=lambda actor: actor.exited.at if actor.exited else 0)
+    assert first.exited
+    name = first.exited.asked_by
+    return Finding(
+        id="killed-from-outside",
+        kind="killed",
+        ranks=ranks_of([first]),
+        hosts=(first.host,),
+        summary=f"The job on {first.host} was ended by {name} from outside ranktop",
+        evidence=(first.evidence("process", f"its launcher or another process sent {name}"),),
+    )
+
+
+def _from_victims(victims: list[Death], scene: Scene) -> Finding:
+    first = min(victims, key=lambda death: death.at)
+    assert first.clue
+    kind = first.clue.rule.kind
+    suffering = name_ranks(ranks_of(death.actor for death in victims))
+    left_early = ranks_of(
+        actor
+        for actor in scene.ranks.values()
+        if actor.exited and actor.exited.exit_code == 0 and not actor.exited.asked_by
+    )
+    if left_early:
+        kind = "rank-stalled"
+        summary = f"{name_ranks(left_early)} finished while {suffering} still had collectives to do"
+    elif kind in ("unknown", "nccl-error"):
+        summary = f"{suffering} lost the connection to a peer, and no rank shows why"
+    else:
+        summary = f"{suffering} timed out waiting for peers, and no rank shows why"
+    return Finding(
+        id=f"{kind}-peer",
+        kind=kind,
+        confidence="likely" if left_early else "possible",
+        ranks=left_early,
+        hosts=scene.hosts_of(left_early),
+        summary=capitalised(summary),
+        evidence=(first.actor.evidence("log", first.clue.line),),
+    )

@@ -1,0 +1,168 @@
+"""Network faults: an interface that a node lacks or its peers can't reach, and NCCL's errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from .._findings import Evidence, Finding, Fix, manual_fix
+from .._observations import NodeSetting
+from .._text import name_ranks, name_some, one_line
+from .rules import Role
+from .scan import Clue
+from .scene import Actor, Scene, quote, ranks_of
+
+GLOO = "GLOO_SOCKET_IFNAME"
+NCCL = "NCCL_SOCKET_IFNAME"
+_LIBRARY = {GLOO: "gloo", NCCL: "NCCL"}
+
+
+def is_usable(variable: str, value: str, interfaces: Iterable[str]) -> bool:
+    """Gloo needs every name, exactly. NCCL needs one match of its list of prefixes."""
+    present = list(interfaces)
+    if variable == GLOO:
+        return len(value) < 2 or all(name in present for name in value.split(",") if name)
+    excluding = value.startswith("^")
+    exact = value.removeprefix("^").startswith("=")
+    entries = value.removeprefix("^").removeprefix("=").split(",")
+    names = [entry.partition(":")[0] for entry in entries if entry]
+
+    def listed(interface: str) -> bool:
+        return any(interface == name if exact else interface.startswith(name) for name in names)
+
+    return not names or any(listed(interface) != excluding for interface in present)
+
+
+def wrong_interfaces(scene: Scene) -> Iterator[Finding]:
+    clues = scene.clues("wrong-interface", Role.CAUSE)
+    lacking = {
+        variable: [
+            node
+            for node in scene.nodes.values()
+            if node.facts.interfaces
+            and not is_usable(variable, node.env.get(variable, ""), node.facts.interfaces)
+        ]
+        for variable in (GLOO, NCCL)
+    }
+    for variable, library in _LIBRARY.items():
+        said = [pair for pair in clues if pair[1].rule.name.startswith(library.lower())]
+        if lacking[variable]:
+            # People set both, and one retry should mend both.
+            variables = [name for name in (GLOO, NCCL) if lacking[name]]
+            yield _missing(
+                variable, lacking[variable], said, _set_interface(scene, variables), scene
+            )
+        elif said:
+            yield _from_log(variable, said, scene)
+
+
+def _missing(
+    variable: str, nodes: list[NodeSetting], said: list[tuple[Actor, Clue]], fix: Fix, scene: Scene
+) -> Finding:
+    hosts = tuple(node.host for node in nodes)
+    # Until the library complains, the job may not be using it at all.
+    failed = bool(said) or (variable == NCCL and bool(scene.clues("nccl-error", Role.SYMPTOM)))
+    verb = "has" if len(hosts) == 1 else "have"
+    summary = (
+        f"{variable}={nodes[0].env[variable]}, but {name_some(hosts)} {verb} no such interface"
+    )
+    return Finding(
+        id=f"wrong-interface-{_LIBRARY[variable].lower()}",
+        kind="wrong-interface",
+        severity="error" if failed else "warning",
+        ranks=tuple(rank for node in nodes for rank in node.ranks),
+        hosts=hosts,
+        summary=summary + ("" if failed else f"; {_LIBRARY[variable]} will fail if it is used"),
+        evidence=(*quote(said, most=1), *map(_interfaces_of, nodes[:4])),
+        fixes=(fix,),
+    )
+
+
+def _from_log(variable: str, said: list[tuple[Actor, Clue]], scene: Scene) -> Finding:
+    actor, clue = said[0]
+    node, library = scene.nodes[actor.host], _LIBRARY[variable]
+    fix = _set_interface(scene, [variable])
+    if clue.rule.name == "gloo-unreachable":
+        summary = f"gloo on {actor.host} can't reach the address that a peer offered"
+    else:
+        named = clue.group("interface") or "an interface"
+        summary = f"The job sets {variable} itself, to {named} that {actor.host} doesn't have"
+        advice = (
+            f"The script or a configuration file overrides the environment. Change {variable} "
+            f"there to {node.facts.master_interface or 'an interface that reaches the master'}."
+        )
+        by_hand = manual_fix("edit-interface", f"Change {variable} where the job sets it", advice)
+        # NCCL also reads files, which the environment outranks.
+        fix = fix if library == "NCCL" and variable not in node.env else by_hand
+    ranks = ranks_of(actor for actor, _ in said)
+    return Finding(
+        id=f"wrong-interface-{library.lower()}",
+        kind="wrong-interface",
+        confidence="likely",
+        ranks=ranks,
+        hosts=scene.hosts_of(ranks),
+        summary=summary,
+        evidence=(*quote(said, most=1), _interfaces_of(node)),
+        fixes=(fix,),
+    )
+
+
+def _interfaces_of(node: NodeSetting) -> Evidence:
+    listed = (f"{name} ({own[0]})" for name, own in node.facts.interfaces.items() if own)
+    return Evidence("node", None, node.host, f"interfaces: {name_some(listed, most=8)}")
+
+
+def _set_interface(scene: Scene, variables: list[str]) -> Fix:
+    chosen = {host: node.facts.master_interface for host, node in scene.nodes.items()}
+    unknown = [host for host, name in chosen.items() if name is None]
+    if unknown:
+        advice = f"Run `ip route get MASTER_ADDR` on {name_some(unknown)}, and name its device."
+        return manual_fix("choose-interface", f"Set {variables[0]} by hand", advice)
+    # NCCL takes a bare name as a prefix: eth1 would match eth10.
+    env = {
+        host: {variable: f"={name}" if variable == NCCL else name for variable in variables}
+        for host, name in chosen.items()
+    }
+    names = name_some(name for name in chosen.values() if name)
+    cost = "none, unless the nodes have a faster network than the one that reaches the master"
+    title = f"Use {names}, which reaches the master"
+    return Fix("set-interface", title, "fix", cost, True, env=env)
+
+
+def nccl_error(scene: Scene, died: list[Actor]) -> Finding | None:
+    """NCCL's complaints whose cause no other finding names. `died` are those who died of one."""
+    warnings = scene.clues("nccl-error", Role.WARNING)
+    errors = scene.clues("nccl-error", Role.SYMPTOM)
+    if not warnings and not errors and not died:
+        return None
+    first = died[0] if died else (errors or warnings)[0][0]
+    clues = sorted(warnings + errors, key=lambda pair: pair[0] is not first)
+    ranks = ranks_of(died or (actor for actor, _ in errors or warnings))
+    line = clues[0][1].line if clues else "see its log"
+    where = f"{name_ranks(ranks)} on {name_some(scene.hosts_of(ranks))}" if ranks else first.host
+    verb = "failed" if died or errors else "warns"
+    return Finding(
+        id="nccl-error",
+        kind="nccl-error",
+        severity="error" if died or errors else "warning",
+        confidence="certain" if died else "possible",
+        ranks=ranks,
+        hosts=scene.hosts_of(ranks) or (first.host,),
+        summary=f"NCCL {verb} in {where}: {one_line(line.rpartition('NCCL WARN')[2], 160)}",
+        evidence=quote(clues),
+        fixes=() if _is_verbose(scene) else (_NCCL_DEBUG,),
+    )
+
+
+def _is_verbose(scene: Scene) -> bool:
+    levels = {node.env.get("NCCL_DEBUG", "").upper() for node in scene.nodes.values()}
+    return levels <= {"INFO", "TRACE"}
+
+
+_NCCL_DEBUG = Fix(
+    "nccl-debug",
+    "Have NCCL say what it was doing",
+    "diagnostic",
+    "a noisy start; it mends nothing",
+    True,
+    env={"*": {"NCCL_DEBUG": "INFO"}},
+)

@@ -1,0 +1,75 @@
+"""Reads stacks: those that the hook sent, and tracebacks in a log."""
+
+from __future__ import annotations
+
+import re
+
+from .._node.frames import is_own
+from .._observations import Frame, Raised, Stack
+from .._text import visible
+
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+_FRAME = re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d{1,9})(?:,? in (?P<function>.+))?')
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<name>[A-Za-z_]\w*)(?:: ?(?P<message>.*))?")
+# A traceback with more than this after it was survived.
+_LINES_AFTER_FATAL = 40
+
+
+def own_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's code, else the innermost of all."""
+    return next((frame for frame in reversed(stack) if frame.own), stack[-1] if stack else None)
+
+
+def at_place(stack: Stack) -> str:
+    frame = own_frame(stack)
+    return f" at {frame.place}" if frame else ""
+
+
+def show(stack: Stack, most: int = 8) -> str:
+    """The innermost frames, reaching back far enough to hold the user's own."""
+    own = own_frame(stack)
+    shown = [frame for i, frame in enumerate(stack) if i >= len(stack) - most or frame is own]
+    return "\n".join(
+        f"{frame.file}:{frame.line} in {frame.function}"
+        + (f"\n    {frame.source}" if frame.source else "")
+        for frame in shown
+    )
+
+
+def last_traceback(tail: str, rank: int, at: float) -> Raised | None:
+    """The exception with which a log ends, for a rank whose hook did not report one."""
+    lines = _lines(tail)
+    for index in reversed(range(len(lines))):
+        if not _FRAME.match(lines[index]):
+            continue
+        end = next((i for i in range(index, len(lines)) if lines[i][:1].strip()), None)
+        exception = None if end is None else _EXCEPTION.fullmatch(lines[end])
+        if end is None or not exception or len(lines) - end > _LINES_AFTER_FATAL:
+            return None
+        start = index
+        while start and lines[start - 1].startswith(" "):
+            start -= 1
+        message = "\n".join([exception["message"] or "", *lines[end + 1 :]]).strip()
+        return Raised(at, rank, exception["name"], message, _frames(lines[start:end]))
+    return None
+
+
+def crash_stack(tail: str) -> Stack:
+    """The stack that faulthandler printed as the process died."""
+    _, found, dump = tail.rpartition("Fatal Python error")
+    return _frames(_lines(dump))[::-1] if found else ()
+
+
+def _lines(text: str) -> list[str]:
+    return [_RANK_PREFIX.sub("", visible(line)) for line in text.rstrip().split("\n")]
+
+
+def _frames(lines: list[str]) -> Stack:
+    frames = []
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+        if match := _FRAME.match(line):
+            own = is_own(match["file"]) and not re.search(r"/lib/python3\.\d+/", match["file"])
+            source = following.strip() if own and following.startswith("    ") else ""
+            function = match["function"] or "<module>"
+            frames.append(Frame(match["file"], int(match["line"]), function, own, source))
+    return tuple(frames)

@@ -1,0 +1,56 @@
+"""Findings and fixes, in the shape that `--json` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+Severity = Literal["error", "warning", "info"]
+Confidence = Literal["certain", "likely", "possible"]
+Variables = Mapping[str, str | None]  # None unsets.
+
+
+class Evidence(Struct, frozen=True):
+    source: str
+    rank: int | None
+    host: str | None
+    text: str
+
+
+class Fix(Struct, frozen=True, omit_defaults=True):
+    id: str
+    title: str
+    class_: Literal["fix", "workaround", "diagnostic", "manual"] = field(name="class")
+    cost: str
+    applicable: bool
+    env: Mapping[str, Variables] | None = None
+    rank_env: Mapping[str, Variables] | None = None
+    launcher: str | None = None
+    nproc_per_node: int | None = None
+    instructions: str | None = None
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    id: str
+    kind: str
+    severity: Severity = "error"
+    status: Literal["open", "resolved"] = "open"
+    confidence: Confidence = "certain"
+    ranks: tuple[int, ...] = ()
+    affected_ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    caused_by: str | None = None
+    summary: str
+    evidence: tuple[Evidence, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+
+def manual_fix(id: str, title: str, instructions: str) -> Fix:
+    return Fix(id, title, "manual", "none", False, instructions=instructions)

@@ -1,0 +1,50 @@
+"""What a plan needs to know of this node."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from typing import Any
+
+from . import network
+from .gpus import Gpus
+from .spool import raw
+
+# Only what the plan and the diagnosis read: the rest of the environment may hold secrets.
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_DEBUG")
+
+
+def gather(cwd: str, request: dict[str, Any]) -> dict[str, Any]:
+    gpus = Gpus()
+    connection = os.environ.get("SSH_CONNECTION", "").split()
+    return {
+        "python": sys.executable,
+        "cwd": cwd,
+        "env": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "interfaces": network.interfaces(),
+        "login_address": connection[2] if len(connection) == 4 else None,
+        "gpus": [{"index": gpu["index"], "uuid": gpu["uuid"]} for gpu in gpus.read()],
+        "no_gpu": gpus.absent,
+        "files": [name for name in request["files"] if os.path.isfile(_within(cwd, name))],
+        "programs": [name for name in request["programs"] if _can_run(cwd, name)],
+        "modules": [name for name in request["modules"] if _can_import(name, request["path"])],
+    }
+
+
+def _within(cwd: str, name: str) -> bytes:
+    return os.path.join(raw(cwd), raw(name))
+
+
+def _can_run(cwd: str, name: str) -> bool:
+    return bool(shutil.which(_within(cwd, name) if "/" in name else raw(name)))
+
+
+def _can_import(name: str, path: str | None) -> bool:
+    """Asks the job's Python with its packages, which this process runs without."""
+    test = "import importlib.util as u, sys; sys.exit(u.find_spec(sys.argv[1]) is None)"
+    environment = dict(os.environ) if path is None else {**os.environ, "PYTHONPATH": path}
+    quiet = subprocess.DEVNULL
+    command = [sys.executable, "-c", test, name]
+    return not subprocess.call(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet)

@@ -1,0 +1,140 @@
+"""The node's processes: from /proc, or from psutil on a system that has none."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    born: float  # With the pid, it tells a process from a later one that got the same number.
+    stopped: bool
+    cpu_seconds: float
+    memory: int
+
+
+class ProcSource:
+    _TICK = os.sysconf("SC_CLK_TCK")
+    _PAGE = os.sysconf("SC_PAGE_SIZE")
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+    def process(self, pid: int) -> Process | None:
+        """None once it has ended, reaped or not."""
+        fields = self._read(pid, "stat").rpartition(b")")[2].split()
+        # A zombie with threads left is still giving back its sockets and its GPU.
+        if len(fields) < 22 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+            return None
+        ticks = sum(int(field) for field in fields[11:15])
+        stopped = fields[0] in b"Tt"
+        memory = int(fields[21]) * self._PAGE
+        return Process(pid, int(fields[1]), int(fields[19]), stopped, ticks / self._TICK, memory)
+
+    def has_variable(self, pid: int, name: str, value: str) -> bool:
+        return os.fsencode(f"{name}={value}") in self._read(pid, "environ").split(b"\0")
+
+    def io_bytes(self, pid: int) -> int:
+        return sum(int(line.split()[1]) for line in self._read(pid, "io").splitlines()[:2])
+
+    @staticmethod
+    def _read(pid: int, name: str) -> bytes:
+        try:
+            with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+                return file.read()
+        except OSError:
+            return b""
+
+
+class PsutilSource:
+    def __init__(self) -> None:
+        import psutil
+
+        self._psutil = psutil
+
+    def pids(self) -> list[int]:
+        return self._psutil.pids()
+
+    def process(self, pid: int) -> Process | None:
+        with suppress(self._psutil.Error):
+            found = self._psutil.Process(pid)
+            status = found.status()
+            if status != self._psutil.STATUS_ZOMBIE:
+                stopped = status == self._psutil.STATUS_STOPPED
+                seconds = sum(found.cpu_times()[:4])
+                memory = found.memory_info().rss
+                return Process(pid, found.ppid(), found.create_time(), stopped, seconds, memory)
+        return None
+
+    def has_variable(self, pid: int, name: str, value: str) -> bool:
+        with suppress(self._psutil.Error):
+            return self._psutil.Process(pid).environ().get(name) == value
+        return False
+
+    def io_bytes(self, pid: int) -> int:
+        with suppress(self._psutil.Error, AttributeError):
+            counters = self._psutil.Process(pid).io_counters()
+            return counters.read_bytes + counters.write_bytes
+        return 0
+
+
+def _default_source() -> ProcSource | PsutilSource:
+    if os.path.exists("/proc/self/stat"):
+        return ProcSource()
+    import site
+
+    site.main()  # Our processes start without site-packages.
+    return PsutilSource()
+
+
+class ProcessTable:
+    def __init__(self, source: ProcSource | PsutilSource | None = None) -> None:
+        self.source = source or _default_source()
+        self._parents: dict[int, int] = {}
+
+    def refresh(self) -> None:
+        """Reads only the processes that are new: a busy node has thousands."""
+        known = self._parents
+        self._parents = {}
+        for pid in self.source.pids():
+            if pid in known:
+                self._parents[pid] = known[pid]
+            else:
+                process = self.source.process(pid)
+                if process:
+                    self._parents[pid] = process.parent
+
+    def family(self, roots: Iterable[int]) -> list[Process]:
+        """These processes and their descendants, as far as they live."""
+        children: dict[int, list[int]] = {}
+        for pid, parent in self._parents.items():
+            children.setdefault(parent, []).append(pid)
+        found: dict[int, Process] = {}
+        pending = list(roots)
+        while pending:
+            pid = pending.pop()
+            process = None if pid in found else self.source.process(pid)
+            if process:
+                found[pid] = process
+                pending += children.get(pid, ())
+        return list(found.values())
+
+    def marked_or_below(self, name: str, value: str, root: int) -> list[Process]:
+        """All that carry the variable or descend from `root` or from a carrier, except `root`."""
+        self._parents = {}
+        self.refresh()
+        marked = [pid for pid in self._parents if self.source.has_variable(pid, name, value)]
+        return [process for process in self.family([root, *marked]) if process.pid != root]
+
+    def is_alive(self, process: Process | None) -> bool:
+        present = process and self.source.process(process.pid)
+        return bool(process and present and present.born == process.born)
+
+    def send(self, process: Process | None, number: int) -> None:
+        if process and self.is_alive(process):
+            with suppress(OSError):
+                os.kill(process.pid, number)

@@ -1,0 +1,139 @@
+"""Once a second: the GPUs, and each rank's load, devices and progress.
+
+Only the latest reading is kept. Every duration in it was measured on this node.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from typing import Any, Callable
+
+from .gpus import Gpus
+from .processes import Process, ProcessTable
+from .spool import PULSES, READINGS, Spool, now
+
+_PERIOD = 1.0
+# Below all of these a rank does nothing. The hook's own work stays well under them.
+_IDLE_CPU_PERCENT = 5
+_IDLE_BYTES_PER_SECOND = 64 << 10
+_IDLE_GPU_PERCENT = 10
+_STACK_AFTER = 1.5
+_PULSE_OVERDUE = 3.0
+
+
+class _Load:
+    """The rates of one rank's processes between two samples."""
+
+    def __init__(self) -> None:
+        self._at: float | None = None
+        self._totals: dict[int, tuple[float, int]] = {}
+        self._busy_at = now()
+
+    def update(self, totals: dict[int, tuple[float, int]], gpu_busy: bool) -> dict[str, Any]:
+        at, cpu, busy = now(), None, True
+        if self._at is not None:
+            gains = [(new, self._totals.get(pid, (0, 0))) for pid, new in totals.items()]
+            seconds = at - self._at
+            cpu = round(100 * sum(max(0, new[0] - old[0]) for new, old in gains) / seconds, 1)
+            moved = sum(max(0, new[1] - old[1]) for new, old in gains) / seconds
+            busy = cpu >= _IDLE_CPU_PERCENT or moved >= _IDLE_BYTES_PER_SECOND or gpu_busy
+        if busy:
+            self._busy_at = at
+        self._at, self._totals = at, totals
+        return {"cpu": cpu, "idle_for": round(at - self._busy_at, 1)}
+
+
+class Sampler:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._table = ProcessTable()
+        self._gpus = Gpus()
+        self._loads: dict[int, _Load] = {}
+
+    def read(self, running: dict[int, int]) -> dict[str, Any]:
+        self._table.refresh()
+        families = {rank: self._table.family([pid]) for rank, pid in running.items()}
+        gpus = self._gpus.read()
+        held = {rank: _gpus_held(family, gpus) for rank, family in families.items()}
+        for gpu in gpus:
+            known = gpu.pop("processes") is not None
+            gpu["ranks"] = [r for r in sorted(held) if gpu["index"] in held[r]] if known else None
+        pulses = self._pulses()
+        self._loads = {pid: self._loads.get(pid) or _Load() for pid in running.values()}
+        ranks = []
+        for rank, family in families.items():
+            if not family:
+                continue
+            # A GPU that others use too says nothing of this rank: those who wait show 100%.
+            own = [gpus[index] for index in held[rank] if gpus[index]["ranks"] == [rank]]
+            gpu_busy = any((gpu["utilization"] or 0) >= _IDLE_GPU_PERCENT for gpu in own)
+            totals = {p.pid: (p.cpu_seconds, self._table.source.io_bytes(p.pid)) for p in family}
+            pulse = _choose_pulse(family, pulses)
+            main = next((p for p in family if pulse and p.pid == pulse["pid"]), family[0])
+            ranks.append(
+                {
+                    "rank": rank,
+                    **self._loads[running[rank]].update(totals, gpu_busy),
+                    "memory": main.memory,
+                    "suspended": main.stopped,
+                    "gpus": held[rank],
+                    "progress": pulse and _progress(pulse),
+                }
+            )
+        return {"gpus": gpus, "no_gpu": self._gpus.absent, "ranks": ranks}
+
+    def _pulses(self) -> dict[int, dict[str, Any]]:
+        found = {}
+        for name in os.listdir(self._spool.path(PULSES)):
+            path = os.path.join(PULSES, name)
+            if name.isdigit() and self._table.source.process(int(name)):
+                found[int(name)] = self._spool.read(path)
+            elif name.isdigit():
+                os.unlink(self._spool.path(path))
+        return found
+
+
+def _gpus_held(family: list[Process], gpus: list[dict[str, Any]]) -> list[int]:
+    """The indices, with the GPU that holds most of the rank's memory first."""
+    held = {}
+    for gpu in gpus:
+        processes = gpu["processes"] or {}
+        sizes = [processes[p.pid] or 0 for p in family if p.pid in processes]
+        if sizes:
+            held[gpu["index"]] = sum(sizes)
+    return sorted(held, key=lambda index: -held[index])
+
+
+def _choose_pulse(family: list[Process], pulses: dict[int, Any]) -> dict[str, Any] | None:
+    """Of a rank's Python processes: the one in a process group, else the oldest."""
+    candidates = [(pulses[p.pid], p.born) for p in family if pulses.get(p.pid)]
+    if not candidates:
+        return None
+    chosen: dict[str, Any] = min(candidates, key=lambda pair: (not pair[0]["groups"], pair[1]))[0]
+    return chosen
+
+
+def _progress(pulse: dict[str, Any]) -> dict[str, Any]:
+    # What a silent hook last said may be out of date, so its durations stop at that moment.
+    age = now() - pulse["at"]
+    counters_for = pulse["at"] - pulse["counters_since"]
+    silent = age >= _PULSE_OVERDUE
+    worth_showing = silent or counters_for >= _STACK_AFTER
+    return {
+        "silent_for": round(age, 1) if silent else 0,
+        "stack_still_for": round(pulse["at"] - pulse["stack_since"], 1),
+        "counters_still_for": round(counters_for, 1),
+        "stack": pulse["stack"] if worth_showing else [],
+        **{key: pulse[key] for key in ("groups", "pending", "backend", "visible_devices_changed")},
+    }
+
+
+def sample_forever(spool: Spool, running: Callable[[], dict[int, int]]) -> None:
+    sampler = Sampler(spool)
+    while True:
+        began = now()
+        with suppress(OSError):  # A full disk costs readings, not the sampler.
+            spool.write(READINGS, sampler.read(running()))
+        time.sleep(max(0.1, began + _PERIOD - now()))

@@ -1,0 +1,53 @@
+"""Frames between the supervisor and a node: a JSON object, then raw bytes."""
+
+from __future__ import annotations
+
+import json
+import struct
+from typing import Any
+
+VERSION = 1
+MAX_PART = 16 << 20
+_SIZES = struct.Struct("!II")
+
+
+class WireError(Exception):
+    """The other side sent something that is not a frame."""
+
+
+def encode(message: dict[str, Any], data: bytes = b"") -> bytes:
+    head = json.dumps(message, separators=(",", ":")).encode()
+    return b"".join((_SIZES.pack(len(head), len(data)), head, data))
+
+
+class Decoder:
+    """Turns bytes, split anywhere, back into frames."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, received: bytes) -> list[tuple[dict[str, Any], bytes]]:
+        buffer = self._buffer
+        buffer += received
+        frames = []
+        while len(buffer) >= _SIZES.size:
+            head_size, data_size = _SIZES.unpack_from(buffer)
+            if max(head_size, data_size) > MAX_PART:
+                raise WireError(f"not a frame: {bytes(buffer[:60])!r}")
+            data_start = _SIZES.size + head_size
+            end = data_start + data_size
+            if len(buffer) < end:
+                break
+            frames.append((_parse(buffer[_SIZES.size : data_start]), bytes(buffer[data_start:end])))
+            del buffer[:end]
+        return frames
+
+
+def _parse(head: bytearray) -> dict[str, Any]:
+    try:
+        message = json.loads(head)
+    except (ValueError, RecursionError) as error:
+        raise WireError(f"a frame's head is not JSON: {error}") from None
+    if not isinstance(message, dict) or not isinstance(message.get("type"), str):
+        raise WireError("a frame has no type")
+    return message

@@ -1,0 +1,147 @@
+"""What nodes report, as checked types. The diagnosis reads nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+
+class Frame(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    own: bool = False
+    source: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file.rpartition('/')[2]}:{self.line}"
+
+
+Stack = tuple[Frame, ...]  # Outermost first.
+
+
+class Device(Struct, frozen=True):
+    index: int
+    uuid: str | None
+
+
+class NodeFacts(Struct, frozen=True):
+    python: str
+    cwd: str
+    keeper: str
+    env: Mapping[str, str] = {}
+    interfaces: Mapping[str, tuple[str, ...]] = {}
+    login_address: str | None = None
+    gpus: tuple[Device, ...] = ()
+    no_gpu: str | None = None
+    # Of those that were asked about, the ones that are there.
+    files: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    master_interface: str | None = None
+
+
+class _Event(Struct, frozen=True, tag_field="type", tag=str.lower):
+    """`at` is on the node's clock until the supervisor moves it to its own."""
+
+    at: float
+
+
+class Launched(_Event, frozen=True):
+    """The node's agent has the plan."""
+
+
+class Stopping(_Event, frozen=True):
+    """The node's agent has begun to end the attempt."""
+
+
+class Started(_Event, frozen=True):
+    rank: int | None  # None is the launcher, here as below.
+    pid: int
+    restart: int = 0
+
+
+class Raised(_Event, frozen=True):
+    """An exception reached the top of a rank."""
+
+    rank: int
+    name: str
+    message: str
+    stack: Stack = ()
+
+
+class Exited(_Event, frozen=True):
+    """Neither a code nor a signal: the process is gone, and nobody saw how."""
+
+    rank: int | None
+    exit_code: int | None = None
+    signal: str | None = None
+    asked_by: str | None = None  # The signal by which it had been asked to end.
+    tail: str = ""
+
+    @property
+    def was_seen(self) -> bool:
+        return self.exit_code is not None or self.signal is not None
+
+    @property
+    def ends_the_job(self) -> bool:
+        return bool(self.exit_code or self.signal or self.asked_by)
+
+
+NodeEvent = Launched | Stopping | Started | Raised | Exited
+
+
+class Group(Struct, frozen=True):
+    name: str
+    count: int | None  # Collectives begun.
+    ranks: tuple[int, ...] = ()  # Empty for a large group.
+
+
+class Progress(Struct, frozen=True):
+    stack_still_for: float = 0
+    counters_still_for: float = 0
+    silent_for: float = 0
+    stack: Stack = ()
+    groups: tuple[Group, ...] = ()
+    pending: bool | None = None
+    backend: str | None = None
+    visible_devices_changed: bool = False
+
+
+class RankReading(Struct, frozen=True):
+    rank: int
+    cpu: float | None = None
+    memory: int | None = None
+    idle_for: float = 0
+    suspended: bool = False
+    gpus: tuple[int, ...] = ()  # The one that holds most of its memory is first.
+    progress: Progress | None = None
+
+
+class GpuReading(Struct, frozen=True):
+    index: int
+    uuid: str | None
+    name: str | None = None
+    utilization: int | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    ranks: tuple[int, ...] | None = None
+    unknown: Mapping[str, str] = {}  # Why each field that is None could not be read.
+
+
+class Readings(Struct, frozen=True):
+    ranks: tuple[RankReading, ...] = ()
+    gpus: tuple[GpuReading, ...] = ()
+    no_gpu: str | None = None
+
+
+class NodeSetting(Struct, frozen=True):
+    """One node's part in an attempt."""
+
+    host: str
+    ranks: tuple[int, ...]
+    facts: NodeFacts
+    env: Mapping[str, str] = {}  # The variables that its ranks start with, as far as known.
+    gpus: tuple[Device, ...] = ()  # Those that its ranks can see.

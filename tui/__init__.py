@@ -1,0 +1,1 @@
+"""Shows runs and asks the user. Its modules are private."""

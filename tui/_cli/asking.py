@@ -1,0 +1,184 @@
+"""The commands that answer and return: ls, status, logs and stop."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import time
+from argparse import Namespace
+
+from ...launchers._errors import UserError
+from ...launchers._runs import control
+from ...launchers._runs.feed import Feed
+from ...launchers._runs.folder import AttemptFolder, RunFolder, all_runs, find_run
+from ...launchers._runs.state import AttemptState, Record
+from ...probes._text import count, name_some, visible
+from .. import _words as words
+from .json_output import print_json
+from .plain_output import explanation, prefixed, verdict
+
+_WAIT_FOR_LATE_NODES = 35
+
+
+def _latest_states(patience: float) -> list[AttemptState]:
+    states = []
+    for run in all_runs():
+        try:
+            states.append(control.present_state(run.latest(), patience))
+        except UserError as error:  # One damaged folder must not hide the others.
+            print(f"ranktop: {error}", file=sys.stderr)
+    return states
+
+
+def run_to_act_on(name: str | None) -> RunFolder:
+    """Without a name: the one live run, else the latest."""
+    live = [] if name else [s.folder.run for s in _latest_states(patience=0) if not s.end]
+    if len(live) > 1:
+        names = name_some((run.id for run in live), most=8)
+        raise UserError(f"several runs are live, so name one: {names}")
+    return live[0] if live else find_run(name)
+
+
+def _attempt(options: Namespace) -> AttemptFolder:
+    run = find_run(options.run)
+    if options.attempt is None:
+        return run.latest()
+    attempts = run.attempts()
+    if not 1 <= options.attempt <= len(attempts):
+        raise UserError(f"{run.id} has {count(len(attempts), 'attempt')}, counted from 1")
+    return AttemptFolder(run, options.attempt)
+
+
+def _summary(state: AttemptState) -> Record:
+    began, plan = state.get("run") or {}, state.get("plan") or {}
+    return {
+        "type": "summary",
+        "state": state.phase,
+        "started": began.get("time"),
+        "elapsed": round(state.elapsed(time.time()), 3),
+        "hosts": began.get("hosts", []),
+        "world_size": plan.get("world_size"),
+        "command": began.get("command", []),
+        "cause": state.end and state.end["cause"],
+    }
+
+
+def _print_table(rows: list[tuple[str, ...]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(visible("  ".join(map(str.ljust, row, widths)).rstrip()))
+
+
+def ls(options: Namespace) -> int:
+    rows: list[tuple[str, ...]] = []
+    for state in _latest_states(patience=2):
+        run = _summary(state)
+        if options.json:
+            print_json(run, state)
+            continue
+        findings = [finding for finding in state.findings() if finding["severity"] != "info"]
+        rows.append(
+            (
+                state.folder.run.id,
+                state.phase + (f" ({findings[0]['kind']})" if findings else ""),
+                str(state.folder.number),
+                time.strftime("%b %d %H:%M", time.localtime(run["started"])),
+                words.duration(run["elapsed"]),
+                str(run["world_size"] or "-"),
+                name_some(run["hosts"], most=2),
+                words.command_line(run["command"])[:60],
+            )
+        )
+    if rows:
+        _print_table(
+            [("RUN", "STATE", "TRY", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND"), *rows]
+        )
+    elif not options.json:
+        print("No runs yet. Start one with `ranktop run`, or try `ranktop demo`.")
+    return 0
+
+
+def status(options: Namespace) -> int:
+    state = control.present_state(_attempt(options))
+    if options.json:
+        present = (record for kind in ("node", "rank", "gpu") for record in state.all(kind))
+        resolved = (finding for finding in state.all("finding") if finding["status"] != "open")
+        for record in (_summary(state), *present, *state.findings(), *resolved):
+            print_json(record, state)
+        return 0
+    took = words.duration(state.elapsed(time.time()))
+    print(f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}, {took}")
+    for node in state.all("node"):
+        if node["state"] != "connected":
+            print(visible(f"{node['host']} is {node['state']}: {node.get('reason', 'logging in')}"))
+    if ranks := sorted(state.all("rank"), key=lambda rank: rank["rank"]):
+        _print_table(
+            [("RANK", "HOST", "PID", "STATE", "GPU"), *(_rank_row(r, state) for r in ranks)]
+        )
+    if state.end:
+        print("\n" + "\n".join(verdict(state)))
+    for finding in () if state.end else state.findings():
+        if not finding["caused_by"]:
+            print(f"\n{finding['severity']}\n" + "\n".join(explanation(finding, state)))
+    return 0
+
+
+def _rank_row(rank: Record, state: AttemptState) -> tuple[str, ...]:
+    held = [
+        f"{gpu['index']}: {'?' if gpu['utilization'] is None else gpu['utilization']}%, "
+        + ("?" if gpu["memory_used"] is None else words.size(gpu["memory_used"]))
+        for gpu in state.all("gpu")
+        if rank["rank"] in (gpu["ranks"] or ())
+    ]
+    pid = str(rank["pid"] or "-")
+    return (str(rank["rank"]), rank["host"], pid, words.rank_state(rank), "; ".join(held) or "-")
+
+
+def logs(options: Namespace) -> int:
+    attempt = _attempt(options)
+    state = control.present_state(attempt)
+    if options.rank is None:
+        feed = Feed(attempt)
+        for record in feed.state.read_new():
+            if record["type"] == "output":
+                sys.stdout.write(prefixed(record, feed.lines(record)))
+        return 0
+    ranks = (state.get("plan") or {}).get("world_size", 0)
+    if not 0 <= options.rank < ranks:
+        raise UserError(f"{attempt.run.id} has {count(ranks, 'rank')}, counted from 0")
+    path = attempt.log(options.rank, 0)
+    if os.path.exists(path):
+        with open(path, "rb") as log:
+            shutil.copyfileobj(log, sys.stdout.buffer)
+    return 0
+
+
+def stop(options: Namespace) -> int:
+    run = run_to_act_on(options.run)
+    state = AttemptState.load(run.latest())
+    had_ended = bool(state.end) and not _unsettled(run)
+    deadline = time.monotonic() + state.folder.request.job.grace + _WAIT_FOR_LATE_NODES
+    if not had_ended:
+        control.stop(run)
+    watchdog, late = control.Watchdog(run), bool(state.end)
+    while time.monotonic() < deadline and (not state.end or (late and _unsettled(run))):
+        time.sleep(0.05)
+        watchdog.check()
+        state.catch_up()
+    if options.json and state.end:
+        print_json(state.end, state)
+    if hosts := _unsettled(run):
+        print(
+            f"ranktop: {name_some(hosts)} did not confirm the stop, so ranks may be left there. "
+            "It is delivered when the node answers",
+            file=sys.stderr,
+        )
+        return 3
+    if not options.json:
+        print(f"{run.id} had already ended: {state.phase}" if had_ended else f"{run.id} stopped")
+    return 0
+
+
+def _unsettled(run: RunFolder) -> list[str]:
+    return [host for attempt in run.attempts() for host in attempt.unsettled_hosts()]

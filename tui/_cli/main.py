@@ -1,0 +1,51 @@
+"""The entry point. Each command's module is imported only when it is the one to run."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from importlib import import_module
+
+from ...launchers._errors import ContactLost, UserError
+from .parser import build_parser, parse
+
+_MODULES = {
+    "run": "starting",
+    "retry": "starting",
+    "attach": "starting",
+    "demo": "demo",
+    "ls": "asking",
+    "status": "asking",
+    "logs": "asking",
+    "stop": "asking",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        options = parse(sys.argv[1:] if arguments is None else arguments)
+        if options.command is None:
+            build_parser().print_help()
+            return 0
+        module = import_module(f"{__package__}.{_MODULES[options.command]}")
+        status: int = getattr(module, options.command)(options)
+        sys.stdout.flush()
+    except UserError as error:
+        from ...probes._text import visible
+
+        for line in str(error).split("\n"):
+            print(f"ranktop: {visible(line)}", file=sys.stderr)
+        return 2
+    except ContactLost as error:
+        print(f"ranktop: {error}. The job itself was left alone", file=sys.stderr)
+        return 3
+    except BrokenPipeError:
+        # The reader has left, which detaches. Python would try to flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    return status

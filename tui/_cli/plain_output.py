@@ -1,0 +1,143 @@
+"""`--plain`: the ranks' lines, what happens to them, and a verdict."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+import time
+
+from ...launchers._job import describe_changes
+from ...launchers._runs.control import next_job
+from ...launchers._runs.state import AttemptState, Record
+from ...probes._text import name_some, visible
+from .. import _words as words
+
+_ORDINARY = bytes(range(0x20, 0x7F)) + b"\t\n"
+_PLACEHOLDER = re.compile(r"<[\w' ,.@-]+>")
+
+
+def prefixed(output: Record, data: bytes) -> str:
+    tag = f"[{output['host']}:{'launcher' if output['rank'] is None else output['rank']}] "
+    text = data.decode("utf-8", "replace")
+    if data.translate(None, _ORDINARY):
+        text = "\n".join(map(visible, text.split("\n")))
+    return tag + text.replace("\n", "\n" + tag) + "\n"
+
+
+class PlainOutput:
+    def __init__(self) -> None:
+        self._told: set[tuple[str, str, str]] = set()
+        self._unreachable: set[str] = set()
+
+    def lines(self, output: Record, data: bytes, _state: AttemptState) -> None:
+        sys.stdout.write(prefixed(output, data))
+
+    def note(self, text: str) -> None:
+        print(f"ranktop: {visible(text)}")
+
+    def event(self, record: Record, state: AttemptState) -> None:
+        kind = record["type"]
+        if kind == "plan":
+            self.note(
+                f"{state.folder.run.id}, attempt {state.folder.number}: {words.shape(record)}"
+            )
+            for change in (state.get("run") or {}).get("changes", ()):
+                self.note(f"changed: {change}")
+        elif kind == "node" and state.get("plan"):
+            self._node(record)
+        elif kind == "rank" and record["state"] == "failed":
+            self.note(f"rank {record['rank']} on {record['host']} {words.rank_state(record)}")
+        elif kind == "gap":
+            whose = "the launcher" if record["rank"] is None else f"rank {record['rank']}"
+            self.note(f"{words.size(record['bytes'])} of {whose}'s log was cut on {record['host']}")
+        elif kind == "finding" and state.get("plan"):
+            self._finding(record)
+        elif kind == "end" and "error" not in record:
+            print("\n" + "\n".join(verdict(state)))
+
+    def _node(self, node: Record) -> None:
+        host = node["host"]
+        if node["state"] == "unreachable" and host not in self._unreachable:
+            self._unreachable.add(host)
+            self.note(f"{host} is out of reach, and its ranks are left running: {node['reason']}")
+        elif node["state"] == "connected" and host in self._unreachable:
+            self._unreachable.remove(host)
+            self.note(f"{host} is back")
+
+    def _finding(self, finding: Record) -> None:
+        """Tells of each finding once, however many ranks join it."""
+        key = (finding["id"], finding["severity"], finding["status"])
+        if key in self._told or finding["caused_by"]:
+            return
+        self._told = {told for told in self._told if told[0] != finding["id"]} | {key}
+        label = finding["severity"] if finding["status"] == "open" else "resolved"
+        self.note(f"{label}: {finding['summary']} [{finding['kind']}]")
+        if finding["kind"] == "rank-stalled" and finding["status"] == "open":
+            # The verdict, which has the evidence, may be half an hour away.
+            print("\n".join(f"    {line}" for line in words.evidence_lines(finding)))
+
+
+def verdict(state: AttemptState) -> list[str]:
+    end = state.end
+    assert end
+    outcome = "has an unknown outcome" if end["state"] == "unknown" else end["state"]
+    took = words.duration(state.elapsed(time.time()))
+    lines = [f"{words.GLYPHS[end['state']]} {state.folder.run.id} {outcome} after {took}"]
+    if unconfirmed := end.get("unconfirmed"):
+        lines += _field(
+            "Unknown", [f"{name_some(unconfirmed)}: out of reach; ranks may be left there"]
+        )
+    if end["cause"]:
+        lines += explanation(end["cause"], state)
+    elif end["state"] == "failed":
+        lines += _field("Cause", [f"unknown. See: ranktop logs {state.folder.run.id}"])
+    others = [f for f in state.findings() if not f["caused_by"] and f["severity"] != "info"]
+    also = [f["summary"] for f in others if not end["cause"] or f["id"] != end["cause"]["id"]]
+    return lines + _field("Also", also[:3])
+
+
+def explanation(finding: Record, state: AttemptState) -> list[str]:
+    doubt = "" if finding["confidence"] == "certain" else f", {finding['confidence']}"
+    lines = _field("Cause", [f"{finding['summary']} [{finding['kind']}{doubt}]"])
+    lines += _field("Affected", [words.victims(finding)] if finding["affected_ranks"] else [])
+    lines += _field("Evidence", words.evidence_lines(finding))
+    fix = finding["fixes"][0] if finding["fixes"] else None
+    if fix and fix["applicable"]:
+        changes = describe_changes(state.folder.request.job, next_job(state.folder, fix))
+        title = f"{fix['title']} [{fix['class']}]"
+        lines += _field("Fix", [title, *changes, f"cost: {fix['cost']}"])
+    elif fix:
+        lines += _field("To do", [fix["instructions"]])
+    usable = fix if fix and fix["applicable"] else None
+    return lines + _field("Retry", [words.retry_command(state, usable)])
+
+
+def _field(label: str, lines: list[str]) -> list[str]:
+    heads = [f"{label}:", *[""] * len(lines)]
+    return [f"  {head:<10}{visible(line)}" for head, line in zip(heads, lines, strict=False)]
+
+
+def plan_lines(plan: Record) -> list[str]:
+    lines = [words.shape(plan)]
+    for node in plan["nodes"]:
+        lines += ["", f"{node['host']}, in {node['cwd']}"]
+        lines.append(f"  set: {_assignments(node['env'])}")
+        lines.append(f"  unless set there: {_assignments(node['default_env'])}")
+        for command in node["commands"]:
+            who = "launcher" if command["rank"] is None else f"rank {command['rank']}"
+            line = [_assignments(command["env"]), *map(_quoted, command["argv"])]
+            lines.append(f"  {who}: {' '.join(line).strip()}")
+    return [visible(line.replace("\n", "\\n").replace("\r", "\\r")) for line in lines]
+
+
+def _assignments(env: dict[str, str | None]) -> str:
+    return " ".join(
+        f"-u {k}" if value is None else f"{k}={_quoted(value)}" for k, value in env.items()
+    )
+
+
+def _quoted(word: str) -> str:
+    """What is picked only at the launch stands in <angle brackets>, unquoted."""
+    bare = _PLACEHOLDER.sub("x", word)
+    return word if bare == "***" or shlex.quote(bare) == bare else shlex.quote(word)

@@ -1,0 +1,1 @@
+"""The full screen's views and dialogs."""

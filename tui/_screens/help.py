@@ -1,0 +1,31 @@
+"""The keys, taken from the run screen's bindings, and what the glyphs mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.content import Content
+
+from .._widgets.marks import mark, text
+from .dialog import Dialog
+
+_STATES = ("running", "waiting", "stalled", "succeeded", "failed", "stopped", "unknown")
+
+
+class HelpDialog(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "dismiss", show=False)]
+
+    def __init__(self, bindings: Iterable[BindingType]) -> None:
+        super().__init__("Keys")
+        self._described = [b for b in bindings if isinstance(b, Binding) and b.tooltip]
+
+    def lines(self) -> list[Content]:
+        keys = [
+            Content.assemble(
+                text(f"{b.key_display or b.key:>10}  ", "bold $text-accent"), text(b.tooltip)
+            )
+            for b in self._described
+        ]
+        return [*keys, text(""), Content(" ").join(mark(state, f" {state}") for state in _STATES)]

@@ -1,0 +1,246 @@
+"""The run screen. It reads the run folder ten times a second, and never waits for a node."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import Footer
+
+from ...launchers._errors import ContactLost, UserError
+from ...launchers._runs import control
+from ...launchers._runs.folder import AttemptFolder, RunFolder
+from ...launchers._runs.state import AttemptState
+from .. import _words as words
+from .._logfile import LogFile
+from .._widgets import summaries
+from .._widgets.gauge import gauge_for
+from .._widgets.log_view import Place, Viewpoint
+from .._widgets.pane import PaneContent
+from .._widgets.pane_grid import PaneGrid
+from .findings import FindingsDialog
+from .help import HelpDialog
+from .retry import Choice, RetryDialog
+from .stop import StopDialog
+
+_REFRESH = 0.1
+_SIDEWAYS = 16
+
+
+def _key(keys: str, action: str, label: str = "", shown_as: str = "", help: str = "") -> Binding:
+    """With a label it stands in the footer; with help, on the help screen."""
+    display = shown_as or None
+    return Binding(keys, action, label, show=bool(label), key_display=display, tooltip=help)
+
+
+class RunScreen(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        _key("tab", "select(1)", "pane", help="next pane; shift+tab goes back"),
+        _key("shift+tab", "select(-1)"),
+        _key("z,enter", "zoom", "zoom", "z", "zoom the pane, and back; so do enter and esc"),
+        _key("escape", "back"),
+        _key("k,up", "move(-1)", "", "k j ↑ ↓", "scroll; going up stops following"),
+        _key("j,down", "move(1)"),
+        _key("pageup", "page(-1)", "", "pgup pgdn", "scroll by a page"),
+        _key("pagedown", "page(1)"),
+        _key("g,home", "top", "", "g", "go to the top"),
+        _key("G,end", "follow", "follow", "G", "go to the end, and follow"),
+        _key("w", "wrap", help="wrap long lines, or cut them and scroll with ← →"),
+        _key("left", "sideways(-1)"),
+        _key("right", "sideways(1)"),
+        _key("l", "launchers", help="the launcher's own output, and back"),
+        _key("f,p", "findings", "findings", "f", "findings, with their evidence and stacks"),
+        _key("left_square_bracket", "attempt(-1)", "earlier", "[", "the attempt before this one"),
+        _key("right_square_bracket", "attempt(1)", "later", "]", "the attempt after this one"),
+        _key("r", "retry", "retry", help="retry, after showing what changes"),
+        _key("x", "stop", "stop", help="stop the job, after asking"),
+        _key("question_mark", "help", "help", "?", "this page"),
+        _key("q", "app.quit", "detach", help="detach: the job keeps running"),
+    ]
+
+    def __init__(self, run: RunFolder) -> None:
+        super().__init__()
+        self._run = run
+        self._watchdog = control.Watchdog(run)
+        self._states = [AttemptState.load(attempt) for attempt in run.attempts()]
+        self._shown = len(self._states) - 1
+        self._views: dict[tuple[int, int | None, int], Viewpoint] = {}
+        self._launchers = False
+        self._user_has_chosen = False
+        self._possible: object = None
+        self._title = summaries.Strip(id="title")
+        self._findings = summaries.Strip(id="findings")
+        self._rank_map = summaries.Strip(id="nodes")
+        self._grid = PaneGrid()
+
+    def compose(self) -> ComposeResult:
+        yield from (self._title, self._findings, self._rank_map, self._grid, Footer(compact=True))
+
+    def on_mount(self) -> None:
+        self.set_interval(_REFRESH, self._poll)
+        self.call_after_refresh(self._poll)
+
+    @property
+    def _state(self) -> AttemptState:
+        return self._states[self._shown]
+
+    def _poll(self) -> None:
+        following = AttemptFolder(self._run, len(self._states) + 1)
+        if following.path.is_dir():
+            self._states.append(AttemptState(following))
+            self._shown, self._launchers = len(self._states) - 1, False
+        live = [state for state in self._states if not state.end]
+        for state in live:
+            state.catch_up()
+        try:
+            if any(not state.end for state in live):
+                self._watchdog.check()
+        except ContactLost as error:
+            self.app.exit(error)
+        self._draw()
+
+    def _draw(self) -> None:
+        state, (width, height) = self._state, self.size
+        found = state.findings()
+        blamed = set(found[0]["ranks"]) if found and found[0]["severity"] != "info" else set()
+        if blamed and not self._user_has_chosen and not self._launchers:
+            self._grid.selected = min(blamed)
+        plan = state.get("plan") or {"nodes": (), "world_size": 0}
+        with self.app.batch_update():
+            if self._launchers:
+                self._grid.show(len(plan["nodes"]), self._launcher_pane)
+            else:
+                self._grid.show(
+                    plan["world_size"], lambda rank: self._rank_pane(rank, rank in blamed)
+                )
+            page = range(0) if self._launchers else self._grid.page
+            self._title.show(summaries.title(state, len(self._states), time.time(), width))
+            self._findings.show(summaries.findings(state, width - 2, most=max(2, height // 12)))
+            self._findings.set_classes(f"-{found[0]['severity']}" if found else "")
+            self._rank_map.show(
+                summaries.ranks_by_node(state, page, width - 2, max(2, height // 12))
+            )
+        possible = (self._shown, len(self._states), self._states[-1].phase, bool(found))
+        if possible != self._possible:
+            self._possible = possible
+            self.refresh_bindings()
+
+    def _view(self, rank: int | None, node: int) -> Viewpoint:
+        key = (self._shown, rank, node)
+        if key not in self._views:
+            self._views[key] = Viewpoint(LogFile(self._state.folder.log(rank, node)))
+        return self._views[key]
+
+    def _rank_pane(self, number: int, blamed: bool) -> PaneContent:
+        state, view = self._state, self._view(number, 0)
+        rank = state.get("rank", number)
+        if not rank:
+            return PaneContent(f"rank {number}", "starting", "starting", None, view, blamed)
+        name, gauge = f"rank {number} · {rank['host']}", gauge_for(state, rank)
+        away = (state.get("node", rank["host"]) or {}).get("state") == "unreachable"
+        if away and "exit_code" not in rank:
+            return PaneContent(name, "unreachable", "out of reach", gauge, view, blamed)
+        return PaneContent(name, rank["state"], words.rank_state(rank), gauge, view, blamed)
+
+    def _launcher_pane(self, node: int) -> PaneContent:
+        host, phase = self._state.folder.request.job.hosts[node].name, self._state.phase
+        return PaneContent(f"launcher · {host}", phase, phase, None, self._view(None, node), False)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "attempt":
+            return self._shown + (1 if parameters == (1,) else -1) in range(len(self._states))
+        if action == "stop":
+            return self._states[-1].phase in ("starting", "running")
+        if action == "retry":
+            return self._states[-1].phase != "starting"
+        return action != "findings" or bool(self._state.all("finding"))
+
+    def _selected_view(self) -> Viewpoint:
+        self._user_has_chosen = True
+        selected = self._grid.selected
+        return self._view(None, selected) if self._launchers else self._view(selected, 0)
+
+    def on_pane_clicked(self) -> None:
+        self._user_has_chosen = True
+
+    def action_select(self, step: int) -> None:
+        self._user_has_chosen = True
+        self._grid.selected += step
+        self._draw()
+
+    def action_zoom(self) -> None:
+        self._user_has_chosen = True
+        self._grid.zoomed = not self._grid.zoomed
+        self._draw()
+
+    def action_back(self) -> None:
+        if self._grid.zoomed:
+            self.action_zoom()
+        elif self._launchers:
+            self.action_launchers()
+
+    def action_move(self, rows: int) -> None:
+        self._user_has_chosen = True
+        self._grid.selected_pane.log_view.move(rows)
+        self._draw()
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * max(1, self._grid.selected_pane.log_view.size.height - 1))
+
+    def action_top(self) -> None:
+        self._selected_view().top = Place(0, 0)
+        self._draw()
+
+    def action_follow(self) -> None:
+        self._selected_view().top = None
+        self._draw()
+
+    def action_sideways(self, steps: int) -> None:
+        view = self._selected_view()
+        view.left = 0 if self._grid.wrap else max(0, view.left + steps * _SIDEWAYS)
+        self._draw()
+
+    def action_wrap(self) -> None:
+        self._grid.wrap = not self._grid.wrap
+        self._draw()
+
+    def action_launchers(self) -> None:
+        self._launchers, self._grid.selected = not self._launchers, 0
+        self._draw()
+
+    def action_attempt(self, step: int) -> None:
+        self._shown += step
+        self._draw()
+
+    def action_findings(self) -> None:
+        self.app.push_screen(FindingsDialog(self._state))
+
+    def action_help(self) -> None:
+        self.app.push_screen(HelpDialog(self.BINDINGS))
+
+    def action_retry(self) -> None:
+        last = self._states[-1]
+
+        def start(choice: Choice | None) -> None:
+            if choice:
+                self._user_has_chosen = False
+                self._order(lambda: control.retry(last.folder, choice.fix))
+
+        self.app.push_screen(RetryDialog(last), start)
+
+    def action_stop(self) -> None:
+        def stop(confirmed: bool | None) -> None:
+            if confirmed:
+                self._order(lambda: control.stop(self._run))
+
+        self.app.push_screen(StopDialog(self._states[-1].folder), stop)
+
+    def _order(self, order: Callable[[], object]) -> None:
+        try:
+            order()
+        except (UserError, OSError) as error:
+            self.notify(str(error), severity="error", markup=False)

@@ -1,0 +1,100 @@
+"""A rank's GPU, or failing that its CPU and memory, as two sparklines."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from textual.content import Content
+
+from ...launchers._runs.state import AttemptState, Record
+from .._words import size
+from .marks import text
+
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+class Series(NamedTuple):
+    label: str
+    values: list[float | None]
+    top: float
+    reading: str
+
+
+class Gauge(NamedTuple):
+    series: tuple[Series, ...]
+    note: str  # Where the values come from, or why some are missing.
+
+    def render(self, width: int) -> Content:
+        if not self.series:
+            return text("no reading yet", "$text-muted")
+        words = sum(len(series.label) + len(series.reading) + 4 for series in self.series) - 2
+        length = max(0, (width - words) // len(self.series))
+        return Content("  ").join(
+            Content.assemble(
+                text(f"{series.label} ", "$text-muted"),
+                text(sparkline(series.values, series.top, length), style),
+                text(f" {series.reading}", "bold"),
+            )
+            for series, style in zip(self.series, ("$text-primary", "$text-secondary"), strict=True)
+        )
+
+
+def sparkline(values: list[float | None], top: float, length: int) -> str:
+    """A value that is unknown is a dot, never the bar for zero."""
+    bars = (
+        "·" if value is None else _BARS[round(7 * min(1, max(0, value / top)))]
+        for value in values[max(0, len(values) - length) :]
+    )
+    return "".join(bars).rjust(length)
+
+
+def gauge_for(state: AttemptState, rank: Record) -> Gauge:
+    last = state.last_load(rank["rank"])
+    if not last:
+        return Gauge((), "")
+    host = rank["host"]
+    if last["gpus"] and (gpu := state.get("gpu", host, last["gpus"][0])):
+        return _of_gpu(state, gpu, gpu["name"] or "")
+    if gpu := _gpu_by_local_rank(state, rank):
+        # In a container NVML reports the host's pids, so no rank is ever seen on its GPU.
+        return _of_gpu(state, gpu, "GPU assumed from local rank")
+    cpu, memory = state.history("cpu", rank["rank"]), state.history("memory", rank["rank"])
+    series = (
+        Series("CPU", cpu, max(100, *(value or 0 for value in cpu)), _percent(last["cpu"])),
+        Series(
+            "mem", memory, 1.5 * max(1, *(value or 0 for value in memory)), _size(last["memory"])
+        ),
+    )
+    reason = (state.get("load", host) or {}).get("no_gpu") or "none is visible to it"
+    return Gauge(series, f"no GPU: {reason}")
+
+
+def _gpu_by_local_rank(state: AttemptState, rank: Record) -> Record | None:
+    nodes = (state.get("plan") or {}).get("nodes", ())
+    node = next(node for node in nodes if node["host"] == rank["host"])
+    index = dict(zip(node["ranks"], node["gpus"], strict=False)).get(rank["rank"])
+    return state.get("gpu", rank["host"], index)
+
+
+def _of_gpu(state: AttemptState, gpu: Record, note: str) -> Gauge:
+    where, total = (gpu["host"], gpu["index"]), gpu["memory_total"]
+    used = _size(gpu["memory_used"]) + (f"/{size(total)}" if total else "")
+    series = (
+        Series(
+            f"GPU{gpu['index']}",
+            state.history("utilization", *where),
+            100,
+            _percent(gpu["utilization"]),
+        ),
+        Series("mem", state.history("memory_used", *where), total or 1, used),
+    )
+    missing = [f"{name}: {why}" for name, why in gpu["unknown"].items() if name != "name"]
+    return Gauge(series, missing[0] if missing else note)
+
+
+def _percent(value: float | None) -> str:
+    return "   ?" if value is None else f"{value:3.0f}%"
+
+
+def _size(value: int | None) -> str:
+    return "?" if value is None else size(value)

@@ -1,0 +1,134 @@
+"""A window on a log file. Only the rows in view are read and drawn."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import ClassVar, NamedTuple
+
+from rich.cells import chop_cells
+from rich.text import Text
+from textual import events
+from textual.cache import LRUCache
+from textual.strip import Strip
+from textual.widget import Widget
+
+from ...probes._diagnosis.scan import match_line
+from ...probes._text import visible
+from .._logfile import LogFile
+
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?[\w.]+(?:Error|Exception|Interrupt)\b")
+_WHEEL = 3
+
+
+class Place(NamedTuple):
+    line: int  # Its offset in the file.
+    row: int  # Within the wrapped line.
+
+
+@dataclass
+class Viewpoint:
+    """Outlives the widget, which shows another rank when the page turns."""
+
+    file: LogFile
+    top: Place | None = None  # None follows the end.
+    left: int = 0
+
+
+class LogView(Widget):
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"log-view--finding", "log-view--exception"}
+    ALLOW_SELECT = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._view: Viewpoint | None = None
+        self._wrap = True
+        self._drawn: object = None
+        self._rows: list[tuple[Place, Strip]] = []
+        self._cache: LRUCache[tuple[str, int, bool], list[Strip]] = LRUCache(500)
+
+    def show(self, view: Viewpoint, wrap: bool) -> None:
+        self._view, self._wrap = view, wrap
+        self._draw()
+
+    def _draw(self) -> None:
+        view, height = self._view, self.size.height
+        if view is None or not self.size.width:
+            return
+        now = (view.file, view.file.size(), view.top, view.left, self._wrap, self.size)
+        if now != self._drawn:
+            self._drawn = now
+            self._rows = list(
+                islice(self._rows_from(view, view.top or self._last_page(view)), height)
+            )
+            self.refresh()
+
+    def _last_page(self, view: Viewpoint) -> Place:
+        return self._back(view, Place(view.file.size(), 0), self.size.height)
+
+    def _back(self, view: Viewpoint, place: Place, rows: int) -> Place:
+        row = place.row - rows
+        lines = view.file.before(place.line)
+        while row < 0 and (line := next(lines, None)):
+            place = Place(line.start, 0)
+            row += len(self._strips(line.text))
+        return Place(place.line, max(0, row))
+
+    def _rows_from(self, view: Viewpoint, top: Place) -> Iterator[tuple[Place, Strip]]:
+        for line in view.file.after(top.line):
+            strips = self._strips(line.text)
+            first = min(top.row, len(strips) - 1) if line.start == top.line else 0
+            yield from ((Place(line.start, row), strips[row]) for row in range(first, len(strips)))
+
+    def _strips(self, raw: str) -> list[Strip]:
+        key = (raw, self.size.width, self._wrap)
+        if key not in self._cache:
+            line = self._styled(raw)
+            parts = chop_cells(line.plain, self.size.width) if self._wrap else []
+            rows = line.divide(list(accumulate(map(len, parts)))[:-1])
+            self._cache[key] = [Strip(list(row.render(self.app.console))) for row in rows]
+        return self._cache[key]
+
+    def _styled(self, raw: str) -> Text:
+        line = Text.from_ansi(visible(raw, keep_colour=True), end="")
+        line.expand_tabs(8)
+        if match_line(line.plain):
+            line = Text(f"▌{line.plain}", end="")
+            line.stylize(self.get_component_rich_style("log-view--finding"))
+        elif _EXCEPTION.match(line.plain):
+            line.stylize(self.get_component_rich_style("log-view--exception"))
+        return line
+
+    def render_line(self, y: int) -> Strip:
+        strip = self._rows[y][1] if y < len(self._rows) else Strip([])
+        left = self._view.left if self._view and not self._wrap else 0
+        return strip.crop_extend(left, left + self.size.width, None).apply_style(self.rich_style)
+
+    def move(self, rows: int) -> None:
+        """Going up stops following; reaching the end follows again."""
+        view = self._view
+        if view is None or not self._rows:
+            return
+        top = self._rows[0][0]
+        if rows < 0:
+            top = self._back(view, top, -rows)
+        else:
+            top = list(islice(self._rows_from(view, top), rows + 1))[-1][0]
+        view.top = top if top < self._last_page(view) else None
+        self._draw()
+
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        self._cache.clear()
+        self._drawn = None
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def on_mouse_scroll_up(self, _event: events.MouseScrollUp) -> None:
+        self.move(-_WHEEL)
+
+    def on_mouse_scroll_down(self, _event: events.MouseScrollDown) -> None:
+        self.move(_WHEEL)

@@ -1,0 +1,31 @@
+"""States as a glyph and a colour, so that colour never stands alone."""
+
+from __future__ import annotations
+
+from textual.content import Content
+
+from ...probes._text import visible
+from .._words import GLYPHS
+
+_STYLES = {
+    "running": "$text-success",
+    "connected": "$text-success",
+    "succeeded": "$text-success",
+    "waiting": "$text-accent",
+    "stopping": "$text-warning",
+    "stalled": "bold $text-warning",
+    "warning": "bold $text-warning",
+    "unreachable": "bold $text-warning",
+    "unknown": "$text-warning",
+    "failed": "bold $text-error",
+    "error": "bold $text-error",
+}
+
+
+def text(value: str, style: str = "") -> Content:
+    """Never markup, and never a control sequence."""
+    return Content.styled(visible(value), style) if style else Content(visible(value))
+
+
+def mark(state: str, label: str = "") -> Content:
+    return text(GLYPHS.get(state, "?") + label, _STYLES.get(state, "$text-muted"))

@@ -1,0 +1,116 @@
+"""The strips above the panes: the run, its findings, and its ranks by node."""
+
+from __future__ import annotations
+
+from textual.content import Content
+from textual.widgets import Static
+
+from ...launchers._runs.state import AttemptState, Record
+from ...probes._text import name_ranks, name_some, ranges
+from .. import _words as words
+from .marks import mark, text
+
+_MUTED = "$text-muted"
+
+
+class Strip(Static):
+    """Lays the screen out anew only when its text changes."""
+
+    ALLOW_SELECT = False
+    _shown: Content | None = None
+
+    def show(self, content: Content) -> None:
+        if self._shown is None or not content.is_same(self._shown):
+            same_height = bool(self._shown and len(self._shown) == len(content))
+            self._shown = content
+            self.display = bool(content)
+            self.update(content, layout=not same_height)
+
+
+def title(state: AttemptState, attempts: int, now: float, width: int) -> Content:
+    number = state.folder.number
+    place = f"attempt {number}" + (f" of {attempts}" if number < attempts else "")
+    left = Content.assemble(
+        text(" ranktop ", "bold $text-primary"),
+        text(f"{state.folder.run.id} › {place}  "),
+        mark(state.phase, f" {state.phase}"),
+        text(f" {words.duration(state.elapsed(now))}  "),
+    )
+    plan, began = state.get("plan"), state.get("run")
+    shape = words.shape(plan) if plan else ""
+    command = words.command_line(began["command"]) if began else ""
+    room = width - left.cell_length - 1
+    details = text(
+        f"{command} · {shape}" if len(command) + len(shape) + 3 <= room else shape, _MUTED
+    )
+    if details.cell_length > room:
+        return left
+    return Content.assemble(left, " " * (room - details.cell_length), details)
+
+
+def findings(state: AttemptState, width: int, most: int) -> Content:
+    """The root cause in full, with its fix; of the others, a line each."""
+    found = [finding for finding in state.findings() if not finding["caused_by"]]
+    lines = []
+    for position, finding in enumerate(found[:most]):
+        head = mark(finding["severity"], f" {finding['kind']} ")
+        line = Content.assemble(head, text(finding["summary"], "" if position else "bold"))
+        lines.append(line.truncate(width if position else 2 * width - 12, ellipsis=True))
+        if not position and (advice := _advice(finding, len(found) - most)):
+            lines.append(advice.truncate(width, ellipsis=True))
+    away = [node for node in state.all("node") if node["state"] == "unreachable"]
+    if away and state.get("plan"):
+        hosts = name_some(node["host"] for node in away)
+        line = mark("unreachable", f" {hosts}: out of reach, reconnecting; {away[0]['reason']}")
+        lines.append(line.truncate(width, ellipsis=True))
+    return Content("\n").join(lines)
+
+
+def _advice(finding: Record, hidden: int) -> Content:
+    fix = finding["fixes"][0] if finding["fixes"] else None
+    parts = [(" f ", "evidence" + (f", {hidden} more" if hidden > 0 else ""))]
+    if fix and fix["applicable"]:
+        parts.insert(0, (" r ", f"retry: {fix['title']}"))
+    shown = [Content.assemble(text(key, "bold reverse"), text(f" {what}")) for key, what in parts]
+    if finding["affected_ranks"] and not finding["kind"].startswith("rank-"):
+        shown.append(text(f"took down {name_ranks(finding['affected_ranks'])}", _MUTED))
+    return Content.assemble("  ", Content("  ").join(shown))
+
+
+def ranks_by_node(state: AttemptState, page: range, width: int, most_lines: int) -> Content:
+    """Every rank with its number if that fits; else glyphs alone; else the nodes worth a look."""
+    plan = state.get("plan")
+    if not plan:
+        nodes = (mark(n["state"], f" {n['host']} {n['state']}") for n in state.all("node"))
+        return Content("  ").join(nodes) or text("waiting for the last attempt to end…", _MUTED)
+    states = {rank["rank"]: rank["state"] for rank in state.all("rank")}
+    paged = page and len(page) < plan["world_size"]
+    hint = [text(f"showing {ranges(page)}; tab for more", _MUTED)] if paged else []
+    for numbered in (True, False):
+        cells = [
+            _node_cell(node, states, numbered) for node in plan["nodes"][: width * most_lines // 4]
+        ]
+        lines = _flow([*hint, *cells] if not numbered else [*cells, *hint], width)
+        if len(lines) <= most_lines:
+            return Content("\n").join(lines)
+    by_state: dict[str, list[int]] = {}
+    for rank, rank_state in states.items():
+        by_state.setdefault(rank_state, []).append(rank)
+    groups = sorted(by_state.items(), key=lambda item: len(item[1]))
+    cells = [mark(name, f" {name}: {ranges(ranks)}") for name, ranks in groups]
+    return Content("\n").join(_flow([*hint, *cells], width)[:most_lines])
+
+
+def _node_cell(node: Record, states: dict[int, str], numbered: bool) -> Content:
+    marks = (mark(states.get(r, "starting"), f" {r}" if numbered else "") for r in node["ranks"])
+    return Content.assemble(text(f"{node['host']} ", "bold"), Content(" " * numbered).join(marks))
+
+
+def _flow(cells: list[Content], width: int) -> list[Content]:
+    lines: list[Content] = []
+    for cell in cells:
+        if lines and lines[-1].cell_length + cell.cell_length + 3 <= width:
+            lines[-1] = Content.assemble(lines[-1], "   ", cell)
+        else:
+            lines += cell.divide(range(width, len(cell), width)) if len(cell) > width else [cell]
+    return lines

@@ -1,0 +1,84 @@
+"""Wording that the full screen and the plain output share."""
+
+from __future__ import annotations
+
+import shlex
+
+from ..launchers._runs.state import AttemptState, Record
+from ..probes._text import count, name_ranks, visible, visible_lines
+
+GLYPHS = {
+    "starting": "○",
+    "connecting": "○",
+    "running": "●",
+    "connected": "●",
+    "waiting": "◐",
+    "stalled": "▲",
+    "stopping": "◐",
+    "succeeded": "✓",
+    "failed": "✗",
+    "stopped": "■",
+    "unknown": "?",
+    "unreachable": "?",
+    "error": "✗",
+    "warning": "▲",
+    "info": "i",
+}
+OVERWRITE_WARNING = "The same command runs again, so the job may overwrite its own checkpoints."
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(int(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d {hour:02}:{minute:02}"
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def size(value: float) -> str:
+    for unit in ("B", "K", "M", "G"):
+        if value < 999.5:
+            return f"{value:.1f}{unit}" if value < 9.95 and unit == "G" else f"{value:.0f}{unit}"
+        value /= 1024
+    return f"{value:.1f}T"
+
+
+def command_line(words: list[str] | tuple[str, ...]) -> str:
+    return visible(shlex.join(words).replace("\n", "\\n").replace("\r", "\\r"))
+
+
+def rank_state(rank: Record) -> str:
+    if rank["state"] == "failed":
+        return "failed: " + str(rank.get("signal") or f"exit {rank.get('exit_code')}")
+    return str(rank["state"])
+
+
+def shape(plan: Record) -> str:
+    nodes = count(len(plan["nodes"]), "node")
+    return f"{count(plan['world_size'], 'rank')} on {nodes}, {plan['launcher']}"
+
+
+def evidence_lines(finding: Record) -> list[str]:
+    lines = []
+    for item in finding["evidence"]:
+        who = item["host"] if item["rank"] is None else f"rank {item['rank']}"
+        first, *rest = visible_lines(item["text"]).split("\n")
+        if who and rest:
+            lines += [f"{who}, {item['source']}:", *(f"  {line}" for line in (first, *rest))]
+        else:
+            lines += [f"{who}: {first}" if who else first, *rest]
+    return lines
+
+
+def victims(finding: Record) -> str:
+    ranks = finding["affected_ranks"]
+    return f"{name_ranks(ranks)} only suffered from it" if ranks else ""
+
+
+def retry_command(state: AttemptState, fix: Record | None) -> str:
+    return f"ranktop retry {state.folder.run.id}" + (f" --fix {fix['id']}" if fix else "")
+
+
+def how_to_attach(run_id: str) -> str:
+    return f"Detached; {run_id} keeps running. Watch it again with: ranktop attach {run_id}"
