@@ -54,6 +54,22 @@ def rank_state(rank: Record) -> str:
     return str(rank["state"])
 
 
+def rank_states(state: AttemptState) -> dict[int, tuple[str, str]]:
+    """For the screen: each rank's state and its words, with victims set apart from the culprit."""
+    found = state.findings()
+    victims = set(found[0]["affected_ranks"] if found else ())
+    away = {node["host"] for node in state.all("node") if node["state"] == "unreachable"}
+
+    def shown(rank: Record) -> tuple[str, str]:
+        if rank["state"] in ("failed", "stopped") and rank["rank"] in victims:
+            return "stopped", "taken down"
+        if rank["host"] in away and rank["state"] not in ("succeeded", "failed", "stopped"):
+            return "unreachable", "out of reach"
+        return rank["state"], rank_state(rank)
+
+    return {rank["rank"]: shown(rank) for rank in state.all("rank")}
+
+
 def shape(plan: Record) -> str:
     nodes = count(len(plan["nodes"]), "node")
     return f"{count(plan['world_size'], 'rank')} on {nodes}, {plan['launcher']}"

@@ -30,6 +30,10 @@ class _Data(msgspec.Struct):
     offset: int
 
 
+def _running(pid: int | None) -> dict[str, Any]:
+    return {"pid": pid, "exit_code": None, "signal": None}
+
+
 class NodeSession:
     def __init__(
         self, index: int, plan: Plan, transport: Transport, journal: Journal, diagnosis: Diagnosis
@@ -47,7 +51,7 @@ class NodeSession:
         self._channel: Channel | None = None
         self._stopping = False
         self._processes: dict[int, dict[str, Any]] = {
-            rank: {"pid": None} for rank in self.node.ranks
+            rank: _running(None) for rank in self.node.ranks
         }
         self._events = EventStream(folder.node_events(index))
         self._logs = {
@@ -144,8 +148,8 @@ class NodeSession:
             self.host, msgspec.structs.replace(event, at=event.at + clock_offset)
         )
         if isinstance(event, Started) and event.rank is not None:
-            restart = {"restart": event.restart} if event.restart else {}
-            self._processes[event.rank] = {"pid": event.pid, **restart}
+            restart = {"restart": event.restart} if self._plan.restarts else {}
+            self._processes[event.rank] = _running(event.pid) | restart
         elif isinstance(event, Exited):
             if event.rank is not None:
                 self._processes[event.rank] |= {

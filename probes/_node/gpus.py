@@ -23,7 +23,7 @@ class Gpus:
         try:
             pynvml.nvmlInit()
             self._count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError as error:
+        except Exception as error:
             self.absent = f"NVML: {error}"
         else:
             self.absent = None if self._count else "NVML finds no GPU"
@@ -38,7 +38,7 @@ class Gpus:
         def ask(field: str, query: Callable[[Any], Any]) -> Any:
             try:
                 return query(nvml.nvmlDeviceGetHandleByIndex(index))
-            except nvml.NVMLError as error:
+            except Exception as error:  # Not all of pynvml's errors are NVMLError.
                 unknown[field] = str(error)
                 return None
 
@@ -56,14 +56,9 @@ class Gpus:
 
     def _processes(self, handle: Any) -> dict[int, int | None]:
         """The bytes that each pid holds."""
+        nvml = self._nvml
         try:
-            found = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        except self._nvml.NVMLError_FunctionNotFound:
-            found = self._processes_before_driver_510(handle)
+            found = nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
+        except nvml.NVMLError_FunctionNotFound:  # A driver older than 510.
+            found = nvml.nvmlDeviceGetComputeRunningProcesses_v2(handle)
         return {process.pid: process.usedGpuMemory for process in found}
-
-    def _processes_before_driver_510(self, handle: Any) -> Any:
-        older = getattr(self._nvml, "nvmlDeviceGetComputeRunningProcesses_v2", None)
-        if older is None:
-            raise self._nvml.NVMLError(self._nvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-        return older(handle)

@@ -15,10 +15,10 @@ from .processes import Process, ProcessTable
 from .spool import PULSES, READINGS, Spool, now
 
 _PERIOD = 1.0
-# Below all of these a rank does nothing. The hook's own work stays well under them.
+# Below both a rank does nothing; the hook's own work stays well under them. Its GPU is no
+# witness: a collective that waits for peers keeps it at 100%.
 _IDLE_CPU_PERCENT = 5
 _IDLE_BYTES_PER_SECOND = 64 << 10
-_IDLE_GPU_PERCENT = 10
 _STACK_AFTER = 1.5
 _PULSE_OVERDUE = 3.0
 
@@ -31,14 +31,14 @@ class _Load:
         self._totals: dict[int, tuple[float, int]] = {}
         self._busy_at = now()
 
-    def update(self, totals: dict[int, tuple[float, int]], gpu_busy: bool) -> dict[str, Any]:
+    def update(self, totals: dict[int, tuple[float, int]]) -> dict[str, Any]:
         at, cpu, busy = now(), None, True
         if self._at is not None:
             gains = [(new, self._totals.get(pid, (0, 0))) for pid, new in totals.items()]
             seconds = at - self._at
             cpu = round(100 * sum(max(0, new[0] - old[0]) for new, old in gains) / seconds, 1)
             moved = sum(max(0, new[1] - old[1]) for new, old in gains) / seconds
-            busy = cpu >= _IDLE_CPU_PERCENT or moved >= _IDLE_BYTES_PER_SECOND or gpu_busy
+            busy = cpu >= _IDLE_CPU_PERCENT or moved >= _IDLE_BYTES_PER_SECOND
         if busy:
             self._busy_at = at
         self._at, self._totals = at, totals
@@ -66,16 +66,13 @@ class Sampler:
         for rank, family in families.items():
             if not family:
                 continue
-            # A GPU that others use too says nothing of this rank: those who wait show 100%.
-            own = [gpus[index] for index in held[rank] if gpus[index]["ranks"] == [rank]]
-            gpu_busy = any((gpu["utilization"] or 0) >= _IDLE_GPU_PERCENT for gpu in own)
             totals = {p.pid: (p.cpu_seconds, self._table.source.io_bytes(p.pid)) for p in family}
             pulse = _choose_pulse(family, pulses)
             main = next((p for p in family if pulse and p.pid == pulse["pid"]), family[0])
             ranks.append(
                 {
                     "rank": rank,
-                    **self._loads[running[rank]].update(totals, gpu_busy),
+                    **self._loads[running[rank]].update(totals),
                     "memory": main.memory,
                     "suspended": main.stopped,
                     "gpus": held[rank],

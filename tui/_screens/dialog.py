@@ -14,6 +14,8 @@ from textual.widgets import Footer, Static
 from .._widgets.marks import text
 
 _Answer = TypeVar("_Answer")
+# Each dialog lists these after its own keys, which is their order in the footer.
+WAYS_OUT = (Binding("escape", "dismiss", "back"), Binding("q", "app.quit", "detach"))
 
 
 class Body(VerticalScroll):
@@ -24,11 +26,6 @@ class Body(VerticalScroll):
 
 
 class Dialog(ModalScreen[_Answer]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "dismiss", "back"),
-        Binding("q", "app.quit", "detach"),
-    ]
-
     def __init__(self, heading: str) -> None:
         super().__init__()
         self._heading = heading

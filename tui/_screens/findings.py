@@ -9,12 +9,12 @@ from textual.content import Content
 
 from ...launchers._runs.state import AttemptState, Record
 from .. import _words as words
-from .._widgets.marks import mark, text
-from .dialog import Dialog
+from .._widgets.marks import MUTED, mark, text
+from .dialog import WAYS_OUT, Dialog
 
 
 class FindingsDialog(Dialog[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("f,p", "dismiss", show=False)]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("f,p", "dismiss", show=False), *WAYS_OUT]
 
     def __init__(self, state: AttemptState) -> None:
         super().__init__(f"Findings of attempt {state.folder.number}")
@@ -23,7 +23,7 @@ class FindingsDialog(Dialog[None]):
     def lines(self) -> list[Content]:
         lines = [line for finding in self._state.findings() for line in _in_full(finding)]
         resolved = [f for f in self._state.all("finding") if f["status"] == "resolved"]
-        lines += (text(f"resolved: {finding['summary']}", "$text-muted") for finding in resolved)
+        lines += (text(f"resolved: {finding['summary']}", MUTED) for finding in resolved)
         return lines if resolved else lines[:-1]
 
 
@@ -32,11 +32,11 @@ def _in_full(finding: Record) -> list[Content]:
     notes.append("follows from the first" if finding["caused_by"] else "")
     head = mark(finding["severity"], f" {finding['kind']}  ")
     lines = [
-        Content.assemble(head, text("; ".join(filter(None, notes)), "$text-muted")),
+        Content.assemble(head, text("; ".join(filter(None, notes)), MUTED)),
         text(finding["summary"], "bold"),
         *(text(f"  {line}") for line in words.evidence_lines(finding)),
     ]
     for fix in finding["fixes"]:
         lines.append(text(f"→ {fix['title']} [{fix['class']}]", "$text-success"))
-        lines.append(text(f"  {fix.get('instructions') or 'cost: ' + fix['cost']}", "$text-muted"))
+        lines.append(text(f"  {fix.get('instructions') or 'cost: ' + fix['cost']}", MUTED))
     return [*lines, text("")]

@@ -9,13 +9,16 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from .._widgets.marks import mark, text
-from .dialog import Dialog
+from .dialog import WAYS_OUT, Dialog
 
 _STATES = ("running", "waiting", "stalled", "succeeded", "failed", "stopped", "unknown")
 
 
 class HelpDialog(Dialog[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "dismiss", show=False)]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("question_mark", "dismiss", show=False),
+        *WAYS_OUT,
+    ]
 
     def __init__(self, bindings: Iterable[BindingType]) -> None:
         super().__init__("Keys")

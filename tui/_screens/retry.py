@@ -11,9 +11,9 @@ from ...launchers._job import describe_changes
 from ...launchers._runs.control import next_job
 from ...launchers._runs.state import AttemptState, Record
 from ...probes._text import name_some
-from .._widgets.marks import text
+from .._widgets.marks import MUTED, text
 from .._words import OVERWRITE_WARNING
-from .dialog import Dialog
+from .dialog import WAYS_OUT, Dialog
 
 _MOST_CHANGES = 64
 
@@ -27,6 +27,7 @@ class RetryDialog(Dialog[Choice]):
         Binding("r,enter", "start", "start", key_display="r/enter"),
         Binding("tab", "choose(1)", "next choice", priority=True),
         Binding("shift+tab", "choose(-1)", show=False, priority=True),
+        *WAYS_OUT,
     ]
 
     def __init__(self, state: AttemptState) -> None:
@@ -66,7 +67,7 @@ class RetryDialog(Dialog[Choice]):
         if len(changes) > _MOST_CHANGES:
             changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
         shown = [text(f"    {change}", "$text-accent") for change in changes]
-        return [*shown, text(f"    cost: {fix['cost']}", "$text-muted")]
+        return [*shown, text(f"    cost: {fix['cost']}", MUTED)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "choose" or len(self._choices) > 1

@@ -109,20 +109,18 @@ class RunScreen(Screen[None]):
         blamed = set(found[0]["ranks"]) if found and found[0]["severity"] != "info" else set()
         if blamed and not self._user_has_chosen and not self._launchers:
             self._grid.selected = min(blamed)
-        plan = state.get("plan") or {"nodes": (), "world_size": 0}
+        states = words.rank_states(state)
         with self.app.batch_update():
             if self._launchers:
-                self._grid.show(len(plan["nodes"]), self._launcher_pane)
+                self._grid.show(len(state.folder.request.job.hosts), self._launcher_pane)
             else:
-                self._grid.show(
-                    plan["world_size"], lambda rank: self._rank_pane(rank, rank in blamed)
-                )
+                self._grid.show(len(states), lambda r: self._rank_pane(r, states[r], r in blamed))
             page = range(0) if self._launchers else self._grid.page
             self._title.show(summaries.title(state, len(self._states), time.time(), width))
             self._findings.show(summaries.findings(state, width - 2, most=max(2, height // 12)))
             self._findings.set_classes(f"-{found[0]['severity']}" if found else "")
             self._rank_map.show(
-                summaries.ranks_by_node(state, page, width - 2, max(2, height // 12))
+                summaries.ranks_by_node(state, states, page, width - 2, max(2, height // 12))
             )
         possible = (self._shown, len(self._states), self._states[-1].phase, bool(found))
         if possible != self._possible:
@@ -135,16 +133,11 @@ class RunScreen(Screen[None]):
             self._views[key] = Viewpoint(LogFile(self._state.folder.log(rank, node)))
         return self._views[key]
 
-    def _rank_pane(self, number: int, blamed: bool) -> PaneContent:
-        state, view = self._state, self._view(number, 0)
-        rank = state.get("rank", number)
-        if not rank:
-            return PaneContent(f"rank {number}", "starting", "starting", None, view, blamed)
-        name, gauge = f"rank {number} · {rank['host']}", gauge_for(state, rank)
-        away = (state.get("node", rank["host"]) or {}).get("state") == "unreachable"
-        if away and "exit_code" not in rank:
-            return PaneContent(name, "unreachable", "out of reach", gauge, view, blamed)
-        return PaneContent(name, rank["state"], words.rank_state(rank), gauge, view, blamed)
+    def _rank_pane(self, number: int, shown: tuple[str, str], blamed: bool) -> PaneContent:
+        rank = self._state.get("rank", number)
+        assert rank
+        name, gauge = f"rank {number} · {rank['host']}", gauge_for(self._state, rank)
+        return PaneContent(name, *shown, gauge, self._view(number, 0), blamed)
 
     def _launcher_pane(self, node: int) -> PaneContent:
         host, phase = self._state.folder.request.job.hosts[node].name, self._state.phase

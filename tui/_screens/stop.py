@@ -8,14 +8,15 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._runs.folder import AttemptFolder
-from .._widgets.marks import text
-from .dialog import Dialog
+from .._widgets.marks import MUTED, text
+from .dialog import WAYS_OUT, Dialog
 
 
 class StopDialog(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y,enter", "dismiss(True)", "stop the job", key_display="y/enter"),
         Binding("n", "dismiss(False)", show=False),
+        *WAYS_OUT,
     ]
 
     def __init__(self, attempt: AttemptFolder) -> None:
@@ -25,5 +26,5 @@ class StopDialog(Dialog[bool]):
     def lines(self) -> list[Content]:
         return [
             text(f"Every rank gets SIGTERM, and SIGKILL if it is left after {self._grace:g} s."),
-            text("To leave the job running and only close this screen, press q.", "$text-muted"),
+            text("To leave the job running and only close this screen, press q.", MUTED),
         ]

@@ -8,7 +8,7 @@ from textual.content import Content
 
 from ...launchers._runs.state import AttemptState, Record
 from .._words import size
-from .marks import text
+from .marks import MUTED, text
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -26,12 +26,12 @@ class Gauge(NamedTuple):
 
     def render(self, width: int) -> Content:
         if not self.series:
-            return text("no reading yet", "$text-muted")
+            return text("no reading yet", MUTED)
         words = sum(len(series.label) + len(series.reading) + 4 for series in self.series) - 2
         length = max(0, (width - words) // len(self.series))
         return Content("  ").join(
             Content.assemble(
-                text(f"{series.label} ", "$text-muted"),
+                text(f"{series.label} ", MUTED),
                 text(sparkline(series.values, series.top, length), style),
                 text(f" {series.reading}", "bold"),
             )

@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import islice
 from typing import ClassVar, NamedTuple
 
-from rich.cells import chop_cells
 from rich.text import Text
 from textual import events
 from textual.cache import LRUCache
 from textual.strip import Strip
 from textual.widget import Widget
 
+from ...probes._diagnosis.rules import Role
 from ...probes._diagnosis.scan import match_line
 from ...probes._text import visible
 from .._logfile import LogFile
@@ -38,7 +38,7 @@ class Viewpoint:
 
 
 class LogView(Widget):
-    COMPONENT_CLASSES: ClassVar[set[str]] = {"log-view--finding", "log-view--exception"}
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"log-view--error", "log-view--echo"}
     ALLOW_SELECT = False
 
     def __init__(self) -> None:
@@ -85,20 +85,20 @@ class LogView(Widget):
     def _strips(self, raw: str) -> list[Strip]:
         key = (raw, self.size.width, self._wrap)
         if key not in self._cache:
-            line = self._styled(raw)
-            parts = chop_cells(line.plain, self.size.width) if self._wrap else []
-            rows = line.divide(list(accumulate(map(len, parts)))[:-1])
-            self._cache[key] = [Strip(list(row.render(self.app.console))) for row in rows]
+            line, console = self._styled(raw), self.app.console
+            rows = list(line.wrap(console, self.size.width)) if self._wrap else [line]
+            self._cache[key] = [Strip(list(row.render(console))) for row in rows]
         return self._cache[key]
 
     def _styled(self, raw: str) -> Text:
         line = Text.from_ansi(visible(raw, keep_colour=True), end="")
         line.expand_tabs(8)
-        if match_line(line.plain):
+        rule = match_line(line.plain)
+        if rule or _EXCEPTION.match(line.plain):
+            # What a victim prints must not outshine the cause.
+            look = "echo" if rule and rule.role is Role.VICTIM else "error"
             line = Text(f"▌{line.plain}", end="")
-            line.stylize(self.get_component_rich_style("log-view--finding"))
-        elif _EXCEPTION.match(line.plain):
-            line.stylize(self.get_component_rich_style("log-view--exception"))
+            line.stylize(self.get_component_rich_style(f"log-view--{look}"))
         return line
 
     def render_line(self, y: int) -> Strip:

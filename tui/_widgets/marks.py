@@ -7,6 +7,7 @@ from textual.content import Content
 from ...probes._text import visible
 from .._words import GLYPHS
 
+MUTED = "$foreground 65%"
 _STYLES = {
     "running": "$text-success",
     "connected": "$text-success",
@@ -28,4 +29,4 @@ def text(value: str, style: str = "") -> Content:
 
 
 def mark(state: str, label: str = "") -> Content:
-    return text(GLYPHS.get(state, "?") + label, _STYLES.get(state, "$text-muted"))
+    return text(GLYPHS.get(state, "?") + label, _STYLES.get(state, MUTED))

@@ -12,7 +12,7 @@ from textual.widgets import Static
 
 from .gauge import Gauge
 from .log_view import LogView, Viewpoint
-from .marks import mark, text
+from .marks import MUTED, mark, text
 
 
 class PaneContent(NamedTuple):
@@ -50,7 +50,7 @@ class Pane(Vertical):
         self.set_class(content.blamed, "-blamed")
         state = mark(content.state, f" {content.state_words}")
         self.border_title = Content.assemble(text(content.name, "bold $text"), " ", state)
-        note = text(content.gauge.note if content.gauge else "", "$text-muted")
+        note = text(content.gauge.note if content.gauge else "", MUTED)
         scrolled = text("scrolled; G follows", "bold $text-warning")
         self.border_subtitle = note if content.view.top is None else scrolled
         self._gauge.display = content.gauge is not None

@@ -8,9 +8,7 @@ from textual.widgets import Static
 from ...launchers._runs.state import AttemptState, Record
 from ...probes._text import name_ranks, name_some, ranges
 from .. import _words as words
-from .marks import mark, text
-
-_MUTED = "$text-muted"
+from .marks import MUTED, mark, text
 
 
 class Strip(Static):
@@ -41,7 +39,7 @@ def title(state: AttemptState, attempts: int, now: float, width: int) -> Content
     command = words.command_line(began["command"]) if began else ""
     room = width - left.cell_length - 1
     details = text(
-        f"{command} · {shape}" if len(command) + len(shape) + 3 <= room else shape, _MUTED
+        f"{command} · {shape}" if len(command) + len(shape) + 3 <= room else shape, MUTED
     )
     if details.cell_length > room:
         return left
@@ -73,19 +71,21 @@ def _advice(finding: Record, hidden: int) -> Content:
         parts.insert(0, (" r ", f"retry: {fix['title']}"))
     shown = [Content.assemble(text(key, "bold reverse"), text(f" {what}")) for key, what in parts]
     if finding["affected_ranks"] and not finding["kind"].startswith("rank-"):
-        shown.append(text(f"took down {name_ranks(finding['affected_ranks'])}", _MUTED))
+        shown.append(text(f"took down {name_ranks(finding['affected_ranks'])}", MUTED))
     return Content.assemble("  ", Content("  ").join(shown))
 
 
-def ranks_by_node(state: AttemptState, page: range, width: int, most_lines: int) -> Content:
+def ranks_by_node(
+    state: AttemptState, shown: dict[int, tuple[str, str]], page: range, width: int, most_lines: int
+) -> Content:
     """Every rank with its number if that fits; else glyphs alone; else the nodes worth a look."""
     plan = state.get("plan")
     if not plan:
         nodes = (mark(n["state"], f" {n['host']} {n['state']}") for n in state.all("node"))
-        return Content("  ").join(nodes) or text("waiting for the last attempt to end…", _MUTED)
-    states = {rank["rank"]: rank["state"] for rank in state.all("rank")}
+        return Content("  ").join(nodes) or text("waiting for the last attempt to end…", MUTED)
+    states = {rank: name for rank, (name, _) in shown.items()}
     paged = page and len(page) < plan["world_size"]
-    hint = [text(f"showing {ranges(page)}; tab for more", _MUTED)] if paged else []
+    hint = [text(f"showing {ranges(page)}; tab for more", MUTED)] if paged else []
     for numbered in (True, False):
         cells = [
             _node_cell(node, states, numbered) for node in plan["nodes"][: width * most_lines // 4]

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release that the tests are run against. Any will do: make demo TORCH=torch
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test test-slow lint programs screenshots bench
+
+demo: .venv/ready
+	$(BIN)/ranktop demo
+
+test: lint programs
+	$(BIN)/pytest -m "not slow"
+
+test-slow: .venv/ready programs
+	$(BIN)/pytest -m slow
+
+lint: .venv/ready .mypy-path
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p ranktop
+
+screenshots: .venv/ready programs
+	$(BIN)/python -m tests.screenshots
+
+bench: .venv/ready programs
+	$(BIN)/python -m tests.benchmarks.measure
+
+programs:
+	@sh tests/cluster/install-programs.sh
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)' numpy --editable '.[dev]'
+	touch $@
+
+# mypy can't follow the package-dir mapping, so it is shown the layout that a wheel has.
+.mypy-path:
+	mkdir -p $@/ranktop
+	for folder in launchers probes tui; do ln -s ../../$$folder $@/ranktop/$$folder; done

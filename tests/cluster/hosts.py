@@ -1,0 +1,230 @@
+"""Real SSH hosts on one machine: n1 and n2 without GPUs, g1 and g2 with two stand-ins each.
+
+As root they are namespaces on a bridge, inside a "lab" namespace in which ranktop runs too: no
+packet can leave, and everything ends with the lab. Otherwise they are sshd ports on loopback.
+"""
+
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tests.cluster.needs import build_nvml, program, until
+
+HOSTS = ("n1", "n2", "g1", "g2")
+CHECKOUT = Path(__file__).parents[2]
+_UNSHARE = ("unshare", "-nmup", "--kill-child", "--mount-proc")
+
+
+def can_isolate():
+    try:
+        return subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+class Cluster:
+    isolated = False
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.home = folder / "home"
+        self.ssh_config = self.home / ".ssh" / "config"
+        self.known_hosts = self.home / ".ssh" / "known_hosts"
+        self.key = self.home / ".ssh" / "id_ed25519"
+        self.sshd = program("sshd", "openssh-server")
+        self.ssh_config.parent.mkdir(parents=True)
+        self.make_key(self.key)
+        self.make_key(folder / "host_key")
+        self.nvml = build_nvml(folder / "nvml")
+        self._started = []
+        self.places = {name: self._place(number) for number, name in enumerate(HOSTS, 1)}
+        host_key = (folder / "host_key.pub").read_text()
+        names = (a if port == 22 else f"[{a}]:{port}" for a, port in self.places.values())
+        self.known_hosts.write_text("".join(f"{name} {host_key}" for name in names))
+        self.ssh_config.write_text(
+            "".join(f"Host {n}\n  HostName {a}\n  Port {p}\n" for n, (a, p) in self.places.items())
+        )
+
+    @staticmethod
+    def make_key(path, passphrase=""):
+        keygen = program("ssh-keygen", "openssh-client")
+        subprocess.run([keygen, "-q", "-t", "ed25519", "-N", passphrase, "-f", path], check=True)
+
+    def _place(self, _number):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            return free.getsockname()
+
+    def _sshd_command(self, name):
+        variables = {"TEST_HOST": name, "HOME": self.home}
+        if not self.isolated:
+            variables["RANKTOP_SPOOL_DIR"] = self.folder / f"{name}-tmp"
+        if name.startswith("g"):
+            holds = self.folder / f"{name}-holds"
+            holds.mkdir()
+            variables |= {"LD_LIBRARY_PATH": self.nvml, "STAND_IN_HOLDS": holds}
+            variables |= {"STAND_IN_GPUS": 2, "STAND_IN_NODE": name}
+        address, port = self.places[name]
+        config = self.folder / f"{name}.sshd"
+        config.write_text(
+            f"ListenAddress {address}:{port}\nHostKey {self.folder}/host_key\n"
+            f"AuthorizedKeysFile {self.key}.pub\nPidFile {self.folder}/{name}.pid\n"
+            "UsePAM no\nStrictModes no\nPasswordAuthentication no\nMaxStartups 100\n"
+            "KbdInteractiveAuthentication no\n"
+            f"SetEnv {' '.join(f'{key}={value}' for key, value in variables.items())}\n"
+        )
+        return [self.sshd, "-D", "-f", str(config), "-E", f"{self.folder}/{name}.log"]
+
+    def start(self):
+        self._started = [subprocess.Popen(self._sshd_command(name)) for name in HOSTS]
+        self._await_sshd()
+
+    def _await_sshd(self):
+        until(lambda: all((self.folder / f"{name}.pid").exists() for name in HOSTS), "sshd", 20)
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+    def prefix(self, cwd="/", host=None):
+        """Put before a command, it runs it where ranktop's user sits, or on a host."""
+        return ["env", "-C", str(cwd)]
+
+    def sh(self, script, host=None):
+        command = [*self.prefix(host=host), "sh", "-ec", script]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def spools(self, host):
+        return sorted(path.name for path in self._tmp(host).glob("ranktop-*/*"))
+
+    def _tmp(self, host):
+        return self.folder / f"{host}-tmp"
+
+
+class IsolatedCluster(Cluster):
+    isolated = True
+
+    def __init__(self, folder, shared):
+        """`shared` is a folder that all hosts see, even if it lies in /tmp."""
+        program("ip", "iproute2")
+        self._shared = {shared, CHECKOUT, Path(sys.prefix), Path(sys.base_prefix)}
+        self._inits = {}
+        super().__init__(folder)
+
+    def _place(self, number):
+        return f"10.77.0.{number}", 22
+
+    def start(self):
+        self._write_etc()
+        binds = (f"mount --bind {self.folder}/etc/{name} /etc/{name}" for name in self._etc)
+        self._enter(None, [], binds)
+        self.sh(
+            "ip link set lo up; ip link add br0 type bridge; ip link set br0 up\n"
+            "ip addr add 10.77.0.254/24 dev br0"
+        )
+        for name in HOSTS:
+            self._start_host(name)
+        self._await_sshd()
+
+    def _write_etc(self):
+        users = [
+            line for line in Path("/etc/passwd").read_text().splitlines() if line[:5] != "root:"
+        ]
+        addresses = [f"{address} {name}" for name, (address, _) in self.places.items()]
+        self._etc = {
+            "hosts": ["127.0.0.1 localhost", "10.77.0.254 lab", *addresses],
+            "passwd": [f"root::0:0::{self.home}:/bin/bash", *users],
+            "nsswitch.conf": ["passwd: files", "group: files", "hosts: files"],
+        }
+        (self.folder / "etc").mkdir()
+        for name, lines in self._etc.items():
+            (self.folder / "etc" / name).write_text("\n".join(lines) + "\n")
+
+    def _enter(self, host, prefix, setup):
+        """Makes namespaces whose first process reaps orphans, and ends when our pipe closes."""
+        keep = [shlex.quote(str(p)) for p in sorted(self._shared) if p.is_relative_to("/tmp")]
+        script = [
+            *setup,
+            f"hostname {host or 'lab'}",
+            "mount -t tmpfs none /run; mkdir -p /run/sshd /run/tmp; mount -t tmpfs none /run/tmp",
+            *(f"mkdir -p /run{path}; mount --bind {path} /run{path}" for path in keep),
+            "mount --rbind /run/tmp /tmp; mount -t tmpfs none /dev/shm",
+            "echo ready; cat; :",
+        ]
+        command = [*prefix, *_UNSHARE, "bash", "-ec", "\n".join(script)]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._started.insert(0, process)
+        assert process.stdout.readline() == b"ready\n"
+        self._inits[host] = next(
+            child.pid
+            for child in psutil.Process(process.pid).children(True)
+            if child.name() == "bash"
+        )
+
+    def _start_host(self, name):
+        self._enter(name, self.prefix(), [])
+        # The link is made from outside the lab's pid namespace, where the host's pid is known.
+        in_lab_network = ["nsenter", "-t", str(self._inits[None]), "-n", "sh", "-ec"]
+        link = f"ip link add to-{name} type veth peer name eth0 netns {self._inits[name]}"
+        subprocess.run(
+            [*in_lab_network, f"{link}; ip link set to-{name} master br0 up"], check=True
+        )
+        self.sh(
+            f"ip addr add {self.places[name][0]}/24 dev eth0\n"
+            "ip link set lo up; ip link set eth0 up\n"
+            f"setsid {shlex.join(self._sshd_command(name))} </dev/null >/dev/null 2>&1 &",
+            name,
+        )
+
+    def close(self):
+        for process in self._started:
+            process.stdin.close()
+            process.stdout.close()
+            process.wait()
+
+    def prefix(self, cwd="/", host=None):
+        return [
+            "nsenter",
+            "-t",
+            str(self._inits[host]),
+            "-n",
+            "-m",
+            "-u",
+            "-p",
+            *super().prefix(cwd),
+        ]
+
+    def _tmp(self, host):
+        return Path(f"/proc/{self._inits[host]}/root/tmp")
+
+    @contextmanager
+    def cut(self, host):
+        """Drops the packets between ranktop's machine and the host, which still has its peers."""
+        nft, address = program("nft", "nftables"), self.places[host][0]
+        self.sh(
+            f"{nft} add table ip cut\n"
+            f"{nft} add chain ip cut in '{{ type filter hook input priority 0; }}'\n"
+            f"{nft} add rule ip cut in ip saddr {address} drop"
+        )
+        try:
+            yield
+        finally:
+            self.sh(f"{nft} delete table ip cut")
+
+
+@contextmanager
+def running_cluster(shared):
+    folder = shared / "cluster"
+    isolate = os.geteuid() == 0 and can_isolate()
+    cluster = IsolatedCluster(folder, shared) if isolate else Cluster(folder)
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.close()

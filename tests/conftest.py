@@ -1,0 +1,40 @@
+from contextlib import closing
+
+import pytest
+from hypothesis import settings
+
+from tests.cluster.hosts import running_cluster
+from tests.cluster.needs import lacks
+from tests.cluster.user import User
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=150, database=None
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    with running_cluster(tmp_path_factory.getbasetemp()) as running:
+        yield running
+
+
+@pytest.fixture
+def isolated(cluster):
+    if not cluster.isolated:
+        lacks("needs hosts with their own network, which takes root")
+    return cluster
+
+
+@pytest.fixture
+def user(tmp_path, cluster):
+    """With SSH access to the test hosts."""
+    with closing(User(tmp_path, cluster)) as person:
+        yield person
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """With this machine only."""
+    with closing(User(tmp_path)) as person:
+        yield person

@@ -1,0 +1,83 @@
+import json
+import stat
+from contextlib import closing
+
+import pytest
+
+from ranktop.launchers._errors import UserError
+from ranktop.launchers._job import Job
+from ranktop.launchers._runs.feed import Feed
+from ranktop.launchers._runs.folder import AttemptFolder, Request, RunFolder, find_run
+from ranktop.launchers._runs.journal import Journal
+from ranktop.launchers._runs.state import AttemptState
+from ranktop.launchers._runs.streams import LogStream
+
+JOB = Job(("train.py", "\udcff"), "/p")
+
+
+@pytest.fixture
+def attempt(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKTOP_HOME", str(tmp_path))
+    return RunFolder.create(JOB).latest()
+
+
+def test_a_run_is_private_and_found_by_id_number_or_age(attempt):
+    second = RunFolder.create(Job(("bash", "x"), "/p"))
+    assert [find_run(name).id for name in ("train-1", "1", None)] == [
+        "train-1",
+        "train-1",
+        "bash-2",
+    ]
+    assert find_run("1").latest().request.job == JOB
+    assert stat.S_IMODE(second.path.stat().st_mode) == 0o700
+
+
+def test_of_two_retries_at_once_one_wins(attempt):
+    attempt.run.add_attempt(2, Request(JOB, "first"))
+    with pytest.raises(UserError, match="started elsewhere"):
+        attempt.run.add_attempt(2, Request(JOB, "second"))
+    assert attempt.run.latest().request.fix == "first"
+
+
+def test_a_newer_format_is_refused_and_unknown_fields_are_not(attempt):
+    path = attempt.path / "request.json"
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps(stored | {"later": 1}))
+    assert AttemptFolder(attempt.run, 1).request.job == JOB
+    path.write_text(json.dumps(stored | {"format": 99}))
+    with pytest.raises(UserError, match="newer ranktop"):
+        _ = AttemptFolder(attempt.run, 1).request
+
+
+def test_a_torn_record_and_a_damaged_snapshot_cost_nothing(attempt):
+    with closing(Journal(attempt, 1)) as journal:
+        journal.add("node", host="a", state="connecting")
+    attempt.snapshot.write_text("{")
+    with attempt.journal.open("a") as file:
+        file.write('{"type":"no')
+    with closing(Journal(attempt, 1)) as journal:
+        journal.add("node", host="a", state="connected")
+    assert [(r["seq"], r["state"]) for r in AttemptState(attempt).read_new()] == [
+        (1, "connecting"),
+        (2, "connected"),
+    ]
+
+
+def test_a_log_resumes_across_a_gap_and_a_new_supervisor(attempt):
+    heard = []
+
+    def receive(*chunks):
+        with closing(Journal(attempt, 1)) as journal:
+            log = LogStream(attempt.log(0, 0), "a", 0, journal, heard.append)
+            log.replay()
+            for chunk in chunks:
+                log.receive(*chunk)
+            return log.offset
+
+    assert receive((0, b"one\ntw"), (100, b"three\nfo")) == 108
+    heard.clear()
+    assert receive((108, b"ur\n")) == 111
+    assert b"".join(heard) == b"one\ntwthree\nfour\n"
+    feed = Feed(attempt)
+    told = [feed.lines(r) if r["type"] == "output" else r["bytes"] for r in feed.poll()]
+    assert told == [b"one", b"tw", 94, b"three", b"four"]

@@ -1,0 +1,136 @@
+"""Real faults in real ranks on two hosts."""
+
+import pytest
+
+LAUNCHERS = ("direct", "torchrun")
+
+
+def errors(result):
+    return [f for f in result.findings if f["severity"] == "error"]
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_an_exception_names_its_rank_and_folds_the_others(user, launcher):
+    result = user(f"run -H n1,n2 -n 2 --json --launcher {launcher} train.py --fault raise --rank 3")
+    cause = result.end["cause"]
+    assert (result.status, result.end["state"]) == (1, "failed"), result
+    assert (cause["kind"], cause["ranks"], cause["hosts"]) == ("user-exception", [3], ["n2"])
+    assert cause["affected_ranks"] == [0, 1, 2]
+    assert cause["summary"].startswith("Rank 3 on n2 raised KeyError at train.py:")
+    assert len(errors(result)) == 1
+    assert result.states[3] == "failed"
+    assert all(result.lines(rank)[0].startswith("step 0") for rank in range(4))
+    user.await_nothing_left()
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_killed_rank_is_named_with_its_signal(user, launcher):
+    result = user(f"run -H n1,n2 -n 2 --json --launcher {launcher} train.py --fault kill --rank 1")
+    cause = result.end["cause"]
+    assert (cause["kind"], cause["ranks"], cause["affected_ranks"]) == ("killed", [1], [0, 2, 3])
+    assert len(errors(result)) == 1
+    assert [e["signal"] for e in result.events("rank") if e["rank"] == 1][-1] == "SIGKILL"
+    user.await_nothing_left()
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "call"),
+    [
+        ("", "", "backward"),
+        pytest.param("--launcher torchrun", "--spin", "a collective", marks=pytest.mark.slow),
+    ],
+)
+def test_a_sleeping_rank_is_named_with_its_stack_and_cleared_when_it_wakes(
+    user, options, arguments, call
+):
+    user.start(f"-H n1,n2 -n 2 {options} train.py --fault sleep --steps 10 {arguments}")
+    status = user.await_status(
+        lambda s: s.states == {0: "waiting", 1: "waiting", 2: "stalled", 3: "waiting"}
+    )
+    (stall,) = status.findings
+    assert (stall["kind"], stall["ranks"], stall["affected_ranks"]) == (
+        "rank-stalled",
+        [2],
+        [0, 1, 3],
+    )
+    assert f"in {call} at train.py:" in stall["summary"]
+    assert 'in load_batch\n    wait_for("wake")' in stall["evidence"][0]["text"]
+    user.touch("wake")
+    result = user("attach --json")
+    assert (result.status, result.findings) == (0, []), result
+
+
+@pytest.mark.slow
+def test_a_rank_that_computes_is_busy_and_not_stalled(user):
+    user.start("-H n1,n2 -n 1 train.py --fault compute --rank 1 --steps 10")
+    user.await_status(lambda status: status.findings)
+    user.touch("wake")
+    result = user("attach --json")
+    assert {(f["kind"], f["severity"]) for f in result.events("finding")} == {("rank-busy", "info")}
+
+
+@pytest.mark.slow
+def test_on_stall_stop_keeps_the_stall_as_the_cause(user):
+    result = user(
+        "run -H n1,n2 -n 1 --json --stall-after 3 --on-stall stop train.py --fault sleep --rank 0"
+    )
+    cause = result.end["cause"]
+    assert (result.status, cause["kind"], cause["ranks"]) == (1, "rank-stalled", [0]), result
+
+
+def test_without_the_hook_the_traceback_is_read_from_the_log(user):
+    user.write(
+        "job.py",
+        """
+        import os, sys, time
+        assert "ranktop_node" not in sys.modules
+        if os.environ["RANK"] == "1":
+            raise ValueError("bad [shape]")
+        time.sleep(600)
+    """,
+    )
+    cause = user("run -H n1,n2 --json --no-hook job.py").end["cause"]
+    assert cause["summary"] == "Rank 1 on n2 raised ValueError at job.py:5: bad [shape]"
+
+
+def test_a_crash_in_native_code_names_the_python_line(alone):
+    alone.write("job.py", "import ctypes\nctypes.string_at(0)\n")
+    cause = alone("run --json job.py").end["cause"]
+    assert (cause["kind"], cause["summary"]) == (
+        "killed",
+        "Rank 0 on localhost crashed with SIGSEGV at job.py:2",
+    )
+
+
+def test_an_nccl_error_in_the_log_is_the_cause_and_its_fix_reaches_the_retry(user):
+    user.write(
+        "job.py",
+        """
+        import os, time
+        print("debug is", os.environ["NCCL_DEBUG"])
+        if os.environ["RANK"] == "1":
+            print("n2:7:9 [0] transport/net.cc:410 NCCL WARN Cuda failure 'unknown error'")
+            raise RuntimeError("NCCL error in: NCCLUtils.cpp:77, unhandled cuda error")
+        time.sleep(600)
+    """,
+    )
+    result = user("run -H n1,n2 --json job.py")
+    cause = result.end["cause"]
+    assert (cause["kind"], cause["ranks"], cause["affected_ranks"]) == ("nccl-error", [1], [0])
+    assert "Cuda failure" in cause["summary"]
+    assert result.lines(1)[0] == "debug is WARN"
+    assert user("retry --json --fix nccl-debug").lines(1)[0] == "debug is INFO"
+
+
+def test_gloo_offering_an_unreachable_address_is_a_wrong_interface(user, isolated):
+    """As on Debian, where a host's own name stands for a loopback address."""
+    hosts = user.write("hosts", "127.0.0.1 localhost\n127.0.1.1 n1 n2\n")
+    for host in ("n1", "n2"):
+        isolated.sh(f"mount --bind {hosts} /etc/hosts", host)
+    try:
+        cause = user("run -H n1,n2 --json train.py --steps 2").end["cause"]
+        assert cause["kind"] == "wrong-interface", cause
+        assert user("retry --fix set-interface").status == 0
+    finally:
+        for host in ("n1", "n2"):
+            isolated.sh("umount /etc/hosts", host)

@@ -1,0 +1,95 @@
+"""The layout's rules, and what an installed copy holds."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.cluster.hosts import CHECKOUT
+from tests.cluster.needs import oldest_python, program
+
+MAY_IMPORT = {
+    "probes": {"probes"},
+    "launchers": {"probes", "launchers"},
+    "tui": {"probes", "launchers", "tui"},
+}
+
+
+def imports(folder):
+    files = sorted((CHECKOUT / folder).rglob("*.py"))
+    assert files
+    for path in files:
+        package = ".".join(("ranktop", *path.parent.relative_to(CHECKOUT).parts))
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((path, f"{base}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_import_rules(folder):
+    for path, name in imports(folder):
+        top, *rest = name.split(".")
+        assert top != "ranktop" or rest[0] in MAY_IMPORT[folder], f"{path} imports {name}"
+        assert top not in ("textual", "rich") or folder == "tui", f"{path} imports {name}"
+        assert top != "torch" or path.parent.name == "_demo", f"{path} imports {name}"
+
+
+def test_node_code_stands_alone():
+    allowed = {*sys.stdlib_module_names, "pynvml", "psutil"}
+    for path, name in imports("probes/_node"):
+        assert name.startswith("ranktop.probes._node") or name.split(".")[0] in allowed, path
+
+
+def test_node_code_loads_in_an_old_python():
+    modules = [path.stem for path in (CHECKOUT / "probes/_node").glob("[a-z]*.py")]
+    script = "; ".join(f"import probes._node.{module}" for module in modules)
+    subprocess.run([oldest_python(), "-B", "-S", "-c", script], cwd=CHECKOUT, check=True)
+
+
+def test_the_diagnosis_has_no_io_and_no_clock():
+    forbidden = {"os", "time", "datetime", "asyncio", "socket", "pathlib", "subprocess", "io"}
+    for path, name in imports("probes/_diagnosis"):
+        assert name.split(".")[0] not in forbidden, f"{path} imports {name}"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A repository of the files as they stand, apart from the checkout."""
+    git, copy = program("git", "git"), tmp_path / "source"
+    shutil.copytree(
+        CHECKOUT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    )
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Test"]):
+        subprocess.run([git, *words], cwd=copy, check=True)
+    return copy
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_a_job_without_torch(user, source, tmp_path, origin):
+    requirement = f"git+file://{source}"
+    if origin == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, source], check=True)
+        (requirement,) = tmp_path.glob("*.whl")
+        packed = {
+            name for name in zipfile.ZipFile(requirement).namelist() if ".dist-info" not in name
+        }
+        files = (path for folder in MAY_IMPORT for path in (source / folder).rglob("*.*"))
+        assert packed == {f"ranktop/{path.relative_to(source)}" for path in files}
+    environment = tmp_path / "env"
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    subprocess.run([environment / "bin/pip", "install", "-q", requirement], check=True)
+    shutil.rmtree(source)
+    user.executable = environment / "bin/ranktop"
+    user.env["PATH"] = f"{environment / 'bin'}:/usr/bin:/bin"
+    user.terminal("run -H n1,localhost count.py").expect("line ", times=4)
+    assert user("stop").status == 0
+    assert "the demo trains with torch" in user("demo").err

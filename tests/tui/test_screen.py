@@ -1,0 +1,144 @@
+"""The run screen on run folders that are written here, as a supervisor would."""
+
+import fcntl
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ranktop.launchers._job import Job
+from ranktop.launchers._runs.folder import RunFolder
+from ranktop.launchers._runs.journal import Journal
+from ranktop.probes._findings import Evidence, Finding
+from ranktop.tui._app import RanktopApp
+from ranktop.tui._logfile import LogFile
+from ranktop.tui._widgets.gauge import sparkline
+from ranktop.tui._widgets.log_view import LogView
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKTOP_HOME", str(tmp_path))
+    run = RunFolder.create(Job(("train.py",), "/p"))
+    journal = Journal(run.latest(), 1)
+
+    def begin(ranks, per_node=2):
+        nodes = [
+            {
+                "host": f"n{node}",
+                "ranks": list(range(first, min(ranks, first + per_node))),
+                "gpus": [],
+            }
+            for node, first in enumerate(range(0, ranks, per_node))
+        ]
+        journal.add("run", command=["train.py", "[/x]"], hosts=[node["host"] for node in nodes])
+        journal.add("plan", launcher="direct", world_size=ranks, nodes=nodes)
+        for rank in range(ranks):
+            journal.add("rank", rank=rank, host=f"n{rank // per_node}", state="running", pid=1)
+        return RanktopApp(run), journal, lambda rank: run.latest().log(rank, 0)
+
+    with run.lock.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield begin
+    journal.close()
+
+
+async def sees(pilot, *present, absent=()):
+    for _ in range(200):
+        await pilot.pause(0.02)
+        text = "\n".join(strip.text for strip in pilot.app.screen._compositor.render_strips())
+        if all(part in text for part in present) and not any(part in text for part in absent):
+            return text
+    pytest.fail(f"wanted {present} without {absent}:\n{text}")
+
+
+async def test_scrolling_stops_following_and_g_follows_again(record):
+    app, _, log = record(1)
+    log(0).write_text("".join(f"line {n}.\n" for n in range(1000)))
+    async with app.run_test(size=(80, 24)) as pilot:
+        await sees(pilot, "line 999.")
+        await pilot.press("k")
+        with log(0).open("a") as file:
+            file.write("new line\n")
+        await sees(pilot, "line 998.", "scrolled", absent=["line 999.", "new line"])
+        await pilot.press("g")
+        await sees(pilot, "line 0.")
+        await pilot.press("pagedown")
+        await sees(pilot, "line 20.", absent=["line 0."])
+        await pilot.press("G")
+        await sees(pilot, "new line", absent=["scrolled"])
+
+
+async def test_a_progress_bar_overwrites_its_line(record):
+    app, _, log = record(1)
+    log(0).write_text("epoch 1\n" + "".join(f"\rat {n}%" for n in range(5000)))
+    async with app.run_test(size=(80, 24)) as pilot:
+        await sees(pilot, "epoch 1", "at 4999%", absent=["at 4998%"])
+
+
+async def test_text_stays_text_everywhere(record):
+    app, journal, log = record(2)
+    odd = "[rank0]: [/data] [PG ID=0] $x \x1bc\x1b]0;t\x07end"
+    log(0).write_text(odd + "\n")
+    finding = Finding(
+        id="f", kind="unknown", summary=odd, evidence=(Evidence("log", 0, "n0", odd),)
+    )
+    journal.add("finding", **finding.to_json(), order=0)
+    async with app.run_test(size=(120, 30)) as pilot:
+        shown = "[rank0]: [/data] [PG ID=0] $x end"
+        await sees(pilot, f"unknown {shown}", f"┃{shown}", "train.py '[/x]'", absent=["\x1b"])
+        await pilot.press("f")
+        await sees(pilot, f"rank 0: {shown}")
+
+
+async def test_nccl_lines_are_marked_in_their_pane(record):
+    app, _, log = record(1)
+    log(0).write_text("n0:1:2 [0] init.cc:9 NCCL WARN Cuda failure\nn0:1:2 [0] NCCL INFO fine\n")
+    async with app.run_test(size=(80, 24)) as pilot:
+        await sees(pilot, "▌n0:1:2 [0] init.cc:9 NCCL WARN", absent=["▌n0:1:2 [0] NCCL INFO"])
+        view = app.screen.query(LogView).first()
+        warn, info = (next(iter(view.render_line(y))).style.bgcolor for y in (0, 1))
+        assert warn != info
+
+
+async def test_zoom_wrap_and_help(record):
+    app, _, log = record(4)
+    log(1).write_text("x" * 100 + "far right\n")
+    async with app.run_test(size=(80, 24)) as pilot:
+        await sees(pilot, "rank 0", "rank 3", "far right", "q detach")
+        await pilot.press("tab", "z", "w")
+        await sees(pilot, "rank 1", absent=["rank 0", "far right"])
+        await pilot.press("right", "right", "right")
+        await sees(pilot, "far right")
+        await pilot.press("escape", "escape")
+        await sees(pilot, "rank 0", "rank 3")
+        await pilot.press("question_mark")
+        await sees(pilot, "next pane", "the job keeps running", "unknown")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "size"), [(16, (80, 24)), (1024, (80, 24)), (64, (200, 50)), (4, (30, 8))]
+)
+async def test_the_rank_at_fault_is_brought_into_view(record, ranks, size):
+    app, journal, _ = record(ranks, per_node=8)
+    async with app.run_test(size=size) as pilot:
+        await sees(pilot, "rank 0 ·")
+        finding = Finding(id="f", kind="killed", summary="Gone", ranks=(ranks - 1,))
+        journal.add("finding", **finding.to_json(), order=0)
+        await sees(pilot, f"rank {ranks - 1} ·", "✗ killed Gone")
+        await pilot.press("tab")
+        await sees(pilot, "rank 0 ·")
+
+
+@given(st.lists(st.text("aé ", max_size=700)), st.booleans())
+def test_a_log_reads_the_same_in_both_directions(tmp_path_factory, lines, unfinished):
+    path = tmp_path_factory.getbasetemp() / "log"
+    path.write_text("".join(f"{line}\n" for line in lines) + "last" * unfinished)
+    log = LogFile(path)
+    forwards = list(log.after(0))
+    assert [line.text for line in forwards] == lines + ["last"] * unfinished
+    assert list(log.before(log.size())) == forwards[::-1]
+
+
+def test_an_unknown_reading_is_not_drawn_as_zero():
+    assert sparkline([0, None, 50, 100], 100, 5) == " ▁·▅█"
