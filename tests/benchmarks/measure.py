@@ -43,7 +43,7 @@ def stall(user):
     user.await_status(lambda status: status.findings)
     user("stop")
     events = user("attach --json")
-    last_line = max(event["time"] for event in events.events("log"))
+    last_line = max(event["time"] for event in events.events("log") if "loss " in event["text"])
     return events.events("finding")[0]["time"] - last_line
 
 
