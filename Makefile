@@ -8,10 +8,10 @@ TORCH ?= torch==2.13.0
 demo: .venv/ready
 	$(BIN)/ranktop demo
 
-test: lint programs
+test: lint programs .venv/launchers
 	$(BIN)/pytest -m "not slow"
 
-test-slow: .venv/ready programs
+test-slow: programs .venv/launchers
 	$(BIN)/pytest -m slow
 
 lint: .venv/ready .mypy-path
@@ -31,6 +31,10 @@ programs:
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)' numpy --editable '.[dev]'
+	touch $@
+
+.venv/launchers: .venv/ready
+	$(BIN)/pip install --quiet --editable '.[launchers]'
 	touch $@
 
 # mypy can't follow the package-dir mapping, so it is shown the layout that a wheel has.

@@ -204,7 +204,8 @@ def _names(pattern: str, default_user: str | None) -> list[str]:
     if address:
         return [login + address]
     # Bare numbers are a spreadsheet's column, though the resolver would take them.
-    if not all(re.search(r"[^\W\d]", h.login[1]) or _address(h.login[1]) for h in found):
+    names = (host.name.rpartition("@")[2] for host in found)
+    if not all(re.search(r"[^\W\d]", name) or _address(name) for name in names):
         raise wrong
     return [h.name for h in found]
 

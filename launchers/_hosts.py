@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice, product
 from math import prod
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ from ._errors import UserError
 LOCAL = "localhost"
 MAX_HOSTS = 65536
 _NAME = re.compile(r"(?:(?P<user>[\w.@\\$][\w.@\\$-]*)@)?(?P<name>\w[\w.%+-]*|[0-9A-Fa-f:.]+)")
+_WITH_NUMBER = re.compile(r"(?P<name>\[.*\]|[^:]*):(?P<number>[0-9]{1,9})")
+_MOST_SLOTS_AFTER_COLON = 128
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
@@ -22,33 +25,60 @@ class Host(Struct, frozen=True, omit_defaults=True):
 
     name: str
     slots: int | None = None
+    address: str | None = None  # Where SSH goes, if not to the name.
+    # Each stands in for the job's own on this node.
+    gpus: tuple[int, ...] | None = None
+    python: str | None = None
+    cwd: str | None = None
+    setup: str | None = None
+    exec_prefix: str | None = None
 
-    @property
-    def login(self) -> tuple[str | None, str]:
-        user, _, name = self.name.rpartition("@")
-        return user or None, name
+
+class Address(NamedTuple):
+    user: str | None
+    name: str
+    port: int | None
+
+
+def parse_address(text: str) -> Address:
+    """me@box:2222, [fd00::1]:2222 or fd00::1."""
+    user, _, place = text.strip().removeprefix("ssh://").rpartition("@")
+    match = _WITH_NUMBER.fullmatch(place)
+    name = re.sub(r"^\[(.*)\]$", r"\1", match["name"] if match else place)
+    port = int(match["number"]) if match else None
+    if not _NAME.fullmatch(f"{user}@{name}" if user else name) or (port or 1) > 65535:
+        raise UserError(f"{text!r} is not a host name. Write hosts as: gpu[1-2],me@box")
+    return Address(user or None, name, port)
 
 
 def parse_hosts(text: str) -> tuple[Host, ...]:
     """Expands `gpu[01-04,07],me@box`."""
-    items = [item for item in re.split(r"[,\s]+(?![^\[\]]*\])", text.strip()) if item]
+    items = re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text)
     names = list(islice((name for item in items for name in _expand(item)), MAX_HOSTS + 1))
     if not names:
         raise UserError("the host list is empty. Write it as: -H gpu[1-2],me@box")
     if len(names) > MAX_HOSTS:
         raise UserError(f"the host list has more than {MAX_HOSTS:,} hosts")
-    seen: set[str] = set()
-    for name in names:
-        if not _NAME.fullmatch(name):
-            raise UserError(f"{name!r} is not a host name. Write hosts as: gpu[1-2],me@box")
-        if name in seen:
-            raise UserError(f"{name} is listed twice. For several ranks on a host, use -n")
-        seen.add(name)
-    return tuple(Host(name) for name in names)
+    hosts: dict[str, Host] = {}
+    for host in map(_host, names):
+        if host.name in hosts:
+            raise UserError(f"{host.name} is listed twice. For several ranks on a host, use -n")
+        hosts[host.name] = host
+    return tuple(hosts.values())
+
+
+def _host(text: str) -> Host:
+    """After a colon, mpirun's users write slots and ssh's a port. Their ranges barely meet."""
+    number = parse_address(text).port
+    if number == 0:
+        raise UserError(f"{text}: 0 is neither a number of ranks nor a port")
+    if number is None or number == 22 or number > _MOST_SLOTS_AFTER_COLON:
+        return Host(text)
+    return Host(text.rpartition(":")[0], number)
 
 
 def _expand(item: str) -> Iterator[str]:
-    parts = re.split(r"\[([^\[\]]*)\]", item)
+    parts = re.split(r"\[([^\[\]:]*)\]", item)  # With a colon, it is an IPv6 address.
     choices = [_numbers(part, item) if i % 2 else [part] for i, part in enumerate(parts)]
     if prod(map(len, choices)) > MAX_HOSTS:
         raise UserError(f"{item} is more than {MAX_HOSTS:,} hosts")

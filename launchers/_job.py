@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -14,15 +15,26 @@ from ..probes._findings import Fix, Variables
 from ._hosts import LOCAL, Host
 
 DEFAULT_GRACE = 10.0
+DEFAULT_KEEP = 300.0
 _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API_?)?KEY(?:_|$)", re.IGNORECASE)
 
 
-class Job(Struct, frozen=True, omit_defaults=True):
+class Slurm(Struct, frozen=True, omit_defaults=True):
+    job_id: str | None = None
+    borrowed: bool = False  # The user's own allocation, which ranktop never releases.
+    hosts_given: bool = False
+    nodes: int | None = None
+    args: tuple[str, ...] = ()
+    keep: float = DEFAULT_KEEP
+
+
+class Job(Struct, frozen=True, omit_defaults=True, dict=True):
     command: tuple[str, ...]
     cwd: str
     hosts: tuple[Host, ...] = (Host(LOCAL),)
     launcher: str = "direct"
     launcher_args: tuple[str, ...] = ()
+    launcher_program: str | None = None
     nproc_per_node: int | None = None
     gpus: tuple[int, ...] | None = None
     env: Variables = {}
@@ -38,13 +50,55 @@ class Job(Struct, frozen=True, omit_defaults=True):
     grace: float = DEFAULT_GRACE
     stall_after: float | None = None
     on_stall: Literal["wait", "stop"] = "wait"
+    name: str | None = None
+    source: str | None = None  # The folder on this machine from which it was launched.
+    sync: bool = False
+    transport: Literal["auto", "asyncssh", "ssh"] = "auto"
+    jump: str | None = None
+    exec_prefix: str | None = None
+    slurm: Slurm | None = None
 
     @property
     def is_script(self) -> bool:
-        return self.command[0].endswith(".py")
+        return self.command[0].endswith(".py") or self.command[0] == "-m"
+
+    def argv(self, python: str) -> tuple[str, ...]:
+        return (python, *self.command) if self.is_script else self.command
+
+    @cached_property
+    def _by_name(self) -> dict[str, Host]:
+        return {host.name: host for host in self.hosts}
+
+    def on(self, name: str) -> Job:
+        """The job with one node's own settings in place."""
+        host = self._by_name[name]
+        own = {
+            field: getattr(host, field)
+            for field in ("gpus", "python", "cwd", "setup", "exec_prefix")
+        }
+        return replace(self, **{field: value for field, value in own.items() if value is not None})
+
+    def uses_ssh(self, host: Host) -> bool:
+        """A prefix that names the host reaches it by itself."""
+        by_prefix = "{host}" in (host.exec_prefix or self.exec_prefix or "")
+        return (host.address or host.name) != LOCAL and not by_prefix and not self.slurm
 
     def env_on(self, host: str) -> Variables:
         return {**self.env, **self.host_env.get(host, {})}
+
+
+def salloc_arguments(job: Job, run: str) -> list[str]:
+    """The user's come last, and so win."""
+    slurm = job.slurm
+    assert slurm
+    arguments = ["--no-shell", f"--job-name={run}"]
+    if slurm.hosts_given:
+        arguments.append(f"--nodelist={','.join(host.name for host in job.hosts)}")
+    if nodes := len(job.hosts) if slurm.hosts_given else slurm.nodes:
+        arguments.append(f"--nodes={nodes}")
+    if job.nproc_per_node and not any(word.startswith(("--ntasks", "-n")) for word in slurm.args):
+        arguments.append(f"--ntasks-per-node={job.nproc_per_node}")
+    return [*arguments, *slurm.args]
 
 
 def apply_fix(job: Job, fix: Fix) -> Job:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +11,10 @@ from msgspec import Struct
 from ..probes._findings import Variables
 from ..probes._observations import Device, NodeFacts, NodeSetting
 from ._job import masked
+
+# Who starts the ranks: the node's agent, a launcher on each node, one launcher for all nodes, or
+# the user's command itself.
+StartedBy = Literal["agent", "launcher", "remote", "command"]
 
 
 class Master(Struct, frozen=True):
@@ -22,6 +26,7 @@ class Process(Struct, frozen=True):
     rank: int | None  # None for the launcher.
     argv: tuple[str, ...]
     env: Variables
+    arguments_at: int = 0  # Where those that a launcher adds go; 0 drops them.
 
 
 class NodePlan(Struct, frozen=True):
@@ -31,7 +36,7 @@ class NodePlan(Struct, frozen=True):
     env: Variables
     default_env: Mapping[str, str]  # For the variables that the node's own environment lacks.
     processes: tuple[Process, ...]
-    launcher: Process | None = None  # With one, it starts the ranks; without, the agent does.
+    launcher: Process | None = None
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -50,6 +55,12 @@ class Plan(Struct, frozen=True):
     hook: bool
     grace: float
     restarts: bool = False  # The launcher starts failed ranks again, so only its end counts.
+    started_by: StartedBy = "agent"
+    rank_variable: str = "RANK"
+    files: Mapping[str, str] = {}
+    client: Process | None = None  # A launcher that runs where ranktop does.
+    in_slurm: bool = False
+    counts_are_guessed: bool = False  # The command may well start more ranks than planned.
 
     @property
     def world_size(self) -> int:
@@ -66,6 +77,11 @@ class Plan(Struct, frozen=True):
             "hook": self.hook,
             "grace": self.grace,
             "restarts": self.restarts,
+            "started_by": self.started_by,
+            "rank_variable": self.rank_variable,
+            "files": self.files,
+            "in_slurm": self.in_slurm,
+            "local_ranks": [] if self.counts_are_guessed and len(self.nodes) > 1 else node.ranks,
         }
 
     def to_event(self) -> dict[str, Any]:
@@ -74,6 +90,7 @@ class Plan(Struct, frozen=True):
             "world_size": self.world_size,
             "master_addr": self.master.address,
             "master_port": int(self.master.port) if self.master.port.isdigit() else None,
+            "client": self.client and list(self.client.argv),
             "nodes": [_node_event(node) for node in self.nodes],
         }
 
@@ -90,6 +107,7 @@ def _node_event(node: NodePlan) -> dict[str, Any]:
         "commands": [
             {"rank": process.rank, "argv": list(process.argv), "env": _shown(process.env)}
             for process in (*launcher, *node.processes)
+            if process.argv
         ],
     }
 

@@ -8,55 +8,84 @@ from ..probes._findings import Variables
 from ..probes._observations import Device, NodeFacts
 from ..probes._text import count
 from ._backends import backend_for
-from ._backends.base import Seat
+from ._backends.base import Backend, Layout, Seat
 from ._errors import NodeError, UserError
 from ._hosts import Host
 from ._job import Job
 from ._plan import Master, NodePlan, Plan, Process
 
-MAX_RANKS_PER_NODE = 1024
 _SET_FOR_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 def validate(job: Job) -> None:
     """Refuses what is wrong whatever the nodes are like."""
     backend_for(job.launcher).validate(job)
+    if job.slurm and (job.exec_prefix or any(host.exec_prefix for host in job.hosts)):
+        raise UserError("--exec-prefix does not work under Slurm. Put the prefix in the command")
     for name in _SET_FOR_EACH_RANK:
-        if name in job.env:
+        if name in job.env and job.launcher != "none":
             raise UserError(f"-e {name}: ranktop sets it for each rank, from -H and -n")
 
 
 def needs_facts(job: Job) -> bool:
     """Whether the number of ranks depends on the nodes' GPUs."""
-    return not (job.nproc_per_node or job.gpus or all(host.slots for host in job.hosts))
+    return not all(_count_given(job, host) for host in job.hosts)
+
+
+def _count_given(job: Job, host: Host) -> int | None:
+    return job.nproc_per_node or host.slots or len(host.gpus or job.gpus or ()) or None
 
 
 def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, attempt: int) -> Plan:
     backend = backend_for(job.launcher)
-    nodes = list(zip(job.hosts, facts, strict=True))
-    gpus = [_visible_gpus(job, host, known) for host, known in nodes]
-    sizes = [
-        job.nproc_per_node or host.slots or len(job.gpus or own) or 1
-        for host, own in zip(job.hosts, gpus, strict=True)
-    ]
-    world_size, first_rank, planned = sum(sizes), 0, []
-    for index, (host, known) in enumerate(nodes):
-        ranks = range(first_rank, first_rank + sizes[index])
-        first_rank = ranks.stop
-        seat = Seat(job, known, master, index, ranks, world_size)
-        argv = (known.python, *job.command) if job.is_script else job.command
-        defaults = {"PYTHONUNBUFFERED": "1", "NCCL_DEBUG": "WARN"}
-        if len(ranks) > 1:  # As torchrun does: or each rank would start a thread for every core.
-            defaults["OMP_NUM_THREADS"] = "1"
-        marks = {"RANKTOP_RUN": run, "RANKTOP_ATTEMPT": str(attempt)}
-        processes = tuple(
-            Process(rank, argv, {**backend.rank_env(seat, rank), **job.rank_env.get(str(rank), {})})
-            for rank in ranks
-        )
-        env = {**_gpu_choice(job), **job.env_on(host.name), **marks}
-        launcher = backend.launcher(seat)
-        planned.append(NodePlan(host.name, known, gpus[index], env, defaults, processes, launcher))
-    return Plan(job.launcher, master, tuple(planned), job.hook, job.grace, backend.restarts(job))
+    seats: list[Seat] = []
+    gpus = []
+    for host, known in zip(job.hosts, facts, strict=True):
+        gpus.append(_visible_gpus(job.on(host.name), host, known))
+        first = seats[-1].ranks.stop if seats else 0
+        size = _count_given(job, host) or len(gpus[-1]) or 1
+        seats.append(Seat(host.name, known, len(seats), range(first, first + size)))
+    layout = Layout(job, master, tuple(seats))
+    marks = {"RANKTOP_RUN": run, "RANKTOP_ATTEMPT": str(attempt)}
+    return Plan(
+        job.launcher,
+        master,
+        tuple(_plan_node(backend, layout, seat, gpus[seat.node_rank], marks) for seat in seats),
+        job.hook,
+        job.grace,
+        restarts=backend.restarts(job),
+        started_by=backend.started_by,
+        rank_variable=backend.rank_variable(layout),
+        files=backend.files(layout),
+        client=backend.client(layout),
+        in_slurm=job.slurm is not None,
+        counts_are_guessed=needs_facts(job),
+    )
+
+
+def _plan_node(
+    backend: Backend, layout: Layout, seat: Seat, gpus: tuple[Device, ...], marks: Variables
+) -> NodePlan:
+    job = layout.job
+    argv = () if backend.started_by == "command" else job.argv(seat.facts.python)
+    defaults = {"PYTHONUNBUFFERED": "1", "NCCL_DEBUG": "WARN"}
+    if len(seat.ranks) > 1:  # As torchrun does: or each rank would start a thread for every core.
+        defaults["OMP_NUM_THREADS"] = "1"
+    processes = []
+    for rank in seat.ranks:
+        own = {**backend.rank_env(layout, seat, rank), **job.rank_env.get(str(rank), {})}
+        processes.append(Process(rank, argv, own, _after_script(argv)))
+    env = {**_gpu_choice(job.on(seat.host)), **job.env_on(seat.host), **marks}
+    launcher = backend.launcher(layout, seat)
+    return NodePlan(seat.host, seat.facts, gpus, env, defaults, tuple(processes), launcher)
+
+
+def _after_script(argv: Sequence[str]) -> int:
+    """0 for a command that is no script, and would not know what to do with --local-rank."""
+    for position, word in enumerate(argv[:4]):
+        if word.endswith((".py", ".sh")) or (position and argv[position - 1] == "-m"):
+            return position + 1
+    return 0
 
 
 def _gpu_choice(job: Job) -> Variables:

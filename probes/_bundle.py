@@ -46,7 +46,7 @@ def bundle() -> bytes:
         f"ranktop_node/{path.relative_to(root).as_posix()}": path.read_text("utf-8")
         for path in root.rglob("*.py")
     }
-    for role in ("agent", "keeper"):
+    for role in ("agent", "holder", "keeper"):
         files[f"ranktop_{role}.py"] = _ENTRY.format(role=role)
     pynvml = find_spec("pynvml")
     assert pynvml and pynvml.origin, "nvidia-ml-py is a dependency"

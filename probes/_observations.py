@@ -27,10 +27,15 @@ class Device(Struct, frozen=True):
     uuid: str | None
 
 
+class Tool(Struct, frozen=True):
+    path: str
+    version: str = ""
+
+
 class NodeFacts(Struct, frozen=True):
     python: str
     cwd: str
-    keeper: str
+    spool: str
     env: Mapping[str, str] = {}
     interfaces: Mapping[str, tuple[str, ...]] = {}
     login_address: str | None = None
@@ -40,7 +45,12 @@ class NodeFacts(Struct, frozen=True):
     files: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
+    tool: Tool | None = None  # The launcher's program.
+    hostname: str = ""
+    is_root: bool = False
     master_interface: str | None = None
+    address: str | None = None  # Its own, on that interface.
+    peer_name: str | None = None  # What `ssh` on the first node knows it as.
 
 
 class _Event(Struct, frozen=True, tag_field="type", tag=str.lower):
@@ -63,6 +73,12 @@ class Started(_Event, frozen=True):
     restart: int = 0
 
 
+class Hooked(_Event, frozen=True):
+    """The hook is in the rank's own process, and will report an exception that ends it."""
+
+    rank: int
+
+
 class Raised(_Event, frozen=True):
     """An exception reached the top of a rank."""
 
@@ -70,6 +86,7 @@ class Raised(_Event, frozen=True):
     name: str
     message: str
     stack: Stack = ()
+    fatal: bool = True  # Not if a shell script stands above, which may carry on.
 
 
 class Exited(_Event, frozen=True):
@@ -90,7 +107,7 @@ class Exited(_Event, frozen=True):
         return bool(self.exit_code or self.signal or self.asked_by)
 
 
-NodeEvent = Launched | Stopping | Started | Raised | Exited
+NodeEvent = Launched | Stopping | Started | Hooked | Raised | Exited
 
 
 class Group(Struct, frozen=True):

@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from tests.cluster.hosts import running_cluster
 from tests.cluster.needs import lacks
+from tests.cluster.slurm import Slurm
 from tests.cluster.user import User
 
 settings.register_profile(
@@ -24,6 +25,21 @@ def isolated(cluster):
     if not cluster.isolated:
         lacks("needs hosts with their own network, which takes root")
     return cluster
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster(cluster):
+    if not cluster.isolated:
+        lacks("needs hosts with their own network, which takes root")
+    return Slurm(cluster)
+
+
+@pytest.fixture
+def slurm(slurm_cluster, user):
+    """Puts the user on the login node of a Slurm cluster."""
+    user.env["SLURM_CONF"] = str(slurm_cluster.config)
+    yield slurm_cluster
+    slurm_cluster.cancel_all()
 
 
 @pytest.fixture

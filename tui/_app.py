@@ -8,7 +8,9 @@ import signal
 from textual.app import App
 
 from ..launchers._errors import ContactLost
+from ..launchers._questions import Inbox
 from ..launchers._runs.folder import RunFolder
+from ._screens.question import QuestionDialog
 from ._screens.run import RunScreen
 
 
@@ -17,17 +19,23 @@ class RanktopApp(App[ContactLost]):
     CSS_PATH = "ranktop.tcss"
     ENABLE_COMMAND_PALETTE = False
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, inbox: Inbox | None = None) -> None:
         super().__init__()
         self._run = run
+        self._inbox = inbox
 
     def get_default_screen(self) -> RunScreen:
         return RunScreen(self._run)
 
     def on_mount(self) -> None:
         self.theme = "tokyo-night"
+        self.set_interval(0.2, self._answer_login)
         if not self.is_headless:  # Give the terminal back in order.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit)
+
+    def _answer_login(self) -> None:
+        if self._inbox and (asked := self._inbox.take()):
+            self.push_screen(QuestionDialog(asked.question), asked.answer)
 
     def action_help_quit(self) -> None:
         self.notify("q detaches and leaves the job running; x stops the job.")

@@ -9,6 +9,7 @@ from ..probes._text import count, name_ranks, visible, visible_lines
 
 GLYPHS = {
     "starting": "○",
+    "queued": "○",
     "connecting": "○",
     "running": "●",
     "connected": "●",
@@ -67,7 +68,33 @@ def rank_states(state: AttemptState) -> dict[int, tuple[str, str]]:
             return "unreachable", "out of reach"
         return rank["state"], rank_state(rank)
 
-    return {rank["rank"]: shown(rank) for rank in state.all("rank")}
+    return {
+        rank["rank"]: shown(rank)
+        for rank in sorted(state.all("rank"), key=lambda rank: rank["rank"])
+    }
+
+
+def allocation(record: Record) -> str:
+    why = f" ({record['reason']})" if record["reason"] else ""
+    when = (
+        f", expected at {record['start']}"
+        if record["state"] == "pending" and record["start"]
+        else ""
+    )
+    return f"Slurm job {record['job_id']} is {record['state']}{why}{when}"
+
+
+def sync(record: Record) -> str:
+    if not record["files"]:
+        return f"{record['host']} is up to date"
+    amount = f"{size(record['sent'])} of {size(record['bytes'])}"
+    return f"{record['host']}: sending {count(record['files'], 'file')}, {amount}"
+
+
+def preparation(record: Record) -> str | None:
+    """For the events that tell of a wait before the launch."""
+    tell = {"allocation": allocation, "sync": sync}.get(record["type"])
+    return tell(record) if tell else None
 
 
 def shape(plan: Record) -> str:

@@ -4,10 +4,22 @@ from __future__ import annotations
 
 from .._errors import UserError
 from .base import Backend
-from .direct import Direct
-from .torchrun import Torchrun
+from .deepspeed import DeepSpeed
+from .direct import Direct, SelfSpawning
+from .mpirun import Mpirun
+from .srun import Srun
+from .torchrun import Accelerate, TorchLaunch, Torchrun
 
-BACKENDS: dict[str, Backend] = {"direct": Direct(), "torchrun": Torchrun()}
+BACKENDS: dict[str, Backend] = {
+    "direct": Direct(),
+    "torchrun": Torchrun(),
+    "torch-launch": TorchLaunch(),
+    "mpirun": Mpirun(),
+    "srun": Srun(),
+    "deepspeed": DeepSpeed(),
+    "accelerate": Accelerate(),
+    "none": SelfSpawning(),
+}
 
 
 def backend_for(name: str) -> Backend:

@@ -5,34 +5,97 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...probes._observations import NodeFacts
+from .._errors import UserError
 from .._job import Job
-from .._plan import Master, Process
+from .._plan import Master, Process, StartedBy
 
 
 class Seat(NamedTuple):
     """One node's place in the job."""
 
-    job: Job
+    host: str
     facts: NodeFacts
-    master: Master
     node_rank: int
     ranks: range
-    world_size: int
+
+    @property
+    def keeper(self) -> str:
+        """The script that a launcher on this node is given in place of the user's."""
+        return f"{self.facts.spool}/code/ranktop_keeper.py"
+
+    @property
+    def keeper_from_afar(self) -> str:
+        """The same as a shell script, for a launcher that comes without this node's login."""
+        return f"{self.facts.spool}/start-keeper.sh"
+
+
+class Layout(NamedTuple):
+    job: Job
+    master: Master
+    seats: tuple[Seat, ...]
+
+    @property
+    def world_size(self) -> int:
+        return self.seats[-1].ranks.stop
+
+    @property
+    def is_even(self) -> bool:
+        return len({len(seat.ranks) for seat in self.seats}) == 1
 
 
 class Backend:
+    started_by: StartedBy = "launcher"
     modules: tuple[str, ...] = ()  # What the job's Python must be able to import.
+    tool: str | None = None  # The program that each node needs.
+    planned_options: tuple[str, ...] = ()  # Those that --launcher-arg may not set.
 
     def validate(self, job: Job) -> None:
         """Raises UserError for a job that this launcher can't run."""
+        if job.launcher_program and not self.tool:
+            raise UserError("--launcher-program is for mpirun, deepspeed and accelerate")
+        for argument in job.launcher_args:
+            if argument.partition("=")[0].replace("_", "-") in self.planned_options:
+                raise UserError(
+                    f"--launcher-arg {argument}: ranktop plans this itself. "
+                    "Use -H, -n, --gpus, --master-addr and --master-port"
+                )
 
-    def launcher(self, seat: Seat) -> Process | None:
-        """The program that starts the ranks. In place of the script it gets `facts.keeper`."""
+    def launcher(self, layout: Layout, seat: Seat) -> Process | None:
+        """The program that this node's agent starts."""
         return None
 
-    def rank_env(self, seat: Seat, rank: int) -> dict[str, str]:
-        """The variables of a rank that the launcher does not set itself."""
+    def client(self, layout: Layout) -> Process | None:
+        """The program that is started where ranktop runs."""
+        return None
+
+    def files(self, layout: Layout) -> dict[str, str]:
+        """To be put in each node's spool."""
         return {}
+
+    def rank_variable(self, layout: Layout) -> str:
+        """In which the launcher tells a keeper its rank."""
+        return "RANK"
+
+    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
+        """By default, the variables that torchrun would set."""
+        return {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank - seat.ranks.start),
+            **self.node_env(layout, seat),
+        }
+
+    def node_env(self, layout: Layout, seat: Seat) -> dict[str, str]:
+        return {
+            "WORLD_SIZE": str(layout.world_size),
+            "LOCAL_WORLD_SIZE": str(len(seat.ranks)),
+            "GROUP_RANK": str(seat.node_rank),
+            "MASTER_ADDR": layout.master.address,
+            "MASTER_PORT": layout.master.port,
+        }
 
     def restarts(self, job: Job) -> bool:
         return False
+
+    def tool_path(self, seat: Seat) -> str:
+        """Only its name in a preview that did not log in."""
+        return seat.facts.tool.path if seat.facts.tool else str(self.tool)

@@ -1,4 +1,7 @@
-"""torchrun, once on each node, with a static rendezvous so that ranks follow the hosts' order."""
+"""torchrun and the launchers that are built on it.
+
+Each runs once on each node, with a static rendezvous so that ranks follow the hosts' order.
+"""
 
 from __future__ import annotations
 
@@ -8,45 +11,84 @@ from math import ceil
 from .._errors import UserError
 from .._job import Job
 from .._plan import Process
-from .base import Backend, Seat
-
-_PLANNED = re.compile(
-    r"--(nnodes|nproc.per.node|node.rank|master.addr|master.port|standalone|rdzv.backend"
-    r"|rdzv.endpoint|no.python|module|run.path)\b"
-)
+from .base import Backend, Layout, Seat
 
 
 class Torchrun(Backend):
+    # The module, not the script: it is certain to belong to the job's Python.
+    module = "torch.distributed.run"
     modules = ("torch",)
+    planned_options: tuple[str, ...] = (
+        "--nnodes", "--nproc-per-node", "--node-rank", "--master-addr", "--master-port",
+        "--standalone", "--rdzv-backend", "--rdzv-endpoint", "--no-python", "--module", "-m",
+        "--run-path",
+    )  # fmt: skip
 
-    def validate(self, job: Job) -> None:
-        for argument in job.launcher_args:
-            if _PLANNED.match(argument):
-                raise UserError(
-                    f"--launcher-arg {argument}: ranktop plans this itself. "
-                    "Use -H, -n, --master-addr and --master-port"
-                )
+    def launcher(self, layout: Layout, seat: Seat) -> Process:
+        argv = (*self._argv(layout, seat), *layout.job.launcher_args, seat.keeper)
+        return Process(None, argv, self._env(layout, seat))
 
-    def launcher(self, seat: Seat) -> Process:
-        # The module, not the script: it is certain to belong to the job's Python. The spelling
-        # with underscores is the one that every release takes.
-        argv = (
-            seat.facts.python,
-            "-m",
-            "torch.distributed.run",
-            f"--nnodes={len(seat.job.hosts)}",
+    def _argv(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
+        # The spelling with underscores is the one that every release takes.
+        return (
+            *(seat.facts.python, "-m", self.module),
+            f"--nnodes={len(layout.seats)}",
             f"--nproc_per_node={len(seat.ranks)}",
             f"--node_rank={seat.node_rank}",
-            f"--master_addr={_bracketed(seat.master.address)}",
-            f"--master_port={seat.master.port}",
-            *seat.job.launcher_args,
-            seat.facts.keeper,
+            f"--master_addr={_bracketed(layout.master.address)}",
+            f"--master_port={layout.master.port}",
         )
-        return Process(None, argv, {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(ceil(seat.job.grace))})
+
+    def _env(self, layout: Layout, seat: Seat) -> dict[str, str]:
+        return {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(ceil(layout.job.grace))}
+
+    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
+        return {}
 
     def restarts(self, job: Job) -> bool:
         given = re.search(r"--max.restarts[= ](\d+)", " ".join(job.launcher_args))
         return bool(given and int(given[1]))
+
+
+class TorchLaunch(Torchrun):
+    module = "torch.distributed.launch"
+
+
+class Accelerate(Torchrun):
+    tool = "accelerate"
+    planned_options = (
+        "--num-machines", "--num-processes", "--machine-rank", "--main-process-ip",
+        "--main-process-port", "--rdzv-backend", "--gpu-ids", "--no-python", "--module", "-m",
+    )  # fmt: skip
+    # Each of these implies several processes, and accelerate refuses it beside --multi_gpu.
+    _MODES = ("--multi_gpu", "--use_deepspeed", "--use_fsdp", "--use_megatron_lm", "--config_file")
+
+    def _argv(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
+        if not layout.is_even:
+            raise UserError("accelerate needs as many ranks on each node. Give -n, or use torchrun")
+        given = {word.partition("=")[0] for word in layout.job.launcher_args}
+        given = {f"--{word[2:].replace('-', '_')}" for word in given}
+        several = layout.world_size > 1 and not given.intersection(self._MODES)
+        # Its DeepSpeed mode would otherwise log in to the other nodes and start them again.
+        standard = ("--deepspeed_multinode_launcher=standard",) * ("--multi_gpu" not in given)
+        return (
+            *(self.tool_path(seat), "launch"),
+            *(("--multi_gpu",) if several else standard * (layout.world_size > 1)),
+            f"--num_machines={len(layout.seats)}",
+            f"--num_processes={layout.world_size}",
+            f"--machine_rank={seat.node_rank}",
+            f"--main_process_ip={_bracketed(layout.master.address)}",
+            f"--main_process_port={layout.master.port}",
+            "--rdzv_backend=static",
+        )
+
+    def _env(self, layout: Layout, seat: Seat) -> dict[str, str]:
+        # A single process is started without torchrun, and so without a rank.
+        alone = {"RANK": "0"} if layout.world_size == 1 else {}
+        return {**super()._env(layout, seat), **alone}
+
+    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
+        return Backend.rank_env(self, layout, seat, rank) if layout.world_size == 1 else {}
 
 
 def _bracketed(address: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import time
 from collections.abc import Sequence
 
@@ -10,9 +11,12 @@ import msgspec
 
 from ...probes._diagnosis.diagnosis import Diagnosis
 from ...probes._findings import Finding
+from ...probes._observations import Exited
+from .._detached import Detached
 from .._plan import Plan
-from .._transports.base import Transport
+from .._transports.access import Access
 from .._transports.channel import Channel
+from .._transports.slurm import for_ranks
 from .journal import Journal
 from .node_session import NodeSession
 
@@ -20,24 +24,29 @@ _TICK = 0.2
 # Time for ranks that fail for the same reason to say so before they are stopped.
 _SETTLE = 1.0
 # How long an ending attempt waits for a node that is out of reach.
-PATIENCE = 20.0
+_PATIENCE = 20.0
 
 
 class Attempt:
-    def __init__(self, journal: Journal, plan: Plan, transports: Sequence[Transport]) -> None:
+    def __init__(self, journal: Journal, plan: Plan, access: Access) -> None:
         self._journal = journal
         self._state = journal.state
         self._folder = journal.state.folder
-        self._job = self._folder.request.job
+        self._job = self._folder.job
+        self._plan = plan
+        self._environment = access.environment
+        self._client = Detached(self._folder.path / "launcher")
+        self._client_has_ended = False
         self._diagnosis = Diagnosis(
             [node.setting() for node in plan.nodes],
             hook=plan.hook,
+            spawns=plan.started_by == "command",
             stall_after=self._job.stall_after,
             known=[msgspec.convert(record, Finding) for record in self._state.all("finding")],
         )
         self._sessions = [
-            NodeSession(index, plan, transport, journal, self._diagnosis)
-            for index, transport in enumerate(transports)
+            NodeSession(index, plan, access, journal, self._diagnosis)
+            for index in range(len(plan.nodes))
         ]
         self._findings: list[Finding] = []
         self._stopping_since: float | None = None
@@ -49,6 +58,8 @@ class Attempt:
         for session in self._sessions:
             session.replay()
         self._decide()
+        if self._plan.client and not self._client.was_started and self._stopping_since is None:
+            self._client.start(self._plan.client.argv, for_ranks(self._environment))
         tasks = [
             asyncio.create_task(session.follow(channels[session.index] if channels else None))
             for session in self._sessions
@@ -61,6 +72,9 @@ class Attempt:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+        self._client.end()
+        if any(session.failed_at for session in self._sessions) and not self._state.end:
+            await self._sessions[0].check_allocation()
         self._finish()
 
     def _is_over(self, tasks: Sequence[asyncio.Task[None]]) -> bool:
@@ -77,9 +91,11 @@ class Attempt:
         if self._stopping_since is None or session.unreachable_since is None:
             return False
         waited = time.monotonic() - max(self._stopping_since, session.unreachable_since)
-        return bool(self._state.end) or waited >= PATIENCE
+        return bool(self._state.end) or waited >= _PATIENCE
 
     def _decide(self) -> None:
+        self._follow_sole_launcher()
+        self._pass_signals_on()
         self._report()
         stalled = any(
             (f.kind, f.severity, f.status) == ("rank-stalled", "error", "open")
@@ -96,12 +112,36 @@ class Attempt:
             for session in self._sessions:
                 session.stop()
 
+    def _follow_sole_launcher(self) -> None:
+        """Once the one launcher of all nodes has ended, no node need wait for ranks to come."""
+        first = self._sessions[0]
+        if self._plan.client and not self._client_has_ended and self._client.status is not None:
+            self._client_has_ended = True
+            first.observe(Exited(time.time(), None, self._client.status, tail=self._client.output))
+        on_first = self._plan.started_by == "remote" and first.node.launcher
+        has_ended = self._folder.is_settled(0) if on_first else self._client_has_ended
+        if has_ended and not any(session.failed_at for session in self._sessions):
+            for session in self._sessions:
+                session.stop()
+
+    def _pass_signals_on(self) -> None:
+        for request in self._folder.signal_requests():
+            order = json.loads(request.read_text())
+            request.unlink()
+            for session in self._sessions:
+                session.send_signal(order)
+
     def _reason_to_stop(self) -> str | None:
         if known := self._state.get("stopping"):
             return str(known["reason"])
+        for session in self._sessions:
+            session.notice_lingering()
         failures = [session.failed_at for session in self._sessions if session.failed_at]
         if failures:
-            return "failure" if time.monotonic() >= min(failures) + _SETTLE else None
+            # A rank that failed may close its connections long before it prints why.
+            patient = self._diagnosis.awaits_culprit() and not self._folder.stop_requested()
+            settle = max(_SETTLE, self._plan.grace) if patient else _SETTLE
+            return "failure" if time.monotonic() >= min(failures) + settle else None
         return "request" if self._folder.stop_requested() else None
 
     def _report(self) -> None:

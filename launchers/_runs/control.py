@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import sys
 import time
+from contextlib import suppress
 
 import msgspec
 
 from ...probes._findings import Fix
 from .._errors import ContactLost, UserError
+from .._hosts import LOCAL
 from .._job import Job, apply_fix
 from .folder import AttemptFolder, Request, RunFolder
 from .state import AttemptState, Record
 
+_HEARTBEAT_LASTS = 20
 _MOST_REVIVALS = 5
 _REVIVAL_WINDOW = 30
 # The first process ends at once, so that a viewer neither waits for imports nor keeps a zombie.
-_DETACH = f"import os; os.fork() and os._exit(0); from {__package__}.supervisor import main; main()"
+_DETACH = (
+    "import os, sys; os.fork() and os._exit(0); del sys.path[0]; "
+    f"from {__package__}.supervisor import main; main()"
+)
 
 
 def start(job: Job) -> AttemptFolder:
-    run = RunFolder.create(job)
-    ensure_supervisor(run)
-    return run.latest()
+    """Whoever follows it starts its supervisor, once there is somebody to answer its logins."""
+    return RunFolder.create(job).latest()
 
 
 def ensure_supervisor(run: RunFolder) -> bool:
     """True if one had to be started."""
-    if run.info.environment is not None and run.info.machine != os.uname().nodename:
-        return False  # Its ranks are on that machine's localhost.
+    if _is_anothers(run):
+        return False
+    _offer_ssh_agent(run)
     lock = os.open(run.lock, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -43,13 +50,32 @@ def ensure_supervisor(run: RunFolder) -> bool:
         os.close(lock)
 
 
+def _is_anothers(run: RunFolder) -> bool:
+    """Whether another machine has the run, for not every shared file system shares its locks."""
+    here = os.uname().nodename
+    if run.info.machine != here and any(host.name == LOCAL for host in run.latest().job.hosts):
+        return True
+    with suppress(OSError, ValueError):
+        is_fresh = abs(time.time() - run.heartbeat.stat().st_mtime) < _HEARTBEAT_LASTS
+        return is_fresh and json.loads(run.heartbeat.read_text()) != here
+    return False
+
+
+def _offer_ssh_agent(run: RunFolder) -> None:
+    agent = os.environ.get("SSH_AUTH_SOCK", "")
+    with suppress(OSError):
+        known = run.ssh_agent.read_text() if run.ssh_agent.exists() else ""
+        if agent != known and os.path.exists(agent):
+            run.ssh_agent.write_text(agent)
+
+
 def _spawn(run: RunFolder, lock: int) -> None:
     import subprocess
 
     with open(run.supervisor_log, "ab") as log:
         subprocess.run(
             [sys.executable, "-c", _DETACH, run.path],
-            cwd=run.path,  # Not the user's folder, whose modules could hide ours.
+            cwd=run.path,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -85,7 +111,7 @@ class Watchdog:
 def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
     """If the supervisor had died, gives a new one a moment to hear from the nodes."""
     state, revived_at = AttemptState.load(attempt), time.time()
-    if not state.end and ensure_supervisor(attempt.run):
+    if (not state.end or attempt.run.holds_allocation()) and ensure_supervisor(attempt.run):
         while not state.end and time.time() < revived_at + patience:
             time.sleep(0.05)
             state.catch_up()
@@ -94,18 +120,22 @@ def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
                 for n in state.all("node")
                 if n["time"] > revived_at and n["state"] != "connecting"
             ]
-            if len(heard) == len(attempt.request.job.hosts):
+            if len(heard) == len(attempt.job.hosts):
                 patience = min(patience, max(n["time"] for n in heard) + 0.5 - revived_at)
     return state
 
 
-def find_fix(run: RunFolder, fix_id: str) -> Record:
-    """Fix ids stay usable: the latest attempt that offered one has the say."""
-    offered = [
+def offered_fixes(run: RunFolder) -> list[Record]:
+    """Fix ids stay usable. The latest attempt comes first, and so has the say."""
+    return [
         fix
         for state in map(AttemptState.load, reversed(run.attempts()))
         for fix in (*state.fixes(), *(fix for f in state.all("finding") for fix in f["fixes"]))
     ]
+
+
+def find_fix(run: RunFolder, fix_id: str) -> Record:
+    offered = offered_fixes(run)
     for fix in offered:
         if fix["id"] == fix_id and fix["applicable"]:
             return fix
@@ -117,7 +147,7 @@ def find_fix(run: RunFolder, fix_id: str) -> Record:
 
 
 def next_job(attempt: AttemptFolder, fix: Record | None) -> Job:
-    job = attempt.request.job
+    job = attempt.job
     return apply_fix(job, msgspec.convert(fix, Fix)) if fix else job
 
 
@@ -126,11 +156,9 @@ def retry(last: AttemptFolder, fix: Record | None, force: bool = False) -> Attem
     request = Request(next_job(last, fix), fix["id"] if fix else None, force)
     attempt = last.run.add_attempt(last.number + 1, request)
     last.request_stop()
-    ensure_supervisor(last.run)
     return attempt
 
 
 def stop(run: RunFolder) -> None:
     for attempt in run.attempts():
         attempt.request_stop()
-    ensure_supervisor(run)

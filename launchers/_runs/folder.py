@@ -15,7 +15,6 @@ import msgspec
 from msgspec import Struct
 
 from .._errors import UserError
-from .._hosts import LOCAL
 from .._job import Job
 from .._plan import Plan
 
@@ -27,7 +26,7 @@ class RunInfo(Struct, frozen=True):
     created: float
     machine: str
     token: str  # Tells this run's spools from those of a namesake on another machine.
-    environment: dict[str, str] | None = None  # The launching shell's, if a rank runs here.
+    environment: dict[str, str] | None = None  # The launching shell's, if ranks inherit it.
 
 
 class Request(Struct, frozen=True):
@@ -78,6 +77,7 @@ class AttemptFolder:
         self.path = run.path / f"attempt-{number}"
         self.journal = self.path / "journal.jsonl"
         self.snapshot = self.path / "snapshot.json"
+        self._launched: Job | None = None
 
     @cached_property
     def request(self) -> Request:
@@ -87,7 +87,15 @@ class AttemptFolder:
         path = self.path / "plan.json"
         return _load(path, Plan) if path.exists() else None
 
-    def store_plan(self, plan: Plan) -> None:
+    @property
+    def job(self) -> Job:
+        """As it was launched: under Slurm, only then does it have its hosts."""
+        if self._launched is None and (self.path / "job.json").exists():
+            self._launched = _load(self.path / "job.json", Job)
+        return self._launched or self.request.job
+
+    def store_plan(self, job: Job, plan: Plan) -> None:
+        _store(self.path / "job.json", job)
         _store(self.path / "plan.json", plan)
 
     def log(self, rank: int | None, node: int) -> Path:
@@ -105,6 +113,15 @@ class AttemptFolder:
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()
 
+    def request_signal(self, name: str, rank: int | None) -> Path:
+        """The file goes when the signal has been passed to the nodes."""
+        path = self.path / f"signal-{time.time_ns()}.json"
+        write_json(path, {"signal": name, "rank": rank}, durable=False)
+        return path
+
+    def signal_requests(self) -> list[Path]:
+        return sorted(self.path.glob("signal-*.json"))
+
     def mark_settled(self, node: int) -> None:
         (self.path / f"node-{node}.settled").touch()
 
@@ -115,7 +132,7 @@ class AttemptFolder:
     def unsettled_hosts(self) -> list[str]:
         if not (self.path / "plan.json").exists():
             return []
-        hosts = self.request.job.hosts
+        hosts = self.job.hosts
         return [host.name for node, host in enumerate(hosts) if not self.is_settled(node)]
 
 
@@ -125,12 +142,18 @@ class RunFolder:
         self.id = path.name
         self.lock = path / "lock"
         self.supervisor_log = path / "supervisor.log"
+        self.heartbeat = path / "heartbeat"
+        self.ssh_agent = path / "ssh-agent"
+        self.allocation_mark = path / "allocation-held"
+
+    def holds_allocation(self) -> bool:
+        return self.allocation_mark.exists()
 
     @classmethod
     def create(cls, job: Job) -> RunFolder:
         root = runs_folder()
-        is_local = any(host.name == LOCAL for host in job.hosts)
-        environment = dict(os.environ) if is_local else None
+        inherits = job.slurm or not all(map(job.uses_ssh, job.hosts))
+        environment = dict(os.environ) if inherits else None
         info = RunInfo(time.time(), os.uname().nodename, os.urandom(4).hex(), environment)
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
@@ -179,7 +202,9 @@ class RunFolder:
 
 def _stem(job: Job) -> str:
     named = next((word for word in job.command if word.endswith(".py")), job.command[0])
-    return re.sub(r"[^A-Za-z0-9_]+", "-", Path(named).stem).strip("-")[:24] or "run"
+    if job.command[0] == "-m":
+        named = job.command[1].rpartition(".")[2]
+    return re.sub(r"[^A-Za-z0-9_]+", "-", job.name or Path(named).stem).strip("-")[:40] or "run"
 
 
 def _number(name: str) -> int:
@@ -205,11 +230,11 @@ def all_runs() -> list[RunFolder]:
 
 
 def find_run(name: str | None) -> RunFolder:
-    """By its id, such as train-12, or its number alone. Without a name, the latest."""
+    """By its id, such as train-12, its number alone, or its name. Else the latest."""
     runs = all_runs()
     if not runs:
         raise UserError(f"there is no run in {runs_folder()}. Start one with `ranktop run`")
     for run in reversed(runs):
-        if name in (None, run.id, str(_number(run.id))):
+        if name in (None, run.id, str(_number(run.id)), run.id.rpartition("-")[0]):
             return run
     raise UserError(f"there is no run {name!r}. `ranktop ls` lists them")

@@ -3,55 +3,92 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
 
 from ...probes._observations import NodeFacts
 from .._errors import NodeError
-from .._job import describe_changes
+from .._job import Job, describe_changes
 from .._planner import make_plan
-from .._transports.base import Transport
+from .._transports.access import Access
 from .._transports.channel import Channel
+from .._transports.prefix import output_of
 from .folder import AttemptFolder
 from .journal import Journal
-from .survey import choose_master, learn_facts, on_all_nodes
+from .survey import choose_master, learn_facts, name_peers, on_all_nodes
 
 
-def announce(journal: Journal) -> None:
+async def announce(journal: Journal) -> None:
     folder = journal.state.folder
     if journal.state.get("run"):
         return
-    job, changes = folder.request.job, []
+    job, changes = folder.job, []
     if folder.number > 1:
-        changes = describe_changes(AttemptFolder(folder.run, folder.number - 1).request.job, job)
-    hosts = [host.name for host in job.hosts]
-    journal.add("run", command=job.command, hosts=hosts, fix=folder.request.fix, changes=changes)
+        changes = describe_changes(AttemptFolder(folder.run, folder.number - 1).job, job)
+    journal.add(
+        "run",
+        name=job.name,
+        command=job.command,
+        hosts=[host.name for host in job.hosts],
+        git=await _git_state(job.source) if job.source else None,
+        fix=folder.request.fix,
+        changes=changes,
+    )
 
 
-async def prepare(journal: Journal, transports: Sequence[Transport]) -> list[Channel]:
+async def _git_state(folder: str) -> dict[str, object] | None:
+    """Untracked files don't make a tree dirty: a job's own output is usually among them."""
+    query = ("--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no")
+    status, text = await output_of("git", "-C", folder, *query, patience=5)
+    lines = text.splitlines()
+    if status or not lines or lines[0].endswith("(initial)"):
+        return None
+    return {"commit": lines[0].split()[-1], "dirty": not lines[-1].startswith("#")}
+
+
+async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
     """Starts nothing. Raises UserError if the job can't be started."""
     folder = journal.state.folder
-    job = folder.request.job
     opened: dict[int, Channel] = {}
+    if job.sync:
+        from . import sync
+
+        listing = await asyncio.to_thread(sync.list_files, job.source or job.cwd)
 
     async def visit(index: int) -> NodeFacts:
-        host = job.hosts[index].name
-        journal.add("node", host=host, state="connecting")
+        host = job.hosts[index]
+        journal.add("node", host=host.name, state="connecting")
         try:
-            opened[index] = await Channel.open(
-                transports[index], job, host, folder.spool_name(index)
-            )
+            transport = await access.transport(job, host)
+            channel = await Channel.open(transport, job, host.name, folder.spool_name(index))
         except NodeError as error:
-            journal.add("node", host=host, state="unreachable", reason=error.problem)
+            journal.add("node", host=host.name, state="unreachable", reason=error.problem)
             raise
-        journal.add("node", host=host, state="connected")
-        return await learn_facts(opened[index], job)
+        opened[index] = channel
+        journal.add("node", host=host.name, state="connected")
+        if job.sync:
+            await sync.sync(channel, listing, _sync_progress(journal, host.name))
+        return await learn_facts(channel, job)
 
     try:
         facts = await on_all_nodes(map(visit, range(len(job.hosts))))
         channels = [opened[index] for index in sorted(opened)]
         master, facts = await choose_master(channels, facts, job)
-        folder.store_plan(make_plan(job, facts, master, folder.run.id, folder.number))
+        facts = await name_peers(channels[0], facts, job)
+        folder.store_plan(job, make_plan(job, facts, master, folder.run.id, folder.number))
     except BaseException:
         await asyncio.gather(*(channel.discard() for channel in opened.values()))
         raise
     return channels
+
+
+def _sync_progress(journal: Journal, host: str) -> Callable[[int, int, int], None]:
+    told_at = time.monotonic()
+
+    def tell(files: int, sent: int, total: int) -> None:
+        nonlocal told_at
+        if sent == total or time.monotonic() >= told_at + 1:
+            told_at = time.monotonic()
+            journal.update("sync", host, host=host, files=files, sent=sent, bytes=total)
+
+    return tell

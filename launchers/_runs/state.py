@@ -19,6 +19,8 @@ _IDENTITY = {
     "plan": (),
     "stopping": (),
     "end": (),
+    "allocation": ("job_id",),
+    "sync": ("host",),
     "node": ("host",),
     "rank": ("rank",),
     "gpu": ("host", "index"),
@@ -125,7 +127,10 @@ class AttemptState:
             return str(self.end["state"])
         if self.get("stopping"):
             return "stopping"
-        return "running" if self.get("plan") else "starting"
+        if self.get("plan"):
+            return "running"
+        queued = any(record["state"] == "pending" for record in self.all("allocation"))
+        return "queued" if queued else "starting"
 
     def elapsed(self, now: float) -> float:
         began = self.get("run")

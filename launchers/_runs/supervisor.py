@@ -6,69 +6,112 @@ It is started holding the run's lock, and ends when nothing is left to do.
 from __future__ import annotations
 
 import asyncio
+import json
+import os
+import signal
 import sys
 import time
-from contextlib import closing
+import traceback
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ...probes._findings import Finding
 from ...probes._text import name_some
+from .. import _questions
 from .._errors import NodeError, UserError
-from .._transports.base import Transport
+from .._transports.access import Access
 from .._transports.channel import Channel
 from . import launch
+from .allocation import Allocation
 from .attempt import Attempt
-from .folder import AttemptFolder, RunFolder
+from .folder import AttemptFolder, RunFolder, write_json
 from .journal import Journal
 from .state import AttemptState
-from .survey import NodesError, transport_for
+from .survey import NodesError
 
 _DELIVER_STOP_FOR = 24 * 3600
 _DELIVER_STOP_EVERY = 30
+_KEEP_LOGINS_FOR = 600.0
 
 
 class Supervisor:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._transports: dict[str, Transport] = {}
+        self._access = Access(run.info.environment, run.path, self._ask_viewer)
+        self._allocation = Allocation(run, self._access.environment)
 
     async def serve(self) -> None:
-        give_up_at = time.monotonic() + _DELIVER_STOP_FOR
+        heartbeat = asyncio.create_task(self._beat())
         try:
-            while True:
-                if pending := self._pending():
-                    await self._carry_out(pending)
-                    give_up_at = time.monotonic() + _DELIVER_STOP_FOR
-                elif await self._settle(self._run.attempts()) and time.monotonic() < give_up_at:
-                    await self._rest()
-                elif not self._pending():
-                    return
+            while await self._next_duty():
+                pass
         finally:
-            await asyncio.gather(*(transport.close() for transport in self._transports.values()))
+            heartbeat.cancel()
+            await self._access.close()
+            self._run.heartbeat.unlink(missing_ok=True)
 
-    def _pending(self) -> AttemptFolder | None:
-        return next((a for a in self._run.attempts() if not AttemptState.load(a).end), None)
+    async def _next_duty(self) -> bool:
+        attempts = self._run.attempts()
+        states = [AttemptState.load(attempt) for attempt in attempts]
+        if pending := next((state.folder for state in states if not state.end), None):
+            await self._carry_out(pending)
+            return True
+        if not states:
+            return False
+        last, end = states[-1].folder, states[-1].end or {}
+        # After a failure a retry is likely, and should cost neither a queue nor another code.
+        may_retry = end["state"] == "failed" and (last.number > 1 or "error" not in end)
+        keep = _KEEP_LOGINS_FOR if self._access.prompter.has_answered else 0
+        if last.job.slurm and self._run.holds_allocation():
+            keep = last.job.slurm.keep
+        if may_retry and await self._rest(len(attempts), end["time"] + keep, heed_stop=True):
+            return True
+        await self._allocation.release()
+        if await self._settle(attempts) and time.time() < end["time"] + _DELIVER_STOP_FOR:
+            await self._rest(len(attempts), time.time() + _DELIVER_STOP_EVERY, heed_stop=False)
+            return True
+        return len(self._run.attempts()) > len(attempts)
 
-    async def _rest(self) -> None:
-        attempts, until = len(self._run.attempts()), time.monotonic() + _DELIVER_STOP_EVERY
-        while time.monotonic() < until and len(self._run.attempts()) == attempts:
+    async def _rest(self, attempts: int, until: float, heed_stop: bool) -> bool:
+        """True if another attempt was asked for."""
+        while len(present := self._run.attempts()) == attempts:
+            if time.time() >= until or (heed_stop and present[-1].stop_requested()):
+                # A retry asks for its attempt before it stops the last one.
+                return len(self._run.attempts()) > attempts
             await asyncio.sleep(0.2)
+        return True
 
-    def _transports_of(self, folder: AttemptFolder) -> list[Transport]:
-        job = folder.request.job
-        for host in job.hosts:
-            if host.name not in self._transports:
-                self._transports[host.name] = transport_for(host, job, self._run.info.environment)
-        return [self._transports[host.name] for host in job.hosts]
+    async def _beat(self) -> None:
+        while True:
+            with suppress(OSError):
+                write_json(self._run.heartbeat, os.uname().nodename, durable=False)
+            self._use_latest_ssh_agent()
+            await asyncio.sleep(3)
+
+    def _use_latest_ssh_agent(self) -> None:
+        """The one that the first terminal forwarded may have gone with it."""
+        with suppress(OSError):
+            os.environ["SSH_AUTH_SOCK"] = self._run.ssh_agent.read_text()
+
+    async def _ask_viewer(self, question: _questions.Question) -> str | None:
+        path = _questions.socket_path(f"{self._run.info.token}-viewer")
+        with suppress(OSError, ValueError):
+            reader, writer = await asyncio.open_unix_connection(path or "")
+            with closing(writer):
+                writer.write(_questions.encode(question))
+                answer: str | None = json.loads(await reader.readline())
+                return answer
+        return None
 
     async def _carry_out(self, folder: AttemptFolder) -> None:
         earlier = self._run.attempts()[: folder.number - 1]
         first_seq = AttemptState.load(earlier[-1]).seq + 1 if earlier else 1
+        self._use_latest_ssh_agent()
         with closing(Journal(folder, first_seq)) as journal:
-            launch.announce(journal)
+            await launch.announce(journal)
             channels = [] if folder.plan() else await self._launch(journal, earlier)
             if plan := folder.plan():
-                await Attempt(journal, plan, self._transports_of(folder)).run(channels)
+                await Attempt(journal, plan, self._access).run(channels)
 
     async def _launch(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
@@ -80,10 +123,17 @@ class Supervisor:
             return await preparing
         except asyncio.CancelledError:
             journal.add("end", state="stopped", cause=None)
+            return []
         except UserError as error:
-            cause = _finding_for(error).to_json()
-            journal.add("finding", **cause, order=0)
-            journal.add("end", state="failed", cause=cause, error=str(error))
+            refusal = error
+        except Exception as error:
+            traceback.print_exc()
+            refusal = UserError(f"the launch met a fault in ranktop itself: {error!r}")
+        if not earlier:  # The run's folder is about to be removed.
+            await self._allocation.release()
+        cause = _finding_for(refusal).to_json()
+        journal.add("finding", **cause, order=0)
+        journal.add("end", state="failed", cause=cause, error=str(refusal))
         return []
 
     async def _prepare(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
@@ -95,14 +145,17 @@ class Supervisor:
                 f"{name_some(hosts)}: out of reach, so the last attempt may still run there. "
                 f"If you know that it isn't, use `ranktop retry {self._run.id} --force`"
             )
-        return await launch.prepare(journal, self._transports_of(folder))
+        job = folder.request.job
+        if job.slurm:
+            job = await self._allocation.place(job, journal)
+        return await launch.prepare(journal, job, self._access)
 
     async def _settle(self, attempts: list[AttemptFolder]) -> list[str]:
         """Tries once more the nodes that never confirmed an end. Returns those that still don't."""
         for folder in attempts:
             if folder.unsettled_hosts() and (plan := folder.plan()):
                 with closing(Journal(folder, 1)) as journal:
-                    await Attempt(journal, plan, self._transports_of(folder)).run()
+                    await Attempt(journal, plan, self._access).run()
         return [host for folder in attempts for host in folder.unsettled_hosts()]
 
 
@@ -118,9 +171,13 @@ def _finding_for(error: UserError) -> Finding:
 
 
 def main() -> None:
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warning, inside a batch job.
+        signal.signal(number, lambda *_: None)
     run = RunFolder(Path(sys.argv[1]))
     try:
+        with suppress(OSError):  # Relative paths in an SSH config start from there.
+            os.chdir(run.latest().request.job.source or ".")
         asyncio.run(Supervisor(run).serve())
-    except FileNotFoundError:
+    except (FileNotFoundError, UserError):
         if run.path.exists():
             raise

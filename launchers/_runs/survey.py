@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import ipaddress
 import secrets
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,10 +15,9 @@ from ...probes._observations import NodeFacts
 from ...probes._text import name_some
 from .._backends import backend_for
 from .._errors import NodeError, UserError
-from .._hosts import LOCAL, Host
+from .._hosts import parse_address
 from .._job import Job
 from .._plan import Master
-from .._transports.base import Transport
 from .._transports.channel import Channel
 
 _T = TypeVar("_T")
@@ -49,39 +48,33 @@ async def on_all_nodes(work: Iterable[Awaitable[_T]]) -> list[_T]:
     return [result for result in results if not isinstance(result, BaseException)]
 
 
-def transport_for(host: Host, job: Job, environment: Mapping[str, str] | None) -> Transport:
-    if host.name == LOCAL:
-        from .._transports.local import LocalTransport
-
-        return LocalTransport(environment)
-    from .._transports.ssh import SshTransport
-
-    return SshTransport(host, job.ssh_config)
-
-
 async def learn_facts(channel: Channel, job: Job) -> NodeFacts:
-    first, modules = job.command[0], backend_for(job.launcher).modules
+    first, backend = job.command[0], backend_for(job.launcher)
+    tool = job.launcher_program or backend.tool
+    own_module = job.command[1].partition(".")[0] if first == "-m" else None
     facts = await channel.ask(
         "facts",
         NodeFacts,
         files=[first],
         programs=[first],
-        modules=modules,
+        modules=[*backend.modules, *filter(None, [own_module])],
+        tool=tool,
+        ask_version=backend.tool == "mpirun",
         path=job.env_on(channel.host).get("PYTHONPATH"),
     )
-    if job.is_script and first not in facts.files:
-        problem = (
-            f"there is no {first} in {facts.cwd}. Copy it there, or name its folder with --cwd"
-        )
+    elsewhere = "Name the job's Python with --python, or load it with --setup"
+    if own_module and own_module not in facts.modules:
+        problem = f"{facts.python} finds no module {own_module} from {facts.cwd}. Check --cwd"
+    elif job.is_script and not own_module and first not in facts.files:
+        problem = f"there is no {first} in {facts.cwd}. Send it with --sync, or change --cwd"
     elif not job.is_script and first not in facts.programs and first in facts.files:
         problem = f"{first} can't be run. Make it executable, and give its path, as in ./run.sh"
     elif not job.is_script and first not in facts.programs:
         problem = f"there is no command {first}. Give its path, or load it with --setup"
-    elif missing := [name for name in modules if name not in facts.modules]:
-        problem = (
-            f"{facts.python} has no {missing[0]}, which {job.launcher} needs. "
-            "Name the job's Python with --python, or load it with --setup"
-        )
+    elif missing := [name for name in backend.modules if name not in facts.modules]:
+        problem = f"{facts.python} has no {missing[0]}, which {job.launcher} needs. {elsewhere}"
+    elif tool and not facts.tool:
+        problem = f"there is no {tool} beside {facts.python} or on PATH. {elsewhere}"
     else:
         return facts
     raise NodeError(channel.host, problem)
@@ -97,7 +90,13 @@ class _Reached(Struct):
 
 
 class _Route(Struct):
-    interface: str | None
+    source: str | None = None
+    interface: str | None = None
+    problem: str | None = None
+
+
+class _Names(Struct):
+    names: list[str | None]
 
 
 async def choose_master(
@@ -119,8 +118,36 @@ async def choose_master(
     routes = await on_all_nodes(
         channel.ask("route", _Route, address=address) for channel in channels
     )
-    routed = [replace(f, master_interface=r.interface) for f, r in zip(facts, routes, strict=True)]
+    routed = []
+    for channel, known, route in zip(channels, facts, routes, strict=True):
+        if route.problem:
+            problem = f"it has no way to the master's address, {address}: {route.problem}"
+            raise NodeError(
+                channel.host, f"{problem}. Leave out --master-addr", "rendezvous-failure"
+            )
+        routed.append(replace(known, master_interface=route.interface, address=route.source))
     return Master(address, str(listening.port)), routed
+
+
+async def name_peers(first: Channel, facts: list[NodeFacts], job: Job) -> list[NodeFacts]:
+    """For a launcher that logs in from the first node, where our names may mean nothing."""
+    if job.launcher != "mpirun" or job.slurm:
+        return facts
+    peers = [
+        {
+            "names": [parse_address(host.address or host.name).name, known.hostname],
+            "addresses": [
+                a
+                for own in known.interfaces.values()
+                for a in own
+                if known is facts[0] or not ipaddress.ip_address(a).is_loopback
+            ],
+        }
+        for host, known in zip(job.hosts, facts, strict=True)
+    ]
+    peers[0]["names"] = [facts[0].hostname]  # Under any other name it would log in to itself.
+    names = (await first.ask("names", _Names, peers=peers)).names
+    return [replace(known, peer_name=name) for known, name in zip(facts, names, strict=True)]
 
 
 async def _reachable_address(
@@ -130,7 +157,12 @@ async def _reachable_address(
     refusals: dict[str, dict[str, str]] = {address: {} for address in candidates}
     # The likeliest goes alone, so that the usual launch never waits for another's timeout.
     for addresses in (candidates[:1], candidates[1:]):
-        question = {"addresses": addresses, "port": port, "token": token, "timeout": _REACH_TIMEOUT}
+        question: dict[str, Any] = {
+            "addresses": addresses,
+            "port": port,
+            "token": token,
+            "timeout": _REACH_TIMEOUT,
+        }
         answers = await on_all_nodes(c.ask("reach", _Reached, **question) for c in channels[1:])
         for address in addresses:
             for channel, answer in zip(channels[1:], answers, strict=True):

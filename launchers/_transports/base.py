@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, Protocol
-
-# Any login shell, csh and fish too, passes this on unchanged. The script follows on its input,
-# where nothing needs a second round of quoting and `ps` shows none of it.
-SHELL = "command -v bash >/dev/null 2>&1 && exec bash {login} -s; exec sh -s"
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import NamedTuple
 
 
 class Pipe(NamedTuple):
@@ -17,15 +14,39 @@ class Pipe(NamedTuple):
     close: Callable[[], Awaitable[None]]
 
 
-class Transport(Protocol):
+class Transport:
     async def open(self, login: bool) -> Pipe:
         """With `login`, the shell reads the profile, which is where `module` comes from.
 
         Raises NodeError; so may the pipe's reads, besides OSError.
         """
+        raise NotImplementedError
 
-    async def close(self) -> None: ...
+    def turn(self) -> AbstractAsyncContextManager[object]:
+        """Held from `open` until the shell answers."""
+        return nullcontext()
+
+    def explain(self, errors: str) -> str:
+        """Why the pipe closed before there was a shell."""
+        return f"no shell could be started: {errors}"
+
+    async def why_gone(self) -> str | None:
+        """A reason if the node is certainly no longer ours."""
+        return None
+
+    def hold(self, argv: Sequence[str]) -> None:
+        """Runs a command on the node so that it outlives our connection.
+
+        Only a transport whose processes die with their connection needs it.
+        """
+
+    async def close(self) -> None:
+        pass
 
 
 def shell_script(login: bool) -> str:
-    return SHELL.format(login="-l" if login else "")
+    """In single quotes, any login shell passes this on unchanged, csh and fish too.
+
+    The real script follows on its input, where `ps` shows none of it.
+    """
+    return f"command -v bash >/dev/null 2>&1 && exec bash {'-l ' * login}-s; exec sh -s"

@@ -5,7 +5,9 @@ from __future__ import annotations
 from shlex import quote
 
 from ...probes._bundle import STUB, bundle
+from ...probes._node.spool import OWNER
 from .._job import Job
+from .base import shell_script
 
 # They decide which Python is found, and whether it and NVML can load.
 _EXPORTED = ("PATH", "LD_LIBRARY_PATH")
@@ -14,11 +16,12 @@ _EXPORTED = ("PATH", "LD_LIBRARY_PATH")
 def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> bytes:
     """`python` is given on a reconnect: the job runs already, so nothing may hold us back."""
     fail = ":" if python else "ranktop_fail"
+    make = f"mkdir -p -- {_path(job.cwd)}; " if job.sync else ""
     lines = [
         "{",  # The shell reads all of a group before it runs any, and leaves the rest to Python.
         f'ranktop_fail() {{ printf "\\n%s %s\\n" {marker} "$*"; exit 1; }}',
-        f"cd -- {_path(job.cwd)} 2>/dev/null || {fail} no-folder",
-        "ranktop_cwd=$PWD",
+        f"{make}cd -- {_path(job.cwd)} 2>/dev/null || {fail} no-folder",
+        f"export {OWNER}={quote(spool)}",
         "ranktop_before=$(command -v python3)",
     ]
     if job.setup:
@@ -29,13 +32,24 @@ def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> 
         if name in _EXPORTED and value is not None:
             lines.append(f"export {name}={quote(value)}")
     lines += _choose_python(python or job.python, job.shell_python)
-    arguments = f'{quote(STUB)} {marker} {len(bundle())} {quote(spool)} "$ranktop_cwd"'
+    arguments = f'{quote(STUB)} {marker} {len(bundle())} {quote(spool)} "$PWD"'
     lines += [
         'command -v "$ranktop_python" >/dev/null 2>&1 || ranktop_fail no-python "$ranktop_python"',
         f'exec "$ranktop_python" -E -s -S -c {arguments}',
         "}\n",
     ]
     return "\n".join(lines).encode("utf-8", "surrogateescape")
+
+
+def greeting(marker: str) -> bytes:
+    return f'printf "\\n%s shell\\n" {marker}\n'.encode()
+
+
+def entering(prefix: str, host: str, marker: str, login: bool) -> bytes:
+    """Replaces the shell by one behind the prefix. The marker says that our input is free again."""
+    command = f"{prefix.replace('{host}', quote(host))} sh -c {quote(shell_script(login))}"
+    line = f'{{ printf "\\n%s entering\\n" {marker}; eval exec {quote(command)}; exit; }}\n'
+    return line.encode("utf-8", "surrogateescape")
 
 
 def _choose_python(chosen: str | None, shells: str | None) -> list[str]:
@@ -59,9 +73,7 @@ def _path(path: str) -> str:
 def explain(job: Job, word: str, detail: str, errors: str) -> str:
     said = f" It said: {errors}" if errors else ""
     if word == "no-folder":
-        return (
-            f"there is no folder {job.cwd}. Copy the project there, or name its folder with --cwd"
-        )
+        return f"there is no folder {job.cwd}. Send the project with --sync, or change --cwd"
     if word == "setup":
         return f"--setup failed with status {detail}.{said}"
     if word == "no-python":

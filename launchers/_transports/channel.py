@@ -55,18 +55,36 @@ class Channel:
     async def open(
         cls, transport: Transport, job: Job, host: str, spool: str, python: str | None = None
     ) -> Channel:
-        channel = cls(host, await transport.open(login=bool(job.setup)))
+        job, marker = job.on(host), f"ranktop-{secrets.token_hex(8)}"
+        channel = None
         try:
-            await channel._bootstrap(job, spool, python)
+            async with transport.turn():
+                channel = cls(host, await transport.open(login=bool(job.setup)))
+                if not await channel._say(bootstrap.greeting(marker), marker):
+                    problem = transport.explain(await channel._last_errors())
+                    raise NodeError(host, problem, "ssh-failure")
+            if job.exec_prefix:
+                await channel._enter(job.exec_prefix, marker, login=bool(job.setup))
+            await channel._bootstrap(job, spool, python, marker)
         except BaseException:
-            await channel.close()
+            if channel:
+                await channel.close()
             raise
         return channel
 
-    async def _bootstrap(self, job: Job, spool: str, python: str | None) -> None:
-        marker = f"ranktop-{secrets.token_hex(8)}"
-        self._write(bootstrap.script(job, self.host, spool, marker, python))
-        word, _, detail = (await self._read_marked_line(marker)).partition(" ")
+    async def _say(self, script: bytes, marker: str) -> str:
+        self._write(script)
+        return await self._read_marked_line(marker)
+
+    async def _enter(self, prefix: str, marker: str, login: bool) -> None:
+        await self._say(bootstrap.entering(prefix, self.host, marker, login), marker)
+        if not await self._say(bootstrap.greeting(marker), marker):
+            said = await self._last_errors() or "it passes no input on; docker exec needs -i"
+            raise NodeError(self.host, f"--exec-prefix gave no shell: {said}")
+
+    async def _bootstrap(self, job: Job, spool: str, python: str | None, marker: str) -> None:
+        script = bootstrap.script(job, self.host, spool, marker, python)
+        word, _, detail = (await self._say(script, marker)).partition(" ")
         if word != "ready":
             raise NodeError(
                 self.host, bootstrap.explain(job, word, detail, await self._last_errors())
@@ -89,11 +107,11 @@ class Channel:
             seen = seen[-_LOGIN_NOISE_LIMIT:] + received
         return seen.partition(start)[2].partition(b"\n")[0].decode("utf-8", "replace")
 
-    def send(self, kind: str, **fields: object) -> None:
-        self._write(wire.encode({"type": kind, **fields}))
+    def send(self, kind: str, data: bytes = b"", **fields: object) -> None:
+        self._write(wire.encode({"type": kind, **fields}, data))
 
-    async def ask(self, kind: str, answer: type[_T], **fields: object) -> _T:
-        self.send(kind, **fields)
+    async def ask(self, kind: str, answer: type[_T], data: bytes = b"", **fields: Any) -> _T:
+        self.send(kind, data, **fields)
         return await self._answer(kind, answer)
 
     async def _answer(self, kind: str, answer: type[_T]) -> _T:

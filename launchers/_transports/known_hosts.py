@@ -1,8 +1,10 @@
-"""The known-hosts files, read as OpenSSH reads them."""
+"""The known-hosts files, read and written as OpenSSH does."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import base64
+import hmac
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,29 +19,44 @@ _DEFAULTS = {
 
 
 class KnownHosts:
-    """asyncssh alone skips the system's file, fails on a missing one, and takes `none` as
-    leave to trust anybody."""
+    """asyncssh alone skips the system's file, fails on a missing one, takes `none` as leave to
+    trust anybody, and never writes."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: SSHConfig) -> None:
         self.knew_host = False
+        self.name = ""  # As the files write it.
+        self._known = asyncssh.SSHKnownHosts()
+        paths: dict[str, Any] = {
+            name: config.get(name, own) or () for name, own in _DEFAULTS.items()
+        }
+        self._users = [Path(path).expanduser() for path in paths["UserKnownHostsFile"]]
+        for path in (*self._users, *map(Path, paths["GlobalKnownHostsFile"])):
+            with suppress(OSError):
+                self._load(path.read_text(errors="replace"))
 
-    def load(self, config: SSHConfig) -> Callable[[str, str, int | None], Any]:
-        known = asyncssh.SSHKnownHosts()
-        for option, default in _DEFAULTS.items():
-            paths: Any = config.get(option, default)
-            for path in paths or ():
-                with suppress(OSError):
-                    _load_lines(known, Path(path).expanduser().read_text(errors="replace"))
+    def _load(self, text: str) -> None:
+        for line in text.splitlines():
+            with suppress(ValueError):  # One damaged line spoils only itself.
+                self._known.load(line)
 
-        def match(host: str, address: str, port: int | None) -> Any:
-            found = known.match(host, address, port)
-            self.knew_host = bool(found[0])
-            return found
+    def match(self, host: str, address: str, port: int | None) -> Any:
+        found = self._known.match(host, address, port)
+        self.name = f"[{host}]:{port}" if port else host
+        self.knew_host = bool(found[0])
+        return found
 
-        return match
-
-
-def _load_lines(known: asyncssh.SSHKnownHosts, text: str) -> None:
-    for line in text.splitlines():
-        with suppress(ValueError):  # One damaged line spoils only itself.
-            known.load(line)
+    def remember(self, key: asyncssh.SSHKey, hashed: bool) -> None:
+        """For this login even if the file can't be written, as in a read-only home."""
+        name = self.name
+        if hashed:
+            salt = os.urandom(20)
+            parts = (salt, hmac.digest(salt, name.encode(), "sha1"))
+            name = "|1|" + "|".join(base64.b64encode(part).decode() for part in parts)
+        line = f"{name} {' '.join(key.export_public_key().decode().split()[:2])}\n"
+        self._load(line)
+        for path in self._users[:1]:
+            with suppress(OSError):
+                path.parent.mkdir(0o700, exist_ok=True)
+                unended = path.exists() and path.read_bytes()[-1:] not in (b"", b"\n")
+                with path.open("a") as file:
+                    file.write("\n" * unended + line)

@@ -1,40 +1,130 @@
-"""SSH through asyncssh, with the user's config, agent and known hosts."""
+"""SSH hosts: the connections of a run, and the choice between asyncssh and the system's ssh."""
 
 from __future__ import annotations
 
 import asyncio
-import socket
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 import asyncssh
 
 from .._errors import NodeError
-from .._hosts import Host
-from .base import Pipe, shell_script
-from .known_hosts import KnownHosts
+from .._hosts import Address, Host, parse_address
+from .._job import Job
+from . import openssh
+from .base import Pipe, Transport, shell_script
+from .prompter import Login, Prompter
+from .ssh_login import FAILURES, SshLogin, read_config
 
-_LOGIN_TIMEOUT = 15
+# sshd begins to drop logins when 10 are pending.
+_LOGINS_AT_ONCE = 8
+_MOST_HOPS = 8
+_Connection = asyncssh.SSHClientConnection
+_Route = tuple[Address, ...]  # The jump hosts, then the host.
 
 
-class SshTransport:
-    def __init__(self, host: Host, config: str | None) -> None:
-        self._host = host
-        self._config = config
-        self._connection: asyncssh.SSHClientConnection | None = None
+class SshHosts:
+    def __init__(self, job: Job, prompter: Prompter) -> None:
+        self._job = job
+        self._prompter = prompter
+        self._askpass = openssh.Askpass(prompter)
+        self._asking_ssh = asyncio.Semaphore(16)
+        self._gates: dict[object, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_LOGINS_AT_ONCE)
+        )
+        self._settings: dict[Address, dict[str, str]] = {}
+        self._connections: dict[object, asyncio.Task[_Connection]] = {}
+
+    async def transport(self, host: Host) -> Transport:
+        job, address = self._job, parse_address(host.address or host.name)
+        settings = await self._settings_of(address)
+        route = None
+        with suppress(*FAILURES):
+            route = self._route(address, job.jump, settings)
+        wanted = job.transport == "ssh"
+        if job.transport == "auto" and settings:
+            hops = [await self._settings_of(hop) for hop in route or ()]
+            wanted = route is None or any([await openssh.needs_openssh(hop) for hop in hops])
+        if not wanted:
+            return _AsyncSshTransport(self, host.name, route or (address,))
+        first_sshd = job.jump or settings.get("proxyjump") or settings.get("proxycommand")
+        gate = self._gates[first_sshd or (settings.get("hostname"), settings.get("port"))]
+        arguments = openssh.ssh_arguments(address, job.ssh_config, job.jump)
+        return openssh.OpenSshTransport(host.name, arguments, self._askpass, gate)
+
+    async def _settings_of(self, address: Address) -> dict[str, str]:
+        if address not in self._settings:
+            async with self._asking_ssh:
+                arguments = openssh.ssh_arguments(address, self._job.ssh_config, None)
+                self._settings[address] = await openssh.settings_for(arguments)
+        return self._settings[address]
+
+    def _route(self, address: Address, jump: str | None, settings: dict[str, str]) -> _Route | None:
+        """None where asyncssh reads the config otherwise than ssh, as it skips the system's."""
+        config = read_config(address, self._job.ssh_config)
+        ours = (config.get("Hostname", address.name), address.port or config.get("Port", 22))
+        proxied = bool(config.get("ProxyJump") or config.get("ProxyCommand"))
+        if settings and (
+            (settings["hostname"].lower(), settings["port"]) != (str(ours[0]).lower(), str(ours[1]))
+            or proxied != ("proxyjump" in settings or "proxycommand" in settings)
+        ):
+            return None
+        route: _Route = (address,)
+        jump = jump or str(config.get("ProxyJump") or "")
+        while jump and len(route) < _MOST_HOPS:
+            route = (*map(parse_address, jump.split(",")), *route)
+            jump = str(read_config(route[0], self._job.ssh_config).get("ProxyJump") or "")
+        return route
+
+    async def connection(self, label: str, route: _Route, is_hop: bool = False) -> _Connection:
+        """A live one is used again, so that a retry asks for no second code. Hops are shared."""
+        key = route if is_hop else label
+        task = self._connections.get(key)
+        if task is None or (task.done() and (task.exception() or task.result().is_closed())):
+            task = self._connections[key] = asyncio.create_task(self._log_in(label, route))
+        return await asyncio.shield(task)
+
+    async def _log_in(self, label: str, route: _Route) -> _Connection:
+        *hops, address = route
+        tunnel = None
+        if hops:
+            try:
+                tunnel = await self.connection(hops[-1].name, tuple(hops), is_hop=True)
+            except NodeError as error:
+                raise NodeError(label, f"by way of {error}", error.kind) from None
+        settings = await self._settings_of(address)
+        login = SshLogin(
+            label, address, self._job.ssh_config, settings, Login(self._prompter, label)
+        )
+        async with self._gates[settings.get("hostname", address.name), settings.get("port")]:
+            return await login.connect(tunnel)
+
+    async def close(self) -> None:
+        for task in reversed(self._connections.values()):
+            if task.done() and not task.exception():
+                task.result().close()
+            task.cancel()
+        await asyncio.sleep(0.01)  # Lets the goodbyes leave.
+        await self._askpass.close()
+
+
+class _AsyncSshTransport(Transport):
+    def __init__(self, hosts: SshHosts, label: str, route: _Route) -> None:
+        self._hosts = hosts
+        self._label = label
+        self._route = route
 
     async def open(self, login: bool) -> Pipe:
-        await self.close()
-        known_hosts = KnownHosts()
+        connection = await self._hosts.connection(self._label, self._route)
+        command = f"sh -c '{shell_script(login)}'"
         try:
-            self._connection = await asyncio.wait_for(self._connect(known_hosts), _LOGIN_TIMEOUT)
-            process = await self._connection.create_process(
-                f"sh -c '{shell_script(login)}'", encoding=None, request_pty=False
-            )
-        except (OSError, ValueError, asyncssh.Error, asyncio.TimeoutError) as error:
-            problem = self._explain(error, known_hosts)
-            raise NodeError(self._host.name, problem, "ssh-failure") from error
+            opening = connection.create_process(command, encoding=None, request_pty=False)
+            process = await asyncio.wait_for(opening, 10)
+        except FAILURES as error:
+            connection.abort()
+            problem = f"it gave no session: {error or 'no answer'}"
+            raise NodeError(self._label, problem, "ssh-failure") from error
 
         async def close() -> None:
             process.close()
@@ -42,17 +132,8 @@ class SshTransport:
         reads = (self._reporting(process.stdout.read), self._reporting(process.stderr.read))
         return Pipe(*reads, process.stdin.write, close)
 
-    async def _connect(self, known_hosts: KnownHosts) -> asyncssh.SSHClientConnection:
-        user, name = self._host.login
-        settings: dict[str, Any] = {"config": [self._config] if self._config else ()}
-        if user:
-            settings["username"] = user
-        options = asyncssh.SSHClientConnectionOptions(host=name, **settings, known_hosts=None)
-        trusted = known_hosts.load(options.config)
-        # asyncssh's first choice, ChaCha20, is several times slower here than AES-GCM.
-        if options.config.get("Ciphers") is None:
-            settings["encryption_algs"] = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
-        return await asyncssh.connect(name, known_hosts=trusted, **settings)
+    def explain(self, errors: str) -> str:
+        return f"the login gave no shell: {errors or 'it said nothing'}"
 
     def _reporting(
         self, read: Callable[[int], Awaitable[bytes]]
@@ -61,38 +142,6 @@ class SshTransport:
             try:
                 return await read(size)
             except asyncssh.Error as error:
-                raise NodeError(self._host.name, error.reason, "ssh-failure") from error
+                raise NodeError(self._label, error.reason, "ssh-failure") from error
 
         return reporting
-
-    def _explain(self, error: Exception, known_hosts: KnownHosts) -> str:
-        ssh = f"`ssh {f'-F {self._config} ' if self._config else ''}{self._host.name}`"
-        if isinstance(error, socket.gaierror):
-            return "no such host. Check its spelling, or give it a HostName in your SSH config"
-        if isinstance(error, asyncssh.HostKeyNotVerifiable):
-            if known_hosts.knew_host:
-                return (
-                    f"its host key has changed. If that is expected, {ssh} says how to replace it"
-                )
-            return f"its host key is not known. Run {ssh} once to check and store it"
-        if isinstance(error, asyncssh.PermissionDenied):
-            return (
-                f"it refused your keys ({error.reason}). Load the right one with `ssh-add`, "
-                f"or install it with `ssh-copy-id {self._host.name}`"
-            )
-        if isinstance(error, asyncio.TimeoutError | TimeoutError):
-            return f"no answer in {_LOGIN_TIMEOUT} s. Check that it is up, and that {ssh} works"
-        if isinstance(error, ConnectionRefusedError):
-            return f"it refused the connection. Check that sshd runs there, and that {ssh} works"
-        if isinstance(error, ValueError):
-            return (
-                f"your SSH config or key can't be read: {error}. Mend it, or name another with -F"
-            )
-        return f"can't log in: {error}. Check that {ssh} works"
-
-    async def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._connection.wait_closed(), 1)
-            self._connection = None

@@ -16,6 +16,9 @@ from .scene import Actor, Scene, ranks_of
 
 _CRASHES = {"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"}
 _LAST_WORDS = 5
+# A traceback with more lines than this after it was survived.
+_LINES_AFTER_FATAL = 40
+_LINES_AFTER_CAUGHT = 8
 _PRECEDENCE = (Role.CAUSE, Role.VICTIM, Role.SYMPTOM)
 
 
@@ -34,7 +37,7 @@ class Death:
 def death_of(actor: Actor, scene: Scene) -> Death | None:
     """None for one that lives, succeeded, or ended because it was asked to."""
     exited, exception = actor.exited, actor.raised
-    if exited and exited.exit_code == 0:
+    if (exited and exited.exit_code == 0) or (not exited and exception and not exception.fatal):
         return None
     if exception and exception.at >= scene.stopping_at.get(actor.host, float("inf")):
         exception = None
@@ -61,7 +64,9 @@ def death_of(actor: Actor, scene: Scene) -> Death | None:
 def _printed_exception(actor: Actor) -> Raised | None:
     if not actor.exited:
         return None
-    return stacks.last_traceback(actor.exited.tail, actor.rank or 0, actor.exited.at)
+    # Where the hook saw no exception, the script caught this one and may have lived on.
+    lines_after = _LINES_AFTER_CAUGHT if actor.hook_seen else _LINES_AFTER_FATAL
+    return stacks.last_traceback(actor.exited.tail, actor.rank or 0, actor.exited.at, lines_after)
 
 
 def _text_of(exception: Raised) -> str:
@@ -128,18 +133,27 @@ def _exception(actor: Actor, exception: Raised) -> _Account:
     message = one_line(exception.message, 160)
     predicate = f"raised {exception.name}{place}" + (f": {message}" if message else "")
     evidence = tuple(item for item in items if item.text)
-    if actor.rank is None:
+    if actor.rank is None and not any(frame.own for frame in exception.stack):
         return _Account("unknown", predicate, evidence)
     advice = f"No setting mends this. Correct the code{place}, or what it was given; then retry."
     fix = manual_fix("edit-script", f"Mend the {exception.name}{place}", advice)
-    return _Account("user-exception", predicate, evidence, (fix,))
+    if exception is actor.raised:
+        return _Account("user-exception", predicate, evidence, (fix,))
+    more = _last_words(actor) if text.count("\n") >= _LAST_WORDS else ()
+    return _Account("user-exception", predicate, (*evidence, *more), (fix,), "likely")
+
+
+def _last_words(actor: Actor) -> tuple[Evidence, ...]:
+    tail = actor.exited.tail if actor.exited else ""
+    lines = [line for line in map(visible, tail.split("\n")) if line.strip()]
+    return (actor.evidence("log", "\n".join(lines[-_LAST_WORDS:])),) if lines else ()
 
 
 def _exit(actor: Actor) -> _Account:
     exited = actor.exited
     assert exited
-    lines = [line for line in map(visible, exited.tail.split("\n")) if line.strip()]
-    last_words = (actor.evidence("log", "\n".join(lines[-_LAST_WORDS:])),) if lines else ()
+    last_words = _last_words(actor)
+    lines = last_words[0].text.split("\n") if last_words else []
     name = exited.signal or _signal_reported_by_shell(exited.exit_code)
     if name is None:
         said = f": {one_line(lines[-1], 120)}" if lines else ", and printed nothing"

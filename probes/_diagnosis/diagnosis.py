@@ -7,10 +7,19 @@ from math import inf
 
 from msgspec.structs import replace
 
-from .._findings import Evidence, Finding
-from .._observations import Exited, NodeEvent, NodeSetting, Raised, Readings, Started, Stopping
+from .._findings import Evidence, Finding, manual_fix
+from .._observations import (
+    Exited,
+    Hooked,
+    NodeEvent,
+    NodeSetting,
+    Raised,
+    Readings,
+    Started,
+    Stopping,
+)
 from .._text import name_ranks
-from . import deaths, network
+from . import deaths, launching, network
 from .deaths import Death
 from .placement import Placement
 from .scan import scan
@@ -28,23 +37,28 @@ class Diagnosis:
         nodes: Sequence[NodeSetting],
         *,
         hook: bool = True,
+        spawns: bool = False,
         stall_after: float | None = None,
         known: Iterable[Finding] = (),
     ) -> None:
         """`known` are an earlier supervisor's findings: the readings behind them are gone."""
         self._scene = Scene(nodes)
         self._hook = hook
+        self._spawns = spawns
         self._stalls = Stalls(stall_after)
         self._placement = Placement()
         self._findings = {finding.id: finding for finding in known}
         self._deaths: dict[tuple[str, int | None], Death] = {}
         self._disturbed = False
+        self._now = 0.0
 
     def observe(self, host: str, event: NodeEvent) -> None:
         scene = self._scene
         if isinstance(event, Stopping):
             scene.stopping_at[host] = event.at
             self._disturbed = True
+        elif isinstance(event, Hooked):
+            scene.actor(host, event.rank).hook_seen = True
         elif isinstance(event, Started | Raised | Exited):
             actor = scene.actor(host, event.rank)
             if isinstance(event, Started):
@@ -61,6 +75,8 @@ class Diagnosis:
 
     def _begin(self, actor: Actor, started: Started) -> None:
         if actor.started:  # The launcher has started it anew.
+            if (actor.host, actor.rank) in self._deaths:
+                self.conclude(self._now)  # Or a quick restart would leave no word of why.
             actor.clues.clear()
         actor.started, actor.raised, actor.exited, actor.reading = started, None, None, None
 
@@ -84,6 +100,9 @@ class Diagnosis:
         for rank in self._scene.nodes[host].ranks:
             self._scene.ranks[rank].reading = None
 
+    def observe_allocation_end(self, reason: str) -> None:
+        self._scene.allocation_end = reason
+
     def observe_lost(self, host: str, reason: str) -> None:
         self.observe_unreachable(host)
         self._scene.lost[host] = reason
@@ -93,6 +112,18 @@ class Diagnosis:
 
     def observe_end(self) -> None:
         self._scene.ended = True
+
+    def observe_rank(self, host: str, rank: int) -> bool:
+        """A rank that the plan did not foresee there. False if it runs on another node."""
+        return self._scene.seat(host, rank)
+
+    def host_of(self, rank: int) -> str:
+        return self._scene.ranks[rank].host
+
+    def awaits_culprit(self) -> bool:
+        """Whether all that have died so far only lost a peer, which may yet say why it left."""
+        ranks = [death for death in self._deaths.values() if death.actor.rank is not None]
+        return bool(ranks) and all(death.is_victim for death in ranks) and not self._stalls.stalled
 
     def rank_state(self, rank: int) -> str:
         actor = self._scene.ranks[rank]
@@ -105,6 +136,9 @@ class Diagnosis:
             return "stopped" if exited.asked_by else "succeeded"
         if actor.host in self._scene.lost:
             return "unknown"
+        launcher = self._scene.launchers[actor.host].exited
+        if self._spawns and not actor.started and launcher and not launcher.ends_the_job:
+            return "succeeded"  # The command did this rank's work unseen, or needed no such rank.
         if self._scene.ended:
             return "unknown" if actor.started else "stopped"
         if rank in self._stalls.stalled:
@@ -115,15 +149,18 @@ class Diagnosis:
 
     def conclude(self, now: float) -> list[Finding]:
         """Every finding so far, the root cause first and the resolved ones last."""
-        scene = self._scene
+        scene, self._now = self._scene, now
         died = list(self._deaths.values())
         # A launcher's own failure only repeats that of its ranks, where there is one.
         ranks_ended = any(a.exited and a.exited.ends_the_job for a in scene.ranks.values())
-        if ranks_ended or scene.lost:
+        if (ranks_ended and not self._spawns) or scene.lost or self._has_dead_rank():
             died = [death for death in died if death.actor.rank is not None]
         timed = [(-inf, finding) for finding in (*self._lost(), *network.wrong_interfaces(scene))]
         timed += [(-inf, finding) for finding in self._from_readings(now, died)]
-        timed += deaths.explain([death for death in died if death.clue is None], scene)
+        not_launched = [(-inf, finding) for finding in launching.failures(scene, died)]
+        timed += not_launched
+        if not scene.allocation_end and not not_launched:
+            timed += deaths.explain([death for death in died if death.clue is None], scene)
         named = any(finding.severity == "error" for at, finding in timed if at == -inf)
         of_nccl = sorted(
             (d for d in died if d.clue and d.clue.rule.kind == "nccl-error" and not d.is_victim),
@@ -137,6 +174,9 @@ class Diagnosis:
             timed += [(-inf, guess)] if guess else []
         timed.sort(key=lambda pair: (_SEVERITIES.index(pair[1].severity), pair[0]))
         return self._remember(self._fold([finding for _, finding in timed]))
+
+    def _has_dead_rank(self) -> bool:
+        return any(rank is not None for _, rank in self._deaths)
 
     def _is_ending(self) -> bool:
         return self._disturbed or self._scene.ended or bool(self._deaths or self._scene.lost)
@@ -166,6 +206,20 @@ class Diagnosis:
         return list(kept.values())
 
     def _lost(self) -> list[Finding]:
+        if reason := self._scene.allocation_end:
+            advice = "Ask for more --time, or save on a warning: --slurm-arg=--signal=USR1@300."
+            fix = manual_fix("more-time", "Outlast or expect the allocation's end", advice)
+            evidence = (Evidence("slurm", None, None, reason),)
+            summary = f"The job was ended with its allocation: {reason}"
+            return [
+                Finding(
+                    id="killed-by-slurm",
+                    kind="killed",
+                    summary=summary,
+                    evidence=evidence,
+                    fixes=(fix,),
+                )
+            ]
         return [
             Finding(
                 id=f"node-lost-{host}",
@@ -203,6 +257,8 @@ class Diagnosis:
         """Hangs the ranks and the NCCL errors that merely followed on the root cause."""
         if not findings or findings[0].severity != "error":
             return findings
+        if findings[0].id.endswith("-peer") and not findings[0].ranks:
+            return findings  # With no culprit known, nobody is cleared.
         root, *rest = findings
         suffered = {
             rank

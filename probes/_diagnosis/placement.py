@@ -57,12 +57,12 @@ class Placement:
             summary += " shared"
         seen = [self._progress[rank] for rank in ranks if rank in self._progress]
         # NCCL refuses to share a GPU; gloo only runs slower.
-        tolerated = not said and any(progress.backend == "gloo" for progress in seen)
+        refused = said or any("nccl" in (progress.backend or "") for progress in seen)
         overwritten = any(progress.visible_devices_changed for progress in seen)
         return Finding(
             id="duplicate-device",
             kind="duplicate-device",
-            severity="warning" if tolerated else "error",
+            severity="error" if refused else "warning",
             ranks=ranks,
             hosts=hosts,
             summary=capitalised(summary),

@@ -187,13 +187,4 @@ RULES = (
         "error (run with NCCL_DEBUG=INFO for details), NCCL version 2.27.3",
         "torch: NCCLUtils.hpp, cuda/nccl.cpp",
     ),
-    Rule(
-        "launcher-signalled",
-        "killed",
-        Role.WARNING,
-        "death signal",
-        r"Received (?:Signals\.)?(?P<signal>\w+) death signal",
-        "W0105 10:00:00.000000 70 api.py:739] Received 1 death signal, shutting down workers",
-        "torch: elastic/agent/server/api.py",
-    ),
 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from .._findings import Evidence
 from .._observations import Exited, NodeSetting, Raised, RankReading, Readings, Started
 from .rules import Role
@@ -51,11 +53,22 @@ class Scene:
         self.readings: dict[str, Readings] = {}
         self.stopping_at: dict[str, float] = {}
         self.lost: dict[str, str] = {}  # Why each node that is gone for good is known to be.
+        self.allocation_end: str | None = None
         self.stopped_by_user = False
         self.ended = False
 
     def actor(self, host: str, rank: int | None) -> Actor:
         return self.launchers[host] if rank is None else self.ranks[rank]
+
+    def seat(self, host: str, rank: int) -> bool:
+        known = self.ranks.get(rank)
+        if known and known.started:
+            return known.host == host
+        self.ranks[rank] = Actor(rank, host)
+        for name, node in self.nodes.items():
+            ranks = tuple(r for r, actor in sorted(self.ranks.items()) if actor.host == name)
+            self.nodes[name] = replace(node, ranks=ranks)
+        return True
 
     def hosts_of(self, ranks: Iterable[int]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.ranks[rank].host for rank in sorted(ranks)))

@@ -11,8 +11,6 @@ from .._text import visible
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _FRAME = re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d{1,9})(?:,? in (?P<function>.+))?')
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<name>[A-Za-z_]\w*)(?:: ?(?P<message>.*))?")
-# A traceback with more than this after it was survived.
-_LINES_AFTER_FATAL = 40
 
 
 def own_frame(stack: Stack) -> Frame | None:
@@ -36,7 +34,7 @@ def show(stack: Stack, most: int = 8) -> str:
     )
 
 
-def last_traceback(tail: str, rank: int, at: float) -> Raised | None:
+def last_traceback(tail: str, rank: int, at: float, lines_after: int) -> Raised | None:
     """The exception with which a log ends, for a rank whose hook did not report one."""
     lines = _lines(tail)
     for index in reversed(range(len(lines))):
@@ -44,7 +42,7 @@ def last_traceback(tail: str, rank: int, at: float) -> Raised | None:
             continue
         end = next((i for i in range(index, len(lines)) if lines[i][:1].strip()), None)
         exception = None if end is None else _EXCEPTION.fullmatch(lines[end])
-        if end is None or not exception or len(lines) - end > _LINES_AFTER_FATAL:
+        if end is None or not exception or len(lines) - end > lines_after:
             return None
         start = index
         while start and lines[start - 1].startswith(" "):

@@ -11,19 +11,19 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import suppress
 from typing import Any
 
 from . import trim
+from .holder import outlast_slurms_signals
+from .keeper import AS, adopt_orphans
 from .processes import Process, ProcessTable
-from .spool import DONE, EVENTS, LAUNCHER, SPEC, STOP, VARIABLE, Spool, log_name, now
+from .spool import DONE, EVENTS, LAUNCHER, SIGNALS, SPEC, STOP, VARIABLE, Spool, log_name, now
 
 _TICK = 0.1
-# Time for ranks that fail for the same reason to say so, and for helpers to end by themselves.
+# Time for a launcher to report, and for a rank's helpers to end by themselves.
 _SETTLE = 1.0
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Kept:
@@ -40,46 +40,71 @@ class Kept:
 class Agent:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._spec = spool.read(SPEC)
+        self._spec = spec = spool.read(SPEC)
         self._table = ProcessTable()
-        self._ranks: list[int] = [process["rank"] for process in self._spec["ranks"]]
-        self._ours: list[int | None] = [None] if self._spec["launcher"] else list(self._ranks)
+        self._ranks: list[int] = [process["rank"] for process in spec["ranks"]]
+        self._started_by: str = spec["started_by"]
+        # Those whose end is this node's end.
+        self._awaited: list[int | None] = [None] if spec["launcher"] else list(self._ranks)
         self._keepers: dict[int, int | None] = {}
         self._children: list[subprocess.Popen[bytes]] = []
         self._live: dict[int | None, Kept] = {}
         self._exited: set[int | None] = set()
+        self._strays: set[Process] = set()  # Of the job, but perhaps neither marked nor below us.
+        self._asked_groups: set[int] = set()
         self._events_read = 0
         self._launched = False
-        self._failed_at: float | None = None
+        self._stop_at: float | None = None
         self._stopping_at: float | None = None
         self._last_exit = now()
 
     def run(self) -> None:
+        if self._spec["in_slurm"]:
+            outlast_slurms_signals()
         wakeup = _wake_on_child_exit()
         self._read_events()
         if not self._launched:
             self._launch()
         # Apart, because a sick GPU can block NVML for minutes, and a stop must still work.
         threading.Thread(target=self._sample, daemon=True).start()
-        logs = [log_name(rank) for rank in (None, *self._ranks)]
+        next_round = 0.0
         while not self._is_over():
             if select.select([wakeup], [], [], _TICK)[0]:
                 os.read(wakeup, 4096)
             self._reap()
-            self._notice_the_vanished()
             self._stop_if_due()
-            trim.enforce_cap(self._spool, logs)
+            if now() >= next_round:
+                next_round = now() + 0.5
+                self._make_round()
         self._sweep()
-        os.close(self._spool.open_for_append(DONE))
+        self._spool.mark(DONE)
+
+    def _make_round(self) -> None:
+        if not os.path.isdir(self._spool.root):  # Nobody could watch or stop the job any more.
+            self._live.clear()
+            self._keepers.clear()
+            self._stopping_at = self._stopping_at or now()
+            return
+        self._notice_the_vanished()
+        self._deliver_signals()
+        trim.enforce_cap(
+            self._spool, [log_name(rank) for rank in {None, *self._live, *self._ranks}]
+        )
+        if self._started_by == "remote":
+            self._table.refresh()
+            keepers = [kept.keeper.pid for kept in self._live.values() if kept.keeper]
+            strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
+            self._strays = set(self._table.family([*keepers, *strays]))
 
     def _launch(self) -> None:
         self._spool.emit("launched")
+        trim.reserve(self._spool.path(EVENTS), (len(self._ranks) + 4) * (64 << 10))
         if self._spool.has(STOP):
             return
         errors = self._spool.open_for_append(log_name(None))
-        for rank in self._ours:
+        for rank in self._awaited if self._spec["launcher"] or self._started_by == "agent" else ():
             keeper = subprocess.Popen(
-                [*self._spool.command("keeper"), LAUNCHER if rank is None else str(rank)],
+                [*self._spool.command("keeper"), AS, LAUNCHER if rank is None else str(rank)],
                 stdout=errors,
                 stderr=errors,
                 env={**os.environ, VARIABLE: self._spool.root},
@@ -115,25 +140,48 @@ class Agent:
         elif kind == "started":
             self._exited.discard(rank)
             self._live[rank] = Kept(event["pid"], *self._identify(event))
+        elif kind == "asked" and rank in self._live:
+            self._live[rank].asked = True
+            self._asked_groups.add(self._live[rank].pid)
         elif kind == "exited":
-            self._live.pop(rank, None)
-            self._exited.add(rank)
-            self._last_exit = event["at"]
-            # An end that nobody saw may have been a success, so it stops no other rank.
-            failed = event["exit_code"] or event["signal"] or event["asked_by"]
-            if failed and self._failed_at is None and (rank is None or not self._spec["restarts"]):
-                self._failed_at = event["at"]
+            self._note_exit(event)
+
+    def _note_exit(self, event: dict[str, Any]) -> None:
+        rank = event["rank"]
+        gone = self._live.pop(rank, None)
+        self._exited.add(rank)
+        self._last_exit = event["at"]
+        self._strays.update(filter(None, map(self._table.source.process, event["left"])))
+        # A command that starts the other ranks may be a rank itself.
+        for other, kept in list(self._live.items()):
+            if rank is None and gone and kept.pid == gone.pid:
+                del self._live[other]
+                tail = self._spool.tail(other) if event["exit_code"] != 0 else ""
+                self._spool.append({**event, "rank": other, "tail": tail})
+        # An end that nobody saw may have been a success, so it stops no other rank.
+        failed = event["exit_code"] or event["signal"] or event["asked_by"]
+        if failed and (rank is None or not self._spec["restarts"]):
+            self._stop_unless_told_sooner()
+
+    def _stop_unless_told_sooner(self) -> None:
+        """The supervisor sees all nodes, and so knows when the culprit has had its say."""
+        self._stop_at = self._stop_at or now() + self._spec["grace"] + 2 * _SETTLE
 
     def _identify(self, started: dict[str, Any]) -> tuple[Process | None, Process | None]:
         """The rank and its keeper, unless their pids have passed to strangers since."""
         source = self._table.source
-        keeper, process = source.process(started["keeper"]), source.process(started["pid"])
-        if keeper and not source.has_variable(keeper.pid, VARIABLE, self._spool.root):
-            keeper = None
-        if process and not keeper:
-            marked = source.has_variable(process.pid, VARIABLE, self._spool.root)
-            process = process if marked else None
-        return process, keeper
+
+        def marked(pid: int | None) -> Process | None:
+            ours = pid and source.has_variable(pid, VARIABLE, self._spool.root)
+            return source.process(pid) if pid and ours else None
+
+        keeper = marked(started["keeper"])
+        is_fresh = (
+            now() - started["at"] < 5
+        )  # A rank may overwrite its environment, as with a title.
+        return source.process(started["pid"]) if keeper or is_fresh else marked(
+            started["pid"]
+        ), keeper
 
     def _reap(self) -> None:
         """Collects our children, and records the ends that no keeper was left to record."""
@@ -145,58 +193,87 @@ class Agent:
                     break
                 statuses[pid] = status
         self._read_events()
-        for rank, kept in self._live.items():
+        for rank, kept in list(self._live.items()):
             if kept.pid in statuses:
-                self._record_exit(rank, statuses[kept.pid], kept)
+                self._record_exit(rank, statuses[kept.pid])
         for pid in statuses.keys() & self._keepers.keys():
             rank = self._keepers.pop(pid)
             if rank not in self._live and rank not in self._exited:
-                self._spool.emit_exit(rank, statuses[pid], None)
-        self._read_events()
+                self._record_exit(rank, statuses[pid])
 
     def _notice_the_vanished(self) -> None:
-        for rank, kept in self._live.items():
+        for rank, kept in list(self._live.items()):
             if self._table.is_alive(kept.keeper):
                 continue
             if not self._table.is_alive(kept.process):
                 kept.missed += 1
-                if kept.missed == 3:  # By now its keeper's record, if any, would have been read.
-                    self._record_exit(rank, None, kept)
-            elif rank is not None and self._spec["launcher"]:
-                # The launcher's SIGKILL was meant for the rank, and it counts the rank as dead.
-                self._table.send(kept.process, signal.SIGKILL)
+                if kept.missed >= 3:  # By now its parent's record, if any, would have been read.
+                    self._record_exit(rank, None)
+            elif rank is not None and self._started_by in ("launcher", "remote"):
+                # The launcher killed the keeper, and counts the rank as dead.
+                if self._spec["restarts"]:
+                    self._table.send(kept.process, signal.SIGKILL)
+                else:
+                    self._stop_unless_told_sooner()
 
-    def _record_exit(self, rank: int | None, status: int | None, kept: Kept) -> None:
-        self._spool.emit_exit(rank, status, signal.SIGTERM if kept.asked else None)
+    def _record_exit(self, rank: int | None, status: int | None) -> None:
+        asked = rank in self._live and self._live[rank].asked
+        self._spool.emit_exit(rank, status, signal.SIGTERM if asked else None)
+        self._read_events()
+        self._live.pop(rank, None)  # Even if a full disk dropped the record.
+        self._exited.add(rank)
+
+    def _deliver_signals(self) -> None:
+        for name in sorted(os.listdir(self._spool.path(SIGNALS))):
+            order = self._spool.read(f"{SIGNALS}/{name}") if name.isdigit() else None
+            if order:
+                os.unlink(self._spool.path(SIGNALS, name))
+                for rank, kept in self._live.items():
+                    if rank is not None and order["rank"] in (None, rank):
+                        self._signal(kept, getattr(signal, order["signal"]))
+
+    def _signal(self, kept: Kept, number: int) -> None:
+        """To its process group, so that it gets past a shell script; else to it alone."""
+        if self._table.is_alive(kept.process):
+            with suppress(OSError):
+                leads = os.getpgid(kept.pid) == kept.pid and self._started_by != "command"
+                (os.killpg if leads else os.kill)(kept.pid, number)
 
     def _stop_if_due(self) -> None:
         if self._stopping_at is None:
-            failed = self._failed_at is not None and now() >= self._failed_at + _SETTLE
-            if not failed and not self._spool.has(STOP):
+            if not self._spool.has(STOP) and (self._stop_at is None or now() < self._stop_at):
                 return
             self._stopping_at = now()
+            self._spool.mark(STOP)
             self._spool.emit("stopping")
+        overdue = now() >= self._stopping_at + self._spec["grace"]
         for rank, kept in self._live.items():
-            if not kept.asked and (rank is not None or self._may_stop_launcher()):
-                kept.asked = True
-                has_keeper = self._table.is_alive(kept.keeper)
-                self._table.send(kept.keeper if has_keeper else kept.process, signal.SIGTERM)
-            elif now() >= self._stopping_at + self._spec["grace"]:
-                kept.asked = True
-                self._table.send(kept.keeper, signal.SIGTERM)
+            if not kept.asked and (overdue or rank is not None or self._may_stop_launcher()):
+                self._ask(rank, kept)
+            elif overdue:
                 self._table.send(kept.process, signal.SIGKILL)
+
+    def _ask(self, rank: int | None, kept: Kept) -> None:
+        kept.asked = True
+        self._asked_groups.add(kept.pid)
+        if self._table.is_alive(kept.keeper):
+            self._table.send(kept.keeper, signal.SIGTERM)
+        elif (
+            rank is None or self._started_by != "command"
+        ):  # Or it hears through the command's group.
+            self._signal(kept, signal.SIGTERM)
 
     def _may_stop_launcher(self) -> bool:
         """A launcher is left to report its ranks' end, unless it would start them again."""
         quiet = len(self._live) == 1 and now() >= self._last_exit + _SETTLE
-        return bool(quiet or self._spec["restarts"])
+        return bool(quiet or self._spec["restarts"] or self._started_by == "command")
 
     def _is_over(self) -> bool:
         if self._live or self._keepers:
-            if self._spec["launcher"] and None in self._exited and self._failed_at is None:
-                self._failed_at = now()  # Ranks that outlive their launcher are stopped.
+            if self._spec["launcher"] and None in self._exited and self._started_by != "command":
+                self._stop_unless_told_sooner()  # Its ranks have outlived the launcher.
             return False
-        return self._exited.issuperset(self._ours) or self._stopping_at is not None
+        return self._exited.issuperset(self._awaited) or self._stopping_at is not None
 
     def _sweep(self) -> None:
         """Ends what the ranks left behind, and returns only when nothing of the attempt lives."""
@@ -205,7 +282,8 @@ class Agent:
         asked = set()
         while True:
             self._reap()
-            left = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid())
+            strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
+            left = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid(), strays)
             if not left:
                 return
             for process in left:
@@ -213,7 +291,9 @@ class Agent:
                     self._table.send(process, signal.SIGKILL)
                 elif now() >= ask_at and process.pid not in asked:
                     asked.add(process.pid)
-                    self._table.send(process, signal.SIGTERM)
+                    # Behind a shell script that has died, the rank itself may still be saving.
+                    if process.group not in self._asked_groups:
+                        self._table.send(process, signal.SIGTERM)
             select.select([], [], [], _TICK / 2)
 
 
@@ -225,15 +305,7 @@ def _wake_on_child_exit() -> int:
     return readable
 
 
-def _adopt_orphans() -> None:
-    """A daemon that a rank forks then stays below us, even if it clears its environment."""
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
 def main() -> None:
-    _adopt_orphans()
+    adopt_orphans()
     Agent(Spool.around_this_code()).run()
     os._exit(0)  # The sampler may be inside NVML.

@@ -29,7 +29,10 @@ def gather(cwd: str, request: dict[str, Any]) -> dict[str, Any]:
         "no_gpu": gpus.absent,
         "files": [name for name in request["files"] if os.path.isfile(_within(cwd, name))],
         "programs": [name for name in request["programs"] if _can_run(cwd, name)],
-        "modules": [name for name in request["modules"] if _can_import(name, request["path"])],
+        "modules": [name for name in request["modules"] if _can_import(cwd, name, request["path"])],
+        "tool": request["tool"] and _find_tool(request["tool"], request["ask_version"]),
+        "hostname": os.uname().nodename,
+        "is_root": os.geteuid() == 0,
     }
 
 
@@ -41,10 +44,22 @@ def _can_run(cwd: str, name: str) -> bool:
     return bool(shutil.which(_within(cwd, name) if "/" in name else raw(name)))
 
 
-def _can_import(name: str, path: str | None) -> bool:
+def _can_import(cwd: str, name: str, path: str | None) -> bool:
     """Asks the job's Python with its packages, which this process runs without."""
     test = "import importlib.util as u, sys; sys.exit(u.find_spec(sys.argv[1]) is None)"
     environment = dict(os.environ) if path is None else {**os.environ, "PYTHONPATH": path}
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-c", test, name]
-    return not subprocess.call(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet)
+    return not subprocess.call(
+        command, cwd=raw(cwd), env=environment, stdin=quiet, stdout=quiet, stderr=quiet
+    )
+
+
+def _find_tool(name: str, ask_version: bool) -> dict[str, str] | None:
+    """A launcher is looked for beside the job's Python first."""
+    folders = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
+    path = shutil.which(name, path=folders)
+    if path and ask_version:  # Open MPI and MPICH share the name and little else.
+        asked = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
+        return {"path": path, "version": os.fsdecode(asked.stdout + asked.stderr)[:200]}
+    return {"path": path} if path else None

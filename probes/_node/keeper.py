@@ -10,110 +10,167 @@ import os
 import resource
 import signal
 import sys
+import time
 from contextlib import suppress
 
-from .spool import LAUNCHER, SPEC, VARIABLE, Spool, log_name, raw
+from . import login
+from .spool import FAILED, LAUNCHER, SPEC, STOP, VARIABLE, Spool, log_name, raw
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+AS = "--ranktop-as"  # How the agent names the role. A launcher names it in a variable.
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_FORWARDED = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_HANDLED = (*_ENDING, *_WARNINGS, signal.SIGALRM)
+_SPEC_PATIENCE = 120
 
 
-def main() -> None:
-    spool = Spool.around_this_code()
-    spec = spool.read(SPEC)
-    role = sys.argv[1] if len(sys.argv) > 1 else os.environ["RANK"]
-    rank = None if role == LAUNCHER else int(role)
-    process = _find_process(spec, rank)
-    environment = _environment(spool, spec, process, rank)
+class Keeper:
+    def __init__(self, spool: Spool, arguments: list[str]) -> None:
+        self._spool = spool
+        self._spec = _await_spec(spool)
+        by_agent = arguments[:1] == [AS]
+        role = arguments[1] if by_agent else os.environ[self._spec["rank_variable"]]
+        self._rank = None if role == LAUNCHER else int(role)
+        self._process = self._find_process()
+        self._added = [] if by_agent else arguments
+        self._child = 0
+        self._asked_by: int | None = None
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
-    child = os.fork()
-    if child == 0:
-        _become(spool, rank, spec["cwd"], process["argv"], environment)
-    with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
-        os.setpgid(child, child)
-    restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) if spec["launcher"] else 0
-    spool.emit("started", rank=rank, pid=child, keeper=os.getpid(), restart=restart)
-    status, asked_by = _wait(child)
-    spool.emit_exit(rank, status, asked_by)
-    _end_like(status)
+    def _find_process(self) -> Any:
+        if self._rank is None:
+            return self._spec["launcher"]
+        for process in self._spec["ranks"]:
+            if process["rank"] == self._rank:
+                return process
+        sys.exit(f"ranktop: the launcher put rank {self._rank} on another node than the plan does")
 
+    def run(self) -> NoReturn:
+        remote = self._spec["started_by"] == "remote" and self._rank is not None
+        if remote:  # The agent is not above us, and learns from us of the daemons that are left.
+            adopt_orphans()
+        environment = self._environment(login.over_launchers(self._spool) if remote else os.environ)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        self._child = os.fork()
+        if self._child == 0:
+            self._become(environment)
+        with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
+            os.setpgid(self._child, self._child)
+        restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+        self._spool.emit(
+            "started", rank=self._rank, pid=self._child, keeper=os.getpid(), restart=restart
+        )
+        status = self._wait()
+        if status and not self._asked_by and not self._spec["restarts"]:
+            self._spool.mark(FAILED)
+        self._spool.emit_exit(
+            self._rank, status, self._asked_by, left=_children() if remote else []
+        )
+        _end_like(status)
 
-def _find_process(spec: dict[str, Any], rank: int | None) -> Any:
-    if rank is None:
-        return spec["launcher"]
-    for process in spec["ranks"]:
-        if process["rank"] == rank:
-            return process
-    sys.exit(f"ranktop: the launcher started rank {rank} on a node that the plan does not give it")
+    def _environment(self, inherited: Any) -> dict[bytes, bytes]:
+        spec, spool = self._spec, self._spool
+        environment = {raw(name): raw(value) for name, value in spec["default_env"].items()}
+        environment.update((os.fsencode(k), os.fsencode(v)) for k, v in inherited.items())
+        for name, value in {**spec["env"], **self._process["env"]}.items():
+            if value is None:
+                environment.pop(raw(name), None)
+            else:
+                environment[raw(name)] = raw(value)
+        environment[raw(VARIABLE)] = os.fsencode(spool.root)
+        environment[b"PWD"] = raw(spec["cwd"])
+        if spec["hook"] and (self._rank is not None or spec["started_by"] == "command"):
+            hook = os.fsencode(spool.path("code", "ranktop_node", "hook"))
+            theirs = environment.get(b"PYTHONPATH")
+            environment[b"PYTHONPATH"] = hook + b":" + theirs if theirs else hook
+            role = LAUNCHER if self._rank is None else self._rank
+            environment[b"RANKTOP_KEEPER"] = f"{role}:{os.getpid()}".encode()
+        return environment
 
+    def _become(self, environment: dict[bytes, bytes]) -> NoReturn:
+        argv = list(self._process["argv"])
+        if self._process["arguments_at"]:  # Such as --local-rank=N, where the script expects it.
+            argv[self._process["arguments_at"] : self._process["arguments_at"]] = self._added
+        try:
+            os.setpgid(0, 0)
+            for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            if self._rank is None and self._spec["in_slurm"]:
+                for number in _WARNINGS:  # Slurm's warning is for the ranks, and would kill this.
+                    signal.signal(number, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            log = self._spool.open_for_append(log_name(self._rank))
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.chdir(raw(self._spec["cwd"]))
+            os.execvpe(raw(argv[0]), [raw(word) for word in argv], environment)
+        except OSError as error:
+            os.write(2, raw(f"ranktop: cannot start {argv[0]}: {error.strerror}\n"))
+        finally:
+            os._exit(127)
 
-def _environment(
-    spool: Spool, spec: dict[str, Any], process: dict[str, Any], rank: int | None
-) -> dict[bytes, bytes]:
-    environment = {raw(name): raw(value) for name, value in spec["default_env"].items()}
-    environment.update(os.environb)
-    for name, value in {**spec["env"], **process["env"]}.items():
-        if value is None:
-            environment.pop(raw(name), None)
+    def _wait(self) -> int:
+        for number in _HANDLED:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        pid = status = 0
+        while pid != self._child:
+            pid, status = os.waitpid(-1, 0)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        return status
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if number in _WARNINGS:
+            if not self._spec["in_slurm"]:  # Slurm signals every process itself.
+                self._send(number)
+        elif number == signal.SIGALRM:
+            self._ask(signal.SIGTERM)
+        elif self._spool.has(FAILED) and not self._spool.has(STOP):
+            # The launcher is clearing up after a failure, and this rank may be the culprit, not
+            # yet done with saying why. The agent asks when it is time.
+            signal.alarm(int(self._spec["grace"]) + 5)
         else:
-            environment[raw(name)] = raw(value)
-    environment[raw(VARIABLE)] = os.fsencode(spool.root)
-    environment[b"PWD"] = raw(spec["cwd"])
-    if rank is not None and spec["hook"]:
-        hook = os.fsencode(spool.path("code", "ranktop_node", "hook"))
-        theirs = environment.get(b"PYTHONPATH")
-        environment[b"PYTHONPATH"] = hook + b":" + theirs if theirs else hook
-        environment[b"RANKTOP_KEEPER"] = f"{rank}:{os.getpid()}".encode()
-    return environment
+            self._ask(number)
 
+    def _ask(self, number: int) -> None:
+        """Only once: a second signal would cut into the handler that is saving a checkpoint."""
+        if not self._asked_by:
+            self._asked_by = number
+            self._spool.emit("asked", rank=self._rank)
+            self._send(number)
+            self._send(signal.SIGCONT)
 
-def _become(
-    spool: Spool, rank: int | None, cwd: str, argv: list[str], environment: dict[bytes, bytes]
-) -> NoReturn:
-    try:
-        os.setpgid(0, 0)
-        for number in (*_FORWARDED, signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        log = spool.open_for_append(log_name(rank))
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        os.chdir(raw(cwd))
-        os.execvpe(raw(argv[0]), [raw(word) for word in argv], environment)
-    except OSError as error:
-        os.write(2, raw(f"ranktop: cannot start {argv[0]}: {error.strerror}\n"))
-    finally:
-        os._exit(127)
-
-
-def _wait(child: int) -> tuple[int, int | None]:
-    """Returns the wait status, and the first signal by which the child was asked to end."""
-    asked: list[int] = []
-
-    def forward(number: int, _frame: object) -> None:
-        if number in _ENDING:
-            # ranktop and the launcher both ask. A second signal would cut into the handler
-            # that is saving a checkpoint.
-            if asked:
-                return
-            asked.append(number)
+    def _send(self, number: int) -> None:
         with suppress(OSError):
-            os.killpg(child, number)
-            if number in _ENDING:
-                os.killpg(child, signal.SIGCONT)
+            os.killpg(self._child, number)
 
-    for number in _FORWARDED:
-        signal.signal(number, forward)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
-    status = os.waitpid(child, 0)[1]
-    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
-    return status, asked[0] if asked else None
+
+def _await_spec(spool: Spool) -> Any:
+    """Another node's launcher can be quicker than the plan's way to this one."""
+    for _ in range(_SPEC_PATIENCE * 20):
+        spec = spool.read(SPEC)
+        if spec:
+            return spec
+        time.sleep(0.05)
+    sys.exit("ranktop: the plan never reached this node")
+
+
+def adopt_orphans() -> None:
+    """A daemon that a rank forks then stays below us, even if it clears its environment."""
+    if sys.platform == "linux":
+        import ctypes
+
+        set_child_subreaper = 36
+        ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+def _children() -> list[int]:
+    with suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children") as file:
+        return [int(pid) for pid in file.read().split()]
+    return []
 
 
 def _end_like(status: int) -> NoReturn:
@@ -126,3 +183,7 @@ def _end_like(status: int) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (number,))
         os.kill(os.getpid(), number)
     os._exit(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 1)
+
+
+def main() -> None:
+    Keeper(Spool.around_this_code(), sys.argv[1:]).run()

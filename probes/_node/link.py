@@ -5,19 +5,33 @@ Only the link touches the network, so a slow or dead connection holds up nothing
 
 from __future__ import annotations
 
-import fcntl
 import os
 import select
 import shutil
 import signal
-import subprocess
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
-from . import facts, network, wire
+from . import facts, login, network, wire
+from .holder import Holder, outlast_slurms_signals
 from .mirror import Mirror
-from .spool import DONE, EVENTS, PULSES, READINGS, SPEC, STOP, VARIABLE, Spool, now
+from .processes import ProcessTable
+from .spool import (
+    CLAIMS,
+    DONE,
+    EVENTS,
+    OWNER,
+    PULSES,
+    READINGS,
+    SIGNALS,
+    SPEC,
+    STOP,
+    Spool,
+    now,
+    raw,
+)
 
 # The supervisor pings. Without that the connection is dead, even if sshd has not noticed.
 _SILENCE_LIMIT = 120
@@ -31,7 +45,9 @@ class Link:
         self._cwd = cwd
         self._beacon: network.Beacon | None = None
         self._mirrors: dict[str, Mirror] = {}
-        self._agent: subprocess.Popen[bytes] | None = None
+        self._holder: Holder | None = None
+        self._receiver: Any = None
+        self._data = b""  # Of the frame that is being handled.
         self._next_beat = 0.0
         self._readings_stamp = 0
         self._drained = False
@@ -51,7 +67,8 @@ class Link:
                 if not received:
                     return
                 signal.alarm(_SILENCE_LIMIT)
-                for message, _ in decoder.feed(received):
+                for message, data in decoder.feed(received):
+                    self._data = data
                     getattr(self, f"_on_{message['type']}")(message)
             busy = bool(self._mirrors) and self._forward()
             wait = 0 if busy else min(_IDLE_POLL, wait * 1.2 + _BUSY_POLL / 2)
@@ -65,7 +82,8 @@ class Link:
         self._send("pong", sent=message["sent"], now=now())
 
     def _on_facts(self, message: dict[str, Any]) -> None:
-        self._send("facts", **facts.gather(self._cwd, message), keeper=self._spool.script("keeper"))
+        login.save(self._spool)
+        self._send("facts", **facts.gather(self._cwd, message), spool=self._spool.root)
 
     def _on_listen(self, message: dict[str, Any]) -> None:
         try:
@@ -83,25 +101,47 @@ class Link:
         if self._beacon:
             self._beacon.socket.close()
             self._beacon = None
-        self._send("route", interface=network.interface_towards(message["address"]))
+        self._send("route", **network.route_to(message["address"]))
+
+    def _on_names(self, message: dict[str, Any]) -> None:
+        self._send("names", names=[network.name_for(**peer) for peer in message["peers"]])
+
+    def _on_sync(self, message: dict[str, Any]) -> None:
+        from .sync import Receiver
+
+        self._receiver = self._receiver or Receiver(self._cwd)
+        self._send("sync", **self._receiver.handle(message, self._data))
 
     def _on_start(self, message: dict[str, Any]) -> None:
+        spec = message["spec"]
         if not self._spool.has(SPEC):
-            os.makedirs(self._spool.path(PULSES), exist_ok=True)
-            self._spool.write(SPEC, message["spec"])
-        self._keep_agent()
+            for folder in (PULSES, CLAIMS, SIGNALS):
+                os.makedirs(self._spool.path(folder), exist_ok=True)
+            for name, text in spec["files"].items():
+                with open(self._spool.path(name), "wb") as file:
+                    file.write(raw(text))
+            self._spool.write(SPEC, spec)
+        if spec["in_slurm"]:
+            outlast_slurms_signals()
+        else:
+            self._holder = Holder(self._spool)
+            self._holder.keep_agent()
 
     def _on_follow(self, message: dict[str, Any]) -> None:
+        offsets = message["offsets"]
+        mirrors = {**{n: Mirror(self._spool, n, offsets[n]) for n in offsets}, **self._mirrors}
         # Events go last, so that a rank's last words arrive before its exit.
-        names = sorted(message["offsets"], key=lambda name: name == EVENTS)
-        self._mirrors = {n: Mirror(self._spool, n, message["offsets"][n]) for n in names}
+        self._mirrors = dict(sorted(mirrors.items(), key=lambda item: item[0] == EVENTS))
+        self._drained = False
+
+    def _on_signal(self, message: dict[str, Any]) -> None:
+        self._spool.write(f"{SIGNALS}/{time.time_ns()}", message)
 
     def _on_stored(self, message: dict[str, Any]) -> None:
         self._mirrors[message["name"]].release(message["offset"])
 
     def _on_stop(self, _message: dict[str, Any]) -> None:
-        # An empty file, so that a full disk can't hold back a stop.
-        os.close(self._spool.open_for_append(STOP))
+        self._spool.mark(STOP)
 
     def _on_remove(self, _message: dict[str, Any]) -> None:
         remove(self._spool)
@@ -119,10 +159,13 @@ class Link:
         self._forward_readings()
         if now() >= self._next_beat:
             self._next_beat = now() + 1
-            self._keep_agent()
+            if not self._spool.has(SPEC):
+                sys.exit("its spool was deleted")
+            if self._holder:
+                self._holder.keep_agent()
         if done and not sent and not self._drained:
             self._drained = True
-            self._send("drained")
+            self._send("drained", files=len(self._mirrors))
         return sent
 
     def _forward_readings(self) -> None:
@@ -135,36 +178,19 @@ class Link:
             self._readings_stamp = stamp
             self._send("readings", **readings)
 
-    def _keep_agent(self) -> None:
-        """Starts the agent, or another in place of one that was killed."""
-        if self._agent and self._agent.poll() is None:
-            return
-        # Locking the folder also keeps systemd-tmpfiles from ageing it out during a long run.
-        lock = os.open(self._spool.root, os.O_RDONLY)
-        try:
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if self._spool.has(SPEC) and not self._spool.has(DONE):
-                    self._agent = self._start_agent(lock)
-        finally:
-            os.close(lock)
-
-    def _start_agent(self, lock: int) -> subprocess.Popen[bytes]:
-        # Inherited from an enclosing run, the mark would make this job part of that one.
-        environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
-        with open(self._spool.path("agent.err"), "ab") as errors:
-            return subprocess.Popen(
-                self._spool.command("agent"),
-                stdin=subprocess.DEVNULL,
-                stdout=errors,
-                stderr=errors,
-                env=environment,
-                pass_fds=(lock,),
-                start_new_session=True,
-            )
-
 
 def remove(spool: Spool) -> None:
+    """Also ends what `--setup` left running, and ranks that have lost their agent."""
+    table = ProcessTable()
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        left = table.marked_or_below(OWNER, os.path.basename(spool.root), os.getpid())
+        for process in left:
+            table.send(process, number)
+        deadline = now() + 2
+        while now() < deadline and any(map(table.is_alive, left)):
+            time.sleep(0.02)
+        if not left:
+            break
     shutil.rmtree(spool.root, ignore_errors=True)
 
 

@@ -25,15 +25,18 @@ class Mirror:
         self._spool = spool
         self._offset = offset
         self._last_sent = b""
+        self._changed = 0
 
     def read(self) -> Chunk | None:
         path = self._spool.path(self.name)
         try:
-            size = os.stat(path).st_size
+            info = os.stat(path)
         except FileNotFoundError:
             return None
-        if size == self._offset:
+        size = info.st_size
+        if (size, info.st_mtime_ns) == (self._offset, self._changed):
             return None
+        self._changed = info.st_mtime_ns
         overlap = len(self._last_sent)
         with open(path, "rb", buffering=0) as file:
             data = os.pread(file.fileno(), overlap + _CHUNK, self._offset - overlap)
@@ -48,7 +51,7 @@ class Mirror:
         chunk = Chunk(self._offset, data[overlap:])
         self._offset += len(chunk.data)
         self._last_sent = data[-_OVERLAP:]
-        return chunk
+        return chunk if chunk.data else None
 
     def release(self, stored: int) -> None:
         """Frees what the supervisor has safely stored."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import os
 import socket
+import subprocess
 import sys
 import threading
 from contextlib import suppress
+from typing import Any
 
 # Below the range from which Linux takes the ports of outgoing connections.
 _PORTS = range(20000, 32000)
@@ -50,14 +52,30 @@ def _ip_address(sockaddr: int) -> str | None:
     return None
 
 
-def interface_towards(address: str) -> str | None:
-    """The interface whose address this node uses to talk to `address`. Sends nothing."""
-    with suppress(OSError, UnicodeError):
+def route_to(address: str) -> dict[str, Any]:
+    """The address and the interface by which this node talks to `address`. Sends nothing."""
+    try:
         family, kind, _, _, target = socket.getaddrinfo(address, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route:
             route.connect(target)
             source = route.getsockname()[0]
-        return next((name for name, own in interfaces().items() if source in own), None)
+    except (OSError, UnicodeError) as error:
+        return {"problem": getattr(error, "strerror", None) or "it is not an address"}
+    interface = next((name for name, own in interfaces().items() if source in own), None)
+    return {"source": source, "interface": interface}
+
+
+def name_for(names: list[str], addresses: list[str]) -> str | None:
+    """The first name by which `ssh`, run on this node, would reach one of the addresses."""
+    for name in names:
+        real = name
+        with suppress(OSError, subprocess.SubprocessError):
+            settings = subprocess.run(["ssh", "-G", name], capture_output=True, timeout=10).stdout
+            for line in os.fsdecode(settings).splitlines():
+                real = line.split()[1] if line.startswith("hostname ") else real
+        with suppress(OSError, UnicodeError):
+            if any(entry[4][0] in addresses for entry in socket.getaddrinfo(real, 22)):
+                return name
     return None
 
 

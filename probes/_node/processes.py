@@ -11,6 +11,7 @@ from typing import NamedTuple
 class Process(NamedTuple):
     pid: int
     parent: int
+    group: int
     born: float  # With the pid, it tells a process from a later one that got the same number.
     stopped: bool
     cpu_seconds: float
@@ -33,7 +34,8 @@ class ProcSource:
         ticks = sum(int(field) for field in fields[11:15])
         stopped = fields[0] in b"Tt"
         memory = int(fields[21]) * self._PAGE
-        return Process(pid, int(fields[1]), int(fields[19]), stopped, ticks / self._TICK, memory)
+        parent, group = int(fields[1]), int(fields[2])
+        return Process(pid, parent, group, int(fields[19]), stopped, ticks / self._TICK, memory)
 
     def has_variable(self, pid: int, name: str, value: str) -> bool:
         return os.fsencode(f"{name}={value}") in self._read(pid, "environ").split(b"\0")
@@ -60,14 +62,22 @@ class PsutilSource:
         return self._psutil.pids()
 
     def process(self, pid: int) -> Process | None:
-        with suppress(self._psutil.Error):
+        with suppress(self._psutil.Error, OSError):
             found = self._psutil.Process(pid)
             status = found.status()
             if status != self._psutil.STATUS_ZOMBIE:
                 stopped = status == self._psutil.STATUS_STOPPED
                 seconds = sum(found.cpu_times()[:4])
                 memory = found.memory_info().rss
-                return Process(pid, found.ppid(), found.create_time(), stopped, seconds, memory)
+                return Process(
+                    pid,
+                    found.ppid(),
+                    os.getpgid(pid),
+                    found.create_time(),
+                    stopped,
+                    seconds,
+                    memory,
+                )
         return None
 
     def has_variable(self, pid: int, name: str, value: str) -> bool:
@@ -123,12 +133,14 @@ class ProcessTable:
                 pending += children.get(pid, ())
         return list(found.values())
 
-    def marked_or_below(self, name: str, value: str, root: int) -> list[Process]:
-        """All that carry the variable or descend from `root` or from a carrier, except `root`."""
+    def marked_or_below(
+        self, name: str, value: str, root: int, others: Iterable[int] = ()
+    ) -> list[Process]:
+        """The variable's carriers and `others`, with all below them or below `root`."""
         self._parents = {}
         self.refresh()
         marked = [pid for pid in self._parents if self.source.has_variable(pid, name, value)]
-        return [process for process in self.family([root, *marked]) if process.pid != root]
+        return [process for process in self.family([root, *marked, *others]) if process.pid != root]
 
     def is_alive(self, process: Process | None) -> bool:
         present = process and self.source.process(process.pid)

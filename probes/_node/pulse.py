@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 
 from .frames import describe
-from .spool import PULSES, VARIABLE, Spool, now
+from .spool import LAUNCHER, PULSES, SPEC, VARIABLE, Spool, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PERIOD = 1.0
-_C10D = "torch.distributed.distributed_c10d"
+C10D = "torch.distributed.distributed_c10d"
 _LISTED_MEMBERS = 64
 
 
@@ -41,11 +41,12 @@ class _Unchanged:
 
 
 class Hook:
-    def __init__(self, spool: Spool, rank: int, keeper: int) -> None:
+    def __init__(self, spool: Spool, rank: int, is_top: bool) -> None:
+        """`is_top`: the rank ends with this process, which is not run by a shell script."""
         self._spool = spool
-        self._rank = rank
+        self.rank = rank
         self._pid = os.getpid()
-        self._is_keepers_child = os.getppid() == keeper
+        self._is_top = is_top
         self._main_thread = _thread.get_ident()
         self._visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._stack = _Unchanged()
@@ -54,9 +55,11 @@ class Hook:
         self._next_excepthook = sys.excepthook
 
     def start(self) -> None:
+        if self._is_top:
+            self._spool.emit("hooked", rank=self.rank)
         sys.excepthook = self._on_exception
         atexit.register(self._on_exit)
-        if self._is_keepers_child:
+        if self._is_top:
             faulthandler.enable(all_threads=False)  # A crash in C then shows its Python line.
         # A bare thread: `threading` neither lists it nor waits for it.
         _thread.start_new_thread(self._beat, ())
@@ -105,21 +108,20 @@ class Hook:
     ) -> None:
         with suppress(Exception):
             # A helper process may fail without harm to the rank.
-            if os.getpid() == self._pid and (self._is_keepers_child or _groups()[0]):
-                self._report(kind, error, trace)
+            if os.getpid() == self._pid and (self._is_top or _groups()[0]):
+                self.report(error)
         self._next_excepthook(kind, error, trace)
 
-    def _report(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        places = []
+    def report(self, error: BaseException) -> None:
+        places, trace = [], error.__traceback__
         while trace:
             places.append((trace.tb_frame, trace.tb_lineno))
             trace = trace.tb_next
         self._spool.emit(
             "raised",
-            rank=self._rank,
-            name=kind.__name__,
+            rank=self.rank,
+            name=type(error).__name__,
+            fatal=self._is_top,
             message=str(error)[:4000],
             stack=describe(places, with_source=True),
         )
@@ -135,7 +137,7 @@ def _groups() -> tuple[list[dict[str, Any]], str | None]:
 
     Names are the same on every rank, unlike the Flight Recorder's keys.
     """
-    c10d = sys.modules.get(_C10D)
+    c10d = sys.modules.get(C10D)
     world = getattr(c10d, "_world", None)
 
     def table(name: str) -> dict[Any, Any]:
@@ -170,5 +172,11 @@ def _has_pending_collective() -> bool | None:
 
 
 def install() -> None:
-    rank, keeper = os.environ["RANKTOP_KEEPER"].split(":")
-    Hook(Spool(os.environ[VARIABLE]), int(rank), int(keeper)).start()
+    role, keeper = os.environ["RANKTOP_KEEPER"].split(":")
+    spool = Spool(os.environ[VARIABLE])
+    if role == LAUNCHER:
+        from .spawned import Spawned
+
+        Spawned(spool, spool.read(SPEC)["local_ranks"]).install()
+    else:
+        Hook(spool, int(role), is_top=os.getppid() == int(keeper)).start()

@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 EVENTS = "events"
 LAUNCHER = "launcher"
 SPEC = "spec.json"
-STOP = "stop.json"
+STOP = "stop"
+FAILED = "failed"
 READINGS = "readings.json"
 PULSES = "pulses"
-DONE = "done.json"
-VARIABLE = "RANKTOP_SPOOL"
+CLAIMS = "claims"
+SIGNALS = "signals"
+DONE = "done"
+VARIABLE = "RANKTOP_SPOOL"  # Marks the job's processes.
+OWNER = "RANKTOP_OWNER"  # Marks those, ours, and what `--setup` started.
 
 
 def now() -> float:
@@ -74,9 +78,17 @@ class Spool:
     def open_for_append(self, name: str) -> int:
         return os.open(self.path(name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
+    def mark(self, name: str) -> None:
+        """An empty file, which even a full disk takes."""
+        with suppress(FileNotFoundError):
+            os.close(self.open_for_append(name))
+
     def emit(self, kind: str, **fields: object) -> None:
-        """Appends an event in one write, so that writers need no lock. A full disk drops it."""
-        line = json.dumps({"type": kind, "at": now(), **fields}, separators=(",", ":"))
+        self.append({"type": kind, "at": now(), **fields})
+
+    def append(self, event: dict[str, object]) -> None:
+        """In one write, so that writers need no lock. A full disk drops it."""
+        line = json.dumps(event, separators=(",", ":"))
         with suppress(OSError):
             descriptor = self.open_for_append(EVENTS)
             try:
@@ -85,7 +97,13 @@ class Spool:
             finally:
                 os.close(descriptor)
 
-    def emit_exit(self, rank: int | None, status: int | None, asked_by: int | None) -> None:
+    def emit_exit(
+        self,
+        rank: int | None,
+        status: int | None,
+        asked_by: int | None,
+        left: list[int] | None = None,
+    ) -> None:
         """Records a wait status, or None where nobody saw it, with the end of the log."""
         code = killer = None
         if status is not None and os.WIFSIGNALED(status):
@@ -98,12 +116,13 @@ class Spool:
             exit_code=code,
             signal=_signal_name(killer),
             asked_by=_signal_name(asked_by),
-            tail="" if code == 0 else self._tail(log_name(rank)),
+            tail="" if code == 0 else self.tail(rank),
+            left=left or [],
         )
 
-    def _tail(self, name: str, size: int = 32 << 10) -> str:
+    def tail(self, rank: int | None, size: int = 32 << 10) -> str:
         try:
-            with open(self.path(name), "rb") as file:
+            with open(self.path(log_name(rank)), "rb") as file:
                 file.seek(max(0, os.fstat(file.fileno()).st_size - size))
                 return file.read(size).decode("utf-8", "replace")
         except OSError:

@@ -9,18 +9,27 @@ from contextlib import suppress
 from .spool import Spool
 
 CAP = 2 << 30
-_PUNCH_HOLE_KEEP_SIZE = 0x03
+_KEEP_SIZE = 0x01
+_PUNCH_HOLE = 0x02
 
 
-def free_head(path: str, length: int) -> bool:
-    """False where the system or the file system can't."""
+def free_head(path: str, length: int) -> None:
+    _fallocate(path, _KEEP_SIZE | _PUNCH_HOLE, length)
+
+
+def reserve(path: str, length: int) -> None:
+    """Sets space aside, so that appending still works when the job has filled the disk."""
+    _fallocate(path, _KEEP_SIZE, length)
+
+
+def _fallocate(path: str, mode: int, length: int) -> None:
+    """Does nothing where the system or the file system can't."""
     libc = ctypes.CDLL(None)
     fallocate = getattr(libc, "fallocate64", None) or getattr(libc, "fallocate", None)
-    if fallocate is None or length <= 0:
-        return False
-    fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
-    with open(path, "r+b") as file:
-        return bool(fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, 0, length) == 0)
+    if fallocate and length > 0:
+        fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+        with suppress(OSError), open(path, "r+b") as file:
+            fallocate(file.fileno(), mode, 0, length)
 
 
 def floor(spool: Spool, name: str) -> int:

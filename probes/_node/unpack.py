@@ -19,7 +19,7 @@ def unpack(name: str, files: dict[str, str]) -> str:
     roots = [os.path.join(base, f"ranktop-{os.getuid()}") for base in bases]
     for root in roots:
         code = os.path.join(root, name, "code")
-        if _is_private(root) and os.path.isdir(code):
+        if is_private(root) and os.path.isdir(code):
             return code
     problems = []
     for root in roots:
@@ -33,7 +33,7 @@ def unpack(name: str, files: dict[str, str]) -> str:
     )
 
 
-def _is_private(folder: str) -> bool:
+def is_private(folder: str) -> bool:
     try:
         info = os.lstat(folder)
     except OSError:
@@ -43,7 +43,7 @@ def _is_private(folder: str) -> bool:
 
 def _write(root: str, name: str, files: dict[str, str]) -> str:
     os.makedirs(root, 0o700, exist_ok=True)
-    if not _is_private(root):
+    if not is_private(root):
         raise OSError("it is not private to this user")
     staging = os.path.join(root, name, f"code.{os.getpid()}")
     for path, source in files.items():

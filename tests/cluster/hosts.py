@@ -18,6 +18,8 @@ from tests.cluster.needs import build_nvml, program, until
 
 HOSTS = ("n1", "n2", "g1", "g2")
 CHECKOUT = Path(__file__).parents[2]
+PASSWORD = "open sesame"  # Of every user inside the test hosts.
+_HASH = "$5$test$Boz.quMKIKzS.UJFIgQ3KHTiNNKuZMECQKH61uLGij4"
 _UNSHARE = ("unshare", "-nmup", "--kill-child", "--mount-proc")
 
 
@@ -60,18 +62,20 @@ class Cluster:
         with socket.create_server(("127.0.0.1", 0)) as free:
             return free.getsockname()
 
-    def _sshd_command(self, name):
+    def _sshd_command(self, name, port=None, settings=""):
         variables = {"TEST_HOST": name, "HOME": self.home}
         if not self.isolated:
             variables["RANKTOP_SPOOL_DIR"] = self.folder / f"{name}-tmp"
         if name.startswith("g"):
             holds = self.folder / f"{name}-holds"
-            holds.mkdir()
+            holds.mkdir(exist_ok=True)
             variables |= {"LD_LIBRARY_PATH": self.nvml, "STAND_IN_HOLDS": holds}
             variables |= {"STAND_IN_GPUS": 2, "STAND_IN_NODE": name}
-        address, port = self.places[name]
+        address, usual_port = self.places[name]
+        name, port = (f"{name}-{port}", port) if port else (name, usual_port)
         config = self.folder / f"{name}.sshd"
         config.write_text(
+            f"{settings}\n"
             f"ListenAddress {address}:{port}\nHostKey {self.folder}/host_key\n"
             f"AuthorizedKeysFile {self.key}.pub\nPidFile {self.folder}/{name}.pid\n"
             "UsePAM no\nStrictModes no\nPasswordAuthentication no\nMaxStartups 100\n"
@@ -137,9 +141,19 @@ class IsolatedCluster(Cluster):
             line for line in Path("/etc/passwd").read_text().splitlines() if line[:5] != "root:"
         ]
         addresses = [f"{address} {name}" for name, (address, _) in self.places.items()]
+        ours = [
+            ("root", self.home, "/bin/bash"),
+            ("guest", self.home, "/bin/bash"),
+            ("cshuser", self.home, "/usr/bin/tcsh"),
+            ("fishuser", self.home, "/usr/bin/fish"),
+            ("homeless", "/proc/self", "/bin/sh"),
+        ]
         self._etc = {
             "hosts": ["127.0.0.1 localhost", "10.77.0.254 lab", *addresses],
-            "passwd": [f"root::0:0::{self.home}:/bin/bash", *users],
+            "passwd": [
+                *(f"{name}:{_HASH}:0:0::{home}:{shell}" for name, home, shell in ours),
+                *users,
+            ],
             "nsswitch.conf": ["passwd: files", "group: files", "hosts: files"],
         }
         (self.folder / "etc").mkdir()
@@ -202,6 +216,21 @@ class IsolatedCluster(Cluster):
 
     def _tmp(self, host):
         return Path(f"/proc/{self._inits[host]}/root/tmp")
+
+    @contextmanager
+    def another_sshd(self, host, port, settings, before=":"):
+        """Yields its log. `before` runs in its own mount namespace."""
+        command = shlex.join(self._sshd_command(host, port, f"{settings}\nPermitRootLogin yes"))
+        script = shlex.quote(f"{before}; exec {command}")
+        self.sh(f"setsid unshare -m sh -ec {script} </dev/null >/dev/null 2>&1 &", host)
+        pid = self.folder / f"{host}-{port}.pid"
+        until(pid.exists, "sshd", 20)
+        try:
+            yield pid.with_suffix(".log")
+        finally:
+            self.sh(f"kill $(cat {pid})", host)
+            until(lambda: not pid.exists())
+            pid.with_suffix(".log").unlink()
 
     @contextmanager
     def cut(self, host):

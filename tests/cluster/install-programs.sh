@@ -9,12 +9,20 @@ done <<LIST
 gcc build-essential
 git git
 ip iproute2
+fish fish
+mpirun.mpich mpich
+mpirun.openmpi openmpi-bin
 nft nftables
+slurmctld slurmctld
+slurmd slurmd
+srun slurm-client
+tcsh tcsh
 ssh-keygen openssh-client
 sshd openssh-server
 tmux tmux
 unshare util-linux
 LIST
+ls /lib/*/security/pam_oath.so >/dev/null 2>&1 || missing="$missing libpam-oath"
 [ -n "$missing" ] || exit 0
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
     apt-get update -qq

@@ -90,7 +90,7 @@ class User:
 
     @staticmethod
     def finish(process):
-        out, err = process.communicate(timeout=200)
+        out, err = process.communicate(timeout=70)
         return Result(subprocess.CompletedProcess(process.args, process.returncode, out, err))
 
     def await_status(self, condition, run=""):
@@ -153,10 +153,14 @@ class Terminal:
         )
 
     def text(self):
-        return self._run("capture-pane", "-p").stdout
+        return self._run("capture-pane", "-p", "-J").stdout
 
     def press(self, *keys):
         self._run("send-keys", *keys)
+
+    def type(self, text):
+        self._run("send-keys", "-l", text)
+        self.press("Enter")
 
     def expect(self, text, times=1):
         until(lambda: self.text().count(text) >= times, lambda: f"{text!r} in\n{self.text()}")

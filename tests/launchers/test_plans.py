@@ -47,7 +47,7 @@ def test_any_host_list_gives_hosts_or_a_message(text):
 
 def plan(gpus=(2, 0), env=None, **job):
     devices = [tuple(Device(i, f"GPU-{i}abc") for i in range(count)) for count in gpus]
-    facts = [NodeFacts("/py", "/p", "/keeper", env or {}, gpus=own) for own in devices]
+    facts = [NodeFacts("/py", "/p", "/spool", env or {}, gpus=own) for own in devices]
     return make_plan(
         Job(("t.py", "-x"), "/p", parse_hosts("a,b"), **job), facts, Master("m", "29"), "t-1", 1
     )
@@ -74,7 +74,7 @@ def test_torchrun_is_told_its_place_and_its_restarts_are_noticed():
     assert planned.restarts
     assert " ".join(planned.nodes[1].launcher.argv) == (
         "/py -m torch.distributed.run --nnodes=2 --nproc_per_node=1 --node_rank=1 "
-        "--master_addr=m --master_port=29 --max-restarts 2 /keeper"
+        "--master_addr=m --master_port=29 --max-restarts 2 /spool/code/ranktop_keeper.py"
     )
 
 

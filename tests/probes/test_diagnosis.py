@@ -263,6 +263,13 @@ def test_a_stray_context_and_a_passing_visit_are_no_duplicate():
     assert Job().read(*on_gpus((0,), (0,))) == []
 
 
+def test_sharing_that_nothing_refuses_does_not_outrank_an_exception():
+    job = Job()
+    lasting(job, on_gpus((0,), (0,)))
+    job.tell(Raised(9, 1, "KeyError", "'x'"), Exited(9, 1, 1))
+    assert [finding.kind for finding in job.end()] == ["user-exception", "duplicate-device"]
+
+
 def test_one_gpu_seen_from_two_hosts_is_a_duplicate():
     (found,) = lasting(Job(), on_gpus((0,), (), (0,), ()), uuid=lambda _, index: f"GPU-{index}")
     assert (found.kind, found.ranks, found.hosts) == ("duplicate-device", (0, 2), ("a", "b"))

@@ -98,4 +98,4 @@ def test_processes_are_found_by_their_mark_and_never_by_a_reused_pid(source, tmp
 
 
 def test_the_route_to_loopback_is_the_loopback_interface():
-    assert "127.0.0.1" in network.interfaces()[network.interface_towards("127.0.0.1")]
+    assert "127.0.0.1" in network.interfaces()[network.route_to("127.0.0.1")["interface"]]

@@ -18,7 +18,7 @@ def assert_refused(user, result, message):
     ("line", "message"),
     [
         ("run -H n1,n2 missing.py", "n1, n2: there is no missing.py in /"),
-        ("run -H n1 --cwd /no/where count.py", "n1: there is no folder /no/where. Copy"),
+        ("run -H n1 --cwd /no/where count.py", "n1: there is no folder /no/where. Send"),
         ("run -H n2 --python /no/python count.py", "n2: there is no /no/python. Name the job's"),
         (
             "run -H n2 --python /bin/false count.py",
@@ -29,6 +29,7 @@ def assert_refused(user, result, message):
             "run -H n1 --setup 'echo why >&2; false' true",
             "n1: --setup failed with status 1. It said: why",
         ),
+        ("run -H n1 --master-addr 'no such' true", "n1: it has no way to the master's address"),
         ("run -H nobody-here@n1 true", "nobody-here@n1: it refused your keys"),
     ],
 )

@@ -130,6 +130,19 @@ async def test_the_rank_at_fault_is_brought_into_view(record, ranks, size):
         await sees(pilot, "rank 0 ·")
 
 
+async def test_keys_in_a_burst_do_not_scroll_by_another_ranks_offsets(record):
+    app, _, log = record(3)
+    log(0).write_text("a long log\n" * 1000)
+    log(1).write_text("short\n")
+    async with app.run_test(size=(80, 24)) as pilot:
+        await sees(pilot, "a long log")
+        await pilot.press("z")
+        app.screen.action_select(1)
+        app.screen.action_zoom()
+        app.screen.action_move(1)
+        await sees(pilot, "short", "a long log", absent=["scrolled"])
+
+
 @given(st.lists(st.text("aé ", max_size=700)), st.booleans())
 def test_a_log_reads_the_same_in_both_directions(tmp_path_factory, lines, unfinished):
     path = tmp_path_factory.getbasetemp() / "log"

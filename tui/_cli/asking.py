@@ -1,4 +1,4 @@
-"""The commands that answer and return: ls, status, logs and stop."""
+"""The commands that answer and return: ls, status and logs."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from ...probes._text import count, name_some, visible
 from .. import _words as words
 from .json_output import print_json
 from .plain_output import explanation, prefixed, verdict
-
-_WAIT_FOR_LATE_NODES = 35
 
 
 def _latest_states(patience: float) -> list[AttemptState]:
@@ -57,7 +55,9 @@ def _summary(state: AttemptState) -> Record:
         "state": state.phase,
         "started": began.get("time"),
         "elapsed": round(state.elapsed(time.time()), 3),
-        "hosts": began.get("hosts", []),
+        "name": began.get("name"),
+        "git": began.get("git"),
+        "hosts": [node["host"] for node in plan["nodes"]] if plan else began.get("hosts", []),
         "world_size": plan.get("world_size"),
         "command": began.get("command", []),
         "cause": state.end and state.end["cause"],
@@ -109,6 +109,10 @@ def status(options: Namespace) -> int:
         return 0
     took = words.duration(state.elapsed(time.time()))
     print(f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}, {took}")
+    if git := (state.get("run") or {}).get("git"):
+        print(visible(f"commit {git['commit'][:12]}" + ", with uncommitted changes" * git["dirty"]))
+    for allocation in state.all("allocation")[-1:]:
+        print(visible(words.allocation(allocation)))
     for node in state.all("node"):
         if node["state"] != "connected":
             print(visible(f"{node['host']} is {node['state']}: {node.get('reason', 'logging in')}"))
@@ -144,41 +148,11 @@ def logs(options: Namespace) -> int:
             if record["type"] == "output":
                 sys.stdout.write(prefixed(record, feed.lines(record)))
         return 0
-    ranks = (state.get("plan") or {}).get("world_size", 0)
-    if not 0 <= options.rank < ranks:
-        raise UserError(f"{attempt.run.id} has {count(ranks, 'rank')}, counted from 0")
+    if not state.get("rank", options.rank):
+        ranks = count(len(state.all("rank")), "rank")
+        raise UserError(f"{attempt.run.id} has no rank {options.rank}: it has {ranks}, from 0")
     path = attempt.log(options.rank, 0)
     if os.path.exists(path):
         with open(path, "rb") as log:
             shutil.copyfileobj(log, sys.stdout.buffer)
     return 0
-
-
-def stop(options: Namespace) -> int:
-    run = run_to_act_on(options.run)
-    state = AttemptState.load(run.latest())
-    had_ended = bool(state.end) and not _unsettled(run)
-    deadline = time.monotonic() + state.folder.request.job.grace + _WAIT_FOR_LATE_NODES
-    if not had_ended:
-        control.stop(run)
-    watchdog, late = control.Watchdog(run), bool(state.end)
-    while time.monotonic() < deadline and (not state.end or (late and _unsettled(run))):
-        time.sleep(0.05)
-        watchdog.check()
-        state.catch_up()
-    if options.json and state.end:
-        print_json(state.end, state)
-    if hosts := _unsettled(run):
-        print(
-            f"ranktop: {name_some(hosts)} did not confirm the stop, so ranks may be left there. "
-            "It is delivered when the node answers",
-            file=sys.stderr,
-        )
-        return 3
-    if not options.json:
-        print(f"{run.id} had already ended: {state.phase}" if had_ended else f"{run.id} stopped")
-    return 0
-
-
-def _unsettled(run: RunFolder) -> list[str]:
-    return [host for attempt in run.attempts() for host in attempt.unsettled_hosts()]

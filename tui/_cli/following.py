@@ -6,23 +6,22 @@ import os
 import select
 import signal
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...launchers._errors import UserError
-from ...launchers._runs.control import Watchdog
+from ...launchers._questions import Inbox
 from ...launchers._runs.feed import Feed
 from ...launchers._runs.folder import AttemptFolder
 from ...launchers._runs.state import AttemptState
 from ...probes._text import name_some
-from .._words import how_to_attach
+from .._words import how_to_attach, preparation
 from .json_output import JsonOutput
 from .plain_output import PlainOutput, verdict
+from .terminal import answer_waiting, inbox_for
 
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "stopped": 1, "unknown": 3}
-_POLL = 0.03
 
 
 def wants_screen(options: Namespace) -> bool:
@@ -33,56 +32,75 @@ def wants_screen(options: Namespace) -> bool:
 def follow(attempt: AttemptFolder, options: Namespace, ours: bool) -> int:
     """`ours`: this command started the attempt, so Ctrl-C stops it and a refusal is our error."""
     detach = getattr(options, "detach", False)
-    if wants_screen(options) and not detach:
-        launched = not ours or _await_launch(attempt)
-        return _on_screen(attempt) if launched else 1
-    return _as_lines(attempt, JsonOutput() if options.json else PlainOutput(), ours, detach)
+    with inbox_for(attempt.run) as inbox:
+        if not wants_screen(options) or detach:
+            out = JsonOutput() if options.json else PlainOutput()
+            return _as_lines(attempt, out, inbox, ours, detach)
+        launched = not ours or _await_launch(attempt, inbox)
+        return _on_screen(attempt, inbox) if launched else 1
 
 
-@contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """Signals are acted on between events, so that none cuts a line in two."""
-    received: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, carry on.
-        numbers.append(signal.SIGHUP)
-    before = [signal.signal(number, lambda n, _: received.append(n)) for number in numbers]
-    try:
-        yield received
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
+class _Signals:
+    """Leaving waits for the end of an event, so that no line is cut. Orders go out at once."""
+
+    def __init__(self, attempt: AttemptFolder, ours: bool) -> None:
+        self._attempt = attempt
+        self._ours = ours
+        self.stopping = False
+        self.leave_by: int | None = None
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if number in (signal.SIGUSR1, signal.SIGUSR2):  # As from `sbatch --signal=B:USR1`.
+            self._attempt.request_signal(signal.Signals(number).name, None)
+        elif number == signal.SIGINT and self._ours and not self.stopping:
+            self.stopping = True
+            self._attempt.request_stop()
+        else:
+            self.leave_by = number
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, carry on.
+            numbers.append(signal.SIGHUP)
+        before = [signal.signal(number, self._handle) for number in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)
 
 
 def _as_lines(
-    attempt: AttemptFolder, out: JsonOutput | PlainOutput, ours: bool, detach: bool
+    attempt: AttemptFolder,
+    out: JsonOutput | PlainOutput,
+    inbox: Inbox | None,
+    ours: bool,
+    detach: bool,
 ) -> int:
-    feed, stopping = Feed(attempt), False
+    feed, signals, told = Feed(attempt), _Signals(attempt, ours), False
     state = feed.state
-    with _noting_signals() as signals:
+    with signals.installed():
         while not state.end:
             for record in feed.poll():
                 if record["type"] != "output":
                     out.event(record, state)
                 elif not detach:
                     out.lines(record, feed.lines(record), state)
-                if signals:
+                if signals.leave_by:
                     break
             sys.stdout.flush()
-            if ours and not stopping and signals == [signal.SIGINT]:
-                signals.clear()
-                stopping = True
-                attempt.request_stop()
+            answer_waiting(inbox)
+            if signals.leave_by == signal.SIGHUP or _reader_has_left():
+                return int(signals.stopping)
+            if signals.stopping and not told and not state.end:
+                told = True
                 out.note("stopping the job; press Ctrl-C again to leave it to that")
-            elif signal.SIGHUP in signals or _reader_has_left():
-                return 0
-            elif not state.end and (signals or (detach and state.get("plan"))):
-                out.note(
-                    f"{attempt.run.id} is being stopped"
-                    if stopping
-                    else how_to_attach(attempt.run.id)
-                )
-                return int(stopping)
+            under_way = state.get("plan") or state.phase == "queued"
+            if not state.end and (signals.leave_by or (detach and under_way)):
+                if not signals.stopping:
+                    out.note(how_to_attach(attempt.run.id))
+                return int(signals.stopping)
     if ours:
         _raise_if_refused(state)
     return EXIT_STATUS[state.phase]
@@ -102,27 +120,27 @@ def _raise_if_refused(state: AttemptState) -> None:
         raise UserError(state.end["error"])
 
 
-def _await_launch(attempt: AttemptFolder) -> bool:
+def _await_launch(attempt: AttemptFolder, inbox: Inbox | None) -> bool:
     """Stays on the ordinary terminal until the job starts, so that a refusal is left readable."""
-    state, watchdog = AttemptState(attempt), Watchdog(attempt.run)
-    hosts = name_some(host.name for host in attempt.request.job.hosts)
+    feed, out = Feed(attempt), PlainOutput()
+    hosts = name_some(host.name for host in attempt.job.hosts) or "nodes from Slurm"
     print(f"Starting {attempt.run.id} on {hosts}…", flush=True)
     try:
-        while not state.get("plan") and not state.end:
-            time.sleep(_POLL)
-            watchdog.check()
-            state.catch_up()
+        while not feed.state.get("plan") and not feed.state.end:
+            for waiting in filter(None, map(preparation, feed.poll())):
+                out.note(waiting)
+            answer_waiting(inbox)
     except KeyboardInterrupt:
         attempt.request_stop()
         return False
-    _raise_if_refused(state)
+    _raise_if_refused(feed.state)
     return True
 
 
-def _on_screen(attempt: AttemptFolder) -> int:
+def _on_screen(attempt: AttemptFolder, inbox: Inbox | None) -> int:
     from .._app import RanktopApp
 
-    app = RanktopApp(attempt.run)
+    app = RanktopApp(attempt.run, inbox)
     if lost := app.run():
         raise lost
     state = AttemptState.load(attempt.run.latest())

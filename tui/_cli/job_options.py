@@ -6,41 +6,53 @@ import os
 import shutil
 from argparse import Namespace
 
+from msgspec.structs import replace
+
 from ...launchers._errors import UserError
-from ...launchers._hosts import LOCAL, Host, parse_hosts
-from ...launchers._job import DEFAULT_GRACE, Job
+from ...launchers._hosts import parse_address
+from ...launchers._job import Job
 from ...launchers._planner import validate
+from .layers import gather
+from .placing import place
+
+_AS_THEY_ARE = (
+    "launcher", "launcher_program", "nproc_per_node", "gpus", "python", "sync", "name", "jump",
+    "transport", "exec_prefix", "grace", "stall_after", "on_stall",
+)  # fmt: skip
 
 
-def job_from(options: Namespace) -> Job:
-    words = options.words[1:] if options.words[:1] == ["--"] else options.words
-    if not words or not words[0]:
-        raise UserError("name a script or a command, as in: ranktop run -n 2 train.py")
-    env = dict(map(_variable, options.env))
+def job_from(typed: Namespace) -> Job:
+    options = gather(typed)
+    hosts, slurm = place(options)
+    env = dict(map(_variable, options.get("env", ())))
     # The ranks must all be told of the same master, under every launcher.
     address, port = env.pop("MASTER_ADDR", None), env.pop("MASTER_PORT", None)
     if port is not None and not (port.isdecimal() and 0 < int(port) < 65536):
         raise UserError(f"-e MASTER_PORT: {port!r} is not a port")
+    for hop in options["jump"].split(",") if "jump" in options else ():
+        parse_address(hop)
+    source = options.get("source") or _this_folder()
     python = shutil.which("python3")
     job = Job(
-        command=tuple(map(_as_typed, words)),
-        cwd=_folder(options.cwd),
-        hosts=parse_hosts(",".join(options.hosts)) if options.hosts else (Host(LOCAL),),
-        launcher=options.launcher,
-        launcher_args=tuple(options.launcher_arg),
-        nproc_per_node=options.nproc_per_node,
-        gpus=options.gpus,
+        command=tuple(map(_as_typed, options["command"])),
+        source=source,
+        cwd=_on_nodes(options.get("cwd", "."), source),
+        hosts=tuple(replace(h, cwd=h.cwd and _on_nodes(h.cwd, source)) for h in hosts),
+        slurm=slurm,
+        launcher_args=tuple(options.get("launcher_arg", ())),
         env=env,
-        python=options.python,
+        host_env={
+            host: dict(map(_variable, own["env"]))
+            for host, own in options.get("node", {}).items()
+            if "env" in own
+        },
         shell_python=python and os.path.abspath(python),
-        setup=options.setup and _as_typed(options.setup),
-        master_addr=options.master_addr or address,
-        master_port=options.master_port or (int(port) if port else None),
-        ssh_config=_ssh_config(options.ssh_config),
-        hook=not options.no_hook,
-        grace=DEFAULT_GRACE if options.grace is None else options.grace,
-        stall_after=options.stall_after,
-        on_stall=options.on_stall,
+        setup=_as_typed(options.get("setup", "")) or None,
+        master_addr=options.get("master_addr", address),
+        master_port=options.get("master_port", int(port) if port else None),
+        ssh_config=_ssh_config(options.get("ssh_config")),
+        hook=not options.get("no_hook"),
+        **{key: options[key] for key in _AS_THEY_ARE if key in options},
     )
     validate(job)
     return job
@@ -60,18 +72,15 @@ def _variable(text: str) -> tuple[str, str]:
     return _as_typed(name), _as_typed(value if has_value else os.environ[name])
 
 
-def _folder(given: str | None) -> str:
-    if given and (given.startswith(("/", "~/")) or given == "~"):
-        return _as_typed(given)
-    try:
-        here = os.getcwd()
-    except FileNotFoundError:
-        raise UserError("this folder no longer exists. Change to another, or give --cwd") from None
-    # The path as the shell shows it: what a link points to may be called otherwise on a node.
-    shown = os.environ.get("PWD", "")
-    if not given and os.path.isabs(shown) and os.path.realpath(shown) == here:
-        here = shown
-    return _as_typed(os.path.normpath(os.path.join(here, given or "")))
+def _this_folder() -> str:
+    """As the shell shows it: what a link points to may be called otherwise on a node."""
+    here, shown = os.getcwd(), os.environ.get("PWD", "")
+    return shown if os.path.isabs(shown) and os.path.realpath(shown) == here else here
+
+
+def _on_nodes(folder: str, source: str) -> str:
+    at_home = folder == "~" or folder.startswith("~/")
+    return _as_typed(folder if at_home else os.path.normpath(os.path.join(source, folder)))
 
 
 def _ssh_config(given: str | None) -> str | None:

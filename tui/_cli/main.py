@@ -18,11 +18,17 @@ _MODULES = {
     "ls": "asking",
     "status": "asking",
     "logs": "asking",
-    "stop": "asking",
+    "stop": "ordering",
+    "signal": "ordering",
+    "completion": "completion",
 }
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        import_module(f"{__package__}.completion").complete()
+    if sys.stdout is None:  # It was closed.
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -42,10 +48,13 @@ def main(arguments: list[str] | None = None) -> int:
     except ContactLost as error:
         print(f"ranktop: {error}. The job itself was left alone", file=sys.stderr)
         return 3
-    except BrokenPipeError:
-        # The reader has left, which detaches. Python would try to flush once more at exit.
+    except OSError as error:
+        # Python would try to flush once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        if isinstance(error, BrokenPipeError):  # The reader has left, which detaches.
+            return 0
+        print(f"ranktop: {error}. Any job that was started keeps running", file=sys.stderr)
+        return 3
     except KeyboardInterrupt:
         return 130
     return status

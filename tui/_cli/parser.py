@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 import argparse
-from typing import NoReturn
+from functools import cache
+from typing import Any, NoReturn
 
 from ...launchers._errors import UserError
+
+LAUNCHERS = (
+    "direct",
+    "torchrun",
+    "torch-launch",
+    "mpirun",
+    "srun",
+    "deepspeed",
+    "accelerate",
+    "none",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +43,7 @@ def _ranks(text: str) -> int:
     return _whole(text, 1, 1024)
 
 
-def _port(text: str) -> int:
+def _up_to_65535(text: str) -> int:
     return _whole(text, 1, 65535)
 
 
@@ -65,29 +77,71 @@ def _add_detach(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--detach", action="store_true", help="return once the job has started")
 
 
+class JobOptionParser(_Parser):
+    """The options that describe a job. One that is not given is absent, so that layers add up."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        self._add_placement()
+        self._add_start()
+        self._add_login()
+        self._add_watching()
+        self.destinations = [action.dest for action in self._actions]
+        self.switches = [action.dest for action in self._actions if action.nargs == 0]
+
+    def _add_placement(self) -> None:
+        add = self.add_argument_group("where").add_argument
+        add("-H", "--hosts", action="append", help="as in gpu[01-04],me@box (default: here)")
+        add("--hostfile", metavar="FILE", help="as for Open MPI, MPICH, Slurm or DeepSpeed")
+        add("-n", "--nproc-per-node", type=_ranks, metavar="N", help="default: slots, GPUs or 1")
+        add("--gpus", type=_gpus, metavar="LIST", help="the GPUs to use on each node, as in 0,2-3")
+
+        add = self.add_argument_group("Slurm: each of these asks for an allocation").add_argument
+        add("--slurm", action="store_true", help="with the cluster's defaults")
+        add("-N", "--nodes", type=_up_to_65535, metavar="N", help="how many nodes")
+        add("-p", "--partition", metavar="NAME")
+        add("-A", "--account", metavar="NAME")
+        add("-t", "--time", metavar="LIMIT", help="as for salloc")
+        add("--slurm-arg", action="append", metavar="ARG", help="any other option of salloc")
+        add("--keep-allocation", type=_seconds, metavar="SECONDS", help="after a failure (300)")
+
+    def _add_start(self) -> None:
+        add = self.add_argument_group("how").add_argument
+        add("--launcher", metavar="NAME", help=f"{', '.join(LAUNCHERS)} (default: direct)")
+        add("--launcher-arg", action="append", metavar="ARG", help="passed to the launcher")
+        add("--launcher-program", metavar="PATH", help="such as mpirun.mpich")
+        add("--master-addr", metavar="ADDRESS", help="default: the first host's that all reach")
+        add("--master-port", type=_up_to_65535, metavar="PORT", help="default: a free one")
+        add("-e", "--env", action="append", metavar="K=V", help="K alone passes yours on")
+        add("--python", metavar="PATH", help="the job's Python on the nodes")
+        add("--setup", metavar="CMD", help="shell commands to run first: 'module load cuda'")
+        add("--cwd", metavar="FOLDER", help="the job's folder on the nodes (default: this one)")
+        add("--sync", action="store_true", help="send this folder there first")
+        add("--name", help="of the run (default: the script's)")
+
+    def _add_login(self) -> None:
+        add = self.add_argument_group("getting in").add_argument
+        add("-F", "--ssh-config", metavar="FILE", help="as in ssh")
+        add("-J", "--jump", metavar="HOSTS", help="as in ssh")
+        add("--transport", choices=("auto", "asyncssh", "ssh"), help="ssh is the system's")
+        add("--exec-prefix", metavar="CMD", help="into a container: 'docker exec -i NAME'")
+
+    def _add_watching(self) -> None:
+        add = self.add_argument_group("watching").add_argument
+        add("--grace", type=_seconds, metavar="SECONDS", help="from SIGTERM to SIGKILL (10)")
+        add("--stall-after", type=_seconds, metavar="SECONDS", help="until a stall is an error")
+        add("--on-stall", choices=("wait", "stop"), help="what to do then (default: wait)")
+        add("--no-hook", action="store_true", help="load nothing into the ranks: no stalls seen")
+        add("--no-check", action="store_true", help="skip the checks that a launch can do without")
+
+
+job_option_parser = cache(JobOptionParser)
+
+
 def _add_run_options(run: argparse.ArgumentParser) -> None:
-    add = run.add_argument_group("where").add_argument
-    add("-H", "--hosts", action="append", help="as in gpu[01-04],me@box (default: this machine)")
-    add("-n", "--nproc-per-node", type=_ranks, metavar="N", help="default: one for each GPU, or 1")
-    add("--gpus", type=_gpus, metavar="LIST", help="the GPUs to use on each node, as in 0,2-3")
-    add("-F", "--ssh-config", metavar="FILE", help="as in ssh")
-
-    add = run.add_argument_group("how").add_argument
-    add("--launcher", default="direct", metavar="NAME", help="direct (default) or torchrun")
-    add("--launcher-arg", action="append", default=[], metavar="ARG", help="passed to the launcher")
-    add("--master-addr", metavar="ADDRESS", help="default: one of the first host's that all reach")
-    add("--master-port", type=_port, metavar="PORT", help="default: a free one")
-    add("-e", "--env", action="append", default=[], metavar="K=V", help="K alone passes yours on")
-    add("--python", metavar="PATH", help="the job's Python on the nodes")
-    add("--setup", metavar="CMD", help="shell commands to run first, such as 'module load cuda'")
-    add("--cwd", metavar="FOLDER", help="the job's folder on the nodes (default: this one)")
-
-    add = run.add_argument_group("watching").add_argument
-    add("--grace", type=_seconds, metavar="SECONDS", help="from SIGTERM to SIGKILL (default: 10)")
-    add("--stall-after", type=_seconds, metavar="SECONDS", help="until a stall is an error")
-    add("--on-stall", choices=("wait", "stop"), default="wait", help="what to do then")
-    add("--no-hook", action="store_true", help="load nothing into the ranks: no stacks or stalls")
-    add("--no-check", action="store_true", help="skip the checks that a launch can do without")
+    run.usage = "ranktop run [OPTIONS] [--] (SCRIPT | -m MODULE | COMMAND | LAUNCHER LINE) [ARG...]"
+    run.add_argument("-j", "--job", metavar="NAME", help="from ranktop.toml")
+    run.add_argument("-c", "--cluster", metavar="NAME", help="from ranktop.toml")
     run.add_argument("--dry-run", action="store_true", help="print the plan and start nothing")
     _add_detach(run)
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT_OR_COMMAND [ARG...]")
@@ -103,16 +157,19 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
-    def command(name: str, text: str, takes_run: bool = True) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+    def command(
+        name: str, text: str, takes_run: bool = True, **more: Any
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False, **more)
         if takes_run:
             added.add_argument("run", nargs="?", metavar="RUN", help="default: the latest")
-        if name != "logs":
+        if name not in ("logs", "signal", "completion"):
             _add_output(added)
         return added
 
-    run = command("run", "launch a job and watch it", takes_run=False)
-    run.usage = "ranktop run [OPTIONS] [--] SCRIPT_OR_COMMAND [ARG...]"
+    run = command(
+        "run", "launch a job and watch it", takes_run=False, parents=[job_option_parser()]
+    )
     _add_run_options(run)
     demo = command("demo", "real ranks on this machine, with a real fault to fix", takes_run=False)
     demo.add_argument("scenario", nargs="?", choices=("wrong-interface",), metavar="SCENARIO")
@@ -128,26 +185,32 @@ def build_parser() -> argparse.ArgumentParser:
     retry.add_argument("--fix", metavar="ID", help="the fix to apply (default: none)")
     retry.add_argument("--force", action="store_true", help="even if the last may still be running")
     _add_detach(retry)
+    signal = command("signal", "send a signal to a run's ranks", takes_run=False)
+    signal.add_argument("signal", metavar="SIGNAL", help="such as USR1")
+    signal.add_argument("run", nargs="?", metavar="RUN", help="default: the live one")
+    signal.add_argument("--rank", type=int, metavar="N", help="default: all")
+    completion = command("completion", "print the script for a shell's completion", takes_run=False)
+    completion.add_argument("shell", choices=("bash", "zsh", "fish"))
     return parser
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    return build_parser().parse_args(_bind_launcher_args(arguments))
+    return build_parser().parse_args(
+        _prepared(arguments) if arguments[:1] == ["run"] else arguments
+    )
 
 
-def _bind_launcher_args(arguments: list[str]) -> list[str]:
-    """argparse would take the value in `--launcher-arg --tee=3` for an option of ours."""
-    bound = list(arguments)
-    position = 1
-    while bound[:1] == ["run"] and position < len(bound) - 1:
-        word = bound[position]
-        if word == "--" or not word.startswith("-"):
-            break
-        if word == "--launcher-arg":
-            bound[position : position + 2] = [f"{word}={bound[position + 1]}"]
-        takes_value = word not in _FLAGS and "=" not in bound[position]
-        position += 2 if takes_value and (word.startswith("--") or len(word) == 2) else 1
-    return bound
-
-
-_FLAGS = ("--plain", "--json", "--detach", "--dry-run", "--no-hook", "--no-check")
+def _prepared(arguments: list[str]) -> list[str]:
+    """argparse would take `-m`, and the value in `--launcher-arg --tee=3`, for options of ours."""
+    switches = ("plain", "json", "detach", "dry_run", *job_option_parser().switches)
+    words, position = list(arguments), 1
+    while position < len(words) and words[position].startswith("-") and words[position] != "--":
+        word = words[position]
+        if word == "-m":
+            return [*words[:position], "--", *words[position:]]
+        if word in ("--launcher-arg", "--slurm-arg") and position + 1 < len(words):
+            word = f"{word}={words.pop(position + 1)}"
+            words[position] = word
+        has_value = "=" in word or (word[1:2] != "-" and len(word) > 2)
+        position += 1 if has_value or word[2:].replace("-", "_") in switches else 2
+    return words

@@ -38,7 +38,9 @@ class PlainOutput:
 
     def event(self, record: Record, state: AttemptState) -> None:
         kind = record["type"]
-        if kind == "plan":
+        if waiting := words.preparation(record):
+            self.note(waiting)
+        elif kind == "plan":
             self.note(
                 f"{state.folder.run.id}, attempt {state.folder.number}: {words.shape(record)}"
             )
@@ -94,7 +96,12 @@ def verdict(state: AttemptState) -> list[str]:
         lines += _field("Cause", [f"unknown. See: ranktop logs {state.folder.run.id}"])
     others = [f for f in state.findings() if not f["caused_by"] and f["severity"] != "info"]
     also = [f["summary"] for f in others if not end["cause"] or f["id"] != end["cause"]["id"]]
-    return lines + _field("Also", also[:3])
+    lines += _field("Also", also[:3])
+    run, slurm = state.folder.run, state.folder.job.slurm
+    if end["state"] == "failed" and slurm and slurm.keep and run.holds_allocation():
+        kept = f"job {slurm.job_id} is kept {slurm.keep:g} s for a retry"
+        lines += _field("Slurm", [kept, f"to free it now: ranktop stop {run.id}"])
+    return lines
 
 
 def explanation(finding: Record, state: AttemptState) -> list[str]:
@@ -104,7 +111,7 @@ def explanation(finding: Record, state: AttemptState) -> list[str]:
     lines += _field("Evidence", words.evidence_lines(finding))
     fix = finding["fixes"][0] if finding["fixes"] else None
     if fix and fix["applicable"]:
-        changes = describe_changes(state.folder.request.job, next_job(state.folder, fix))
+        changes = describe_changes(state.folder.job, next_job(state.folder, fix))
         title = f"{fix['title']} [{fix['class']}]"
         lines += _field("Fix", [title, *changes, f"cost: {fix['cost']}"])
     elif fix:
@@ -120,6 +127,8 @@ def _field(label: str, lines: list[str]) -> list[str]:
 
 def plan_lines(plan: Record) -> list[str]:
     lines = [words.shape(plan)]
+    if plan["client"]:
+        lines += ["", f"here: {' '.join(map(_quoted, plan['client']))}"]
     for node in plan["nodes"]:
         lines += ["", f"{node['host']}, in {node['cwd']}"]
         lines.append(f"  set: {_assignments(node['env'])}")

@@ -5,15 +5,17 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 
+from ...launchers._job import salloc_arguments
 from ...launchers._runs import control
 from ...launchers._runs.folder import find_run
 from ...launchers._runs.state import AttemptState
-from .._words import retry_command
+from .._words import command_line, retry_command
 from .asking import run_to_act_on
 from .following import follow
 from .job_options import job_from
 from .json_output import print_json
 from .plain_output import plan_lines
+from .terminal import ask
 
 
 def run(options: Namespace) -> int:
@@ -22,10 +24,12 @@ def run(options: Namespace) -> int:
         return follow(control.start(job), options, ours=True)
     from ...launchers._runs.preview import preview
 
-    plan = preview(job).to_event()
+    plan = preview(job, ask).to_event()
     if options.json:
         print_json({"type": "plan", **plan})
     else:
+        if job.slurm and not job.slurm.borrowed:
+            print(command_line(["salloc", *salloc_arguments(job, "RUN")]))
         print("\n".join(plan_lines(plan)))
     return 0
 

@@ -63,7 +63,7 @@ class RetryDialog(Dialog[Choice]):
 
     def _changes(self, fix: Record) -> list[Content]:
         folder = self._state.folder
-        changes = describe_changes(folder.request.job, next_job(folder, fix)) or ["nothing new"]
+        changes = describe_changes(folder.job, next_job(folder, fix)) or ["nothing new"]
         if len(changes) > _MOST_CHANGES:
             changes[_MOST_CHANGES:] = [f"and {len(changes) - _MOST_CHANGES} more"]
         shown = [text(f"    {change}", "$text-accent") for change in changes]

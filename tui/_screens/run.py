@@ -69,6 +69,7 @@ class RunScreen(Screen[None]):
         self._states = [AttemptState.load(attempt) for attempt in run.attempts()]
         self._shown = len(self._states) - 1
         self._views: dict[tuple[int, int | None, int], Viewpoint] = {}
+        self._ranks: list[int] = []
         self._launchers = False
         self._user_has_chosen = False
         self._possible: object = None
@@ -107,14 +108,23 @@ class RunScreen(Screen[None]):
         state, (width, height) = self._state, self.size
         found = state.findings()
         blamed = set(found[0]["ranks"]) if found and found[0]["severity"] != "info" else set()
-        if blamed and not self._user_has_chosen and not self._launchers:
-            self._grid.selected = min(blamed)
         states = words.rank_states(state)
+        self._ranks = ranks = list(states)
+        if not self._user_has_chosen:
+            # Until a command has started its own ranks, its output is all there is to see.
+            unseen = not any(rank["pid"] for rank in state.all("rank"))
+            spawns = (state.get("plan") or {}).get("launcher") == "none"
+            self._launchers = bool(ranks) and unseen and (spawns or state.phase == "failed")
+            if not self._launchers and blamed.intersection(ranks):
+                self._grid.selected = ranks.index(min(blamed.intersection(ranks)))
         with self.app.batch_update():
             if self._launchers:
-                self._grid.show(len(state.folder.request.job.hosts), self._launcher_pane)
+                self._grid.show(len(state.folder.job.hosts), self._launcher_pane)
             else:
-                self._grid.show(len(states), lambda r: self._rank_pane(r, states[r], r in blamed))
+                self._grid.show(
+                    len(states),
+                    lambda i: self._rank_pane(ranks[i], states[ranks[i]], ranks[i] in blamed),
+                )
             page = range(0) if self._launchers else self._grid.page
             self._title.show(summaries.title(state, len(self._states), time.time(), width))
             self._findings.show(summaries.findings(state, width - 2, most=max(2, height // 12)))
@@ -140,22 +150,24 @@ class RunScreen(Screen[None]):
         return PaneContent(name, *shown, gauge, self._view(number, 0), blamed)
 
     def _launcher_pane(self, node: int) -> PaneContent:
-        host, phase = self._state.folder.request.job.hosts[node].name, self._state.phase
+        host, phase = self._state.folder.job.hosts[node].name, self._state.phase
         return PaneContent(f"launcher · {host}", phase, phase, None, self._view(None, node), False)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "attempt":
             return self._shown + (1 if parameters == (1,) else -1) in range(len(self._states))
         if action == "stop":
-            return self._states[-1].phase in ("starting", "running")
+            return self._states[-1].phase in ("queued", "starting", "running")
         if action == "retry":
-            return self._states[-1].phase != "starting"
+            return self._states[-1].phase not in ("queued", "starting")
         return action != "findings" or bool(self._state.all("finding"))
 
     def _selected_view(self) -> Viewpoint:
         self._user_has_chosen = True
         selected = self._grid.selected
-        return self._view(None, selected) if self._launchers else self._view(selected, 0)
+        if self._launchers or not self._ranks:
+            return self._view(None, selected)
+        return self._view(self._ranks[selected], 0)
 
     def on_pane_clicked(self) -> None:
         self._user_has_chosen = True
@@ -202,6 +214,7 @@ class RunScreen(Screen[None]):
         self._draw()
 
     def action_launchers(self) -> None:
+        self._user_has_chosen = True
         self._launchers, self._grid.selected = not self._launchers, 0
         self._draw()
 

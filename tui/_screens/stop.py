@@ -21,7 +21,7 @@ class StopDialog(Dialog[bool]):
 
     def __init__(self, attempt: AttemptFolder) -> None:
         super().__init__(f"Stop {attempt.run.id}?")
-        self._grace = attempt.request.job.grace
+        self._grace = attempt.job.grace
 
     def lines(self) -> list[Content]:
         return [

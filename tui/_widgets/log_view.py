@@ -50,6 +50,8 @@ class LogView(Widget):
         self._cache: LRUCache[tuple[str, int, bool], list[Strip]] = LRUCache(500)
 
     def show(self, view: Viewpoint, wrap: bool) -> None:
+        if view is not self._view:
+            self._rows, self._drawn = [], None
         self._view, self._wrap = view, wrap
         self._draw()
 
@@ -109,13 +111,15 @@ class LogView(Widget):
     def move(self, rows: int) -> None:
         """Going up stops following; reaching the end follows again."""
         view = self._view
-        if view is None or not self._rows:
+        if view is None or not self._rows or not self.size.width:
             return
         top = self._rows[0][0]
         if rows < 0:
             top = self._back(view, top, -rows)
         else:
-            top = list(islice(self._rows_from(view, top), rows + 1))[-1][0]
+            top = max(
+                (place for place, _ in islice(self._rows_from(view, top), rows + 1)), default=top
+            )
         view.top = top if top < self._last_page(view) else None
         self._draw()
 

@@ -81,15 +81,20 @@ def ranks_by_node(
     """Every rank with its number if that fits; else glyphs alone; else the nodes worth a look."""
     plan = state.get("plan")
     if not plan:
+        waits = (*state.all("allocation")[-1:], *state.all("sync")[:most_lines])
+        if waits and not state.end:
+            return Content("\n").join(text(words.preparation(record) or "") for record in waits)
         nodes = (mark(n["state"], f" {n['host']} {n['state']}") for n in state.all("node"))
         return Content("  ").join(nodes) or text("waiting for the last attempt to end…", MUTED)
     states = {rank: name for rank, (name, _) in shown.items()}
-    paged = page and len(page) < plan["world_size"]
+    paged = page and len(page) < len(shown)
     hint = [text(f"showing {ranges(page)}; tab for more", MUTED)] if paged else []
+    by_host: dict[str, list[int]] = {node["host"]: [] for node in plan["nodes"]}
+    for rank in states:
+        by_host[(state.get("rank", rank) or {})["host"]].append(rank)
     for numbered in (True, False):
-        cells = [
-            _node_cell(node, states, numbered) for node in plan["nodes"][: width * most_lines // 4]
-        ]
+        hosts = list(by_host)[: width * most_lines // 4]
+        cells = [_node_cell(host, by_host[host], states, numbered) for host in hosts]
         lines = _flow([*hint, *cells] if not numbered else [*cells, *hint], width)
         if len(lines) <= most_lines:
             return Content("\n").join(lines)
@@ -101,9 +106,9 @@ def ranks_by_node(
     return Content("\n").join(_flow([*hint, *cells], width)[:most_lines])
 
 
-def _node_cell(node: Record, states: dict[int, str], numbered: bool) -> Content:
-    marks = (mark(states.get(r, "starting"), f" {r}" if numbered else "") for r in node["ranks"])
-    return Content.assemble(text(f"{node['host']} ", "bold"), Content(" " * numbered).join(marks))
+def _node_cell(host: str, ranks: list[int], states: dict[int, str], numbered: bool) -> Content:
+    marks = (mark(states[r], f" {r}" if numbered else "") for r in ranks)
+    return Content.assemble(text(f"{host} ", "bold"), Content(" " * numbered).join(marks))
 
 
 def _flow(cells: list[Content], width: int) -> list[Content]:

@@ -34,6 +34,7 @@ parser.add_argument("--rank", type=int, default=2)
 parser.add_argument("--at", type=int, default=5)
 parser.add_argument("--spin", action="store_true", help="wait as ranks do on NCCL")
 parser.add_argument("--gpu", choices=("own", "first"))
+parser.add_argument("--local-rank", "--local_rank", type=int)
 options = parser.parse_args()
 
 dist.init_process_group("gloo")

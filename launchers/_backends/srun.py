@@ -1,0 +1,45 @@
+"""Slurm's srun: one step with a task for each rank.
+
+It is started where ranktop runs. Inside one of our steps it would hear each of Slurm's signals
+and pass it to the ranks a second time.
+"""
+
+from __future__ import annotations
+
+from .._plan import Process
+from .base import Backend, Layout
+
+_PICK_THIS_NODES_KEEPER = 'shift "$SLURM_PROCID"; exec /bin/sh "$1"'
+
+
+class Srun(Backend):
+    started_by = "remote"
+    planned_options = (
+        "-n", "--ntasks", "-N", "--nodes", "--ntasks-per-node", "-w", "--nodelist", "--jobid",
+        "-m", "--distribution", "--multi-prog",
+    )  # fmt: skip
+
+    def rank_variable(self, layout: Layout) -> str:
+        return "SLURM_PROCID"
+
+    def client(self, layout: Layout) -> Process:
+        slurm, seats = layout.job.slurm, layout.seats
+        assert slurm
+        if layout.is_even and not slurm.hosts_given:
+            placing = [f"--nodes={len(seats)}", f"--ntasks-per-node={len(seats[0].ranks)}"]
+            placing.append("--distribution=block")
+        else:  # Only so does Slurm keep to our order and counts.
+            hosts = ",".join(seat.host for seat in seats for _ in seat.ranks)
+            placing = ["--distribution=arbitrary", f"--nodelist={hosts}"]
+        argv = (
+            *("srun", f"--jobid={slurm.job_id or '<allocation>'}", "--overlap", "--chdir=/"),
+            *(f"--ntasks={layout.world_size}", *placing),
+            # A rank may be Slurm's only task on a CPU, or share it: the count is the user's choice.
+            "--overcommit",
+            # ranktop stops the other ranks, with their grace period.
+            *("--kill-on-bad-exit=0", "--wait=0", "--export=ALL"),
+            *layout.job.launcher_args,
+            *("/bin/sh", "-c", _PICK_THIS_NODES_KEEPER, "ranktop"),
+            *(seat.keeper_from_afar for seat in seats for _ in seat.ranks),
+        )
+        return Process(None, argv, {})

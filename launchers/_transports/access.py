@@ -1,0 +1,45 @@
+"""How each host of a job is reached."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._hosts import Host
+from .._job import Job
+from .base import Transport
+from .prefix import PrefixTransport
+from .prompter import Ask, Prompter
+
+if TYPE_CHECKING:
+    from .ssh import SshHosts
+
+
+class Access:
+    def __init__(self, environment: Mapping[str, str] | None, records: Path, ask: Ask) -> None:
+        """`environment` is the launching shell's; `records` a folder for detached programs."""
+        self.environment = environment or os.environ
+        self.prompter = Prompter(ask)
+        self._records = records
+        self._ssh: SshHosts | None = None
+
+    async def transport(self, job: Job, host: Host) -> Transport:
+        if job.slurm and job.slurm.job_id:
+            from .slurm import SlurmTransport
+
+            return SlurmTransport(host.name, job.slurm.job_id, self.environment, self._records)
+        if not job.uses_ssh(host):
+            return PrefixTransport(host.name, self.environment)
+        with warnings.catch_warnings():  # Its deprecations are not the user's concern.
+            warnings.simplefilter("ignore")
+            from .ssh import SshHosts
+
+        self._ssh = self._ssh or SshHosts(job, self.prompter)
+        return await self._ssh.transport(host)
+
+    async def close(self) -> None:
+        if self._ssh:
+            await self._ssh.close()

@@ -1,0 +1,54 @@
+"""Shell completion, for bash, zsh and fish."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import argcomplete
+
+from ...launchers._errors import UserError
+from ...launchers._runs.control import offered_fixes
+from ...launchers._runs.folder import all_runs, find_run
+from .parser import LAUNCHERS, build_parser
+from .settings import Settings
+
+
+def completion(options: argparse.Namespace) -> int:
+    print(argcomplete.shellcode(["ranktop"], shell=options.shell))
+    return 0
+
+
+def _ssh_hosts(_typed: argparse.Namespace) -> Iterable[str]:
+    config = (Path.home() / ".ssh" / "config").read_text(errors="replace")
+    lines = re.findall(r"(?im)^\s*Host\s+(.*)", config)
+    return (name for line in lines for name in line.split() if not re.search(r"[*?!]", name))
+
+
+_CANDIDATES: dict[str, Callable[[argparse.Namespace], Iterable[str]]] = {
+    "run": lambda _: (run.id for run in all_runs()),
+    "fix": lambda typed: (f["id"] for f in offered_fixes(find_run(typed.run)) if f["applicable"]),
+    "job": lambda _: Settings().jobs,
+    "cluster": lambda _: Settings().clusters,
+    "launcher": lambda _: LAUNCHERS,
+    "hosts": _ssh_hosts,
+}
+
+
+class _Completer(argcomplete.completers.BaseCompleter):
+    """Where it has nothing, the shell offers files."""
+
+    def __call__(self, **context: Any) -> list[str]:
+        with suppress(OSError, UserError, KeyError):
+            return list(_CANDIDATES[context["action"].dest](context["parsed_args"]))
+        return []
+
+
+def complete() -> None:
+    """Answers the shell, and ends the process."""
+    parser = build_parser()
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_Completer())

@@ -1,0 +1,88 @@
+"""The commands that give a run an order: stop and signal."""
+
+from __future__ import annotations
+
+import signal as signals
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+
+from ...launchers._errors import UserError
+from ...launchers._runs import control
+from ...launchers._runs.folder import RunFolder
+from ...launchers._runs.state import AttemptState
+from ...probes._text import name_some
+from .asking import run_to_act_on
+from .json_output import print_json
+from .terminal import answer_waiting, inbox_for
+
+_WAIT_FOR_LATE_NODES = 35
+
+
+def _wait(state: AttemptState, seconds: float, is_done: Callable[[], object]) -> None:
+    run, deadline = state.folder.run, time.monotonic() + seconds
+    watchdog = control.Watchdog(run)
+    with inbox_for(run) as inbox:
+        while time.monotonic() < deadline and not is_done():
+            watchdog.check()
+            answer_waiting(inbox)
+            time.sleep(0.05)
+            state.catch_up()
+
+
+def _unsettled(run: RunFolder) -> list[str]:
+    return [host for attempt in run.attempts() for host in attempt.unsettled_hosts()]
+
+
+def stop(options: Namespace) -> int:
+    run = run_to_act_on(options.run)
+    state = AttemptState.load(run.latest())
+    had_ended, held = bool(state.end), run.holds_allocation()
+    control.stop(run)
+
+    def is_done() -> bool:
+        return (
+            bool(state.end) and not (had_ended and _unsettled(run)) and not run.holds_allocation()
+        )
+
+    _wait(state, state.folder.job.grace + _WAIT_FOR_LATE_NODES, is_done)
+    if options.json and state.end:
+        print_json(state.end, state)
+    if hosts := _unsettled(run):
+        print(
+            f"ranktop: {name_some(hosts)} did not confirm the stop, so ranks may be left there. "
+            "It is delivered when the node answers",
+            file=sys.stderr,
+        )
+        return 3
+    if not options.json:
+        said = f"had already ended: {state.phase}" if had_ended else "stopped"
+        released = held and not run.holds_allocation()
+        print(f"{run.id} {said}" + "; its allocation is released" * released)
+    return 0
+
+
+def signal(options: Namespace) -> int:
+    try:
+        word = options.signal.upper().removeprefix("SIG")
+        name = (
+            signals.Signals(int(word)) if word.isdecimal() else signals.Signals[f"SIG{word}"]
+        ).name
+    except (KeyError, ValueError):
+        raise UserError(f"{options.signal!r} is not a signal. Write it as USR1 or TERM") from None
+    state = control.present_state(run_to_act_on(options.run).latest())
+    run, rank = state.folder.run, options.rank
+    if state.phase != "running":
+        raise UserError(f"{run.id} is not running: {state.phase}")
+    if rank is not None and not state.get("rank", rank):
+        raise UserError(f"{run.id} has no rank {rank}")
+    order = state.folder.request_signal(name, rank)
+    _wait(state, _WAIT_FOR_LATE_NODES, lambda: not order.exists() or state.end)
+    away = [node["host"] for node in state.all("node") if node["state"] != "connected"]
+    if away or order.exists():
+        order.unlink(missing_ok=True)
+        print(f"ranktop: {name} did not reach {name_some(away) or 'the nodes'}", file=sys.stderr)
+        return 3
+    print(f"{name} sent to {'every rank' if rank is None else f'rank {rank}'} of {run.id}")
+    return 0

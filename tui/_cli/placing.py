@@ -1,0 +1,111 @@
+"""From a job's options to its hosts, and to Slurm if that is where they come from."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+
+from msgspec.structs import replace
+
+from ...launchers._errors import UserError
+from ...launchers._hostfile import read_hostfile
+from ...launchers._hosts import LOCAL, Host, parse_address, parse_hosts
+from ...launchers._job import DEFAULT_KEEP, Slurm
+from ...probes._text import count
+from .settings import Options
+
+_ASKS_SLURM = ("slurm", "nodes", "partition", "account", "time", "slurm_arg")
+_OWN = {
+    "nproc_per_node": "slots",
+    **{key: key for key in ("address", "gpus", "python", "cwd", "setup", "exec_prefix")},
+}
+
+
+def place(options: Options) -> tuple[tuple[Host, ...], Slurm | None]:
+    """No hosts: Slurm will name them."""
+    named = _named_hosts(options)
+    wants_slurm = options.get("launcher") == "srun" or any(options.get(key) for key in _ASKS_SLURM)
+    hosts, slurm = _in_allocation(options, named, wants_slurm)
+    if not slurm and wants_slurm:
+        slurm = _to_allocate(options, named)
+    if slurm and not shutil.which("srun"):
+        raise UserError("there is no srun here. Run ranktop on a login node, or name hosts with -H")
+    hosts = hosts or named or (() if slurm else (Host(LOCAL),))
+    if wanted := options.get("node_count") or (options.get("nodes") if hosts else None):
+        if hosts and wanted > len(hosts):
+            has = count(len(hosts), "host")
+            raise UserError(f"the job asks for {wanted} nodes and has {has}. Name them with -H")
+        hosts = hosts[:wanted]
+    hosts = tuple(_with_own_settings(host, options) for host in hosts)
+    return _sharing_out(hosts, options), slurm
+
+
+def _named_hosts(options: Options) -> tuple[Host, ...]:
+    if "hosts" in options and "hostfile" in options:
+        raise UserError("give -H or --hostfile, not both")
+    if "hostfile" in options:
+        return read_hostfile(options["hostfile"])
+    hosts: tuple[Host, ...] = options.get("host_list", ())
+    return parse_hosts(",".join(options["hosts"])) if "hosts" in options else hosts
+
+
+def _in_allocation(
+    options: Options, named: tuple[Host, ...], wants_slurm: bool
+) -> tuple[tuple[Host, ...], Slurm | None]:
+    job_id, nodes = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
+    if not job_id or not nodes or options.get("transport", "auto") != "auto":
+        return (), None
+    granted = parse_hosts(nodes)
+    if outside := sorted({host.name for host in named} - {host.name for host in granted}):
+        if wants_slurm:
+            raise UserError(f"{outside[0]} is not in this allocation, which has {nodes}")
+        return (), None
+    # One task for each node is how people make room for a launcher, not a count of ranks.
+    tasks = _tasks_per_node() if "SLURM_NTASKS" in os.environ else []
+    if len(tasks) == len(granted) and (max(tasks) > 1 or options.get("launcher") == "srun"):
+        granted = tuple(replace(host, slots=n) for host, n in zip(granted, tasks, strict=True))
+    return named or granted, Slurm(job_id, borrowed=True, hosts_given=bool(named))
+
+
+def _tasks_per_node() -> list[int]:
+    """Slurm writes 4(x2),1 for 4, 4, 1."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_TASKS_PER_NODE", ""))
+    return [int(tasks) for tasks, times in runs for _ in range(int(times or 1))]
+
+
+def _to_allocate(options: Options, named: tuple[Host, ...]) -> Slurm:
+    given = (
+        f"--{key}={options[key]}" for key in ("partition", "account", "time") if key in options
+    )
+    nodes = options.get("nodes") or options.get("node_count")
+    keep = options.get("keep_allocation", DEFAULT_KEEP)
+    arguments = (*given, *options.get("slurm_arg", ()))
+    return Slurm(hosts_given=bool(named), nodes=nodes, args=arguments, keep=keep)
+
+
+def _with_own_settings(host: Host, options: Options) -> Host:
+    own = options.get("node", {}).get(host.name, {})
+    if "address" in own:
+        parse_address(own["address"])
+    return replace(host, **{field: own[key] for key, field in _OWN.items() if key in own})
+
+
+def _sharing_out(hosts: tuple[Host, ...], options: Options) -> tuple[Host, ...]:
+    """A total, as in `mpirun -np 6`, fills the hosts' slots in order, or is spread evenly."""
+    left = options.get("total_ranks")
+    if not left:
+        return hosts
+    if not hosts:
+        per_node, rest = divmod(left, options.get("nodes") or options.get("node_count") or 1)
+        if rest:
+            raise UserError(f"{left} ranks don't divide among the nodes. Give --ntasks-per-node")
+        options["nproc_per_node"] = per_node
+        return hosts
+    filled = []
+    fills = sum(host.slots or 0 for host in hosts) >= left
+    for position, host in enumerate(hosts):
+        share = min(left, host.slots or 0) if fills else -(-left // (len(hosts) - position))
+        left -= share
+        filled += [replace(host, slots=share)] * bool(share)
+    return tuple(filled)

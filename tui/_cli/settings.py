@@ -1,0 +1,166 @@
+"""ranktop.toml: named clusters and jobs. Its keys are the options of `ranktop run`."""
+
+from __future__ import annotations
+
+import difflib
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ...launchers._errors import UserError
+from ...launchers._hostfile import read_text
+from .parser import job_option_parser
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FILE_NAME = "ranktop.toml"
+VERSION = 1
+Options = dict[str, Any]
+NODE_KEYS = ("address", "nproc_per_node", "gpus", "python", "cwd", "setup", "exec_prefix", "env")
+_SECTIONS = ("version", "defaults", "clusters", "jobs")
+_LOCAL_PATHS = ("hostfile", "ssh_config")
+
+
+def _paths() -> list[Path]:
+    """The user's file, then the project's: the nearest one from this folder upwards."""
+    from platformdirs import user_config_path
+
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        raise UserError("this folder no longer exists. Change to another") from None
+    nearest = (path for folder in (here, *here.parents) if (path := folder / FILE_NAME).is_file())
+    found = (user_config_path("ranktop") / FILE_NAME, next(nearest, None))
+    return [path for path in dict.fromkeys(found) if path and path.is_file()]
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.defaults: list[Options] = []
+        self.clusters: dict[str, Options] = {}
+        self.jobs: dict[str, Options] = {}
+        for path in _paths():
+            try:
+                self._read(path)
+            except (UserError, tomllib.TOMLDecodeError) as error:
+                raise UserError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+
+    def _read(self, path: Path) -> None:
+        document = tomllib.loads(read_text(str(path)))
+        _check_keys(document, _SECTIONS, "the top level")
+        if document.get("version", VERSION) != VERSION:
+            raise UserError(f"version = {document['version']!r}: this ranktop reads {VERSION}")
+        self.defaults.append(
+            _options(document.get("defaults", {}), "[defaults]", path, ("cluster",))
+        )
+        for name, table in _table(document.get("clusters", {}), "[clusters]").items():
+            self.clusters[name] = _options(table, f"[clusters.{name}]", path, ())
+        for name, table in _table(document.get("jobs", {}), "[jobs]").items():
+            options = _options(table, f"[jobs.{name}]", path, ("cluster", "command"))
+            self.jobs[name] = {"name": name, "source": str(path.parent), **options}
+
+    def cluster(self, name: str) -> Options:
+        return _named(self.clusters, "cluster", name)
+
+    def job(self, name: str) -> Options:
+        return _named(self.jobs, "job", name)
+
+
+def _named(known: dict[str, Options], kind: str, name: str) -> Options:
+    if name not in known:
+        there = f"There are: {', '.join(known)}" if known else f"Add [{kind}s.{name}] to one"
+        raise UserError(f"no {FILE_NAME} has a {kind} {name!r}. {_near(name, known) or there}")
+    return known[name]
+
+
+def _near(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f"Did you mean {close[0]}?" if close else ""
+
+
+def _table(value: object, where: str) -> Options:
+    if not isinstance(value, dict):
+        raise UserError(f"{where} must be a table, not {value!r}")
+    return value
+
+
+def _check_keys(table: Options, known: Iterable[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            advice = _near(key, known) or f"It takes: {', '.join(known)}"
+            raise UserError(f"{where} has an unknown key {key!r}. {advice}")
+
+
+def _options(value: object, where: str, path: Path, extra: tuple[str, ...]) -> Options:
+    table = _normalised(value, where)
+    _check_keys(table, (*job_option_parser().destinations, "node", *extra), where)
+    special = {key: table.pop(key) for key in ("node", "cluster", "command") if key in table}
+    options = _parse(table, where)
+    for key in _LOCAL_PATHS:
+        if key in options:
+            options[key] = str(path.parent / Path(options[key]).expanduser())
+    if "cluster" in special:
+        options["cluster"] = str(special["cluster"])
+    if "command" in special:
+        options["command"] = _command(special["command"], where)
+    for host, own in _table(special.get("node", {}), f"{where} node").items():
+        options.setdefault("node", {})[host] = _node(own, f"{where[:-1]}.node.{host}]")
+    return options
+
+
+def _normalised(value: object, where: str) -> Options:
+    return {key.replace("-", "_"): item for key, item in _table(value, where).items()}
+
+
+def _node(value: object, where: str) -> Options:
+    table = _normalised(value, where)
+    _check_keys(table, NODE_KEYS, where)
+    address = {"address": str(table.pop("address"))} if "address" in table else {}
+    return {**_parse(table, where), **address}
+
+
+def _command(value: object, where: str) -> list[str]:
+    try:
+        return list(map(str, value)) if isinstance(value, list) else shlex.split(str(value))
+    except ValueError as error:
+        raise UserError(f"{where} command: {error}") from None
+
+
+def _parse(table: Options, where: str) -> Options:
+    """Through the command line's own parser, so that both take and refuse the same values."""
+    parser, words, switches = job_option_parser(), [], {}
+    for key, value in table.items():
+        if key in parser.switches:
+            if not isinstance(value, bool):
+                raise UserError(f"{where} {key} must be true or false, not {value!r}")
+            switches[key] = value
+        else:
+            words += [f"--{key.replace('_', '-')}={text}" for text in _texts(key, value, where)]
+    try:
+        return vars(parser.parse_args(words)) | switches
+    except UserError as error:
+        raise UserError(f"{where} {str(error).partition('. See ')[0]}") from None
+
+
+def _texts(key: str, value: object, where: str) -> list[str]:
+    if key == "env" and isinstance(value, dict):
+        return [f"{name}={_text(item, f'{where} env.{name}')}" for name, item in value.items()]
+    texts = [
+        _text(item, f"{where} {key}") for item in (value if isinstance(value, list) else [value])
+    ]
+    if key in ("gpus", "setup"):
+        return [("," if key == "gpus" else " && ").join(texts)]
+    if len(texts) > 1 and key not in ("hosts", "env", "launcher_arg", "slurm_arg"):
+        raise UserError(f"{where} {key} takes one value, not a list")
+    return texts
+
+
+def _text(value: object, where: str) -> str:
+    if isinstance(value, dict | list):
+        raise UserError(f"{where} must be a string or a number, not {value!r}")
+    return str(value).lower() if isinstance(value, bool) else str(value)
