@@ -126,4 +126,5 @@ class OpenSshTransport(PrefixTransport):
     def explain(self, errors: str) -> str:
         if self._login and self._login.unanswered:
             return self._login.explain_silence()
-        return f"can't log in: {errors.rstrip('.')}. Check that `ssh {shlex.join(self._arguments)}` works"
+        ssh = shlex.join(["ssh", *self._arguments])
+        return f"can't log in: {errors.rstrip('.')}. Check that `{ssh}` works"

@@ -130,8 +130,8 @@ class Diagnosis:
         exited = actor.exited
         if exited and not exited.was_seen:
             return "stopped" if exited.asked_by else "unknown"
-        if exited and (actor.host, rank) in self._deaths:
-            return "failed"
+        if exited and (death := self._deaths.get((actor.host, rank))):
+            return "stopped" if self._follows_from_stop(death) else "failed"
         if exited:
             return "stopped" if exited.asked_by else "succeeded"
         if actor.host in self._scene.lost:
@@ -150,7 +150,7 @@ class Diagnosis:
     def conclude(self, now: float) -> list[Finding]:
         """Every finding so far, the root cause first and the resolved ones last."""
         scene, self._now = self._scene, now
-        died = list(self._deaths.values())
+        died = [death for death in self._deaths.values() if not self._follows_from_stop(death)]
         # A launcher's own failure only repeats that of its ranks, where there is one.
         ranks_ended = any(a.exited and a.exited.ends_the_job for a in scene.ranks.values())
         if (ranks_ended and not self._spawns) or scene.lost or self._has_dead_rank():
@@ -174,6 +174,10 @@ class Diagnosis:
             timed += [(-inf, guess)] if guess else []
         timed.sort(key=lambda pair: (_SEVERITIES.index(pair[1].severity), pair[0]))
         return self._remember(self._fold([finding for _, finding in timed]))
+
+    def _follows_from_stop(self, death: Death) -> bool:
+        """A stop reaches one node first, and the ranks of the others lose their peers."""
+        return self._scene.stopped_by_user and death.is_victim
 
     def _has_dead_rank(self) -> bool:
         return any(rank is not None for _, rank in self._deaths)

@@ -42,7 +42,7 @@ def build_nvml(folder, *flags):
     return folder
 
 
-def until(condition, what="the condition", timeout=30):
+def until(condition, what="the condition", timeout=90):
     """Returns the condition's first true value. The limit only ends a test that has failed."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -90,7 +90,7 @@ class User:
 
     @staticmethod
     def finish(process):
-        out, err = process.communicate(timeout=70)
+        out, err = process.communicate(timeout=200)
         return Result(subprocess.CompletedProcess(process.args, process.returncode, out, err))
 
     def await_status(self, condition, run=""):

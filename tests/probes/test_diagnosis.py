@@ -121,6 +121,13 @@ def test_an_exception_that_the_stop_provoked_is_no_finding():
     assert (job.end(), job.diagnosis.rank_state(0)) == ([], "stopped")
 
 
+def test_losing_a_peer_that_was_stopped_first_is_no_finding():
+    job = Job()
+    job.diagnosis.observe_stop_request()
+    job.tell(Exited(1, 0, signal="SIGTERM", asked_by="SIGTERM"), *lost_peer(2, 2))
+    assert (job.end(), job.diagnosis.rank_state(2)) == ([], "stopped")
+
+
 TRACEBACK = """\
 [rank1]: Traceback (most recent call last):
 [rank1]:   File "/p/t.py", line 4, in f

@@ -98,7 +98,8 @@ def test_mpi4py_sees_one_world(user, options, launcher):
     if launcher == "mpich":  # mpi4py's wheel wants MPICH's library under its usual name.
         (user.project / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
     variables = f"-e MPI4PY_MPIABI={launcher.replace('-', '')} -e LD_LIBRARY_PATH={user.project}"
-    result = user(f"run --json {options} -n 2 {variables} job.py")
+    # The test hosts share a kernel, so UCX would take them for one machine.
+    result = user(f"run --json {options} -n 2 -e UCX_TLS=tcp,self {variables} job.py")
     assert [result.lines(rank)[-1:] for rank in range(4)] == [[f"{r} 4"] for r in range(4)], result
 
 
