@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from shlex import quote
 
 from ...probes._bundle import STUB, bundle
@@ -11,6 +12,18 @@ from .base import shell_script
 
 # They decide which Python is found, and whether it and NVML can load.
 _EXPORTED = ("PATH", "LD_LIBRARY_PATH")
+_CONDA_HOMES = (
+    '"${CONDA_EXE%/*/*}"',
+    '"$(dirname "$(command -v conda)")/.."',
+    # Where `conda init` wrote it down.
+    r'''"$(sed -n 's|^ *[.] "\(.*\)/etc/profile.d/conda.sh"$|\1|p' ~/.bashrc 2>/dev/null)"''',
+    *(f"~/{name}" for name in ("miniforge3", "miniconda3", "anaconda3", "mambaforge")),
+    "/opt/conda",
+)
+_FUNCTIONS = {
+    "conda": [f"{home}/etc/profile.d/conda.sh" for home in _CONDA_HOMES],
+    "module": ['"$MODULESHOME/init/sh"', "/etc/profile.d/lmod.sh", "/etc/profile.d/modules.sh"],
+}
 
 
 def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> bytes:
@@ -25,6 +38,7 @@ def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> 
         "ranktop_before=$(command -v python3)",
     ]
     if job.setup:
+        lines += _shell_functions(job.setup)
         lines.append(f"eval {quote(job.setup)} </dev/null >&2 || {fail} setup $?")
         lines.append("set +eu")
     lines.append("ranktop_after=$(command -v python3)")
@@ -39,6 +53,19 @@ def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> 
         "}\n",
     ]
     return "\n".join(lines).encode("utf-8", "surrogateescape")
+
+
+def _shell_functions(setup: str) -> list[str]:
+    """`conda activate` and `module` are functions, which most accounts define only for a person."""
+    lines = []
+    for name, files in _FUNCTIONS.items():
+        if re.search(rf"\b{name}\b", setup):
+            lines += [
+                f"for ranktop_file in {' '.join(files)}; do",
+                f"case $(LC_ALL=C type {name} 2>&1) in *function*) break;; esac",
+                '[ -r "$ranktop_file" ] && . "$ranktop_file" </dev/null >&2; done',
+            ]
+    return lines
 
 
 def greeting(marker: str) -> bytes:

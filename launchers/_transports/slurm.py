@@ -58,8 +58,9 @@ class SlurmTransport(PrefixTransport):
         ]
 
     async def command(self, login: bool) -> tuple[list[str], Mapping[str, str]]:
+        # No login shell, as on this machine: the profile would undo the user's environment.
+        shell = ["/bin/sh", "-c", shell_script(login=False)]
         # Without --unbuffered, Slurm holds output back until a line is whole.
-        shell = ["/bin/sh", "-c", shell_script(login)]
         return [*self._srun("ranktop-link"), "--unbuffered", *shell], self._variables
 
     def explain(self, errors: str) -> str:

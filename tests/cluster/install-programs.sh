@@ -23,6 +23,7 @@ tmux tmux
 unshare util-linux
 LIST
 ls /lib/*/security/pam_oath.so >/dev/null 2>&1 || missing="$missing libpam-oath"
+[ -e /etc/profile.d/modules.sh ] || missing="$missing environment-modules"
 [ -n "$missing" ] || exit 0
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
     apt-get update -qq

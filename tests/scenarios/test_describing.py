@@ -99,6 +99,12 @@ def test_a_wrong_settings_file(alone, text, message):
     ), result
 
 
+def test_a_settings_file_is_read_alike_in_any_locale_and_with_pasted_spaces(alone):
+    alone.write("ranktop.toml", '[jobs.a]\ncommand = "echo\\u00a0café"')
+    alone.env |= {"LANG": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert alone("run --json -j a").lines(0) == ["café"]
+
+
 def test_sync_sends_what_changed_and_spares_what_is_not_its_own(user, isolated):
     user.write(".gitignore", "data/\n")
     user.write("data/big", "not sent")

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.needs import oldest_python, program, until
+from tests.cluster.needs import lacks, oldest_python, program, until
 
 AWKWARD = [
     b"",
@@ -139,6 +139,21 @@ def test_setup_chooses_the_python(user, tmp_path):
         "run -H n1 --json --setup", f"echo noise; . {tmp_path}/env/bin/activate", "job.py"
     )
     assert result.lines(0) == [str(tmp_path / "env")], result
+
+
+@pytest.mark.parametrize("host", ["n1", "localhost"])
+def test_setup_can_load_a_module(user, host):
+    if not os.path.exists("/etc/profile.d/modules.sh"):
+        lacks("needs the Debian package environment-modules")
+    user.write("modules/tool", "#%Module\nsetenv LOADED yes\n")
+    setup = "module use $PWD/modules && module load tool"
+    assert user(f"run --json -H {host} --setup", setup, "printenv", "LOADED").lines(0) == ["yes"]
+
+
+def test_setup_finds_the_conda_that_only_an_interactive_shell_would_load(alone, tmp_path):
+    script = alone.write("my conda/etc/profile.d/conda.sh", 'conda() { export ACTIVE="$2"; }')
+    (tmp_path / ".bashrc").write_text(f'[ -t 0 ] || return\n        . "{script}"\n')
+    assert alone("run --json --setup 'conda activate it' printenv ACTIVE").lines(0) == ["it"]
 
 
 def test_the_master_address_is_one_that_the_other_nodes_reach(user, isolated):

@@ -60,7 +60,10 @@ def job_from(typed: Namespace) -> Job:
 
 def _as_typed(text: str) -> str:
     """The same bytes, held in the way that nodes expect whatever the locale here is."""
-    return os.fsencode(text).decode("utf-8", "surrogateescape")
+    try:
+        return os.fsencode(text).decode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:  # It came from a file, not through the locale.
+        return text
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -125,8 +125,10 @@ def _node(value: object, where: str) -> Options:
 
 
 def _command(value: object, where: str) -> list[str]:
-    try:
-        return list(map(str, value)) if isinstance(value, list) else shlex.split(str(value))
+    if isinstance(value, list):
+        return list(map(str, value))
+    try:  # A line that was copied from a web page has no-break spaces.
+        return shlex.split(str(value).replace("\xa0", " "))
     except ValueError as error:
         raise UserError(f"{where} command: {error}") from None
 
