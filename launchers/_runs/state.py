@@ -45,10 +45,12 @@ class AttemptState:
     def load(cls, folder: AttemptFolder) -> AttemptState:
         """Starts from the snapshot, so that a week-old run opens as fast as a new one."""
         state = cls(folder)
-        with suppress(OSError, ValueError):
+        try:
             snapshot = json.loads(folder.snapshot.read_bytes())
             if snapshot["format"] == FORMAT and snapshot["offset"] <= folder.journal.stat().st_size:
                 state._restore(snapshot)
+        except (OSError, ValueError, LookupError, TypeError):
+            state = cls(folder)  # The journal has it all.
         state.catch_up()
         return state
 

@@ -7,6 +7,8 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import psutil
+
 from tests.cluster.hosts import running_cluster
 from tests.cluster.user import User
 
@@ -61,6 +63,19 @@ def quiet_node(user, seconds=20):
     user("stop")
 
 
+def screen(user, seconds=10):
+    user.start("-H n1,n2 -n 2 count.py")
+    user.terminal("attach").expect("line ", times=4)
+    (viewer,) = (
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if p.info["cmdline"][1:] == [str(user.executable), "attach"]
+    )
+    share = viewer.cpu_percent(seconds) / 100
+    print(f"the screen, 4 busy panes: {share:.0%} of a core, {viewer.memory_info().rss >> 20} MB")
+    user("stop")
+
+
 def main():
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -74,6 +89,7 @@ def main():
             report(line, [timed(user, line) for _ in range(REPEATS)])
         report("from a rank's sleep to its finding", [stall(user) for _ in range(3)])
         quiet_node(user)
+        screen(user)
 
 
 if __name__ == "__main__":

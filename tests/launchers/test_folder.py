@@ -49,10 +49,11 @@ def test_a_newer_format_is_refused_and_unknown_fields_are_not(attempt):
         _ = AttemptFolder(attempt.run, 1).request
 
 
-def test_a_torn_record_and_a_damaged_snapshot_cost_nothing(attempt):
+@pytest.mark.parametrize("damaged", ["{", "[]", '{"format": 1, "offset": 0}'])
+def test_a_torn_record_and_a_damaged_snapshot_cost_nothing(attempt, damaged):
     with closing(Journal(attempt, 1)) as journal:
         journal.add("node", host="a", state="connecting")
-    attempt.snapshot.write_text("{")
+    attempt.snapshot.write_text(damaged)
     with attempt.journal.open("a") as file:
         file.write('{"type":"no')
     with closing(Journal(attempt, 1)) as journal:

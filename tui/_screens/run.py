@@ -1,4 +1,4 @@
-"""The run screen. It reads the run folder ten times a second, and never waits for a node."""
+"""The run screen. It reads the run folder five times a second, and never waits for a node."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from .help import HelpDialog
 from .retry import Choice, RetryDialog
 from .stop import StopDialog
 
-_REFRESH = 0.1
+_REFRESH = 0.2
 _SIDEWAYS = 16
 
 

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import ClassVar, NamedTuple
 
+from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.cache import LRUCache
+from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -45,13 +47,14 @@ class LogView(Widget):
         super().__init__()
         self._view: Viewpoint | None = None
         self._wrap = True
-        self._drawn: object = None
+        self._background = Style()
+        self._drawn: tuple[object, ...] = ()
         self._rows: list[tuple[Place, Strip]] = []
         self._cache: LRUCache[tuple[str, int, bool], list[Strip]] = LRUCache(500)
 
     def show(self, view: Viewpoint, wrap: bool) -> None:
         if view is not self._view:
-            self._rows, self._drawn = [], None
+            self._rows, self._drawn = [], ()
         self._view, self._wrap = view, wrap
         self._draw()
 
@@ -59,13 +62,22 @@ class LogView(Widget):
         view, height = self._view, self.size.height
         if view is None or not self.size.width:
             return
-        now = (view.file, view.file.size(), view.top, view.left, self._wrap, self.size)
+        now = (view.file.size(), view.top, view.left, self._wrap, self.size)
         if now != self._drawn:
-            self._drawn = now
-            self._rows = list(
-                islice(self._rows_from(view, view.top or self._last_page(view)), height)
-            )
+            is_alike = now[2:] == self._drawn[2:]
+            self._drawn, self._background = now, self.rich_style
+            top, before = view.top or self._last_page(view), [strip for _, strip in self._rows]
+            self._rows = list(islice(self._rows_from(view, top), height))
+            self._refresh_changed(before if is_alike else [])
+
+    def _refresh_changed(self, before: list[Strip]) -> None:
+        """A progress bar changes one row, many times a second."""
+        if len(before) != len(self._rows) or not before:
             self.refresh()
+            return
+        rows = [y for y, strip in enumerate(before) if strip is not self._rows[y][1]]
+        if rows:
+            self.refresh(Region(0, rows[0], self.size.width, rows[-1] - rows[0] + 1))
 
     def _last_page(self, view: Viewpoint) -> Place:
         return self._back(view, Place(view.file.size(), 0), self.size.height)
@@ -89,7 +101,9 @@ class LogView(Widget):
         if key not in self._cache:
             line, console = self._styled(raw), self.app.console
             rows = list(line.wrap(console, self.size.width)) if self._wrap else [line]
-            self._cache[key] = [Strip(list(row.render(console))) for row in rows]
+            self._cache[key] = [
+                Strip(list(row.render(console))).apply_style(self._background) for row in rows
+            ]
         return self._cache[key]
 
     def _styled(self, raw: str) -> Text:
@@ -106,7 +120,7 @@ class LogView(Widget):
     def render_line(self, y: int) -> Strip:
         strip = self._rows[y][1] if y < len(self._rows) else Strip([])
         left = self._view.left if self._view and not self._wrap else 0
-        return strip.crop_extend(left, left + self.size.width, None).apply_style(self.rich_style)
+        return strip.crop_extend(left, left + self.size.width, self._background)
 
     def move(self, rows: int) -> None:
         """Going up stops following; reaching the end follows again."""
@@ -126,7 +140,7 @@ class LogView(Widget):
     def notify_style_update(self) -> None:
         super().notify_style_update()
         self._cache.clear()
-        self._drawn = None
+        self._drawn = ()
 
     def on_resize(self) -> None:
         self._draw()
