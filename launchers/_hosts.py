@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from itertools import islice, product
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ._errors import UserError
 
@@ -96,3 +97,17 @@ def _numbers(ranges: str, item: str) -> list[str]:
             raise UserError(f"{item} is more than {MAX_HOSTS:,} hosts")
         numbers += (str(number).zfill(len(match[1])) for number in span)
     return numbers
+
+
+def share_out(hosts: tuple[Host, ...], total: int | None) -> tuple[Host, ...]:
+    """A total, as in `mpirun -np 6`, fills the hosts' slots in order, or is spread evenly."""
+    if not total:
+        return hosts
+    filled = []
+    fits = sum(host.slots or 0 for host in hosts) >= total
+    for position, host in enumerate(hosts):
+        share = min(total, host.slots or 0) if fits else ceil(total / (len(hosts) - position))
+        total -= share
+        if share:
+            filled.append(replace(host, slots=share))
+    return tuple(filled)

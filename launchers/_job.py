@@ -21,9 +21,12 @@ _SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|(?:^|_)(?:API_?)?KEY(?:_|$)
 
 class Slurm(Struct, frozen=True, omit_defaults=True):
     job_id: str | None = None
+    nodes_granted: str | None = None  # As Slurm writes them.
     borrowed: bool = False  # The user's own allocation, which ranktop never releases.
     hosts_given: bool = False
     nodes: int | None = None
+    tasks: int | None = None  # In all, to be shared out among the nodes that are granted.
+    own_settings: tuple[Host, ...] = ()  # For those that may be among them.
     args: tuple[str, ...] = ()
     keep: float = DEFAULT_KEEP
 
@@ -98,6 +101,8 @@ def salloc_arguments(job: Job, run: str) -> list[str]:
         arguments.append(f"--nodes={nodes}")
     if job.nproc_per_node and not any(word.startswith(("--ntasks", "-n")) for word in slurm.args):
         arguments.append(f"--ntasks-per-node={job.nproc_per_node}")
+    elif slurm.tasks:
+        arguments.append(f"--ntasks={slurm.tasks}")
     return [*arguments, *slurm.args]
 
 

@@ -10,7 +10,7 @@ from ..probes._text import count
 from ._backends import backend_for
 from ._backends.base import Backend, Layout, Seat
 from ._errors import NodeError, UserError
-from ._hosts import Host
+from ._hosts import Host, parse_hosts
 from ._job import Job
 from ._plan import Master, NodePlan, Plan, Process
 
@@ -47,6 +47,10 @@ def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, at
         seats.append(Seat(host.name, known, len(seats), range(first, first + size)))
     layout = Layout(job, master, tuple(seats))
     marks = {"RANKTOP_RUN": run, "RANKTOP_ATTEMPT": str(attempt)}
+    if job.slurm and (nodes := job.slurm.nodes_granted):
+        # Inside the steps that carry our agents, Slurm has each of these describe one node.
+        marks |= {"SLURM_JOB_NODELIST": nodes, "SLURM_NODELIST": nodes}
+        marks["SLURM_JOB_NUM_NODES"] = str(len(parse_hosts(nodes)))
     return Plan(
         job.launcher,
         master,

@@ -30,6 +30,7 @@ class Device(Struct, frozen=True):
 class Tool(Struct, frozen=True):
     path: str
     version: str = ""
+    mode: str = ""  # accelerate's distributed_type.
 
 
 class NodeFacts(Struct, frozen=True):

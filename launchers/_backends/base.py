@@ -60,6 +60,10 @@ class Backend:
                     "Use -H, -n, --gpus, --master-addr and --master-port"
                 )
 
+    def tool_request(self, job: Job, host: str) -> dict[str, object]:
+        """What the node is to find out about the tool, besides its path."""
+        return {}
+
     def launcher(self, layout: Layout, seat: Seat) -> Process | None:
         """The program that this node's agent starts."""
         return None

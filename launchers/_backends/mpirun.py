@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._job import Job
 from .._plan import Process
 from .base import Backend, Layout, Seat
 
@@ -13,6 +14,9 @@ class Mpirun(Backend):
         "-n", "-np", "--np", "-N", "-ppn", "-npernode", "--npernode", "-H", "-host", "--host",
         "-hosts", "-f", "-hostfile", "--hostfile", "-machinefile", "--machinefile",
     )  # fmt: skip
+
+    def tool_request(self, job: Job, host: str) -> dict[str, object]:
+        return {"version": True}  # Open MPI and MPICH share the name and little else.
 
     def _is_open_mpi(self, layout: Layout) -> bool:
         """Hydra is the launcher of MPICH, Intel MPI and MVAPICH."""
@@ -45,6 +49,7 @@ class Mpirun(Backend):
             env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
         if layout.job.slurm:  # Both then start their daemons with srun, beside our own steps.
             env["SLURM_OVERLAP"] = "1"
+            env["OMPI_MCA_ess_base_forward_signals"] = "none"  # Slurm signals the ranks itself.
             env["SLURM_NODELIST"] = ",".join(seat.host for seat in layout.seats)
             env["SLURM_NNODES"] = str(len(layout.seats))
             env["SLURM_TASKS_PER_NODE"] = ",".join(str(len(seat.ranks)) for seat in layout.seats)

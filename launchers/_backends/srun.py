@@ -27,7 +27,7 @@ class Srun(Backend):
         assert slurm
         if layout.is_even and not slurm.hosts_given:
             placing = [f"--nodes={len(seats)}", f"--ntasks-per-node={len(seats[0].ranks)}"]
-            placing.append("--distribution=block")
+            placing += ["--distribution=block", f"--nodelist={','.join(s.host for s in seats)}"]
         else:  # Only so does Slurm keep to our order and counts.
             hosts = ",".join(seat.host for seat in seats for _ in seat.ranks)
             placing = ["--distribution=arbitrary", f"--nodelist={hosts}"]

@@ -13,6 +13,8 @@ from .._job import Job
 from .._plan import Process
 from .base import Backend, Layout, Seat
 
+_SHARDING = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
+
 
 class Torchrun(Backend):
     # The module, not the script: it is certain to belong to the job's Python.
@@ -60,20 +62,30 @@ class Accelerate(Torchrun):
         "--num-machines", "--num-processes", "--machine-rank", "--main-process-ip",
         "--main-process-port", "--rdzv-backend", "--gpu-ids", "--no-python", "--module", "-m",
     )  # fmt: skip
-    # Each of these implies several processes, and accelerate refuses it beside --multi_gpu.
-    _MODES = ("--multi_gpu", "--use_deepspeed", "--use_fsdp", "--use_megatron_lm", "--config_file")
+
+    def validate(self, job: Job) -> None:
+        super().validate(job)
+        if "--cpu" in job.launcher_args:
+            raise UserError("accelerate starts only one process with --cpu. Leave it out")
+
+    def tool_request(self, job: Job, host: str) -> dict[str, object]:
+        named = re.search(r"--config.file[=\0]([^\0]+)", "\0".join(job.launcher_args))
+        return {"config": named[1] if named else "", "home": job.env_on(host).get("HF_HOME")}
+
+    def _mode(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
+        """--multi_gpu, on CPUs too, unless it would override a mode that the user chose."""
+        flags = " ".join(layout.job.launcher_args).replace("-", "_")
+        configured = seat.facts.tool.mode if seat.facts.tool else ""
+        if re.search("__use_(deepspeed|fsdp|megatron_lm)", flags) or configured in _SHARDING:
+            # DeepSpeed's mode would otherwise log in to the other nodes and start them again.
+            return ("--deepspeed_multinode_launcher=standard",)
+        return ("--multi_gpu",) if layout.world_size > 1 else ()
 
     def _argv(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
         if not layout.is_even:
             raise UserError("accelerate needs as many ranks on each node. Give -n, or use torchrun")
-        given = {word.partition("=")[0] for word in layout.job.launcher_args}
-        given = {f"--{word[2:].replace('-', '_')}" for word in given}
-        several = layout.world_size > 1 and not given.intersection(self._MODES)
-        # Its DeepSpeed mode would otherwise log in to the other nodes and start them again.
-        standard = ("--deepspeed_multinode_launcher=standard",) * ("--multi_gpu" not in given)
         return (
-            *(self.tool_path(seat), "launch"),
-            *(("--multi_gpu",) if several else standard * (layout.world_size > 1)),
+            *(self.tool_path(seat), "launch", *self._mode(layout, seat)),
             f"--num_machines={len(layout.seats)}",
             f"--num_processes={layout.world_size}",
             f"--machine_rank={seat.node_rank}",

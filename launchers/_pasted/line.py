@@ -53,7 +53,7 @@ class Pasted:
 
 def understand(words: Sequence[str]) -> Pasted | None:
     """None if the words don't start a launcher."""
-    env, words = _leading_variables(words)
+    env, words = leading_variables(words)
     python, words = _leading_python(words)
     if not (found := _launcher(words)):
         return None
@@ -65,7 +65,7 @@ def understand(words: Sequence[str]) -> Pasted | None:
     return _with_command(pasted, command, {given.option.role for given in options})
 
 
-def _leading_variables(words: Sequence[str]) -> tuple[dict[str, str | None], Sequence[str]]:
+def leading_variables(words: Sequence[str]) -> tuple[dict[str, str | None], Sequence[str]]:
     env: dict[str, str | None] = {}
     for index, word in enumerate(words):
         if _ASSIGNMENT.match(word):
@@ -112,7 +112,7 @@ def _with_command(pasted: Pasted, words: Sequence[str], roles: set[str]) -> Past
         return replace(pasted, command=("-m", *words))
     if inner := understand(words):
         return _nested(pasted, inner)
-    env, words = _leading_variables(words)
+    env, words = leading_variables(words)
     python, words = _leading_python(words)
     if list(words) in ([], ["-m"]):
         raise UserError(f"the {pasted.launcher} line names no script. End it with one: train.py")

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ...probes._text import name_some, one_line
 from .._detached import Detached
 from .._errors import UserError
-from .._hosts import parse_hosts
+from .._hosts import parse_hosts, share_out
 from .._job import Job, salloc_arguments
 from .._transports.prefix import output_of
 from .._transports.slurm import job_state, why_ended
@@ -48,10 +48,12 @@ class Allocation:
         if not self._run.holds_allocation() or (held and await why_ended(held, self._environment)):
             self._ask(job)
         job_id, nodes = await self._wait(journal)
-        hosts = job.hosts if slurm.hosts_given else parse_hosts(nodes)
-        if absent := {host.name for host in hosts} - {host.name for host in parse_hosts(nodes)}:
+        own = {host.name: host for host in slurm.own_settings}
+        granted = tuple(own.get(host.name, host) for host in parse_hosts(nodes))
+        hosts = job.hosts if slurm.hosts_given else share_out(granted, slurm.tasks)
+        if absent := {host.name for host in hosts} - {host.name for host in granted}:
             raise UserError(f"{name_some(sorted(absent))}: not among the granted nodes, {nodes}")
-        return replace(job, hosts=hosts, slurm=replace(slurm, job_id=job_id))
+        return replace(job, hosts=hosts, slurm=replace(slurm, job_id=job_id, nodes_granted=nodes))
 
     def _ask(self, job: Job) -> None:
         (self._run.path / "salloc.log").unlink(missing_ok=True)

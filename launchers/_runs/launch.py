@@ -5,14 +5,19 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
+from shlex import quote
+
+from msgspec.structs import replace
 
 from ...probes._observations import NodeFacts
 from .._errors import NodeError
 from .._job import Job, describe_changes
 from .._planner import make_plan
 from .._transports.access import Access
+from .._transports.base import Transport
 from .._transports.channel import Channel
 from .._transports.prefix import output_of
+from . import sync
 from .folder import AttemptFolder
 from .journal import Journal
 from .survey import choose_master, learn_facts, name_peers, on_all_nodes
@@ -51,8 +56,6 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
     folder = journal.state.folder
     opened: dict[int, Channel] = {}
     if job.sync:
-        from . import sync
-
         listing = await asyncio.to_thread(sync.list_files, job.source or job.cwd)
 
     async def visit(index: int) -> NodeFacts:
@@ -60,14 +63,14 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
         journal.add("node", host=host.name, state="connecting")
         try:
             transport = await access.transport(job, host)
+            if job.sync:
+                await _sync(transport, job, index, listing, journal)
             channel = await Channel.open(transport, job, host.name, folder.spool_name(index))
         except NodeError as error:
             journal.add("node", host=host.name, state="unreachable", reason=error.problem)
             raise
         opened[index] = channel
         journal.add("node", host=host.name, state="connected")
-        if job.sync:
-            await sync.sync(channel, listing, _sync_progress(journal, host.name))
         return await learn_facts(channel, job)
 
     try:
@@ -80,6 +83,26 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
         await asyncio.gather(*(channel.discard() for channel in opened.values()))
         raise
     return channels
+
+
+async def _sync(
+    transport: Transport, job: Job, index: int, listing: sync.Listing, journal: Journal
+) -> None:
+    """Over a channel of its own, because --setup may need the files, or change folder."""
+    host, spool = job.hosts[index], f"{journal.state.folder.spool_name(index)}-sync"
+    setup = job.on(host.name).setup
+    bare = replace(job, hosts=(replace(host, setup=None),), setup=None)
+    try:
+        channel = await Channel.open(transport, bare, host.name, spool)
+    except NodeError as error:
+        if not setup or error.kind == "ssh-failure":
+            raise
+        for_python = f'ranktop_root=$PWD; eval {quote(setup)}; cd "$ranktop_root"'
+        channel = await Channel.open(transport, replace(bare, setup=for_python), host.name, spool)
+    try:
+        await sync.sync(channel, listing, _sync_progress(journal, host.name))
+    finally:
+        await channel.discard()
 
 
 def _sync_progress(journal: Journal, host: str) -> Callable[[int, int, int], None]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ...probes._observations import NodeFacts
 from .._errors import UserError
-from .._hosts import Host
+from .._hosts import Host, share_out
 from .._job import Job
 from .._plan import Master, Plan
 from .._planner import make_plan, needs_facts
@@ -27,7 +27,8 @@ def preview(job: Job, ask: Callable[[Question], str | None]) -> Plan:
     """Logs in only if the number of ranks depends on the nodes' GPUs, and allocates nothing."""
     if job.slurm and not job.hosts:
         count = job.slurm.nodes or 1
-        job = replace(job, hosts=tuple(Host(f"<node {n}>") for n in range(1, count + 1)))
+        hosts = tuple(Host(f"<node {n}>") for n in range(1, count + 1))
+        job = replace(job, hosts=share_out(hosts, job.slurm.tasks))
     if not needs_facts(job):
         own = (job.on(host.name) for host in job.hosts)
         facts = [NodeFacts(node.python or "<python>", node.cwd, _SPOOL) for node in own]

@@ -59,7 +59,7 @@ async def learn_facts(channel: Channel, job: Job) -> NodeFacts:
         programs=[first],
         modules=[*backend.modules, *filter(None, [own_module])],
         tool=tool,
-        ask_version=backend.tool == "mpirun",
+        about_tool=backend.tool_request(job, channel.host),
         path=job.env_on(channel.host).get("PYTHONPATH"),
     )
     elsewhere = "Name the job's Python with --python, or load it with --setup"

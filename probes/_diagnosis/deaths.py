@@ -159,7 +159,7 @@ def _exit(actor: Actor) -> _Account:
         said = f": {one_line(lines[-1], 120)}" if lines else ", and printed nothing"
         return _Account("unknown", f"exited with status {exited.exit_code}{said}", last_words)
     status = name if exited.signal else f"status {exited.exit_code}, a shell's word for {name}"
-    ended = actor.evidence("process", f"ended by {status}, which ranktop did not send")
+    ended = actor.evidence("process", f"ended by {status}, which was no part of a stop")
     confidence: Confidence = "certain" if exited.signal else "likely"
     if name in _CRASHES:
         stack = stacks.crash_stack(exited.tail)

@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from . import trim
+from . import readings, trim
 from .holder import outlast_slurms_signals
 from .keeper import AS, adopt_orphans
 from .processes import Process, ProcessTable
@@ -115,12 +115,10 @@ class Agent:
         os.close(errors)
 
     def _sample(self) -> None:
-        from .readings import sample_forever
-
         def running() -> dict[int, int]:
             return {rank: kept.pid for rank, kept in self._live.copy().items() if rank is not None}
 
-        sample_forever(self._spool, running)
+        readings.sample_forever(self._spool, running)
 
     def _read_events(self) -> None:
         with suppress(FileNotFoundError), open(self._spool.path(EVENTS), "rb") as file:
@@ -230,7 +228,8 @@ class Agent:
                 os.unlink(self._spool.path(SIGNALS, name))
                 for rank, kept in self._live.items():
                     if rank is not None and order["rank"] in (None, rank):
-                        self._signal(kept, getattr(signal, order["signal"]))
+                        target = readings.main_process(self._spool, self._table, kept.pid)
+                        self._table.send(target, getattr(signal, order["signal"]))
 
     def _signal(self, kept: Kept, number: int) -> None:
         """To its process group, so that it gets past a shell script; else to it alone."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
 from . import network
@@ -30,7 +32,7 @@ def gather(cwd: str, request: dict[str, Any]) -> dict[str, Any]:
         "files": [name for name in request["files"] if os.path.isfile(_within(cwd, name))],
         "programs": [name for name in request["programs"] if _can_run(cwd, name)],
         "modules": [name for name in request["modules"] if _can_import(cwd, name, request["path"])],
-        "tool": request["tool"] and _find_tool(request["tool"], request["ask_version"]),
+        "tool": request["tool"] and _find_tool(request["tool"], cwd, request["about_tool"]),
         "hostname": os.uname().nodename,
         "is_root": os.geteuid() == 0,
     }
@@ -55,11 +57,26 @@ def _can_import(cwd: str, name: str, path: str | None) -> bool:
     )
 
 
-def _find_tool(name: str, ask_version: bool) -> dict[str, str] | None:
+def _find_tool(name: str, cwd: str, about: dict[str, Any]) -> dict[str, str] | None:
     """A launcher is looked for beside the job's Python first."""
     folders = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
     path = shutil.which(name, path=folders)
-    if path and ask_version:  # Open MPI and MPICH share the name and little else.
+    if not path:
+        return None
+    found = {"path": path}
+    if "version" in about:
         asked = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
-        return {"path": path, "version": os.fsdecode(asked.stdout + asked.stderr)[:200]}
-    return {"path": path} if path else None
+        found["version"] = os.fsdecode(asked.stdout + asked.stderr)[:200]
+    if "config" in about:
+        found["mode"] = _accelerate_mode(cwd, about["config"], about["home"])
+    return found
+
+
+def _accelerate_mode(cwd: str, config: str, home: str | None) -> str:
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    home = home or os.environ.get("HF_HOME", f"{cache}/huggingface")
+    path = os.path.expanduser(config or f"{home}/accelerate/default_config.yaml")
+    with suppress(OSError), open(_within(cwd, path), errors="replace") as file:
+        mode = re.search(r'(?m)^[ "]*distributed_type\W+(\w+)', file.read())
+        return mode[1] if mode else ""
+    return ""

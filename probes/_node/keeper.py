@@ -97,7 +97,9 @@ class Keeper:
             os.setpgid(0, 0)
             for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
-            if self._rank is None and self._spec["in_slurm"]:
+            # A shell can't trap a signal that it was started ignoring.
+            is_shell = argv[0].endswith("sh") and self._spec["started_by"] == "command"
+            if self._rank is None and self._spec["in_slurm"] and not is_shell:
                 for number in _WARNINGS:  # Slurm's warning is for the ranks, and would kill this.
                     signal.signal(number, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -65,7 +65,7 @@ class Hook:
         _thread.start_new_thread(self._beat, ())
 
     def _beat(self) -> None:
-        pause = _PERIOD / 4
+        pause = 0.0
         while True:
             time.sleep(pause)
             pause = _PERIOD

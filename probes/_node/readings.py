@@ -60,7 +60,7 @@ class Sampler:
         for gpu in gpus:
             known = gpu.pop("processes") is not None
             gpu["ranks"] = [r for r in sorted(held) if gpu["index"] in held[r]] if known else None
-        pulses = self._pulses()
+        pulses = _pulses(self._spool, self._table)
         self._loads = {pid: self._loads.get(pid) or _Load() for pid in running.values()}
         ranks = []
         for rank, family in families.items():
@@ -68,7 +68,7 @@ class Sampler:
                 continue
             totals = {p.pid: (p.cpu_seconds, self._table.source.io_bytes(p.pid)) for p in family}
             pulse = _choose_pulse(family, pulses)
-            main = next((p for p in family if pulse and p.pid == pulse["pid"]), family[0])
+            main = _main(family, pulse)
             ranks.append(
                 {
                     "rank": rank,
@@ -81,15 +81,27 @@ class Sampler:
             )
         return {"gpus": gpus, "no_gpu": self._gpus.absent, "ranks": ranks}
 
-    def _pulses(self) -> dict[int, dict[str, Any]]:
-        found = {}
-        for name in os.listdir(self._spool.path(PULSES)):
-            path = os.path.join(PULSES, name)
-            if name.isdigit() and self._table.source.process(int(name)):
-                found[int(name)] = self._spool.read(path)
-            elif name.isdigit():
-                os.unlink(self._spool.path(path))
-        return found
+
+def _pulses(spool: Spool, table: ProcessTable) -> dict[int, dict[str, Any]]:
+    found = {}
+    for name in filter(str.isdigit, os.listdir(spool.path(PULSES))):
+        if table.source.process(int(name)):
+            found[int(name)] = spool.read(f"{PULSES}/{name}")
+        else:
+            with suppress(FileNotFoundError):
+                os.unlink(spool.path(PULSES, name))
+    return found
+
+
+def _main(family: list[Process], pulse: dict[str, Any] | None) -> Process:
+    return next((p for p in family if pulse and p.pid == pulse["pid"]), family[0])
+
+
+def main_process(spool: Spool, table: ProcessTable, pid: int) -> Process | None:
+    """A rank's own Python: neither the shell script above it nor the workers below."""
+    table.refresh()
+    family = table.family([pid])
+    return _main(family, _choose_pulse(family, _pulses(spool, table))) if family else None
 
 
 def _gpus_held(family: list[Process], gpus: list[dict[str, Any]]) -> list[int]:

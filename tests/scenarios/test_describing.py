@@ -30,12 +30,22 @@ def shape(planned):
         ("-- mpirun -np 4 python t.py", ("mpirun", {"localhost": 4})),
         ("-- deepspeed --hostfile hosts --include b:0,3 t.py", ("deepspeed", {"b": 2})),
         ("-H a,b -- accelerate launch --num_processes 4 t.py", ("accelerate", {"a": 2, "b": 2})),
+        ("-- mpirun -np 2 -x UNSET_HERE python t.py", ("mpirun", {"localhost": 2})),
         ("-n 3 -- mpirun -np 4 python t.py", ("mpirun", {"localhost": 3})),
     ],
 )
 def test_the_plan_for(alone, line, expected):
     (alone.project / "hosts").write_text("# lab\r\na SLOTS = 2\r\n\r\nb\tslots=1\r\n", "utf-16")
     assert shape(plan(alone, line)) == expected
+
+
+def test_a_pasted_line_keeps_its_python_and_folder(alone):
+    (node,) = plan(alone, "-n 1 -- /opt/env/bin/torchrun t.py")["nodes"]
+    assert node["commands"][1]["argv"] == ["/opt/env/bin/python", "t.py"]
+    (node,) = plan(alone, "--setup : -- mpirun -np 1 -x PATH -wdir /data t.py")["nodes"]
+    assert (node["cwd"], "PATH" in node["env"]) == ("/data", False)
+    assert "once for each rank" in alone("run uv run torchrun t.py").err
+    assert alone("run --json A=5 printenv A").lines(0) == ["5"]
 
 
 SETTINGS = """
@@ -58,6 +68,7 @@ SETTINGS = """
     [jobs.show]
     command = "sh -c 'echo $LEVEL $THREADS $B ${PWD##*/} ${CUDA_VISIBLE_DEVICES-all} $0'"
     env = { LEVEL = "job" }
+    node.g1.python = "python3"
 """
 
 
@@ -80,6 +91,7 @@ def test_a_named_job_on_nodes_that_differ(user):
             "[clusters.lab]\nhost = 'a'",
             "[clusters.lab] has an unknown key 'host'. Did you mean hosts?",
         ),
+        ("[clusters.a]\nhosts = 'gpu1'\n[clusters.a.node.gpul]", "Did you mean gpu1?"),
         ("[job.a]", "Did you mean jobs?"),
         ("[defaults]\nnproc_per_node = 0", "'0' is not a whole number"),
         ("[defaults]\nsync = 'yes'", "must be true or false"),
@@ -124,6 +136,13 @@ def test_sync_sends_what_changed_and_spares_what_is_not_its_own(user, isolated):
     before = sorted(user.project.iterdir())
     assert "n1 is up to date" in user("run -H n1 --sync true").out
     assert sorted(user.project.iterdir()) == before
+
+
+def test_sync_comes_before_the_setup_that_needs_its_files(user, isolated):
+    user.write("env.sh", "export FROM=synced; cd sub")
+    user.write("sub/file", "")
+    line = "run --json -H n1 --sync --cwd /tmp/first --setup '. ./env.sh' -- sh -c"
+    assert user(line, "echo $FROM *").lines(0) == ["synced file"]
 
 
 def test_a_run_has_a_name_and_records_the_commit(alone):

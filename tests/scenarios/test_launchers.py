@@ -153,6 +153,36 @@ def test_a_launchers_own_restarts_are_followed(alone):
     assert "raised OSError" in result.events("finding")[0]["summary"]
 
 
+def test_a_signal_reaches_the_python_behind_a_shell_script_and_not_its_workers(alone):
+    alone.write(
+        "job.py",
+        """
+        import os, signal, time
+        from holding import wait_for
+        signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"signalled\\n"))
+        worker = os.fork()
+        wait_for("finish")
+        worker and os.wait()
+    """,
+    )
+    alone.start("-- sh -c 'python3 job.py; echo after'")
+    until(lambda: len(alone.processes("job.py")) == 3)
+    assert alone("signal USR1").status == 0
+    alone.await_log(0, "signalled")
+    alone.touch("finish")
+    assert alone("attach --json").lines(0) == ["signalled", "after"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["accelerate"])
+def test_accelerate_keeps_the_mode_of_the_users_config(user, options):
+    config = "compute_environment: LOCAL_MACHINE\ndistributed_type: FSDP\n"
+    config += "fsdp_config:\n  fsdp_version: 2"
+    user.write("hf/accelerate/default_config.yaml", config)
+    result = user(f"run --json {options} -e HF_HOME=hf printenv ACCELERATE_USE_FSDP RANK")
+    assert result.lines(1) == ["true", "1"], result
+
+
 SELF_STARTING = """
     import os, signal, subprocess, sys, time
     import torch.distributed as dist

@@ -119,9 +119,23 @@ def test_inside_sbatch_and_attached_to_from_the_login_node(user, slurm):
     until(lambda: "job-1 succeeded" in (user.project / "out").read_text())
 
 
+@pytest.mark.parametrize("program", ["mpirun.openmpi", "mpirun.mpich"])
+def test_mpirun_and_the_ranks_see_the_whole_allocation(user, slurm, program):
+    line = f"run --json -N 2 --launcher mpirun --launcher-program {program}"
+    result = user(f"{line} printenv SLURM_JOB_NODELIST")
+    assert (result.lines(0), result.lines(1)) == (["n[1-2]"], ["n[1-2]"]), result
+
+
+def test_tasks_and_a_nodes_own_settings_apply_to_the_nodes_that_slurm_picks(user, slurm):
+    user.write("ranktop.toml", "[defaults.node.n2]\nsetup = 'export OWN=yes'")
+    result = user("run --json -- srun -N2 -n3 sh -c", "echo ${OWN-no}")
+    assert [result.lines(rank) for rank in range(3)] == [["no"], ["no"], ["yes"]], result
+
+
 def test_the_users_own_allocation_is_used_and_left_alone(user, slurm):
     job = slurm("salloc --no-shell -N 2 2>&1 | grep -o '[0-9]*$' | head -1")
     user.env |= {"SLURM_JOB_ID": job, "SLURM_JOB_NODELIST": "n[1-2]"}
     assert user("run --json uname -n").lines(1) == ["n2"]
+    assert user("run --json -- srun -N1 -n1 uname -n").lines(0) == ["n1"]
     user.await_nothing_left()
     assert slurm.jobs() == [job]

@@ -55,8 +55,13 @@ class _Signals:
         elif number == signal.SIGINT and self._ours and not self.stopping:
             self.stopping = True
             self._attempt.request_stop()
-        else:
+        elif number != signal.SIGTERM or not self._ends_with_allocation():
             self.leave_by = number
+
+    def _ends_with_allocation(self) -> bool:
+        """In a batch job SIGTERM comes to all, and the job's output should end with the verdict."""
+        slurm = self._attempt.request.job.slurm
+        return bool(self._ours and slurm and slurm.borrowed and not os.isatty(0))
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from argparse import Namespace
 from msgspec.structs import replace
 
 from ...launchers._errors import UserError
-from ...launchers._hosts import parse_address
+from ...launchers._hosts import Host, parse_address
 from ...launchers._job import Job
 from ...launchers._planner import validate
 from .layers import gather
@@ -37,8 +37,8 @@ def job_from(typed: Namespace) -> Job:
         command=tuple(map(_as_typed, options["command"])),
         source=source,
         cwd=_on_nodes(options.get("cwd", "."), source),
-        hosts=tuple(replace(h, cwd=h.cwd and _on_nodes(h.cwd, source)) for h in hosts),
-        slurm=slurm,
+        hosts=_resolved(hosts, source),
+        slurm=slurm and replace(slurm, own_settings=_resolved(slurm.own_settings, source)),
         launcher_args=tuple(options.get("launcher_arg", ())),
         env=env,
         host_env={
@@ -79,6 +79,10 @@ def _this_folder() -> str:
     """As the shell shows it: what a link points to may be called otherwise on a node."""
     here, shown = os.getcwd(), os.environ.get("PWD", "")
     return shown if os.path.isabs(shown) and os.path.realpath(shown) == here else here
+
+
+def _resolved(hosts: tuple[Host, ...], source: str) -> tuple[Host, ...]:
+    return tuple(replace(host, cwd=host.cwd and _on_nodes(host.cwd, source)) for host in hosts)
 
 
 def _on_nodes(folder: str, source: str) -> str:

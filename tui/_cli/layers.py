@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 
 from ...launchers._errors import UserError
-from ...launchers._pasted import Pasted, understand
+from .command_layer import from_command
 from .parser import job_option_parser
 from .settings import Options, Settings
 
@@ -29,12 +28,7 @@ def gather(typed: Namespace) -> Options:
     command = [*_merged(layers).get("command", ()), *words]
     if not command or not command[0] or command == ["-m"]:
         raise UserError("name a script or a command, as in: ranktop run -n 2 train.py")
-    # Under `none` the user means the line to be run as it stands, once on each node.
-    as_it_stands = _merged([*layers, own]).get("launcher") == "none"
-    pasted = None if as_it_stands else understand(command)
-    return _merged(
-        [*layers, _from_pasted(pasted, command) if pasted else {"command": command}, own]
-    )
+    return _merged([*layers, from_command(command, _merged([*layers, own])), own])
 
 
 def _merged(layers: list[Options]) -> Options:
@@ -47,35 +41,7 @@ def _merged(layers: list[Options]) -> Options:
             merged.pop("nproc_per_node", None)
         for key, value in layer.items():
             if key == "node":
-                value = {**merged.get(key, {}), **value}
+                known = merged.get(key, {})
+                value = known | {h: _merged([known.get(h, {}), own]) for h, own in value.items()}
             merged[key] = [*merged.get(key, ()), *value] if key in _ADDED_UP else value
     return merged
-
-
-def _from_pasted(line: Pasted, words: list[str]) -> Options:
-    program = next((w for w in words if os.path.basename(w).startswith(("mpi", "orterun"))), None)
-    is_loopback = line.master_addr in ("localhost", "127.0.0.1")
-    options = {
-        "command": list(line.command),
-        "launcher": line.launcher,
-        "launcher_program": program if line.launcher == "mpirun" and program != "mpirun" else None,
-        "launcher_arg": list(line.launcher_args),
-        "python": line.python,
-        "host_list": line.hosts,
-        "hostfile": None if line.hosts else line.hostfile,
-        "nodes" if _is_of_slurm(line, words) else "node_count": line.nodes,
-        "slurm": _is_of_slurm(line, words),
-        "slurm_arg": list(line.slurm_args),
-        "nproc_per_node": line.nproc_per_node,
-        "total_ranks": None if line.nproc_per_node else line.total_ranks,
-        "gpus": line.gpus,
-        "node": {host: {"gpus": gpus} for host, gpus in line.gpus_by_host.items()},
-        "master_addr": None if is_loopback else line.master_addr,
-        "master_port": line.master_port,
-        "env": [name if value is None else f"{name}={value}" for name, value in line.env.items()],
-    }
-    return {key: value for key, value in options.items() if value}
-
-
-def _is_of_slurm(line: Pasted, words: list[str]) -> bool:
-    return any(os.path.basename(word) == "srun" for word in words[: -len(line.command)])

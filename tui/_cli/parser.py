@@ -33,6 +33,14 @@ class _Version(argparse.Action):
         parser.exit()
 
 
+class _Chained(argparse.Action):
+    def __call__(
+        self, _parser: object, given: argparse.Namespace, value: Any, option_string: object = None
+    ) -> None:
+        earlier = getattr(given, self.dest, None)
+        setattr(given, self.dest, f"{earlier} && {value}" if earlier else value)
+
+
 def _whole(text: str, least: int, most: int) -> int:
     if not text.strip().isdecimal() or not least <= int(text) <= most:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
@@ -114,7 +122,12 @@ class JobOptionParser(_Parser):
         add("--master-port", type=_up_to_65535, metavar="PORT", help="default: a free one")
         add("-e", "--env", action="append", metavar="K=V", help="K alone passes yours on")
         add("--python", metavar="PATH", help="the job's Python on the nodes")
-        add("--setup", metavar="CMD", help="shell commands to run first: 'module load cuda'")
+        add(
+            "--setup",
+            action=_Chained,
+            metavar="CMD",
+            help="shell commands to run first: 'module load cuda'",
+        )
         add("--cwd", metavar="FOLDER", help="the job's folder on the nodes (default: this one)")
         add("--sync", action="store_true", help="send this folder there first")
         add("--name", help="of the run (default: the script's)")

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from ...launchers._errors import UserError
 from ...launchers._hostfile import read_hostfile
-from ...launchers._hosts import LOCAL, Host, parse_address, parse_hosts
+from ...launchers._hosts import LOCAL, Host, parse_address, parse_hosts, share_out
 from ...launchers._job import DEFAULT_KEEP, Slurm
 from ...probes._text import count
 from .settings import Options
 
 _ASKS_SLURM = ("slurm", "nodes", "partition", "account", "time", "slurm_arg")
+_COUNTS = {"--ntasks-per-node": "nproc_per_node", "--ntasks": "total_ranks"}
 _OWN = {
     "nproc_per_node": "slots",
     **{key: key for key in ("address", "gpus", "python", "cwd", "setup", "exec_prefix")},
@@ -25,6 +26,7 @@ _OWN = {
 def place(options: Options) -> tuple[tuple[Host, ...], Slurm | None]:
     """No hosts: Slurm will name them."""
     named = _named_hosts(options)
+    _tasks_asked_of_slurm(options)
     wants_slurm = options.get("launcher") == "srun" or any(options.get(key) for key in _ASKS_SLURM)
     hosts, slurm = _in_allocation(options, named, wants_slurm)
     if not slurm and wants_slurm:
@@ -38,7 +40,7 @@ def place(options: Options) -> tuple[tuple[Host, ...], Slurm | None]:
             raise UserError(f"the job asks for {wanted} nodes and has {has}. Name them with -H")
         hosts = hosts[:wanted]
     hosts = tuple(_with_own_settings(host, options) for host in hosts)
-    return _sharing_out(hosts, options), slurm
+    return share_out(hosts, options.get("total_ranks")), slurm
 
 
 def _named_hosts(options: Options) -> tuple[Host, ...]:
@@ -56,6 +58,8 @@ def _in_allocation(
     job_id, nodes = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
     if not job_id or not nodes or options.get("transport", "auto") != "auto":
         return (), None
+    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        raise UserError("srun would start this whole job once for each task. Leave out that srun")
     granted = parse_hosts(nodes)
     if outside := sorted({host.name for host in named} - {host.name for host in granted}):
         if wants_slurm:
@@ -65,7 +69,9 @@ def _in_allocation(
     tasks = _tasks_per_node() if "SLURM_NTASKS" in os.environ else []
     if len(tasks) == len(granted) and (max(tasks) > 1 or options.get("launcher") == "srun"):
         granted = tuple(replace(host, slots=n) for host, n in zip(granted, tasks, strict=True))
-    return named or granted, Slurm(job_id, borrowed=True, hosts_given=bool(named))
+    return named or granted, Slurm(
+        job_id, nodes_granted=nodes, borrowed=True, hosts_given=bool(named)
+    )
 
 
 def _tasks_per_node() -> list[int]:
@@ -81,7 +87,15 @@ def _to_allocate(options: Options, named: tuple[Host, ...]) -> Slurm:
     nodes = options.get("nodes") or options.get("node_count")
     keep = options.get("keep_allocation", DEFAULT_KEEP)
     arguments = (*given, *options.get("slurm_arg", ()))
-    return Slurm(hosts_given=bool(named), nodes=nodes, args=arguments, keep=keep)
+    own = tuple(_with_own_settings(Host(name), options) for name in options.get("node", ()))
+    return Slurm(
+        hosts_given=bool(named),
+        nodes=nodes,
+        tasks=options.get("total_ranks"),
+        own_settings=own,
+        args=arguments,
+        keep=keep,
+    )
 
 
 def _with_own_settings(host: Host, options: Options) -> Host:
@@ -91,21 +105,9 @@ def _with_own_settings(host: Host, options: Options) -> Host:
     return replace(host, **{field: own[key] for key, field in _OWN.items() if key in own})
 
 
-def _sharing_out(hosts: tuple[Host, ...], options: Options) -> tuple[Host, ...]:
-    """A total, as in `mpirun -np 6`, fills the hosts' slots in order, or is spread evenly."""
-    left = options.get("total_ranks")
-    if not left:
-        return hosts
-    if not hosts:
-        per_node, rest = divmod(left, options.get("nodes") or options.get("node_count") or 1)
-        if rest:
-            raise UserError(f"{left} ranks don't divide among the nodes. Give --ntasks-per-node")
-        options["nproc_per_node"] = per_node
-        return hosts
-    filled = []
-    fills = sum(host.slots or 0 for host in hosts) >= left
-    for position, host in enumerate(hosts):
-        share = min(left, host.slots or 0) if fills else -(-left // (len(hosts) - position))
-        left -= share
-        filled += [replace(host, slots=share)] * bool(share)
-    return tuple(filled)
+def _tasks_asked_of_slurm(options: Options) -> None:
+    """To the launchers that start a process for each task, Slurm's counts are ranks."""
+    if options.get("launcher") in ("srun", "mpirun") and not options.keys() & _COUNTS.values():
+        for name, _, value in (word.partition("=") for word in options.get("slurm_arg", ())):
+            if name in _COUNTS and value.isdecimal():
+                options[_COUNTS[name]] = int(value)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...launchers._errors import UserError
 from ...launchers._hostfile import read_text
+from ...launchers._hosts import parse_hosts
 from .parser import job_option_parser
 
 if sys.version_info >= (3, 11):
@@ -110,6 +111,9 @@ def _options(value: object, where: str, path: Path, extra: tuple[str, ...]) -> O
         options["command"] = _command(special["command"], where)
     for host, own in _table(special.get("node", {}), f"{where} node").items():
         options.setdefault("node", {})[host] = _node(own, f"{where[:-1]}.node.{host}]")
+    if "hosts" in options and "node" in options:
+        names = [host.name for host in parse_hosts(",".join(options["hosts"]))]
+        _check_keys(options["node"], names, f"{where[:-1]}.node]")
     return options
 
 
@@ -155,9 +159,9 @@ def _texts(key: str, value: object, where: str) -> list[str]:
     texts = [
         _text(item, f"{where} {key}") for item in (value if isinstance(value, list) else [value])
     ]
-    if key in ("gpus", "setup"):
-        return [("," if key == "gpus" else " && ").join(texts)]
-    if len(texts) > 1 and key not in ("hosts", "env", "launcher_arg", "slurm_arg"):
+    if key == "gpus":
+        return [",".join(texts)]
+    if len(texts) > 1 and key not in ("hosts", "env", "setup", "launcher_arg", "slurm_arg"):
         raise UserError(f"{where} {key} takes one value, not a list")
     return texts
 
