@@ -14,6 +14,7 @@ from .rules import Role
 from .scan import Clue, scan
 from .scene import Actor, Scene, ranks_of
 
+FROM_VICTIMS = "lost-peer"
 _CRASHES = {"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"}
 _LAST_WORDS = 5
 # A traceback with more lines than this after it was survived.
@@ -221,7 +222,7 @@ def _from_victims(victims: list[Death], scene: Scene) -> Finding:
     else:
         summary = f"{suffering} timed out waiting for peers, and no rank shows why"
     return Finding(
-        id=f"{kind}-peer",
+        id=FROM_VICTIMS,
         kind=kind,
         confidence="likely" if left_early else "possible",
         ranks=left_early,

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from math import inf
 
 from msgspec.structs import replace
 
-from .._findings import Evidence, Finding, manual_fix
+from .._findings import Finding
 from .._observations import (
     Exited,
     Hooked,
@@ -18,17 +17,15 @@ from .._observations import (
     Started,
     Stopping,
 )
-from .._text import name_ranks
-from . import deaths, launching, network
+from . import deaths, network, surroundings
 from .deaths import Death
 from .placement import Placement
 from .scan import scan
-from .scene import Actor, Scene, ranks_of
+from .scene import Actor, Scene
 from .stalls import Stalls
 
 _SEVERITIES = ("error", "warning", "info")
 _FROM_READINGS = ("rank-stalled", "rank-busy", "duplicate-device")
-_READINGS_BEFORE_HOOK_IS_MISSED = 8
 
 
 class Diagnosis:
@@ -70,6 +67,8 @@ class Diagnosis:
             death = deaths.death_of(actor, scene)
             if death:
                 self._deaths[host, event.rank] = death
+                if death.clue:  # The script may have sent its own errors to a file.
+                    actor.note(death.clue)
             else:
                 self._deaths.pop((host, event.rank), None)
 
@@ -149,31 +148,51 @@ class Diagnosis:
 
     def conclude(self, now: float) -> list[Finding]:
         """Every finding so far, the root cause first and the resolved ones last."""
-        scene, self._now = self._scene, now
+        self._now = now
+        died = self._telling_deaths()
+        findings = self._causes(died, now)
+        if self._scene.ended and not any(finding.severity == "error" for finding in findings):
+            guess = deaths.without_culprit(
+                [death for death in died if death.is_victim], self._scene
+            )
+            findings = [guess, *findings] if guess else findings
+        # NCCL complains of whatever went wrong, so unless a rank died of it, it comes last.
+        if not any(finding.kind == "nccl-error" for finding in findings):
+            findings += filter(None, [network.nccl_error(self._scene, self._died_of_nccl(died))])
+        if self._hook:
+            findings += filter(None, [surroundings.missing_hook(self._scene)])
+        findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
+        return self._remember(self._fold(findings))
+
+    def _telling_deaths(self) -> list[Death]:
+        """Earliest first."""
+        scene = self._scene
         died = [death for death in self._deaths.values() if not self._follows_from_stop(death)]
         # A launcher's own failure only repeats that of its ranks, where there is one.
         ranks_ended = any(a.exited and a.exited.ends_the_job for a in scene.ranks.values())
         if (ranks_ended and not self._spawns) or scene.lost or self._has_dead_rank():
             died = [death for death in died if death.actor.rank is not None]
-        timed = [(-inf, finding) for finding in (*self._lost(), *network.wrong_interfaces(scene))]
-        timed += [(-inf, finding) for finding in self._from_readings(now, died)]
-        not_launched = [(-inf, finding) for finding in launching.failures(scene, died)]
-        timed += not_launched
-        if not scene.allocation_end and not not_launched:
-            timed += deaths.explain([death for death in died if death.clue is None], scene)
-        named = any(finding.severity == "error" for at, finding in timed if at == -inf)
-        of_nccl = sorted(
-            (d for d in died if d.clue and d.clue.rule.kind == "nccl-error" and not d.is_victim),
-            key=lambda death: death.at,
-        )
-        if nccl := network.nccl_error(scene, [death.actor for death in of_nccl]):
-            timed.append((of_nccl[0].at if of_nccl and not named else inf, nccl))
-        timed += [(inf, finding) for finding in self._hook_missing()]
-        if scene.ended and not any(f.severity == "error" and at < inf for at, f in timed):
-            guess = deaths.without_culprit([death for death in died if death.is_victim], scene)
-            timed += [(-inf, guess)] if guess else []
-        timed.sort(key=lambda pair: (_SEVERITIES.index(pair[1].severity), pair[0]))
-        return self._remember(self._fold([finding for _, finding in timed]))
+        return sorted(died, key=lambda death: death.at)
+
+    def _causes(self, died: list[Death], now: float) -> list[Finding]:
+        """What was wrong all along, and then the deaths in their order."""
+        scene = self._scene
+        standing = [
+            *surroundings.lost_nodes(scene),
+            *network.wrong_interfaces(scene),
+            *self._from_readings(now, died),
+        ]
+        if overriding := surroundings.overriding_cause(scene, died):
+            return [overriding, *standing]
+        timed = deaths.explain([death for death in died if death.clue is None], scene)
+        of_nccl = self._died_of_nccl(died)
+        if of_nccl and not any(finding.severity == "error" for finding in standing):
+            timed += [(of_nccl[0].at, f) for f in [network.nccl_error(scene, of_nccl)] if f]
+        return [*standing, *(finding for _, finding in sorted(timed, key=lambda pair: pair[0]))]
+
+    @staticmethod
+    def _died_of_nccl(died: list[Death]) -> list[Death]:
+        return [d for d in died if d.clue and d.clue.rule.kind == "nccl-error" and not d.is_victim]
 
     def _follows_from_stop(self, death: Death) -> bool:
         """A stop reaches one node first, and the ranks of the others lose their peers."""
@@ -195,11 +214,11 @@ class Diagnosis:
             finding.id: finding
             for finding in self._findings.values()
             if finding.kind in _FROM_READINGS and finding.status == "open"
-            if not finding.id.endswith("-peer")
+            if finding.id != deaths.FROM_VICTIMS
         }
         if duplicate and (duplicate.ranks or duplicate.id not in kept):
             kept[duplicate.id] = duplicate
-        first = min(died, key=lambda death: death.at, default=None)
+        first = died[0] if died else None
         for finding in list(kept.values()):
             if finding.kind == "duplicate-device":
                 continue
@@ -209,59 +228,11 @@ class Diagnosis:
                 del kept[finding.id]
         return list(kept.values())
 
-    def _lost(self) -> list[Finding]:
-        if reason := self._scene.allocation_end:
-            advice = "Ask for more --time, or save on a warning: --slurm-arg=--signal=USR1@300."
-            fix = manual_fix("more-time", "Outlast or expect the allocation's end", advice)
-            evidence = (Evidence("slurm", None, None, reason),)
-            summary = f"The job was ended with its allocation: {reason}"
-            return [
-                Finding(
-                    id="killed-by-slurm",
-                    kind="killed",
-                    summary=summary,
-                    evidence=evidence,
-                    fixes=(fix,),
-                )
-            ]
-        return [
-            Finding(
-                id=f"node-lost-{host}",
-                kind="node-lost",
-                ranks=self._scene.nodes[host].ranks,
-                hosts=(host,),
-                summary=f"{host} has lost {name_ranks(self._scene.nodes[host].ranks)}: {reason}",
-                evidence=(Evidence("node", None, host, reason),),
-            )
-            for host, reason in self._scene.lost.items()
-        ]
-
-    def _hook_missing(self) -> list[Finding]:
-        ranks = ranks_of(
-            actor
-            for actor in self._scene.ranks.values()
-            if not actor.hook_seen
-            and actor.readings_without_hook >= _READINGS_BEFORE_HOOK_IS_MISSED
-        )
-        if not ranks or not self._hook:
-            return []
-        text = "not Python 3.8 or newer, or run with -I, -E or -S, or with PYTHONPATH replaced"
-        finding = Finding(
-            id="hook-missing",
-            kind="hook-missing",
-            severity="info",
-            ranks=ranks,
-            hosts=self._scene.hosts_of(ranks),
-            summary=f"No hook in {name_ranks(ranks)}: output shows, but stacks and stalls don't",
-            evidence=(Evidence("process", ranks[0], self._scene.ranks[ranks[0]].host, text),),
-        )
-        return [finding]
-
     def _fold(self, findings: list[Finding]) -> list[Finding]:
         """Hangs the ranks and the NCCL errors that merely followed on the root cause."""
         if not findings or findings[0].severity != "error":
             return findings
-        if findings[0].id.endswith("-peer") and not findings[0].ranks:
+        if findings[0].id == deaths.FROM_VICTIMS and not findings[0].ranks:
             return findings  # With no culprit known, nobody is cleared.
         root, *rest = findings
         suffered = {

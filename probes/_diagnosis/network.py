@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from .._findings import Evidence, Finding, Fix, manual_fix
 from .._observations import NodeSetting
 from .._text import name_ranks, name_some, one_line
+from .deaths import Death
 from .rules import Role
 from .scan import Clue
 from .scene import Actor, Scene, quote, ranks_of
@@ -128,8 +129,9 @@ def _set_interface(scene: Scene, variables: list[str]) -> Fix:
     return Fix("set-interface", title, "fix", cost, True, env=env)
 
 
-def nccl_error(scene: Scene, died: list[Actor]) -> Finding | None:
-    """NCCL's complaints whose cause no other finding names. `died` are those who died of one."""
+def nccl_error(scene: Scene, deaths: list[Death]) -> Finding | None:
+    """NCCL's complaints whose cause no other finding names. `deaths` were of one of them."""
+    died = [death.actor for death in deaths]
     warnings = scene.clues("nccl-error", Role.WARNING)
     errors = scene.clues("nccl-error", Role.SYMPTOM)
     if not warnings and not errors and not died:

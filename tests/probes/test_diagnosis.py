@@ -158,7 +158,6 @@ TRACEBACK = """\
 )
 def test_how_a_rank_ended(exited, kind, words):
     job = Job()
-    job.prints(1, exited.tail)
     job.tell(exited)
     (cause,) = job.end()
     assert (cause.kind, words in cause.summary) == (kind, True), cause
