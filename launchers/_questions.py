@@ -22,12 +22,12 @@ class Question(NamedTuple):
     secret: bool = True
 
 
-def socket_path(name: str) -> str | None:
+def viewer_socket(token: str) -> str | None:
     """Not in the run folder, whose path may be too long for a socket."""
     folder = f"/tmp/ranktop-{os.getuid()}"
     with suppress(OSError):
         os.mkdir(folder, 0o700)
-    return f"{folder}/{name}.sock" if is_private(folder) else None
+    return f"{folder}/{token}.sock" if is_private(folder) else None
 
 
 def encode(value: object) -> bytes:
@@ -56,7 +56,7 @@ class Inbox:
     """A viewer's end. The latest viewer of a run takes its questions over."""
 
     def __init__(self, token: str) -> None:
-        self._path = socket_path(f"{token}-viewer")
+        self._path = viewer_socket(token)
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
         self._inode = None

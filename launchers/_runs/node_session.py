@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import time
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from ...probes._node.spool import EVENTS, log_name
 from ...probes._observations import Exited, NodeEvent, Raised, Readings, Started
 from .._errors import NodeError
 from .._plan import Plan
+from .._questions import viewer_socket
 from .._transports.access import Access
 from .._transports.base import Transport
 from .._transports.channel import Channel
@@ -24,6 +26,7 @@ from .streams import EventStream, LogStream
 
 # sshd penalises an address that keeps failing to log in.
 _BACK_OFF = (0.2, 1, 2, 4, 8, 15, 30)
+_UNANSWERED_BACK_OFF = 900
 _MOST_RANKS = 1024
 
 
@@ -112,7 +115,17 @@ class NodeSession:
                 channel = None
             if not self._folder.is_settled(self.index):
                 await asyncio.sleep(_BACK_OFF[min(failures, len(_BACK_OFF) - 1)])
+                await self._await_somebody_to_ask()
                 failures += 1
+
+    async def _await_somebody_to_ask(self) -> None:
+        """Logins that are given up at the password, every half minute, get an address banned."""
+        viewer = viewer_socket(self._folder.run.info.token)
+        until = time.monotonic() + _UNANSWERED_BACK_OFF
+        while self._access.prompter.went_unanswered and time.monotonic() < until:
+            if viewer and os.path.exists(viewer):
+                return
+            await asyncio.sleep(0.5)
 
     async def _note_failure(self, error: NodeError) -> None:
         self.unreachable_since = self.unreachable_since or time.monotonic()

@@ -94,7 +94,7 @@ class Supervisor:
             os.environ["SSH_AUTH_SOCK"] = self._run.ssh_agent.read_text()
 
     async def _ask_viewer(self, question: _questions.Question) -> str | None:
-        path = _questions.socket_path(f"{self._run.info.token}-viewer")
+        path = _questions.viewer_socket(self._run.info.token)
         with suppress(OSError, ValueError):
             reader, writer = await asyncio.open_unix_connection(path or "")
             with closing(writer):

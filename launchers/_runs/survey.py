@@ -181,8 +181,8 @@ async def _reachable_address(
 
 
 def _candidates(master: NodeFacts) -> list[str]:
-    """Loopback comes last: it serves where all the hosts are one machine."""
+    """The login's own comes first. Loopback serves where all the hosts are one machine."""
     own = [ipaddress.ip_address(a) for addresses in master.interfaces.values() for a in addresses]
     usable = [address for address in own if not (address.version == 6 and address.is_link_local)]
-    usable.sort(key=lambda a: (a.is_loopback, str(a) != master.login_address, a.version))
+    usable.sort(key=lambda a: (str(a) != master.login_address, a.is_loopback, a.version))
     return list(dict.fromkeys(map(str, usable))) or ["127.0.0.1"]

@@ -17,6 +17,7 @@ class Prompter:
         self._turn = asyncio.Lock()
         self._remembered: dict[str, str] = {}
         self.has_answered = False
+        self.went_unanswered = False  # Of the latest question.
 
     async def answer(self, question: Question, tried: set[str]) -> str | None:
         """`tried` are the answers that this login has already given, and so are wrong."""
@@ -25,6 +26,7 @@ class Prompter:
             answer = self._remembered.get(key) if key else None
             if answer is None or answer in tried:
                 answer = await self._ask(question)
+                self.went_unanswered = answer is None
                 self.has_answered |= answer is not None and question.secret
             if key and answer is not None:
                 self._remembered[key] = answer

@@ -17,6 +17,8 @@ def configure(user, text):
     """Every sshd here has one host key."""
     key = (user.cluster.folder / "host_key.pub").read_text()
     known = user.write("known", f"* {key}")
+    if "IdentityFile" not in text:  # ssh looks for keys in the account's home, whatever HOME is.
+        text = f"IdentityFile {user.cluster.key}\n{text}"
     user.write(
         "config",
         f"{text}\nHost *\nUserKnownHostsFile {known}\n{user.cluster.ssh_config.read_text()}",
@@ -118,7 +120,11 @@ def test_a_one_time_code_is_asked_for_on_the_screen_when_a_link_is_made_anew(
         terminal.expect("One-time password")
         terminal.type("755224")
         terminal.expect("line ")
+        terminal.press("q")
+        terminal.expect("exit status 0")
         user.processes("supervisor")[0].kill()
+        user.await_status(lambda status: "no terminal answered" in status.out)
+        terminal = user.terminal("attach")
         terminal.expect("Logging in to n1:2205")
         terminal.type("287082")
         user.touch("finish")
