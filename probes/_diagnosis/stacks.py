@@ -23,10 +23,13 @@ def at_place(stack: Stack) -> str:
     return f" at {frame.place}" if frame else ""
 
 
-def show(stack: Stack, most: int = 8) -> str:
-    """The innermost frames, reaching back far enough to hold the user's own."""
-    own = own_frame(stack)
-    shown = [frame for i, frame in enumerate(stack) if i >= len(stack) - most or frame is own]
+def show(stack: Stack, most: int = 6) -> str:
+    """The user's innermost frames, and then where the libraries had got to below them."""
+    own = [position for position, frame in enumerate(stack) if frame.own][-most:]
+    below = range(
+        max(own[-1] + 1, len(stack) - 3) if own else max(0, len(stack) - most), len(stack)
+    )
+    shown = [stack[position] for position in (*own, *below)]
     return "\n".join(
         f"{frame.file}:{frame.line} in {frame.function}"
         + (f"\n    {frame.source}" if frame.source else "")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 _MAX_FRAMES = 60
 _MAX_SOURCE = 2 << 20
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = os.path.dirname(__file__) + os.sep
 _source_lines: dict[tuple[str, int], str] = {}
 
 
@@ -20,6 +21,8 @@ def describe(places: list[tuple[FrameType, int]], with_source: bool) -> list[dic
     described = []
     for frame, line in places[-_MAX_FRAMES:]:
         file = frame.f_code.co_filename
+        if file.startswith(_OURS):
+            continue
         own = is_own(file)
         described.append(
             {

@@ -6,6 +6,7 @@ from ranktop.probes._diagnosis.diagnosis import Diagnosis
 from ranktop.probes._diagnosis.network import GLOO, NCCL, is_usable
 from ranktop.probes._diagnosis.rules import RULES, Role
 from ranktop.probes._diagnosis.scan import scan
+from ranktop.probes._diagnosis.stacks import show
 from ranktop.probes._observations import (
     Device,
     Exited,
@@ -180,6 +181,12 @@ def test_a_stall_warns_then_is_an_error_then_is_resolved_and_becomes_a_habit():
     assert job.read(*rank_2_sleeps(0)) == []
     assert job.read(*rank_2_sleeps(70)) == []
     assert job.read(*rank_2_sleeps(130))[0].id == stall.id
+
+
+def test_a_stack_shows_the_users_frames_and_the_last_of_the_libraries():
+    library = [Frame(f"{TORCH}/m.py", line, "f") for line in range(9)]
+    shown = show((*library, OWN, *library)).split("\n")
+    assert shown == ["/p/train.py:9 in main", *(f"{TORCH}/m.py:{line} in f" for line in (6, 7, 8))]
 
 
 def test_a_stall_is_the_cause_when_those_who_waited_time_out():
