@@ -124,7 +124,7 @@ def _set_interface(scene: Scene, variables: list[str]) -> Fix:
         for host, name in chosen.items()
     }
     names = name_some(name for name in chosen.values() if name)
-    cost = "none, unless the nodes have a faster network than the one that reaches the master"
+    cost = "none, unless the nodes also have a faster network"
     title = f"Use {names}, which reaches the master"
     return Fix("set-interface", title, "fix", cost, True, env=env)
 

@@ -101,12 +101,16 @@ def test_the_allocations_end_is_named_as_the_cause(user, slurm, launcher):
     assert (cause["kind"], f"Slurm job {job}" in cause["summary"]) == ("killed", True)
 
 
-def test_inside_sbatch_and_attached_to_from_the_login_node(user, slurm):
-    user.write("job.py", WARNED)
-    user.write("batch.sh", "#!/bin/sh\nexec ranktop run -- srun python job.py\n")
+def submit(user, slurm, arguments):
+    user.write("batch.sh", f"#!/bin/sh\nexec ranktop run {arguments}\n")
     variables = " ".join(f"{name}={value}" for name, value in user.env.items())
     sbatch = "sbatch --parsable -N 2 --ntasks-per-node 2 -o out batch.sh"
-    job = slurm(f"cd {user.project}; env -i {variables} {sbatch}")
+    return slurm(f"cd {user.project}; env -i {variables} {sbatch}")
+
+
+def test_inside_sbatch_and_attached_to_from_the_login_node(user, slurm):
+    user.write("job.py", WARNED)
+    job = submit(user, slurm, "-- srun python job.py")
     for rank in range(4):
         user.await_log(rank, "ready")
     viewer = user.spawn("attach --json")
@@ -130,6 +134,22 @@ def test_tasks_and_a_nodes_own_settings_apply_to_the_nodes_that_slurm_picks(user
     user.write("ranktop.toml", "[defaults.node.n2]\nsetup = 'export OWN=yes'")
     result = user("run --json -- srun -N2 -n3 sh -c", "echo ${OWN-no}")
     assert [result.lines(rank) for rank in range(3)] == [["no"], ["no"], ["yes"]], result
+
+
+def test_a_batch_job_that_is_ended_closes_its_output_with_the_verdict(user, slurm):
+    job = submit(user, slurm, "count.py")
+    user.await_log(3, "line 5")
+    slurm(f"scancel {job}")
+    until(lambda: not slurm.jobs())
+    assert f"ended with its allocation: Slurm job {job}" in (user.project / "out").read_text()
+
+
+@pytest.mark.slow
+def test_the_warning_before_a_time_limit_reaches_the_ranks(user, slurm):
+    user.write("job.py", WARNED)
+    user.start("-N 2 -t 2 --slurm-arg --signal=USR1@75 --launcher srun job.py")
+    for rank in range(2):
+        user.await_log(rank, "warned")
 
 
 def test_the_users_own_allocation_is_used_and_left_alone(user, slurm):
