@@ -103,7 +103,7 @@ def test_the_grace_period_lets_a_rank_save(user):
 
 
 @pytest.mark.parametrize(
-    "victim", ["supervisor", "ranktop_agent", "ranktop_node.link", "ranktop_keeper"]
+    "victim", ["_runs.supervisor", "ranktop_agent", "ranktop_node.link", "ranktop_keeper"]
 )
 def test_the_job_and_its_log_survive_a_killed_watcher(user, victim):
     viewer = user.spawn(
@@ -128,7 +128,7 @@ def test_the_job_and_its_log_survive_a_killed_watcher(user, victim):
 def test_a_job_that_ends_unwatched_is_collected_by_the_next_command(user):
     user.start("-H n1,n2 count.py")
     user.await_log(1, "line 5")
-    user.processes("supervisor")[0].kill()
+    user.processes("_runs.supervisor")[0].kill()
     user.touch("finish")
     until(lambda: not user.processes("count.py"))
     assert_counted_once(user("attach --json"), 2)

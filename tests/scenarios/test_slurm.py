@@ -58,7 +58,7 @@ def test_what_slurm_refuses_is_passed_on(user, slurm):
 def test_killing_the_supervisor_ends_neither_allocation_nor_job(user, slurm, launcher):
     user.start(f"-N 2 -n 2 --launcher {launcher} count.py")
     user.await_log(3, "line 5")
-    user.processes("supervisor")[0].kill()
+    user.processes("_runs.supervisor")[0].kill()
     until(lambda: not user.processes("ranktop_node.link"), "the links' end")
     assert len(user.processes("count.py")) == 4
     user.touch("finish")
@@ -116,7 +116,7 @@ def test_inside_sbatch_and_attached_to_from_the_login_node(user, slurm):
     viewer = user.spawn("attach --json")
     slurm(f"scancel --batch --signal=USR1 {job}")
     user.await_log(3, "warned")
-    assert len(user.processes("supervisor")) == 1
+    assert len(user.processes("_runs.supervisor")) == 1
     user.touch("finish")
     result = user.finish(viewer)
     assert (result.status, result.lines(3)) == (0, ["ready", "warned"]), result

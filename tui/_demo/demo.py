@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 import warnings
 
@@ -46,6 +48,9 @@ def main() -> None:
         print()
     print("training finished")
     dist.destroy_process_group()
+    # gloo's threads abort the process if they still hold a tensor when Python shuts down.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

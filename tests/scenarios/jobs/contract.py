@@ -35,6 +35,7 @@ def train(options):
             raise KeyError("boom")
         time.sleep(0.1)
     dist.destroy_process_group()
+    os._exit(0)  # As in train.py.
 
 
 def spawned(local_rank, options):

@@ -62,3 +62,5 @@ for step in range(options.steps):
         break
 print("training finished")
 dist.destroy_process_group()
+# gloo's threads abort the process if they still hold a tensor when Python shuts down.
+os._exit(0)
