@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Literal
 
@@ -12,23 +11,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..probes._findings import Fix, Variables
-from ..probes._masking import MASK, NOT_A_SECRET, Secrets, spans
+from ..probes._masking import Secrets
 from ..probes._text import name_some
 from ._errors import UserError
 from ._hosts import LOCAL, Host
+from ._secrets import masked, secrets_in_line, secrets_in_variables, secrets_in_words
 
 DEFAULT_GRACE = 10.0
 DEFAULT_KEEP = 300.0
-_SECRET = (
-    r"(?i)TOKEN(?!I[SZ])|SECRET|PASSW|PASSPHRASE|CREDENTIAL|WEBHOOK|AUTHORIZATION"
-    r"|(?:^|_)(?:API|ACCESS)?KEY(?:_|$)|_(?:PASS|PWD|PAT|AUTH)$"
-)
-_COUNT = r"(?i)TOKENS|(?:^|_)(?:MAX|MIN|NUM|LIMIT|BUDGET|COUNT|LEN|LENGTH|SIZE)(?:_|$)"
-_PLACE = r"(?i)_(?:PATH|FILE|DIR|HOME)$"
-_PATH = r"[~.]*/[\w/+-]*\.[\w./+-]*"  # With a dot, because base64 may begin with a slash too.
-_ASSIGNMENT = r"""(?<![\w$])([A-Z_][A-Z0-9_]*)=("[^"]*"|'[^']*'|[^\s;&|,]+)"""
-_SHORTEST_BARE_LOGIN = 16  # A token in the place of a user's name.
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
 class Slurm(Struct, frozen=True, omit_defaults=True):
@@ -116,7 +106,7 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
         places: tuple[Job | Host, ...] = (self, *self.hosts, *self.spares, *slurm.own_settings)
         shell = {self.notify, *(text for own in places for text in (own.setup, own.exec_prefix))}
         for text in filter(None, shell):
-            yield from _secrets_in_line(text)
+            yield from secrets_in_line(text)
         yield from secrets_in_words(
             (*self.command, *self.retry_args, *self.launcher_args, *slurm.args)
         )
@@ -229,47 +219,3 @@ def _env_changes(before: Variables, after: Variables) -> Iterable[str]:
         elif old != new or name not in before:
             change = f"unset {name}" if new is None else f"{name}={shlex.quote(masked(name, new))}"
             yield change + ("" if old is None else f" (was {shlex.quote(masked(name, old))})")
-
-
-def is_secret(name: str, value: str | None) -> bool:
-    return value is not None and masked(name, value) != value
-
-
-def masked(name: str, value: str) -> str:
-    """For showing: TOKENIZERS_PARALLELISM=false stays readable, HF_TOKEN does not."""
-    return MASK if _is_secret_by_name(name, value) else _LOGIN_IN_URL.sub(MASK, value)
-
-
-def _is_secret_by_name(name: str, value: str) -> bool:
-    if not re.search(_SECRET, name) or value.lower() in ("", "0", "1", "true", "false"):
-        return False
-    is_count = re.search(_COUNT, name) and re.fullmatch(r"[\d_.e]+[kKMB]?", value)
-    is_path = re.search(_PLACE, name) or re.fullmatch(_PATH, value)
-    return not (is_count or is_path or re.fullmatch(rf"{NOT_A_SECRET}TOKEN(?:_ID)?", name))
-
-
-def secrets_in_variables(variables: Variables) -> Iterator[str]:
-    """Of a URL only the login, so that a log still shows where the job went."""
-    for name, value in variables.items():
-        if value and _is_secret_by_name(name, value):
-            yield value
-        for login in _LOGIN_IN_URL.findall(value or ""):
-            _, has_password, password = login.partition(":")
-            if has_password or len(login) >= _SHORTEST_BARE_LOGIN:
-                yield from filter(None, (login, password))
-
-
-def secrets_in_words(words: Sequence[str]) -> Iterator[str]:
-    """In a command line: NAME=VALUE, `--password VALUE`, and shell code that has either."""
-    for word in words:
-        if assigned := re.fullmatch(r"(?s)(?:--env=|-e|[^=\s]+:)?([A-Z_][A-Z0-9_]*)=(.*)", word):
-            yield from secrets_in_variables({assigned[1]: assigned[2]})
-    yield from _secrets_in_line(" ".join(words))
-
-
-def _secrets_in_line(line: str) -> Iterator[str]:
-    values = [line[start:end].strip("'\"") for start, end in spans(line)]
-    for name, value in re.findall(_ASSIGNMENT, line):
-        values += secrets_in_variables({name: value.strip("'\"")})
-    # $(cat ~/.token) and ~/.token only lead to one.
-    return (v for v in values if v and v[0] not in "$`" and not re.fullmatch(_PATH, v))

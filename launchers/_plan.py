@@ -13,7 +13,7 @@ from ..probes._devices import Device
 from ..probes._findings import Finding, Variables
 from ..probes._masking import Secrets
 from ..probes._observations import NodeFacts, NodeSetting
-from ._job import masked, secrets_in_variables, secrets_in_words
+from ._secrets import masked, secrets_in_variables, secrets_in_words
 
 # Who starts the ranks: the node's agent, a launcher on each node, one launcher for all nodes, or
 # the user's command itself.

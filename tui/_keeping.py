@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 from ..launchers._errors import UserError
 from ..launchers._hostfile import read_text
-from ..launchers._job import Job, apply_fix, is_secret
+from ..launchers._job import Job, apply_fix
 from ..launchers._runs.folder import AttemptFolder
+from ..launchers._secrets import is_secret
 from ..probes._findings import Fix, Variables
 from ._cli import settings
 

@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..launchers._job import is_secret
 from ..launchers._runs.folder import runs_folder, write_json
+from ..launchers._secrets import is_secret
 from ._picker_choices import HIDDEN, Form
 
 FORMAT = 1

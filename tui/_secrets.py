@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterable
 
-from ..launchers._job import secrets_in_variables
 from ..launchers._runs.folder import RunFolder
 from ..launchers._runs.secrets import values_of
+from ..launchers._secrets import secrets_in_variables
 from ..probes._masking import MASK, Secrets, spans
 
 _PRIVATE_KEY = re.compile(

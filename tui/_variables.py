@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..launchers._errors import UserError
-from ..launchers._job import is_secret
+from ..launchers._secrets import is_secret
 from ..probes._findings import Variables
 
 _WORD = re.compile(

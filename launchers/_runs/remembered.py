@@ -15,7 +15,8 @@ from msgspec import Struct
 from ...probes._devices import VISIBLE
 from ...probes._findings import Finding, Fix
 from .._errors import UserError
-from .._job import Job, apply_fix, describe_changes, is_secret
+from .._job import Job, apply_fix, describe_changes
+from .._secrets import is_secret
 from .folder import AttemptFolder, runs_folder, write_json
 from .home import open_private
 from .journal import Journal

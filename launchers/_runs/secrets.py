@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...probes._masking import Secrets
 from .._errors import UserError
-from .._job import secrets_in_variables
+from .._secrets import secrets_in_variables
 from .folder import AttemptFolder, RunFolder
 
 

@@ -11,8 +11,8 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.widgets import Static
 
-from ...launchers._job import masked
 from ...launchers._runs.state import AttemptState, Record
+from ...launchers._secrets import masked
 from ...probes._text import name_some
 from .. import _words as words
 from .._commands import commands
