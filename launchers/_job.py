@@ -17,7 +17,6 @@ from ._errors import UserError
 from ._hosts import LOCAL, Host
 from ._secrets import masked, secrets_in_line, secrets_in_variables, secrets_in_words
 
-DEFAULT_GRACE = 10.0
 DEFAULT_KEEP = 300.0
 
 
@@ -52,7 +51,7 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
     master_port: int | None = None
     ssh_config: str | None = None
     hook: bool = True
-    grace: float = DEFAULT_GRACE
+    grace: float | None = None
     stall_after: float | None = None
     on_stall: Literal["wait", "stop"] = "wait"
     name: str | None = None

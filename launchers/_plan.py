@@ -20,6 +20,10 @@ from ._secrets import masked, secrets_in_variables, secrets_in_words
 StartedBy = Literal["agent", "launcher", "remote", "command"]
 NO_COMMAND = ("true",)  # Of a job that is made only to have its nodes checked.
 
+GRACE = 30.0  # As torchrun's. Without --grace, it counts from the job's last write.
+LONGEST_GRACE = 900.0
+_CULPRIT_WAIT = 10.0
+
 
 class Master(Struct, frozen=True):
     address: str
@@ -73,6 +77,13 @@ class Plan(Struct, frozen=True):
         Finding, ...
     ] = ()  # Of the checks. An info shows only if it explains a failure.
 
+    longest_grace: float | None = None  # None where `grace` holds exactly.
+
+    @property
+    def culprit_wait(self) -> float:
+        """For a rank that has yet to say why it failed, or that raised and doesn't exit."""
+        return _CULPRIT_WAIT if self.longest_grace else self.grace
+
     @property
     def world_size(self) -> int:
         return sum(len(node.processes) for node in self.nodes)
@@ -87,6 +98,8 @@ class Plan(Struct, frozen=True):
             "launcher": msgspec.to_builtins(node.launcher),
             "hook": self.hook,
             "grace": self.grace,
+            "longest_grace": self.longest_grace,
+            "culprit_wait": self.culprit_wait,
             "restarts": self.restarts,
             "started_by": self.started_by,
             "rank_variable": self.rank_variable,

@@ -14,7 +14,7 @@ from ._backends.base import Backend, Layout, Seat
 from ._errors import NodeError, UserError
 from ._hosts import Host, parse_hosts
 from ._job import Job
-from ._plan import Master, NodePlan, Plan, Process
+from ._plan import GRACE, LONGEST_GRACE, Master, NodePlan, Plan, Process
 
 _SET_FOR_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
@@ -61,7 +61,7 @@ def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, at
         master,
         tuple(_plan_node(backend, layout, seat, gpus[seat.node_rank], marks) for seat in seats),
         job.hook,
-        job.grace,
+        GRACE if job.grace is None else job.grace,
         restarts=backend.restarts(job),
         started_by=backend.started_by,
         rank_variable=backend.rank_variable(layout),
@@ -69,6 +69,7 @@ def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, at
         client=backend.client(layout),
         in_slurm=job.slurm is not None,
         counts_are_guessed=needs_facts(job),
+        longest_grace=LONGEST_GRACE if job.grace is None else None,
     )
 
 

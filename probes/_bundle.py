@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ._node import spy
 
-_ROLES = ("agent", "holder", "keeper")
+_ROLES = ("agent", "holder", "keeper", "pumping")
 _ENTRY = """\
 import gc, os, sys
 gc.set_threshold(10000)

@@ -47,6 +47,7 @@ class NodeFacts(Struct, frozen=True):
     hostname: str = ""
     is_root: bool = False
     python_version: str = ""
+    library_path: str | None = None  # LD_LIBRARY_PATH, as `--setup` left it.
     master_interface: str | None = None
     address: str | None = None  # Its own, on that interface.
     is_bridged: bool = False  # That is a container's, and the master lies beyond its bridge.
@@ -115,7 +116,42 @@ class LoneMpi(_Event, frozen=True):
     stack: Stack = ()
 
 
-NodeEvent = Launched | Stopping | Started | Hooked | Raised | Exited | Chose | Xid | LoneMpi
+class Dropped(_Event, frozen=True):
+    """The node's disk was full, so that much of a rank's output is in no log."""
+
+    rank: int | None
+    bytes: int
+
+
+class Saving(_Event, frozen=True):
+    """A rank that is being stopped writes, or has ceased to."""
+
+    rank: int | None
+    is_writing: bool
+    file: str | None = None
+
+
+class Killed(_Event, frozen=True):
+    """A rank was still running when its time to stop was up."""
+
+    rank: int | None
+
+
+class Command(Struct, frozen=True):
+    pid: int
+    command: str
+
+
+class LeftRunning(_Event, frozen=True):
+    """The node's ranks have succeeded, and these of the job's processes run on."""
+
+    processes: tuple[Command, ...]
+
+
+_OfAgent = Dropped | Saving | Killed | LeftRunning
+NodeEvent = (
+    Launched | Stopping | Started | Hooked | Raised | Exited | Chose | Xid | LoneMpi | _OfAgent
+)
 
 
 class Operation(Struct, frozen=True):

@@ -47,7 +47,7 @@ _LONGEST_NAME = 1024
 _VERBATIM = {
     **dict.fromkeys(("cwd", "python", "spool", "path", "files", "programs", "modules"), 4096),
     **dict.fromkeys(("tail", "message", "problem", "visible", "started_with"), 64 << 10),
-    "CUDA_VISIBLE_DEVICES": 64 << 10,
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "library_path"), 64 << 10),
     "data": 4 << 20,
     "wanted": 16 << 20,
 }

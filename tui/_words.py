@@ -57,6 +57,10 @@ def command_line(words: list[str] | tuple[str, ...]) -> str:
 
 
 def rank_state(rank: Record) -> str:
+    if rank.get("saving"):
+        return "saving"
+    if rank.get("killed"):
+        return f"{rank['state']}: killed"
     if rank["state"] == "failed":
         return "failed: " + str(rank.get("signal") or f"exit {rank.get('exit_code')}")
     return str(rank["state"])

@@ -10,7 +10,7 @@ from math import ceil
 
 from .._errors import UserError
 from .._job import Job
-from .._plan import Process
+from .._plan import LONGEST_GRACE, Process
 from .base import Backend, Layout, Seat
 
 _SHARDING = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
@@ -42,7 +42,11 @@ class Torchrun(Backend):
         )
 
     def _env(self, layout: Layout, seat: Seat) -> dict[str, str]:
-        return {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(ceil(layout.job.grace))}
+        grace = layout.job.grace
+        if grace is None and self.restarts(layout.job):  # Its own restarts keep to its own time.
+            return {}
+        seconds = LONGEST_GRACE if grace is None else grace
+        return {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(ceil(seconds))}
 
     def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
         return {}

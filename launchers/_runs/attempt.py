@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import Sequence
 
@@ -19,7 +20,7 @@ from .._plan import Plan
 from .._transports.access import Access
 from .._transports.channel import Channel
 from .._transports.slurm import for_ranks
-from . import ending, notify, remembered, secrets
+from . import ending, notify, remembered, secrets, stop_order
 from .journal import Journal
 from .node_session import NodeSession
 from .silence import Silences
@@ -61,6 +62,8 @@ class Attempt:
         self._is_stalled_out = False
         self._fixes_are_due = remembered.due_at(self._state)
         self._stopping_since: float | None = None
+        self._stop_reason = ""
+        self._saving_told_at = 0.0
         if not self._state.get("plan"):
             journal.add("plan", **plan.to_event())
 
@@ -82,6 +85,8 @@ class Attempt:
             while not self._is_over(tasks):
                 await asyncio.wait(tasks, timeout=_TICK)
                 self._decide()
+                if not self._state.end and self._has_only_leftovers():
+                    self._finish()
                 if client.done():
                     client.result()
         finally:
@@ -110,6 +115,13 @@ class Attempt:
             for task, session in zip(tasks, self._sessions, strict=True)
         )
 
+    def _has_only_leftovers(self) -> bool:
+        """The job has succeeded. What it left running is followed on, for its output and a stop."""
+        sessions = self._sessions
+        if self._stopping_since is not None or any(session.failed_at for session in sessions):
+            return False
+        return all(s.has_ended for s in sessions) and not all(s.is_settled for s in sessions)
+
     def _is_given_up(self, session: NodeSession) -> bool:
         """A lost link is not a failed job: only an attempt that is ending anyway gives up."""
         if self._stopping_since is None or session.unreachable_since is None:
@@ -118,6 +130,7 @@ class Attempt:
         return bool(self._state.end) or waited >= _PATIENCE
 
     def _decide(self) -> None:
+        os.stat(self._folder.run.path / "run.json")  # Raises if the run has been deleted.
         self._follow_sole_launcher()
         self._pass_signals_on()
         self._report()
@@ -128,15 +141,31 @@ class Attempt:
             self._remember_fixes()
         if self._stopping_since is None and (reason := self._reason_to_stop()):
             self._stopping_since = time.monotonic()
-            if not self._state.get("stopping"):
+            self._stop_reason = reason
+            if not self._state.get("stopping") and not self._state.end:
                 by_stall = reason == "request" and not self._folder.stop_requested()
                 self._journal.add(
                     "stopping", reason=reason, **{"on_stall": True} if by_stall else {}
                 )
             if reason == "request":
                 self._diagnosis.observe_stop_request()
-            for session in self._sessions:
-                session.stop()
+        if self._stopping_since is not None:
+            self._stop_nodes()
+
+    def _stop_nodes(self) -> None:
+        has_lost_rank = any(session.has_lost_rank for session in self._sessions)
+        order = stop_order.for_node(
+            stop_order.read(self._folder),
+            self._stop_reason,
+            has_lost_rank or self._stop_reason == "failure",
+        )
+        saved_at = max(session.saved_at for session in self._sessions)
+        is_news = saved_at > self._saving_told_at
+        self._saving_told_at = time.monotonic() + 1 if is_news else self._saving_told_at
+        for session in self._sessions:
+            session.stop(order)
+            if is_news:
+                session.wait_for_others()
 
     def _act_on_hang(self) -> None:
         """The stacks are saved first, for any stop takes them away."""
@@ -183,10 +212,11 @@ class Attempt:
             self._client_has_ended = True
             first.observe(Exited(time.time(), None, self._client.status, tail=self._client.output))
         on_first = self._plan.started_by == "remote" and first.node.launcher
-        has_ended = first.is_settled if on_first else self._client_has_ended
-        if has_ended and not any(session.failed_at for session in self._sessions):
+        has_ended = first.has_ended if on_first else self._client_has_ended
+        is_ending = self._stopping_since or any(session.failed_at for session in self._sessions)
+        if has_ended and not is_ending:
             for session in self._sessions:
-                session.stop()
+                session.stop(stop_order.for_node(stop_order.StopOrder(), "finished"))
 
     def _pass_signals_on(self) -> None:
         for request in self._folder.signal_requests():
@@ -204,7 +234,7 @@ class Attempt:
         if failures:
             # A rank that failed may close its connections long before it prints why.
             patient = self._diagnosis.awaits_culprit() and not self._folder.stop_requested()
-            settle = max(_SETTLE, self._plan.grace) if patient else _SETTLE
+            settle = max(_SETTLE, self._plan.culprit_wait) if patient else _SETTLE
             return "failure" if time.monotonic() >= min(failures) + settle else None
         return "request" if self._is_stalled_out or self._folder.stop_requested() else None
 
@@ -237,10 +267,23 @@ class Attempt:
             saved = Evidence("stack", None, None, f"all stacks are in {self._folder.stacks}")
             root = msgspec.structs.replace(root, evidence=(*root.evidence, saved))
         cause = root.to_json() if root and is_cause else None
-        unconfirmed = self._folder.unsettled_hosts()
-        ending.end(
-            self._journal, outcome, cause, unconfirmed=unconfirmed, collectives=self._reach()
-        )
+        ending.end(self._journal, outcome, cause, **self._aftermath(), collectives=self._reach())
+
+    def _aftermath(self) -> dict[str, object]:
+        open_sessions = [session for session in self._sessions if not session.is_settled]
+        is_left = self._stopping_since is None
+        left = [
+            {"host": session.host, **msgspec.structs.asdict(process)}
+            for session in open_sessions
+            for process in session.left_running
+            if is_left
+        ]
+        killed = [session.host for session in self._sessions if session.was_killed]
+        return {
+            "unconfirmed": [s.host for s in open_sessions if not (is_left and s.left_running)],
+            **({"left_running": left} if left else {}),
+            **({"killed_on": killed} if killed else {}),
+        }
 
     def _reach(self) -> int | None:
         """The most collectives that a rank was seen to begin."""
@@ -252,7 +295,11 @@ class Attempt:
         states = {rank["state"] for rank in self._state.all("rank")}
         failed = any(session.failed_at for session in self._sessions)
         requested = (self._state.get("stopping") or {}).get("reason") == "request"
-        if states == {"succeeded"} and (requested or not failed):
+        is_well = states == {"succeeded"}
+        if self._plan.started_by == "command":  # It has outlived whichever of its ranks failed.
+            ends = [session.command for session in self._sessions]
+            is_well = not failed and all(isinstance(e, Exited) and e.exit_code == 0 for e in ends)
+        if is_well and (requested or not failed):
             return "succeeded"
         if requested:
             return "unknown" if self._folder.unsettled_hosts() else "stopped"

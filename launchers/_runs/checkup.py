@@ -27,7 +27,7 @@ from .._planner import make_plan, visible_gpus
 from .._questions import Question
 from .._transports.access import Access
 from .._transports.channel import Channel, NoFolder, NoPython
-from . import checks
+from . import checks, known_runs
 from .survey import NodesError, ask_facts, choose_master, name_peers, what_is_lacking
 
 Left = Mapping[str, Sequence[Leftover]]
@@ -102,7 +102,7 @@ class Checkup:
     async def _visit(self, host: Host) -> None:
         name, note = host.name, self._report.note
         try:
-            self._channels[name] = await self._open(host)
+            self._channels[name] = known_runs.tell(await self._open(host))
             await self._look(name)
         except NodeError as error:
             steps = {NoFolder: ["login", "folder"], NoPython: ["login", "folder", "python"]}

@@ -19,7 +19,7 @@ from .state import AttemptState, Record
 _SNAPSHOT_EVERY = 10
 _SNAPSHOT_AFTER = 2 << 20  # A viewer reads so much of the journal in 50 ms.
 # Bookkeeping, with no place in the sequence of events.
-_PRIVATE = ("shift", "clock", "notified", "versions", "readings")
+_PRIVATE = ("shift", "clock", "drops", "notified", "versions", "readings")
 # A GPU's readings come to 26 MB a day. Past this size the journal keeps one a minute for good.
 _THIN_FROM = 32 << 20
 _KEPT_EVERY = 60

@@ -11,7 +11,19 @@ import msgspec
 from ...probes._diagnosis.diagnosis import Diagnosis
 from ...probes._diagnosis.seats import with_ranks_placed
 from ...probes._node.spool import EVENTS, log_name
-from ...probes._observations import Exited, NodeEvent, Raised, RankReading, Readings, Started
+from ...probes._observations import (
+    Command,
+    Dropped,
+    Exited,
+    Killed,
+    LeftRunning,
+    NodeEvent,
+    Raised,
+    RankReading,
+    Readings,
+    Saving,
+    Started,
+)
 from ...probes._vetting import MAX_EVENT_BYTES, Gate, own_readings
 from .._errors import NodeError
 from .._plan import Plan
@@ -40,6 +52,12 @@ class NodeRecord:
         self.node = plan.nodes[index]
         self.host = self.node.host
         self.failed_at: float | None = None
+        self.has_lost_rank = False
+        self.saved_at = 0.0  # When it last told of a rank that writes during a stop.
+        self.left_running: tuple[Command, ...] = ()
+        self.was_killed = False  # Something of the job there ran out of time to stop.
+        self.command: Started | Exited | None = None  # The launcher's latest.
+        self._drops = 0
         self._plan = plan
         self._setting = self.node.setting()
         self._journal = journal
@@ -112,20 +130,53 @@ class NodeRecord:
 
     def observe(self, event: NodeEvent) -> None:
         self._diagnosis.observe(self.host, event)
-        if isinstance(event, Raised) and event.fatal and not self._plan.restarts:
+        if isinstance(event, Started | Exited) and event.rank is None:
+            self.command = event
+        if isinstance(event, Raised) and event.fatal and self._is_fatal(event.rank):
             self._raised_at[event.rank] = time.monotonic()
         elif isinstance(event, Started) and event.rank is not None:
             restart = {"restart": event.restart} if self._plan.restarts else {}
             self._processes[event.rank] = _running(event.pid) | restart
         elif isinstance(event, Exited):
-            if event.rank is not None:
-                self._raised_at.pop(event.rank, None)
-                self._processes[event.rank] |= {
-                    "exit_code": event.exit_code,
-                    "signal": event.signal,
-                }
-            if event.ends_the_job and (event.rank is None or not self._plan.restarts):
-                self._fail()
+            self._note_exit(event)
+        elif isinstance(event, Dropped):
+            self._note_drop(event)
+        elif isinstance(event, Saving):
+            self.saved_at = time.monotonic() if event.is_writing else self.saved_at
+            self._tell_of(event.rank, saving=event.is_writing and (event.file or True))
+        elif isinstance(event, Killed):
+            self.was_killed = True
+            self._tell_of(event.rank, killed=True, saving=False)
+        elif isinstance(event, LeftRunning):
+            self.left_running = event.processes
+
+    def _is_fatal(self, rank: int | None) -> bool:
+        """A command that starts its own ranks may well outlive one. Then its own exit decides."""
+        if rank is not None and self._plan.started_by == "command":
+            command = self.command
+            return not isinstance(command, Started) or command.pid == self._processes[rank]["pid"]
+        return rank is None or not self._plan.restarts
+
+    def _note_exit(self, event: Exited) -> None:
+        if event.rank is not None:
+            self.has_lost_rank = True
+            self._raised_at.pop(event.rank, None)
+            self._processes[event.rank] |= {"exit_code": event.exit_code, "signal": event.signal}
+            if self._processes[event.rank].get("saving"):
+                self._tell_of(event.rank, saving=False)
+        if event.ends_the_job and self._is_fatal(event.rank):
+            self._fail()
+
+    def _tell_of(self, rank: int | None, **fields: object) -> None:
+        if rank is not None:
+            self._processes[rank] |= fields
+
+    def _note_drop(self, event: Dropped) -> None:
+        """Counted, so that a supervisor which replays the events reports none twice."""
+        self._drops += 1
+        if self._drops > (self._journal.state.get("drops", self.host) or {}).get("count", 0):
+            self._journal.add("gap", rank=event.rank, host=self.host, bytes=event.bytes)
+            self._journal.add("drops", host=self.host, count=self._drops)
 
     def _take_readings(self, readings: Readings) -> None:
         if not self._gate.has_room_for_readings(time.monotonic()):
@@ -148,7 +199,8 @@ class NodeRecord:
 
     def notice_lingering(self) -> None:
         """A rank that raised may never exit, if a thread of its own waits on."""
-        if self._raised_at and time.monotonic() >= min(self._raised_at.values()) + self._plan.grace:
+        first = min(self._raised_at.values(), default=None)
+        if first and time.monotonic() >= first + self._plan.culprit_wait:
             self._fail()
 
     def report_ranks(self) -> None:

@@ -15,12 +15,14 @@ from ...probes._diagnosis.diagnosis import Diagnosis
 from ...probes._node.spool import EVENTS
 from ...probes._observations import Readings, Stack
 from .._errors import NodeError
-from .._plan import Plan
+from .._plan import NodePlan, Plan
 from .._questions import viewer_socket
 from .._transports.access import Access
 from .._transports.base import Transport
+from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
 from .journal import Journal
+from .known_runs import home_name
 from .node_record import NodeRecord
 
 # sshd penalises an address that keeps failing to log in.
@@ -31,6 +33,11 @@ _UNANSWERED_BACK_OFF = 900
 class _Data(msgspec.Struct):
     name: str
     offset: int
+
+
+class _Recovered(msgspec.Struct):
+    started: bool
+    is_running: bool
 
 
 class _Knock(msgspec.Struct):
@@ -57,7 +64,12 @@ class NodeSession(NodeRecord):
         self._access = access
         self._transport: Transport | None = None
         self._channel: Channel | None = None
-        self._stopping = False
+        self._stop: dict[str, object] | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        """Its ranks have, though what they left running may write on."""
+        return self.is_settled or bool(self.left_running)
 
     async def follow(self, channel: Channel | None) -> None:
         """Returns once nothing of the attempt is left on the node."""
@@ -104,8 +116,8 @@ class NodeSession(NodeRecord):
         self._folder.mark_settled(self.index)
         self.is_settled = True
 
-    async def _clear(self, channel: Channel) -> None:
-        if await channel.discard():
+    async def _clear(self, channel: Channel, grace: float = 2) -> None:
+        if await channel.discard(grace):
             self._folder.spool_mark(self.index).unlink()
 
     async def check_allocation(self) -> bool:
@@ -130,25 +142,33 @@ class NodeSession(NodeRecord):
 
     async def _open(self) -> Channel:
         job, spool = self._folder.job, self._folder.spool_name(self.index)
-        return await Channel.open(
-            await self._reach(), job, self.host, spool, self.node.facts.python
-        )
+        return await Channel.open(await self._reach(), job, self.host, spool, resumed(self.node))
 
     async def _mirror(self, channel: Channel) -> None:
+        is_orphaned = False
+        if not channel.started and self._events.offset:
+            found = await channel.ask("recover", _Recovered)
+            channel.started, is_orphaned = found.started, found.is_running and not found.started
+        if is_orphaned and not self._stop:
+            raise NodeError(self.host, "its spool was deleted, and the ranks run on without one")
         self.unreachable_since = None
         self._diagnosis.observe_silence(self.host, None)
         self._set_state("connected")
         for condition in () if channel.started else self.starts_after:
             await condition.wait()
-        if not channel.started and self._events.offset:
-            reason = "its record of the run is gone, as after a reboot"
-            self._set_state("connected", lost=reason)
-            self.lose(reason)
-        elif channel.started or not self._stopping:
+        lacks_setup = not channel.has_login and self._folder.job.on(self.host).setup
+        if not channel.started and (self._events.offset or (lacks_setup and not self._stop)):
+            if not is_orphaned:
+                reason = "its record of the run is gone, as after a reboot"
+                self._set_state("connected", lost=reason)
+                self.lose(reason)
+        elif channel.started or not self._stop:
             self._journal.add("clock", host=self.host, offset=channel.clock_offset)
-            channel.send("start", spec=self._plan.spec_for(self.node))
-            if self._stopping:
-                channel.send("stop")
+            run = self._folder.run
+            home = home_name(run.info.machine, run.path.parent)
+            channel.send("start", spec={**self._plan.spec_for(self.node), "home": home})
+            if self._stop:
+                channel.send("stop", b"", **self._stop)
             channel.send("follow", offsets=self._offsets())
             if self._plan.in_slurm:
                 (await self._reach()).hold(["/bin/sh", f"{self.node.facts.spool}/start-holder.sh"])
@@ -157,7 +177,7 @@ class NodeSession(NodeRecord):
         await asyncio.to_thread(self.secure)
         self._folder.spool_mark(self.index).touch()
         self._settle()
-        await self._clear(channel)
+        await self._clear(channel, self._plan.grace if is_orphaned else 2)
 
     async def _receive(self, channel: Channel) -> bool:
         message, data = await channel.receive()
@@ -204,8 +224,17 @@ class NodeSession(NodeRecord):
         if self._channel:
             self._channel.send("signal", **order)
 
-    def stop(self) -> None:
-        if not self._stopping and self._channel:
-            self._channel.send("stop")
-        self._stopping = True
+    def stop(self, order: dict[str, object]) -> None:
+        if order != self._stop and self._channel:
+            self._channel.send("stop", b"", **order)
+        self._stop = order
         self.has_plan.set()  # Nobody need wait for that any more.
+
+    def wait_for_others(self) -> None:
+        """A rank that is killed could take down one that is still saving, on any node."""
+        if self._stop and self._channel:
+            self._channel.send("stop", b"", **self._stop, others_are_saving=True)
+
+
+def resumed(node: NodePlan) -> Resumed:
+    return Resumed(node.facts.python, node.facts.spool, node.facts.library_path)

@@ -28,6 +28,10 @@ def obstacle(run: RunFolder, force: bool) -> str | None:
         return f"it is live. End it first: ranktop stop {run.id}"
     if run.holds_allocation():
         return f"it holds a Slurm allocation. Free that first: ranktop stop {run.id}"
+    if hosts and states[-1].end and "left_running" in states[-1].end and not force:
+        return (
+            f"it has left processes running on {name_some(hosts)}. End them: ranktop stop {run.id}"
+        )
     if hosts and not force:
         return f"ranks may be left on {name_some(hosts)}. If you know that none is, use --force"
     return None

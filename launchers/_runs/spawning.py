@@ -8,6 +8,8 @@ import subprocess
 import sys
 from contextlib import suppress
 
+from ...probes._node.logout import way_out
+
 # The first process ends at once, so that a viewer neither waits for imports nor keeps a zombie.
 # Python's own threshold would have it look for garbage all through those imports.
 _DETACH = (
@@ -22,7 +24,7 @@ class _Starting:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._first = subprocess.Popen(
-                [sys.executable, "-c", _DETACH, label],
+                [*way_out(), sys.executable, "-c", _DETACH, label],
                 cwd="/",
                 stdin=theirs.fileno(),
                 stdout=errors,

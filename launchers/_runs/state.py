@@ -36,6 +36,7 @@ _IDENTITY = {
     "output": ("file",),
     "shift": ("file",),
     "clock": ("host",),
+    "drops": ("host",),
     "readings": (),
 }
 

@@ -19,23 +19,28 @@ from ...probes._text import name_some
 from .. import _questions
 from .._errors import HeldBack, NodeError, UserError
 from .._transports.access import Access
+from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
-from . import canary_orders, ending, launch, remembered, room, spawning
+from . import canary_orders, ending, launch, remembered, room, spawning, stop_order
 from .allocation import Allocation
 from .attempt import Attempt
 from .folder import AttemptFolder, RunFolder, write_json
 from .journal import Journal
+from .node_session import resumed
+from .rebuilding import Essentials
 from .state import AttemptState
 from .survey import NodesError
 
 _DELIVER_STOP_FOR = 24 * 3600
 _DELIVER_STOP_EVERY = 30
 _KEEP_LOGINS_FOR = 600.0
+_REMOVAL_TIME = 0.5  # For an `rm -r` of the run to finish.
 
 
 class Supervisor:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
+        self.essentials = Essentials(run)
         self._access = Access(run.info.environment, run.path, self._ask_viewer)
         self._allocation = Allocation(run, self._access.environment)
 
@@ -70,13 +75,15 @@ class Supervisor:
     async def _pass_on_stops(self, told: set[str]) -> None:
         """Without writing anything here. `told` has the spools that have theirs."""
 
-        async def tell(folder: AttemptFolder, node: int, python: str) -> None:
+        async def tell(folder: AttemptFolder, node: int, known: Resumed) -> None:
             job, spool = folder.job, folder.spool_name(node)
             with suppress(NodeError):
                 transport = await self._access.transport(job, job.hosts[node])
-                channel = await Channel.open(transport, job, job.hosts[node].name, spool, python)
+                channel = await Channel.open(transport, job, job.hosts[node].name, spool, known)
                 try:
-                    channel.send("stop")
+                    channel.send(
+                        "stop", b"", **stop_order.for_node(stop_order.read(folder), "request")
+                    )
                     told.add(spool)
                     await channel.receive()
                 finally:
@@ -86,7 +93,7 @@ class Supervisor:
             if folder.stop_requested() and (plan := folder.plan()):
                 await asyncio.gather(
                     *(
-                        tell(folder, node, planned.facts.python)
+                        tell(folder, node, resumed(planned))
                         for node, planned in enumerate(plan.nodes)
                         if not folder.is_settled(node) and folder.spool_name(node) not in told
                     )
@@ -165,7 +172,9 @@ class Supervisor:
             await launch.announce(journal)
             channels = [] if folder.plan() else await self._launch(journal, earlier)
             if plan := folder.plan():
+                self.essentials.keep(journal.state)
                 await Attempt(journal, plan, self._access).run(channels)
+                self.essentials = Essentials(self._run)  # An attempt that has ended may be deleted.
 
     async def _launch(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
@@ -237,11 +246,18 @@ def main() -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warning, inside a batch job.
         signal.signal(number, lambda *_: None)
     run = RunFolder(Path(spawning.receive_run()))
+    supervisor = None
     try:
         os.chdir(run.path)
         with suppress(OSError):  # Relative paths in an SSH config start from there.
             os.chdir(run.latest().request.job.source or ".")
-        asyncio.run(Supervisor(run).serve())
-    except (FileNotFoundError, UserError):
-        if run.path.exists():
+        supervisor = Supervisor(run)
+        asyncio.run(supervisor.serve())
+    except (OSError, UserError):
+        time.sleep(_REMOVAL_TIME)
+        if (run.path / "run.json").exists():
             raise
+        if supervisor and supervisor.essentials.rebuild():
+            from .control import ensure_supervisor
+
+            ensure_supervisor(RunFolder(run.path))

@@ -24,6 +24,7 @@ from .._questions import Question
 from .._transports.access import Access
 from .._transports.channel import Channel
 from .._transports.prompter import Ask
+from . import known_runs
 from .watched import WatchedJob
 
 _PERIOD = 1.0
@@ -115,7 +116,8 @@ class Watcher:
         cwd = own.cwd if own.setup or is_relative else "/"
         job = replace(own, sync=False, hosts=(replace(host, cwd=cwd),))
         transport = await self._access.transport(self._options, host)
-        return await Channel.open(transport, job, host.name, f"watch-{os.urandom(8).hex()}")
+        spool = f"watch-{os.urandom(8).hex()}"
+        return known_runs.tell(await Channel.open(transport, job, host.name, spool))
 
     async def _look(self, channel: Channel) -> None:
         host, began = channel.host, time.monotonic()

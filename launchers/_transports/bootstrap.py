@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+from posixpath import dirname
 from shlex import quote
+from typing import NamedTuple
 
 from ...probes._bundle import STUB
+from ...probes._node.login import SET_UP
 from ...probes._node.spool import OWNER
+from ...probes._node.unpack import CHOSEN_BASE
 from .._job import Job
 from .base import shell_script
 
@@ -26,10 +30,18 @@ _FUNCTIONS = {
 }
 
 
-def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> bytes:
-    """`python` is given on a reconnect: the job runs already, so nothing may hold us back."""
-    fail = ":" if python else "ranktop_fail"
-    make = f"mkdir -p -- {_path(job.cwd)}; " if job.sync else ""
+class Resumed(NamedTuple):
+    """What the attempt's first connection found. With it, a later one needs no `--setup`."""
+
+    python: str
+    spool: str
+    library_path: str | None
+
+
+def script(job: Job, host: str, spool: str, marker: str, resumed: Resumed | None) -> bytes:
+    """On a reconnect the job runs already, so nothing may hold us back."""
+    fail = ":" if resumed else "ranktop_fail"
+    make = f"mkdir -p -- {_path(job.cwd)}; " if job.sync and not resumed else ""
     lines = [
         "{",  # The shell reads all of a group before it runs any, and leaves the rest to Python.
         f'ranktop_fail() {{ printf "\\n%s %s\\n" {marker} "$*"; exit 1; }}',
@@ -37,15 +49,17 @@ def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> 
         f"export {OWNER}={quote(spool)}",
         "ranktop_before=$(command -v python3)",
     ]
-    if job.setup:
-        lines += _shell_functions(job.setup)
-        lines.append(f"eval {quote(job.setup)} </dev/null >&2 || {fail} setup $?")
-        lines.append("set +eu")
+    if resumed:
+        lines.append(f"export {CHOSEN_BASE}={quote(dirname(dirname(resumed.spool)))}")
+        if resumed.library_path:
+            lines.append(f"export LD_LIBRARY_PATH={quote(resumed.library_path)}")
+    elif job.setup:
+        lines += _setting_up(job.setup)
     lines.append("ranktop_after=$(command -v python3)")
     for name, value in job.env_on(host).items():
         if name in _EXPORTED and value is not None:
             lines.append(f"export {name}={quote(value)}")
-    lines += _choose_python(python or job.python, job.shell_python)
+    lines += _choose_python(resumed.python if resumed else job.python, job.shell_python)
     arguments = f'{quote(STUB)} {marker} {quote(spool)} "$PWD"'
     lines += [
         'command -v "$ranktop_python" >/dev/null 2>&1 || ranktop_fail no-python "$ranktop_python"',
@@ -53,6 +67,25 @@ def script(job: Job, host: str, spool: str, marker: str, python: str | None) -> 
         "}\n",
     ]
     return "\n".join(lines).encode("utf-8", "surrogateescape")
+
+
+def _setting_up(setup: str) -> list[str]:
+    run = f"eval {quote(setup)} </dev/null"
+    # What it starts in the background must not die of SIGPIPE when the connection goes.
+    outlasting = f"{run} > >({{ trap '' PIPE HUP; cat; exec cat >/dev/null 2>&1; }} <&0 >&2 &) 2>&1"
+    return [
+        *_shell_functions(setup),
+        # Nothing is sent until it has finished, so the end of our input means a stop.
+        "exec 9<&0",
+        "ranktop_guard=$({ read -r _ <&9; kill 0; } >/dev/null 2>&1 & echo $!)",
+        "exec 9<&-",
+        f'if [ -n "$BASH_VERSION" ] && [ -e /dev/fd/0 ]; then ranktop_setup={quote(outlasting)}',
+        f"else ranktop_setup={quote(run + ' >&2')}; fi",
+        'eval "$ranktop_setup" || ranktop_fail setup $?',
+        "set +eu",
+        'kill -9 "$ranktop_guard"',
+        f"export {SET_UP}=1",
+    ]
 
 
 def _shell_functions(setup: str) -> list[str]:

@@ -20,12 +20,14 @@ from .._errors import NodeError
 from .._job import Job
 from . import bootstrap
 from .base import Pipe, Transport
+from .bootstrap import Resumed
 
 _T = TypeVar("_T")
 _PING_EVERY = 3
 _SILENCE_LIMIT = 15
 _ANSWER_LIMIT = 120
 _SETUP_LIMIT = 300
+_GREET_EVERY = 1.0
 _LOGIN_NOISE_LIMIT = 1 << 20
 _FRAMES_IN_A_TURN = 64
 
@@ -38,11 +40,16 @@ class NoPython(NodeError):
     """Or the --setup that was to give it failed."""
 
 
+class _Silent(NodeError):
+    pass
+
+
 class _Hello(msgspec.Struct):
     version: int
     started: bool
     now: float
     level: int = 0
+    has_login: bool = True
 
 
 class _Pong(msgspec.Struct):
@@ -58,13 +65,14 @@ class Channel:
     def __init__(self, host: str, pipe: Pipe) -> None:
         self.host = host
         self.started = False  # Whether the node's spool already held a plan.
+        self.has_login = False  # Whether it held the environment that `--setup` left.
         self.level = 0  # Of the orders that its link knows.
         self.clock_offset = 0.0  # Added to a time on the node's clock, it gives ours.
         self._best_round_trip = 1.0
         self._pipe = pipe
         self._decoder = wire.Decoder()
         self._frames: deque[tuple[dict[str, Any], bytes]] = deque()
-        self._errors = b""
+        self._errors = self._seen = b""
         self._job: Job | None = None  # Whose secrets a failing --setup may print.
         self._has_sent_spy = False
         self._error_reader = asyncio.create_task(self._keep_errors())
@@ -72,7 +80,7 @@ class Channel:
 
     @classmethod
     async def open(
-        cls, transport: Transport, job: Job, host: str, spool: str, python: str | None = None
+        cls, transport: Transport, job: Job, host: str, spool: str, resumed: Resumed | None = None
     ) -> Channel:
         job, marker = job.on(host), f"ranktop-{secrets.token_hex(8)}"
         channel = None
@@ -80,12 +88,12 @@ class Channel:
             async with transport.turn():
                 channel = cls(host, await transport.open(login=bool(job.setup)))
                 channel._job = job
-                if not await channel._say(bootstrap.greeting(marker), marker):
+                if not await channel._greet(marker):
                     problem = transport.explain(await channel._last_errors())
                     raise NodeError(host, problem, "ssh-failure")
             if job.exec_prefix:
                 await channel._enter(job.exec_prefix, marker, login=bool(job.setup))
-            await channel._bootstrap(job, spool, python, marker)
+            await channel._bootstrap(job, spool, resumed, marker)
         except BaseException:
             if channel:
                 await channel.close()
@@ -94,16 +102,32 @@ class Channel:
 
     async def _say(self, script: bytes, marker: str) -> str:
         self._write(script)
-        return await self._read_marked_line(marker)
+        return await self._read_marked_line(marker, passing=b"shell")
+
+    async def _greet(self, marker: str) -> str:
+        """Again and again, for a command in the user's .bashrc may eat what we send."""
+        answer = asyncio.ensure_future(self._read_marked_line(marker))
+        try:
+            while not answer.done():
+                self._write(bootstrap.greeting(marker))
+                await asyncio.wait([answer], timeout=_GREET_EVERY)
+            return answer.result()
+        except _Silent as error:
+            advice = "Does a command in its .bashrc or profile wait, or read all input?"
+            raise NodeError(
+                self.host, f"{error.problem}, with no shell. {advice}", "ssh-failure"
+            ) from None
+        finally:
+            answer.cancel()
 
     async def _enter(self, prefix: str, marker: str, login: bool) -> None:
         await self._say(bootstrap.entering(prefix, self.host, marker, login), marker)
-        if not await self._say(bootstrap.greeting(marker), marker):
+        if not await self._greet(marker):
             said = await self._last_errors() or "it passes no input on; docker exec needs -i"
             raise NodeError(self.host, f"--exec-prefix gave no shell: {said}")
 
-    async def _bootstrap(self, job: Job, spool: str, python: str | None, marker: str) -> None:
-        script = bootstrap.script(job, self.host, spool, marker, python)
+    async def _bootstrap(self, job: Job, spool: str, resumed: Resumed | None, marker: str) -> None:
+        script = bootstrap.script(job, self.host, spool, marker, resumed)
         word, _, detail = (await self._say(script, marker)).partition(" ")
         if word != "ready":
             problem = bootstrap.explain(job, word, one_line(detail), await self._last_errors())
@@ -113,23 +137,29 @@ class Channel:
         if hello.version != wire.VERSION:
             raise NodeError(self.host, "this run was started by a newer ranktop. Upgrade this one")
         self.started, self.level = hello.started, hello.level
+        self.has_login = hello.has_login
         self.clock_offset = time.time() - hello.now
         self._pinger = asyncio.create_task(self._ping())
 
-    async def _read_marked_line(self, marker: str) -> str:
+    async def _read_marked_line(self, marker: str, passing: bytes | None = None) -> str:
         """Passes over whatever the login prints. Empty if the shell ends first."""
-        start, seen = f"\n{marker} ".encode(), b""
-        while b"\n" not in seen.partition(start)[2]:
-            received = await self._read(_SETUP_LIMIT)
-            if not received:
+        start = f"\n{marker} ".encode()
+        while True:
+            line, is_whole, rest = self._seen.partition(start)[2].partition(b"\n")
+            if is_whole:
+                self._seen = rest
+                if line != passing:
+                    return line.decode("utf-8", "replace")
+            elif received := await self._read(_SETUP_LIMIT):
+                self._seen = self._seen[-_LOGIN_NOISE_LIMIT:] + received
+            else:
                 return ""
-            seen = seen[-_LOGIN_NOISE_LIMIT:] + received
-        return seen.partition(start)[2].partition(b"\n")[0].decode("utf-8", "replace")
 
     def send(self, kind: str, data: bytes = b"", **fields: object) -> None:
         self._write(wire.encode({"type": kind, **fields}, data))
 
     async def ask(self, kind: str, answer: type[_T], data: bytes = b"", **fields: Any) -> _T:
+        self.has_login |= kind == "facts"
         self.send(kind, data, **fields)
         return await self._answer(kind, answer, fields)
 
@@ -180,7 +210,7 @@ class Channel:
         try:
             return await asyncio.wait_for(self._pipe.read(4 << 20), patience)
         except asyncio.TimeoutError:
-            raise NodeError(self.host, f"it has been silent for {patience:g} s") from None
+            raise _Silent(self.host, f"it has been silent for {patience:g} s") from None
         except OSError as error:
             raise NodeError(self.host, f"the connection broke: {error}") from None
 
@@ -206,11 +236,11 @@ class Channel:
         crashed = any(line.startswith("Traceback") for line in lines)
         return " / ".join(lines[-1 if crashed else -3 :])
 
-    async def discard(self) -> bool:
+    async def discard(self, grace: float = 2) -> bool:
         """Removes the node's spool, and closes. False if the node fell silent first."""
-        self.send("remove")
+        self.send("remove", grace=grace)
         try:
-            while await self._read(5):
+            while await self._read(grace + 3):
                 pass
         except NodeError:
             return False

@@ -185,6 +185,10 @@ class Diagnosis:
             findings = [*filter(None, [deaths.ended_from_outside(scene)]), *findings]
         if self._has_succeeded():
             findings = [_outlived(finding) for finding in findings]
+        if self._spawns and self._commands_have_succeeded():
+            findings = [
+                replace(f, severity="warning") if f.severity == "error" else f for f in findings
+            ]
         findings = forewarned.with_warnings(findings, self._warnings, scene)
         if self._hook:
             findings += filter(None, [surroundings.missing_hook(scene)])
@@ -195,6 +199,10 @@ class Diagnosis:
         return self._scene.ended and all(
             actor.exited and actor.exited.exit_code == 0 for actor in self._scene.ranks.values()
         )
+
+    def _commands_have_succeeded(self) -> bool:
+        ends = [actor.exited for actor in self._scene.launchers.values()]
+        return not self._disturbed and all(end and end.exit_code == 0 for end in ends)
 
     def _telling_deaths(self) -> list[Death]:
         """Earliest first."""
@@ -214,7 +222,9 @@ class Diagnosis:
         return any(rank is not None for _, rank in self._deaths)
 
     def _is_ending(self) -> bool:
-        return self._disturbed or self._scene.ended or bool(self._deaths or self._scene.lost)
+        # A command that starts its own ranks may outlive one of them.
+        has_died = any(rank is None or not self._spawns for _, rank in self._deaths)
+        return self._disturbed or self._scene.ended or has_died or bool(self._scene.lost)
 
     def _from_readings(self, now: float, died: list[Death]) -> list[Finding]:
         scene = self._scene

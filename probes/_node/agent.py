@@ -14,18 +14,39 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import trim
-from .holder import outlast_slurms_signals, wake_on_child_exit
-from .keeper import AS, TAKEN, adopt_orphans
+from .holder import ignore_ending_signals, wake_on_child_exit
+from .keeper import AS, TAKEN, adopt_orphans, may_ask
 from .processes import Process, ProcessTable
-from .spool import DONE, EVENTS, LAUNCHER, SIGNALS, SPEC, STOP, VARIABLE, Spool, log_name, now
+from .restore import GuardedSpool
+from .spool import (
+    CLAIMS,
+    DONE,
+    EVENTS,
+    FAILED,
+    LAUNCHER,
+    SIGNALS,
+    SPEC,
+    STOP,
+    VARIABLE,
+    asked_note,
+    log_name,
+    now,
+)
+from .standby import Standby
+
+if TYPE_CHECKING:
+    from .stopping import Stop
 
 _TICK = 0.1
 # Time for a launcher to report, and for a rank's helpers to end by themselves.
 _SETTLE = 1.0
 _HEAD_START = 0.5  # The ranks have the cores to themselves, before the sampler and NVML load.
+_ROUND = 0.5
+_MOST_LISTED = 20
+_AWAIT_COLLECTION = 7 * 24 * 3600
 
 
 class Kept:
@@ -40,7 +61,7 @@ class Kept:
 
 
 class Agent:
-    def __init__(self, spool: Spool) -> None:
+    def __init__(self, spool: GuardedSpool) -> None:
         self._spool = spool
         self._spec = spec = spool.read(SPEC)
         self._table = ProcessTable()
@@ -53,40 +74,68 @@ class Agent:
         self._live: dict[int | None, Kept] = {}
         self._exited: set[int | None] = set()
         self._strays: set[Process] = set()  # Of the job, but perhaps neither marked nor below us.
-        self._asked_groups: set[int] = set()
+        self._asked_groups: dict[int, int | None] = {}  # With the rank of each.
+        self._spared: dict[Process, Process] = {}  # Workers, and the rank that is to end them.
+        self._killed: set[int | None] = set()
+        self._pumps: set[Process] = set()
+        self._standby = Standby(spool, len(self._ranks))
         self._events_read = 0
         self._launched = False
         self._stop_at: float | None = None
         self._stopping_at: float | None = None
+        self._stop: Stop | None = None
+        self._next_round = 0.0
         self._last_exit = now()
 
     def run(self) -> None:
         if self._spec["in_slurm"]:
-            outlast_slurms_signals()
-        wakeup = wake_on_child_exit()
+            ignore_ending_signals()
+        wakeup, starter = wake_on_child_exit(), os.getppid()
         self._read_events()
         self._launch()
         # Apart, because a sick GPU can block NVML for minutes, and a stop must still work.
         threading.Thread(target=self._sample, daemon=True).start()
         threading.Thread(target=trim.keep_cap, args=(self._spool, self._logs), daemon=True).start()
-        next_round = 0.0
+        standby = threading.Thread(target=self._standby.run, daemon=True)
+        standby.start()
         while not self._is_over():
-            if select.select([wakeup], [], [], _TICK)[0]:
-                os.read(wakeup, 4096)
-            self._reap()
-            self._stop_if_due()
-            if now() >= next_round:
-                next_round = now() + 0.5
-                self._make_round()
-        self._sweep()
+            self._tick(wakeup)
+        self._see_off_leftovers(wakeup)
+        self._standby.finish()
+        standby.join()
         self._spool.mark(DONE)
+        with suppress(OSError):
+            os.kill(starter, signal.SIGCHLD)  # Wakes the link.
+
+    def await_collection(self) -> None:
+        """A cleaner may come before a sleeping laptop does. Removing the spool ends this wait."""
+        until = now() + _AWAIT_COLLECTION * (not self._spec["in_slurm"])
+        while now() < until and not self._is_spool_taken():
+            time.sleep(_ROUND)
+            self._standby.guard_spool()
+            self._spool.mark(DONE)
+
+    def _tick(self, wakeup: int, seconds: float = _TICK) -> None:
+        if select.select([wakeup], [], [], seconds)[0]:
+            os.read(wakeup, 4096)
+        self._reap()
+        self._stop_if_due()
+        if now() >= self._next_round:
+            self._next_round = now() + _ROUND
+            self._make_round()
+
+    def _is_spool_taken(self) -> bool:
+        return not self._spool.is_ours() and os.path.lexists(os.path.dirname(self._spool.root))
 
     def _make_round(self) -> None:
-        if not os.path.isdir(self._spool.root):  # Nobody could watch or stop the job any more.
-            self._live.clear()
-            self._keepers.clear()
-            self._stopping_at = self._stopping_at or now()
-            return
+        if self._is_spool_taken():  # Each Python of the job would load that other user's hook.
+            for process in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
+                self._table.send(process, signal.SIGTERM)
+            os._exit(1)
+        with suppress(OSError):
+            os.utime(self._spool.path(SPEC))
+        if self._stop:
+            self._review_stop(self._stop)
         self._notice_the_vanished()
         self._deliver_signals()
         if self._started_by == "remote":
@@ -99,7 +148,7 @@ class Agent:
         """Also those that a killed agent did not get to."""
         if not self._launched:
             self._spool.emit("launched")
-        trim.reserve(self._spool.path(EVENTS), (len(self._ranks) + 4) * (64 << 10))
+        self._standby.reserve_room()
         if self._spool.has(STOP) or not (self._spec["launcher"] or self._started_by == "agent"):
             return
         errors = self._spool.open_for_append(log_name(None))
@@ -120,6 +169,7 @@ class Agent:
 
     def _sample(self) -> None:
         time.sleep(_HEAD_START)
+        self._spool.restore()  # The code that is about to be loaded.
         from .readings import sample_forever
 
         def running() -> dict[int, int]:
@@ -148,7 +198,11 @@ class Agent:
             self._live[rank] = Kept(event["pid"], process, keeper)
         elif kind == "asked" and rank in self._live:
             self._live[rank].asked = True
-            self._asked_groups.add(self._live[rank].pid)
+            self._asked_groups[self._live[rank].pid] = rank
+        elif kind == "pump":
+            process = self._known(event["pid"], event)
+            self._pumps = {p for p in (*self._pumps, process) if p and self._table.is_alive(p)}
+            self._standby.hear_of_pump(event, process)
         elif kind == "exited":
             self._note_exit(event)
 
@@ -166,12 +220,13 @@ class Agent:
                 self._spool.append({**event, "rank": other, "tail": tail})
         # An end that nobody saw may have been a success, so it stops no other rank.
         failed = event["exit_code"] or event["signal"] or event["asked_by"]
-        if failed and (rank is None or not self._spec["restarts"]):
+        has_parent = self._started_by == "command" and None not in self._exited  # That decides.
+        if failed and (rank is None or not (self._spec["restarts"] or has_parent)):
             self._stop_unless_told_sooner()
 
     def _stop_unless_told_sooner(self) -> None:
         """The supervisor sees all nodes, and so knows when the culprit has had its say."""
-        self._stop_at = self._stop_at or now() + self._spec["grace"] + 2 * _SETTLE
+        self._stop_at = self._stop_at or now() + self._spec["culprit_wait"] + 2 * _SETTLE
 
     def _known(self, pid: int | None, event: dict[str, Any]) -> Process | None:
         """The process that an event speaks of, unless its pid has passed to a stranger since."""
@@ -203,71 +258,148 @@ class Agent:
         for rank, kept in list(self._live.items()):
             if self._table.is_alive(kept.keeper):
                 continue
+            claim = f"{CLAIMS}/{kept.pid}"  # By which its parent knows it, unless that was deleted.
+            if self._started_by == "command" and rank is not None and not self._spool.has(claim):
+                with suppress(OSError):
+                    self._spool.write(claim, rank)
             if not self._table.is_alive(kept.process):
                 kept.missed += 1
                 if kept.missed >= 3:  # By now its parent's record, if any, would have been read.
                     self._record_exit(rank, None)
             elif rank is not None and self._started_by in ("launcher", "remote"):
                 # The launcher killed the keeper, and counts the rank as dead.
-                if self._spec["restarts"]:
+                if self._spec["restarts"] and not self._stop:
                     self._table.send(kept.process, signal.SIGKILL)
                 else:
                     self._stop_unless_told_sooner()
 
     def _record_exit(self, rank: int | None, status: int | None) -> None:
-        asked = rank in self._live and self._live[rank].asked
-        self._spool.emit_exit(rank, status, signal.SIGTERM if asked else None)
+        kept = self._live.get(rank)
+        asked_by = (
+            kept and kept.asked and (self._spool.noted(asked_note(kept.pid)) or signal.SIGTERM)
+        )
+        self._spool.emit_exit(rank, status, asked_by or None)
         self._read_events()
         self._live.pop(rank, None)  # Even if a full disk dropped the record.
         self._exited.add(rank)
 
     def _deliver_signals(self) -> None:
-        for name in sorted(os.listdir(self._spool.path(SIGNALS))):
-            order = self._spool.read(f"{SIGNALS}/{name}") if name.isdigit() else None
-            if order:
+        with suppress(FileNotFoundError):
+            for name in sorted(filter(str.isdigit, os.listdir(self._spool.path(SIGNALS)))):
                 from .readings import main_process
 
+                number, chosen = self._spool.noted(f"{SIGNALS}/{name}") or (None, None)
                 os.unlink(self._spool.path(SIGNALS, name))
                 for rank, kept in self._live.items():
-                    if rank is not None and order["rank"] in (None, rank):
+                    if number and rank is not None and chosen in (None, rank):
                         target = main_process(self._spool, self._table, kept.pid)
-                        self._table.send(target, getattr(signal, order["signal"]))
+                        self._table.send(target, getattr(signal, number))
 
-    def _signal(self, kept: Kept, number: int) -> None:
-        """To its process group, so that it gets past a shell script; else to it alone."""
-        if self._table.is_alive(kept.process):
-            with suppress(OSError):
-                leads = os.getpgid(kept.pid) == kept.pid and self._started_by != "command"
-                (os.killpg if leads else os.kill)(kept.pid, number)
+    def _is_told_to_stop(self) -> bool:
+        """That the launcher of all nodes has finished is no news where its ranks have too."""
+        if not self._spool.has(STOP):
+            return False
+        reason, *_ = self._spool.noted(STOP) or ("failure",)
+        return reason != "finished" or not self._exited.issuperset(self._awaited)
+
+    def _begin_stop(self, at: float) -> Stop:
+        from .stopping import Stop
+
+        self._stop = Stop(self._spool, self._table, self._spec, at)
+        self._stop.read_order()
+        return self._stop
 
     def _stop_if_due(self) -> None:
         if self._stopping_at is None:
-            if not self._spool.has(STOP) and (self._stop_at is None or now() < self._stop_at):
+            if not self._is_told_to_stop() and (self._stop_at is None or now() < self._stop_at):
+                return
+            self._read_events()
+            if not self._is_told_to_stop() and self._stop_at is None:
                 return
             self._stopping_at = now()
-            self._spool.mark(STOP)
             self._spool.emit("stopping")
-        overdue = now() >= self._stopping_at + self._spec["grace"]
+        self._spool.mark(FAILED)  # The keepers leave the signals to us.
+        stop = self._stop or self._begin_stop(self._stopping_at)
+        stop.read_order()
+        self._table.refresh()
         for rank, kept in self._live.items():
-            if not kept.asked and (overdue or rank is not None or self._may_stop_launcher()):
-                self._ask(rank, kept)
-            elif overdue:
-                self._table.send(kept.process, signal.SIGKILL)
+            if not kept.asked and (stop.is_overdue or self._may_ask(rank)):
+                self._ask(stop, rank, kept)
+            elif stop.is_overdue:
+                self._kill(rank, [kept.process] if kept.process else [])
 
-    def _ask(self, rank: int | None, kept: Kept) -> None:
-        kept.asked = True
-        self._asked_groups.add(kept.pid)
-        if self._table.is_alive(kept.keeper):
-            self._table.send(kept.keeper, signal.SIGTERM)
-        elif (
-            rank is None or self._started_by != "command"
-        ):  # Or it hears through the command's group.
-            self._signal(kept, signal.SIGTERM)
-
-    def _may_stop_launcher(self) -> bool:
+    def _may_ask(self, rank: int | None) -> bool:
         """A launcher is left to report its ranks' end, unless it would start them again."""
+        if self._started_by == "command":  # Its ranks hear through it.
+            return rank is None or None not in self._live
         quiet = len(self._live) == 1 and now() >= self._last_exit + _SETTLE
-        return bool(quiet or self._spec["restarts"] or self._started_by == "command")
+        return bool(rank is not None or quiet or self._spec["restarts"])
+
+    def _ask(self, stop: Stop, rank: int | None, kept: Kept) -> None:
+        """Its whole process group, so that the signal gets past a shell script."""
+        family = self._table.family([kept.pid]) if self._table.is_alive(kept.process) else []
+        is_launcher = rank is None and self._started_by != "command"
+        if not family or (not is_launcher and stop.must_wait(rank, family)):
+            return
+        below = [k.process for r, k in self._live.items() if rank is None and r is not None]
+        mains = list(filter(None, below)) or [stop.main_of(family)]
+        number = signal.SIGTERM if is_launcher else stop.choose_signal(mains)
+        spared = [] if rank is None else stop.workers_to_spare(mains[0], family, number)
+        self._spared.update(dict.fromkeys(spared, mains[0]))
+        kept.asked = True
+        if rank is None and not is_launcher:
+            for other, child in self._live.items():
+                child.asked = True
+                if child.pid != kept.pid:
+                    may_ask(self._spool, other, child.pid, number)
+        if not may_ask(self._spool, rank, kept.pid, number):
+            return
+        self._asked_groups[kept.pid] = rank
+        for sent in (number, signal.SIGCONT):
+            if spared or family[0].group != kept.pid:
+                for process in family:
+                    if process.group == family[0].group and process not in spared:
+                        self._table.send(process, sent)
+            else:
+                with suppress(OSError):
+                    os.killpg(kept.pid, sent)
+
+    def _kill(self, rank: int | None, processes: list[Process]) -> None:
+        if rank not in self._killed and any(map(self._table.is_alive, processes)):
+            self._killed.add(rank)
+            self._spool.emit("killed", rank=rank)
+        for process in processes:
+            self._table.send(process, signal.SIGKILL)
+
+    def _review_stop(self, stop: Stop) -> None:
+        families = self._by_rank(self._job_processes())
+        stop.watch(families)
+        for rank, family in families.items():
+            main = None if rank is None else stop.main_of(family)
+            if main and stop.waits_for_dead_peer(rank, main, bool(self._exited)):
+                self._table.send(main, signal.SIGKILL)
+
+    def _job_processes(self) -> list[Process]:
+        """Without our own."""
+        strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
+        ours = {(p.pid, p.born) for p in self._pumps}
+        found = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid(), strays)
+        return [p for p in found if (p.pid, p.born) not in ours and not self._is_helper(p)]
+
+    def _is_helper(self, process: Process) -> bool:
+        """Such as py-spy, or a pump that is yet to announce itself."""
+        last = self._table.source.arguments(process.pid)[-2:]
+        return process.group == os.getpid() or self._spool.script("pumping") in last
+
+    def _by_rank(self, processes: list[Process]) -> dict[int | None, list[Process]]:
+        """The oldest first. Behind a shell script that has died, a rank may still be saving."""
+        tops = {kept.pid: rank for rank, kept in self._live.items() if rank is not None}
+        ranks = {p.pid: rank for top, rank in tops.items() for p in self._table.family([top], tops)}
+        families: dict[int | None, list[Process]] = {}
+        for process in sorted(processes, key=lambda process: (process.born, process.pid)):
+            rank = ranks.get(process.pid, self._asked_groups.get(process.group))
+            families.setdefault(rank, []).append(process)
+        return families
 
     def _is_over(self) -> bool:
         if self._live or self._keepers:
@@ -276,29 +408,51 @@ class Agent:
             return False
         return self._exited.issuperset(self._awaited) or self._stopping_at is not None
 
-    def _sweep(self) -> None:
-        """Ends what the ranks left behind, and returns only when nothing of the attempt lives."""
-        ask_at = now() + (_SETTLE if self._stopping_at is None else 0)
-        kill_at = max((self._stopping_at or ask_at) + self._spec["grace"], ask_at + _TICK)
-        asked = set()
-        while True:
-            self._reap()
-            strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
-            left = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid(), strays)
-            if not left:
-                return
-            for process in left:
-                if now() >= kill_at:
-                    self._table.send(process, signal.SIGKILL)
-                elif now() >= ask_at and process.pid not in asked:
-                    asked.add(process.pid)
-                    # Behind a shell script that has died, the rank itself may still be saving.
-                    if process.group not in self._asked_groups:
-                        self._table.send(process, signal.SIGTERM)
-            select.select([], [], [], _TICK / 2)
+    def _see_off_leftovers(self, wakeup: int) -> None:
+        """Returns once nothing of the attempt lives. After a success that is up to the job."""
+        settled_at = now() + _SETTLE
+        asked: set[int] = set()
+        while left := self._job_processes():
+            if not self._stop and now() >= settled_at:
+                if self._spec["in_slurm"] or self._stop_at:  # Slurm ends them with the step anyway.
+                    self._begin_stop(now())
+                else:
+                    self._list(left)
+                    while not self._stop and any(map(self._table.is_alive, left)):
+                        self._tick(wakeup, _ROUND)
+            if self._stop:
+                self._end_leftovers(self._stop, left, asked)
+            self._tick(wakeup, _TICK / 2)
+        until = now() + _SETTLE  # A process that we can't see may hold a pipe.
+        while now() < until and any(map(self._table.is_alive, self._pumps)):
+            time.sleep(0.002)
+        self._reap()
+
+    def _list(self, left: list[Process]) -> None:
+        from .holdings import describe_process
+
+        pids = {process.pid for process in left}
+        tops = [process for process in left if process.parent not in pids][:_MOST_LISTED]
+        commands = ((p.pid, describe_process(p.pid).get("command")) for p in tops)
+        listed = [{"pid": pid, "command": command or "?"} for pid, command in commands]
+        self._spool.emit("leftrunning", processes=listed)
+
+    def _end_leftovers(self, stop: Stop, left: list[Process], asked: set[int]) -> None:
+        if stop.is_overdue:
+            for rank, family in self._by_rank(left).items():
+                self._kill(rank, family)
+            return
+        released = {w.pid for w, main in self._spared.items() if not self._table.is_alive(main)}
+        for process in left:
+            has_heard = process.group in self._asked_groups and process.pid not in released
+            if not has_heard and process.pid not in asked and not stop.must_wait(None, [process]):
+                asked.add(process.pid)
+                self._table.send(process, signal.SIGTERM)
 
 
 def main() -> None:
     adopt_orphans()
-    Agent(Spool.around_this_code()).run()
+    agent = Agent(GuardedSpool.around_this_code())
+    agent.run()
+    agent.await_collection()
     os._exit(0)  # The sampler may be inside NVML.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import claims
+from . import abandoned, claims
 from .claims import Claim
 from .processes import Process, ProcessTable
 from .resources import text_of
@@ -86,7 +86,7 @@ class Finder:
                 return None
             env = dict(entry.partition("=")[::2] for entry in _words(pid, "environ"))
             process = self._table.source.process(pid)
-            if process and VARIABLE not in env and OWNER not in env:
+            if process and _is_foreign(process, env):
                 has_torch = (pid, process.born) in self._with_torch or _loads_torch(pid)
                 threads = _threads(pid) if has_torch else {}
                 return Python(process, _words(pid, "cmdline"), env, has_torch, threads)
@@ -155,6 +155,13 @@ class Finder:
         if not claim or len(self._table.family([python.process.pid])) > 1:
             return None
         return Member(python, claim, claims.script_of(python.argv), is_launcher=True)
+
+
+def _is_foreign(process: Process, env: dict[str, str]) -> bool:
+    if VARIABLE in env:
+        is_keeper = any(word.startswith(env[VARIABLE]) for word in _words(process.pid, "cmdline"))
+        return not is_keeper and abandoned.is_abandoned(process, env[VARIABLE])
+    return OWNER not in env
 
 
 def _loads_torch(pid: int) -> bool:

@@ -6,7 +6,7 @@ import os
 import threading
 from typing import Any, Callable
 
-from . import leftovers, network, resources, script, software
+from . import leftovers, logout, network, resources, script, software
 from .gpus import Gpus
 from .spool import now
 
@@ -28,7 +28,7 @@ def inspect(cwd: str, spool: str, gpus: Gpus, request: dict[str, Any]) -> dict[s
         "spool": lambda: resources.space(spool),
         "limits": resources.limits,
         "infiniband": resources.infiniband_ports,
-        "logout": resources.logout,
+        "logout": logout.danger,
         "network": lambda: network.choices(env),
     }
     if request["has_peers"]:

@@ -1,7 +1,7 @@
-"""The parent of one rank, or of the launcher: sends its output to a file and records its end.
+"""The parent of one rank, or of the launcher: moves its output to a file and records its end.
 
 A launcher starts keepers in place of the script, so ranks look alike under every launcher, with
-or without the hook. A keeper holds no pipe, so the rank runs on if it is killed.
+or without the hook. If a keeper is killed, the rank runs on and the agent does both.
 """
 
 from __future__ import annotations
@@ -12,8 +12,11 @@ import sys
 import time
 from contextlib import suppress
 
-from . import login
-from .spool import CLAIMS, FAILED, LAUNCHER, SPEC, STOP, VARIABLE, Spool, log_name, raw
+from . import login, output
+from .holder import wake_on_child_exit
+from .pumping import pump_to_the_end, pump_until
+from .restore import GuardedSpool
+from .spool import CLAIMS, FAILED, LAUNCHER, SPEC, STOP, VARIABLE, Spool, asked_note, raw
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,15 +28,15 @@ else:
 AS = "--ranktop-as"  # How the agent names the role. A launcher names it in a variable.
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
-_HANDLED = (*_ENDING, *_WARNINGS, signal.SIGALRM)
+_HANDLED = (*_ENDING, *_WARNINGS)
 _SPEC_PATIENCE = 120
 TAKEN = 98  # The exit status of a keeper whose rank has one already.
 
 
 class Keeper:
     def __init__(self, spool: Spool, arguments: list[str]) -> None:
-        self._spool = spool
         self._spec = _await_spec(spool)
+        self._spool = GuardedSpool(spool.root)
         by_agent = arguments[:1] == [AS]
         role = arguments[1] if by_agent else os.environ[self._spec["rank_variable"]]
         self._rank = None if role == LAUNCHER else int(role)
@@ -42,7 +45,7 @@ class Keeper:
         self._process = self._find_process()
         self._added = [] if by_agent else arguments
         self._child = 0
-        self._asked_by: int | None = None
+        self._status: int | None = None
 
     def _find_process(self) -> Any:
         if self._rank is None:
@@ -57,23 +60,40 @@ class Keeper:
         if remote:  # The agent is not above us, and learns from us of the daemons that are left.
             adopt_orphans()
         environment = self._environment(login.over_launchers(self._spool) if remote else os.environ)
+        readable, writable = output.new_pipe(len(self._spec["ranks"]))
+        pump = output.Pump(self._spool, self._rank, readable)
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
         self._child = os.fork()
         if self._child == 0:
-            self._become(environment)
+            self._become(environment, readable, writable)
+        os.close(writable)
         with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
             os.setpgid(self._child, self._child)
+        pump.announce(os.getpid())
         restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
         self._spool.emit(
             "started", rank=self._rank, pid=self._child, keeper=os.getpid(), restart=restart
         )
-        status = self._wait()
-        if status and not self._asked_by and not self._spec["restarts"]:
+        status = self._wait(pump)
+        left = _children() if remote else []
+        self._leave_output(pump)
+        asked_by = self._spool.noted(asked_note(self._child))
+        if status and not asked_by and not self._spec["restarts"]:
             self._spool.mark(FAILED)
-        self._spool.emit_exit(
-            self._rank, status, self._asked_by, left=_children() if remote else []
-        )
+        self._spool.emit_exit(self._rank, status, asked_by, left, pump.last_dropped)
         _end_like(status)
+
+    def _leave_output(self, pump: output.Pump) -> None:
+        """What the rank has started may write on, but the launcher waits for this process."""
+        pump.move_the_rest()
+        if pump.is_finished():
+            return
+        if pid := os.fork():
+            pump.announce(pid)
+            return
+        _let_go_of_launcher()
+        signal.set_wakeup_fd(-1)
+        pump_to_the_end(self._spool, pump)
 
     def _environment(self, inherited: Any) -> dict[bytes, bytes]:
         spec, spool = self._spec, self._spool
@@ -94,7 +114,7 @@ class Keeper:
             environment[b"RANKTOP_KEEPER"] = f"{role}:{os.getpid()}".encode()
         return environment
 
-    def _become(self, environment: dict[bytes, bytes]) -> NoReturn:
+    def _become(self, environment: dict[bytes, bytes], readable: int, writable: int) -> NoReturn:
         argv = list(self._process["argv"])
         if self._process["arguments_at"]:  # Such as --local-rank=N, where the script expects it.
             argv[self._process["arguments_at"] : self._process["arguments_at"]] = self._added
@@ -108,10 +128,10 @@ class Keeper:
                 for number in _WARNINGS:  # Slurm's warning is for the ranks, and would kill this.
                     signal.signal(number, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            log = self._spool.open_for_append(log_name(self._rank))
+            environment[raw(output.VARIABLE)] = raw(output.hold_open(readable))
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            os.dup2(log, 1)
-            os.dup2(log, 2)
+            os.dup2(writable, 1)
+            os.dup2(writable, 2)
             os.chdir(raw(self._spec["cwd"]))
             os.execvpe(raw(argv[0]), [raw(word) for word in argv], environment)
         except OSError as error:
@@ -119,34 +139,32 @@ class Keeper:
         finally:
             os._exit(127)
 
-    def _wait(self) -> int:
+    def _wait(self, pump: output.Pump) -> int:
+        wakeup = wake_on_child_exit()
         for number in _HANDLED:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
-        pid = status = 0
-        while pid != self._child:
-            pid, status = os.waitpid(-1, 0)
+        pump_until(self._has_ended, self._spool, pump, (wakeup,))
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
-        return status
+        return self._status or 0
+
+    def _has_ended(self) -> bool:
+        while self._status is None:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return False
+            self._status = status if pid == self._child else None
+        return True
 
     def _on_signal(self, number: int, _frame: object) -> None:
+        spool = self._spool
+        # Once the job is ending, the agent chooses the signal and its time. A launcher would not
+        # wait for a culprit to say why it failed, nor for a rank that is saving.
+        is_ending = spool.has(FAILED) or spool.has(STOP)
         if number in _WARNINGS:
             if not self._spec["in_slurm"]:  # Slurm signals every process itself.
                 self._send(number)
-        elif number == signal.SIGALRM:
-            self._ask(signal.SIGTERM)
-        elif self._spool.has(FAILED) and not self._spool.has(STOP):
-            # The launcher is clearing up after a failure, and this rank may be the culprit, not
-            # yet done with saying why. The agent asks when it is time.
-            signal.alarm(int(self._spec["grace"]) + 5)
-        else:
-            self._ask(number)
-
-    def _ask(self, number: int) -> None:
-        """Only once: a second signal would cut into the handler that is saving a checkpoint."""
-        if not self._asked_by:
-            self._asked_by = number
-            self._spool.emit("asked", rank=self._rank)
+        elif not is_ending and may_ask(spool, self._rank, self._child, number):
             self._send(number)
             self._send(signal.SIGCONT)
 
@@ -155,11 +173,27 @@ class Keeper:
             os.killpg(self._child, number)
 
 
+def may_ask(spool: Spool, rank: int | None, pid: int, number: int) -> bool:
+    """Only once: a second signal would cut into the handler that is saving a checkpoint."""
+    is_first = spool.note(asked_note(pid), int(number))
+    if is_first:
+        spool.emit("asked", rank=rank, signal=int(number))
+    return is_first
+
+
+def _let_go_of_launcher() -> None:
+    """mpirun waits until every descriptor that it gave us is closed."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)
+    for descriptor in range(3):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+
+
 def _claim(spool: Spool, role: str) -> None:
     """An agent that takes over can't know which keepers the killed one had just started."""
-    try:
-        os.close(os.open(spool.path(CLAIMS, f"keeper-{role}"), os.O_CREAT | os.O_EXCL, 0o600))
-    except FileExistsError:
+    if not spool.note(f"{CLAIMS}/keeper-{role}", os.getpid()):
         os._exit(TAKEN)
 
 

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from . import abandoned
 from .holdings import describe_process
 from .processes import Process, ProcessTable, ProcSource
 from .resources import text_of
@@ -67,16 +68,16 @@ def _environment_of_rank(pid: int) -> dict[str, str] | None:
             "/proc/self/ns/pid"
         ):
             env = dict(entry.partition("=")[::2] for entry in text.split("\0"))
-            return env if any(name in env for name in _RANK_VARIABLES) else None
+            starts_ranks = VARIABLE in env and "NODE_RANK" in env  # Under `--launcher none`.
+            return env if starts_ranks or any(name in env for name in _RANK_VARIABLES) else None
     return None
 
 
 def _is_left(rank: Process, env: dict[str, str]) -> bool:
     if VARIABLE in env:  # A run lives as long as its spool, even while it has no agent.
         spool = f"/proc/{rank.pid}/root{env[VARIABLE]}"
-        return _is_orphan(rank) and (
-            os.path.exists(f"{spool}/{DONE}") or not os.path.exists(f"{spool}/{SPEC}")
-        )
+        is_over = os.path.exists(f"{spool}/{DONE}") or not os.path.exists(f"{spool}/{SPEC}")
+        return (_is_orphan(rank) and is_over) or abandoned.is_abandoned(rank, env[VARIABLE])
     if OWNER in env or env.get("SYSTEMD_EXEC_PID") == str(rank.pid):
         return False
     # Only a Python: a tmux server that was started with RANK exported is an orphan too.
@@ -97,6 +98,8 @@ def end(chosen: list[dict[str, Any]]) -> list[int]:
     table, agreed = ProcessTable(), {(rank["pid"], rank["born"]) for rank in chosen}
     table.refresh()
     doomed = table.family(r["pid"] for r in find() if (r["pid"], r["born"]) in agreed)
+    spools = ((p, (_environment_of_rank(p.pid) or {}).get(VARIABLE)) for p in doomed)
+    abandoned.end({root for p, root in spools if root and abandoned.is_abandoned(p, root)})
     for number in (signal.SIGTERM, signal.SIGKILL):
         for process in doomed:
             table.send(process, number)

@@ -6,9 +6,9 @@ Only the link touches the network, so a slow or dead connection holds up nothing
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import select
-import shutil
 import signal
 import sys
 import time
@@ -18,17 +18,18 @@ from typing import Any
 
 from . import facts, login, network, spy, wire
 from .gpus import Gpus
-from .holder import Holder, outlast_slurms_signals, wake_on_child_exit
+from .holder import Holder, ignore_ending_signals, wake_on_child_exit
 from .holdings import devices
 from .mirror import Mirror
 from .processes import ProcessTable
+from .removal import job_processes, remove
+from .restore import GuardedSpool, begin
 from .spool import (
-    CLAIMS,
     DONE,
     EVENTS,
-    OWNER,
     PULSES,
     READINGS,
+    SAVING,
     SIGNALS,
     SPEC,
     STOP,
@@ -41,6 +42,8 @@ from .spool import (
 _SILENCE_LIMIT = 120
 # Rises with each order that is added. A run keeps the code that it began with.
 _LEVEL = 1
+_AWAIT_RESTORE = 10
+_AWAIT_SUCCESSOR = 600
 _BUSY_POLL = 0.01
 _IDLE_POLL = 0.1
 
@@ -56,7 +59,9 @@ class Link:
         self._lookout: Any = None
         self._next_beat = 0.0
         self._readings_stamp = 0
-        self._drained = False
+        self._drained = self._is_done = False
+        self._stop: list[Any] | None = None
+        self.has_run_setup = False
         self._asked_for_spy = False
         self._silent_peers: list[list[str]] = []  # Answers that a thread has ready.
 
@@ -66,7 +71,8 @@ class Link:
 
     def serve(self) -> None:
         started = self._spool.has(SPEC)
-        self._send("hello", version=wire.VERSION, level=_LEVEL, started=started, now=now())
+        known: dict[str, Any] = {"started": started, "has_login": login.is_saved(self._spool)}
+        self._send("hello", version=wire.VERSION, level=_LEVEL, **known, now=now())
         decoder = wire.Decoder()
         signal.alarm(_SILENCE_LIMIT)
         wait, wakeup = _BUSY_POLL, wake_on_child_exit()
@@ -94,7 +100,11 @@ class Link:
 
     def _on_facts(self, message: dict[str, Any]) -> None:
         login.save(self._spool)
-        self._send("facts", **facts.gather(self._cwd, self._gpus, message), spool=self._spool.root)
+        self.has_run_setup = login.has_run_setup()
+        # A Python that a module loaded needs them to start, and a reconnect runs no --setup.
+        libraries = os.environ.get("LD_LIBRARY_PATH")
+        found = facts.gather(self._cwd, self._gpus, message)
+        self._send("facts", **found, spool=self._spool.root, library_path=libraries)
 
     def _on_gpus(self, _message: dict[str, Any]) -> None:
         self._send("gpus", gpus=devices(self._gpus))
@@ -108,6 +118,11 @@ class Link:
         from .inspection import inspect
 
         self._send("inspect", **inspect(self._cwd, self._spool.root, self._gpus, message))
+
+    def _on_runs(self, message: dict[str, Any]) -> None:
+        from .abandoned import learn_runs
+
+        learn_runs(self._spool, message["home"], message["tokens"])
 
     def _on_clear(self, message: dict[str, Any]) -> None:
         from .leftovers import end
@@ -171,18 +186,26 @@ class Link:
         if not self._spool.has(SPEC):
             if not login.is_saved(self._spool):  # The spool went with an earlier connection.
                 login.save(self._spool)
-            for folder in (PULSES, CLAIMS, SIGNALS):
-                os.makedirs(self._spool.path(folder), exist_ok=True)
             for name, text in spec["files"].items():
                 with open(self._spool.path(name), "wb") as file:
                     file.write(raw(text))
-            self._spool.write(SPEC, spec)
+            begin(self._spool, json.dumps(spec).encode())
+        self._spool = spool = GuardedSpool(self._spool.root)
         self._send("start")
         if spec["in_slurm"]:
-            outlast_slurms_signals()
+            ignore_ending_signals()
         else:
-            self._holder = Holder(self._spool)
+            self._holder = Holder(spool)
             self._holder.keep_agent()
+
+    def _on_recover(self, _message: dict[str, Any]) -> None:
+        """The spool is gone. If the job is not, its agent or a keeper will put the spool back."""
+        table, deadline = ProcessTable(), now() + _AWAIT_RESTORE
+        while (job := job_processes(table, self._spool)) and now() < deadline:
+            if self._spool.has(SPEC):
+                break
+            time.sleep(0.2)
+        self._send("recover", started=self._spool.has(SPEC), is_running=bool(job))
 
     def _on_follow(self, message: dict[str, Any]) -> None:
         offsets = message["offsets"]
@@ -192,8 +215,7 @@ class Link:
         self._drained = False
 
     def _on_signal(self, message: dict[str, Any]) -> None:
-        order = {"signal": message["signal"], "rank": message["rank"]}
-        self._spool.write(f"{SIGNALS}/{time.time_ns()}", order)
+        self._spool.note(f"{SIGNALS}/{time.time_ns()}", [message["signal"], message["rank"]])
 
     def _on_stacks(self, message: dict[str, Any]) -> None:
         pulses = ((pid, self._spool.read(f"{PULSES}/{pid:d}")) for pid in message["pids"])
@@ -215,17 +237,22 @@ class Link:
     def _on_stored(self, message: dict[str, Any]) -> None:
         self._mirrors[message["name"]].release(message["offset"])
 
-    def _on_stop(self, _message: dict[str, Any]) -> None:
-        self._spool.mark(STOP)
+    def _on_stop(self, message: dict[str, Any]) -> None:
+        self._stop = [message[name] for name in ("reason", "signal", "grace", "has_lost_rank")]
+        self._spool.renew_note(STOP, self._stop)
+        if message.get("others_are_saving"):
+            self._spool.renew_note(SAVING, now())
         self._send("stop")
 
-    def _on_remove(self, _message: dict[str, Any]) -> None:
-        remove(self._spool)
+    def _on_remove(self, message: dict[str, Any]) -> None:
+        if self._holder:
+            self._holder.end_agent()
+        remove(self._spool, message["grace"])
         os._exit(0)
 
     def _forward(self) -> bool:
         """Sends what is new. True if there may be more at once."""
-        done = self._spool.has(DONE)
+        self._is_done = self._is_done or self._spool.has(DONE)
         sent = False
         for mirror in self._mirrors.values():
             chunk = mirror.read()
@@ -238,11 +265,15 @@ class Link:
             self._send("knock", silent=self._silent_peers.pop(0))
         if now() >= self._next_beat:
             self._next_beat = now() + 1
+            self._spool.follow()
             if not self._spool.has(SPEC):
-                sys.exit("its spool was deleted")
-            if self._holder:
-                self._holder.keep_agent()
-        if done and not sent and not self._drained:
+                self._spool.restore()
+            if self._stop and not self._spool.has(STOP):
+                self._spool.renew_note(STOP, self._stop)
+            if self._holder and not self._is_done:
+                with suppress(OSError):
+                    self._holder.keep_agent()
+        if self._is_done and not sent and not self._drained and self._spool.has(EVENTS):
             self._drained = True
             self._send("drained", files=len(self._mirrors))
         return sent
@@ -258,32 +289,33 @@ class Link:
             self._send("readings", **readings)
 
 
-def remove(spool: Spool) -> None:
-    """Also ends what `--setup` left running, and ranks that have lost their agent."""
-    table = ProcessTable()
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        left = table.marked_or_below(OWNER, os.path.basename(spool.root), os.getpid())
-        for process in left:
-            table.send(process, number)
-        deadline = now() + 2
-        while now() < deadline and any(map(table.is_alive, left)):
-            time.sleep(0.02)
-        if not left:
-            break
-    shutil.rmtree(spool.root, ignore_errors=True)
-
-
 def main(cwd: str) -> None:
     spool = Spool.around_this_code()
     in_use = os.open(spool.path("code"), os.O_RDONLY)
     with suppress(OSError):
         fcntl.flock(in_use, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    link = Link(spool, cwd)
     try:
         with suppress(BrokenPipeError, ConnectionResetError):
-            Link(spool, cwd).serve()
+            link.serve()
     finally:
-        if not spool.has(SPEC) and not _has_successor(in_use):
+        if link.has_run_setup and not spool.has(SPEC):
+            _await_successor(spool, in_use)
+        is_idle = not spool.has(SPEC) and not job_processes(ProcessTable(), spool)
+        if is_idle and not _has_successor(in_use):
             remove(spool)
+
+
+def _await_successor(spool: Spool, in_use: int) -> None:
+    """The plan may be stored and on its way, and --setup is not run again for it."""
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    for descriptor in range(3):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+    deadline = now() + _AWAIT_SUCCESSOR
+    while now() < deadline and os.fstat(in_use).st_nlink and not spool.has(SPEC):
+        time.sleep(0.2)
 
 
 def _has_successor(in_use: int) -> bool:

@@ -9,6 +9,7 @@ import os
 
 from .spool import VARIABLE, Spool
 
+SET_UP = "RANKTOP_SET_UP"  # The login exports it once --setup has run.
 _FILE = "login.json"
 # These describe the step in which the link runs. A rank that saw them would take itself for the
 # only task of a Slurm job, and an srun would inherit the step's size.
@@ -24,6 +25,10 @@ def starter(spool: Spool, role: str) -> str:
     return spool.path(f"start-{role}.sh")
 
 
+def has_run_setup() -> bool:
+    return SET_UP in os.environ
+
+
 def is_saved(spool: Spool) -> bool:
     return os.path.exists(starter(spool, "holder"))
 
@@ -32,7 +37,7 @@ def save(spool: Spool) -> None:
     from shlex import quote
 
     in_step = "SLURM_STEP_ID" in os.environ and "RANKTOP_OWN_STEP" in os.environ
-    dropped = (VARIABLE, "RANKTOP_OWN_STEP", *(_OF_THE_STEP if in_step else ()))
+    dropped = (VARIABLE, SET_UP, "RANKTOP_OWN_STEP", *(_OF_THE_STEP if in_step else ()))
     spool.write(_FILE, {k: v for k, v in os.environ.items() if not k.startswith(dropped)})
     for role in ("keeper", "holder"):
         # A Python that a module loaded may not start without its libraries.

@@ -8,6 +8,8 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+_MASKS = (b"SigCgt", b"SigBlk", b"SigIgn")
+
 
 class Process(NamedTuple):
     pid: int
@@ -50,6 +52,33 @@ class ProcSource:
 
     def has_variable(self, pid: int, name: str, value: str) -> bool:
         return os.fsencode(f"{name}={value}") in self._read(pid, "environ").split(b"\0")
+
+    def is_own(self, pid: int) -> bool:
+        with suppress(OSError):
+            return os.stat(f"/proc/{pid}").st_uid == os.getuid()
+        return False
+
+    def arguments(self, pid: int) -> list[str]:
+        return os.fsdecode(self._read(pid, "cmdline")).split("\0")[:-1]
+
+    def open_files(self, pid: int) -> dict[str, str]:
+        """For each descriptor: a path that opens it, and the name of what it is."""
+        found = {}
+        with suppress(OSError):
+            for path in (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")):
+                with suppress(OSError):
+                    found[path] = os.readlink(path)
+        return found
+
+    def dispositions(self, pid: int) -> tuple[int, int]:
+        """The masks of the signals that it handles or takes itself, and of those it ignores."""
+        lines = (line.partition(b":") for line in self._read(pid, "status").splitlines())
+        masks = {name: int(mask, 16) for name, _, mask in lines if name in _MASKS}
+        caught, blocked, ignored = (masks.get(name, 0) for name in _MASKS)
+        return caught | blocked, ignored
+
+    def written_bytes(self, pid: int) -> int:
+        return sum(int(line.split()[1]) for line in self._read(pid, "io").splitlines()[1:2])
 
     def io_bytes(self, pid: int, file: str = "io") -> int:
         return sum(int(line.split()[1]) for line in self._read(pid, file).splitlines()[:2])
@@ -108,6 +137,25 @@ class PsutilSource:
         with suppress(self._psutil.Error):
             return self._psutil.Process(pid).environ().get(name) == value
         return False
+
+    def is_own(self, pid: int) -> bool:
+        with suppress(self._psutil.Error):
+            return self._psutil.Process(pid).uids().real == os.getuid()
+        return False
+
+    def arguments(self, pid: int) -> list[str]:
+        with suppress(self._psutil.Error):
+            return self._psutil.Process(pid).cmdline()
+        return []
+
+    def open_files(self, pid: int) -> dict[str, str]:
+        return {}  # psutil has no path that opens another process's descriptor.
+
+    def dispositions(self, pid: int) -> tuple[int, int]:
+        return 0, 0
+
+    def written_bytes(self, pid: int) -> int:
+        return self.io_bytes(pid)
 
     def io_bytes(self, pid: int) -> int:
         with suppress(self._psutil.Error, AttributeError):

@@ -17,6 +17,7 @@ from contextlib import suppress
 from . import collectives, joining
 from .device_use import DeviceWatch
 from .frames import describe, places_of
+from .own_output import LastResort
 from .spool import LAUNCHER, PULSES, SPEC, VARIABLE, Spool, now
 from .standing import Standing
 
@@ -91,6 +92,7 @@ class Hook:
         self._is_top = is_top
         self._mpi = joining.MpiWatch(spool, rank)
         self._next_excepthook = sys.excepthook
+        self._last_resort = LastResort(spool)
 
     def start(self, pulse: Pulse) -> None:
         if self._is_top:
@@ -98,7 +100,11 @@ class Hook:
             faulthandler.enable(all_threads=False)  # A crash in C then shows its Python line.
         sys.excepthook = self._on_exception
         atexit.register(self._on_exit)
-        pulse.on_beat = self._mpi.check
+        pulse.on_beat = self._on_beat
+
+    def _on_beat(self) -> None:
+        self._mpi.check()
+        self._last_resort.look(self.rank)
 
     def watch_for_group(self, c10d: Any) -> None:
         joining.on_joining(c10d, self._mpi.joined)

@@ -9,16 +9,21 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from functools import wraps
 
+from . import own_output
 from .joining import after_torch_loads, on_joining
 from .pulse import Hook, Pulse
-from .spool import CLAIMS, Spool, log_name
+from .spool import CLAIMS, Spool, asked_note
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
+
+_USUAL_RANKS = 8
+_PUMP_TIME = 0.02
 
 
 class Spawned:
@@ -50,13 +55,7 @@ class Spawned:
         if hook and hook.rank == rank:
             return
         with suppress(Exception):
-            shared = os.stat(self._spool.path(log_name(hook.rank if hook else None)))
-            log = self._spool.open_for_append(log_name(rank))
-            for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-                if os.path.samestat(os.fstat(descriptor), shared):  # Not if the job redirected it.
-                    stream.flush()
-                    os.dup2(log, descriptor)
-            os.close(log)
+            own_output.redirect(self._spool, rank, len(self._local_ranks) or _USUAL_RANKS)
             os.environ["RANKTOP_CLAIMED"] = str(rank)
             self._spool.write(f"{CLAIMS}/{os.getpid()}", rank)
             self._spool.emit("started", rank=rank, pid=os.getpid(), keeper=None)
@@ -117,7 +116,11 @@ class Spawned:
                 if rank is not None:
                     # That is how a parent ends the siblings of a rank that failed.
                     asked = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM
-                    self._spool.emit_exit(rank, status, signal.SIGTERM if asked else None)
+                    asked_by = self._spool.noted(asked_note(found))
+                    time.sleep(_PUMP_TIME * bool(status))  # Its last words go into the record.
+                    self._spool.emit_exit(
+                        rank, status, asked_by or (signal.SIGTERM if asked else None)
+                    )
             return found, status
 
         return recording_waitpid

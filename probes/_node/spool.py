@@ -13,6 +13,8 @@ TYPE_CHECKING = False  # Importing typing would slow every rank's start.
 if TYPE_CHECKING:
     from typing import Any
 
+    from typing_extensions import Self
+
 EVENTS = "events"
 LAUNCHER = "launcher"
 SPEC = "spec.json"
@@ -23,8 +25,11 @@ PULSES = "pulses"
 CLAIMS = "claims"
 SIGNALS = "signals"
 DONE = "done"
+BACKUP = "backup"
+SAVING = "saving"
 VARIABLE = "RANKTOP_SPOOL"  # Marks the job's processes.
 OWNER = "RANKTOP_OWNER"  # Marks those, ours, and what `--setup` started.
+_TRIES_WHILE_DELETED = 30
 
 
 def now() -> float:
@@ -34,6 +39,11 @@ def now() -> float:
 
 def log_name(rank: int | None) -> str:
     return f"{LAUNCHER}.log" if rank is None else f"rank-{rank}.log"
+
+
+def asked_note(pid: int) -> str:
+    """Holds the signal by which that process was asked to end."""
+    return f"{CLAIMS}/asked-{pid}"
 
 
 def raw(text: str) -> bytes:
@@ -46,7 +56,7 @@ class Spool:
         self.root = root
 
     @classmethod
-    def around_this_code(cls) -> Spool:
+    def around_this_code(cls) -> Self:
         package = os.path.dirname(os.path.abspath(__file__))
         return cls(os.path.dirname(os.path.dirname(package)))
 
@@ -61,7 +71,7 @@ class Spool:
         return [sys.executable, "-E", "-s", "-S", self.script(role)]
 
     def has(self, name: str) -> bool:
-        return os.path.exists(self.path(name))
+        return os.path.lexists(self.path(name))
 
     def read(self, name: str) -> Any:
         try:
@@ -81,22 +91,56 @@ class Spool:
 
     def mark(self, name: str) -> None:
         """An empty file, which even a full disk takes."""
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             os.close(self.open_for_append(name))
 
-    def emit(self, kind: str, **fields: object) -> None:
-        self.append({"type": kind, "at": now(), **fields})
+    def note(self, name: str, value: object) -> bool:
+        """Up to 59 bytes, in a symlink, which takes no room. False if the name is taken."""
+        try:
+            os.symlink(dumps(value), self.path(name))
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
 
-    def append(self, event: dict[str, object]) -> None:
-        """In one write, so that writers need no lock. A full disk drops it."""
-        line = dumps(event)
+    def renew_note(self, name: str, value: object) -> None:
+        draft = f"{name}.{os.getpid()}.draft"
+        self.note(draft, value)
         with suppress(OSError):
-            descriptor = self.open_for_append(EVENTS)
+            os.replace(self.path(draft), self.path(name))
+
+    def noted(self, name: str) -> Any:
+        try:
+            return loads(os.readlink(self.path(name)))
+        except OSError:
+            return None
+
+    def follow(self) -> None:
+        """For one that holds files open: takes up those that another process has restored."""
+
+    def restore(self) -> None:
+        """A cleaner has been here. Those who hold the files open put them back."""
+        time.sleep(0.1)
+
+    def emit(self, kind: str, **fields: object) -> bool:
+        return self.append({"type": kind, "at": now(), **fields})
+
+    def append(self, event: dict[str, object]) -> bool:
+        """In one write, so that writers need no lock. False if a full disk dropped it."""
+        line = f"\n{dumps(event)}\n".encode()  # The first newline closes a record that was torn.
+        for _ in range(_TRIES_WHILE_DELETED):
             try:
-                # The first newline closes a record that a full disk tore.
-                os.write(descriptor, f"\n{line}\n".encode())
-            finally:
-                os.close(descriptor)
+                descriptor = os.open(self.path(EVENTS), os.O_WRONLY | os.O_APPEND)
+                try:
+                    is_whole = os.write(descriptor, line) == len(line)
+                    if os.fstat(descriptor).st_nlink:
+                        return is_whole
+                finally:
+                    os.close(descriptor)
+            except FileNotFoundError:
+                self.restore()
+            except OSError:
+                break
+        return False
 
     def emit_exit(
         self,
@@ -104,6 +148,7 @@ class Spool:
         status: int | None,
         asked_by: int | None,
         left: list[int] | None = None,
+        dropped: bytes = b"",
     ) -> None:
         """Records a wait status, or None where nobody saw it, with the end of the log."""
         code = killer = None
@@ -117,7 +162,7 @@ class Spool:
             exit_code=code,
             signal=_signal_name(killer),
             asked_by=_signal_name(asked_by),
-            tail="" if code == 0 else self.tail(rank),
+            tail="" if code == 0 else self.tail(rank) + dropped.decode("utf-8", "replace"),
             left=left or [],
         )
 

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import ctypes
+import errno
 import os
 import time
 from contextlib import suppress
-from typing import Callable
 
 from .spool import Spool
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
 CAP = 2 << 30
+_BLOCK = 64 << 10
 _KEEP_SIZE = 0x01
 _PUNCH_HOLE = 0x02
 _FASTEST_WRITING = 4 << 30  # Bytes a second, by all ranks into the page cache.
 
 
 def free_head(path: str, length: int) -> None:
-    _fallocate(path, _KEEP_SIZE | _PUNCH_HOLE, length)
+    """Whole blocks only: a part of one would be zeroed, and read as output."""
+    block = max(_BLOCK, os.stat(path).st_blksize)
+    _fallocate(path, _KEEP_SIZE | _PUNCH_HOLE, length - length % block)
 
 
 def reserve(path: str, length: int) -> None:
@@ -27,6 +33,8 @@ def reserve(path: str, length: int) -> None:
 
 def _fallocate(path: str, mode: int, length: int) -> None:
     """Does nothing where the system or the file system can't."""
+    import ctypes
+
     libc = ctypes.CDLL(None)
     fallocate = getattr(libc, "fallocate64", None) or getattr(libc, "fallocate", None)
     if fallocate and length > 0:
@@ -35,9 +43,12 @@ def _fallocate(path: str, mode: int, length: int) -> None:
             fallocate(file.fileno(), mode, 0, length)
 
 
-def floor(spool: Spool, name: str) -> int:
-    """The offset below which a log may have been cut."""
-    return int(spool.read(f"{name}.floor") or 0)
+def floor(log: int) -> int:
+    """The offset below which an open log has been freed."""
+    try:
+        return os.lseek(log, 0, os.SEEK_DATA)
+    except OSError as error:
+        return os.fstat(log).st_size if error.errno == errno.ENXIO else 0
 
 
 def enforce_cap(spool: Spool, names: list[str], cap: int = CAP) -> int:
@@ -51,18 +62,8 @@ def enforce_cap(spool: Spool, names: list[str], cap: int = CAP) -> int:
     share = limit // (2 * len(logs))
     for name, info in logs.items():
         if info.st_blocks * 512 > share and info.st_size > share:
-            _cut(spool, name, info.st_size - share)
+            free_head(spool.path(name), info.st_size - share)
     return limit // 4
-
-
-def _cut(spool: Spool, name: str, offset: int) -> None:
-    """The floor is written first if there is room, so that the link takes no hole for output."""
-    for _ in range(2):
-        with suppress(OSError):
-            spool.write(f"{name}.floor", offset)
-        free_head(spool.path(name), offset)
-        if floor(spool, name) == offset:
-            return
 
 
 def keep_cap(spool: Spool, names: Callable[[], list[str]]) -> None:

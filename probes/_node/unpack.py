@@ -11,12 +11,13 @@ from contextlib import suppress
 
 # Not TMPDIR: it can differ between two logins, and is often on a network file system.
 BASES = ("/tmp", "/var/tmp", "/dev/shm")
+CHOSEN_BASE = "RANKTOP_SPOOL_DIR"
 _MOST_LINKS = 8
 
 
 def unpack(name: str, files: dict[str, str]) -> str:
     """Returns the code's folder. A spool that exists keeps its code, which its agent runs."""
-    chosen = os.environ.get("RANKTOP_SPOOL_DIR")
+    chosen = os.environ.get(CHOSEN_BASE)
     bases = (chosen,) if chosen else BASES
     roots = [os.path.join(base, f"ranktop-{os.getuid()}") for base in bases]
     for root in roots:

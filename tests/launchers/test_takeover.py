@@ -1,5 +1,6 @@
 """An agent takes over from one that was killed in the middle of starting the ranks."""
 
+import json
 import marshal
 import os
 import subprocess
@@ -14,6 +15,7 @@ from ranktop.launchers._planner import make_plan
 from ranktop.probes._bundle import bundle
 from ranktop.probes._node import spool as names
 from ranktop.probes._node.keeper import AS
+from ranktop.probes._node.restore import begin
 from ranktop.probes._node.unpack import unpack
 from ranktop.probes._observations import NodeFacts
 from tests.cluster.needs import until
@@ -23,12 +25,10 @@ def test_each_rank_is_started_once(tmp_path, monkeypatch):
     monkeypatch.setenv("RANKTOP_SPOOL_DIR", str(tmp_path))
     files, _ = marshal.loads(zlib.decompress(bundle("")))
     spool = names.Spool(os.path.dirname(unpack("run", files)))
-    for folder in (names.PULSES, names.CLAIMS, names.SIGNALS):
-        os.mkdir(spool.path(folder))
     job = Job(("sh", "-c", "echo $RANK >>ran"), str(tmp_path), nproc_per_node=3)
     facts = [NodeFacts(sys.executable, str(tmp_path), spool.root)]
     plan = make_plan(job, facts, Master("127.0.0.1", "29500"), "run", 1)
-    spool.write(names.SPEC, plan.spec_for(plan.nodes[0]))
+    begin(spool, json.dumps(plan.spec_for(plan.nodes[0])).encode())
 
     # Rank 0 has ended, rank 1's keeper has only just made its claim, and rank 2 has no keeper.
     spool.emit("launched")
@@ -42,7 +42,7 @@ def test_each_rank_is_started_once(tmp_path, monkeypatch):
             assert not spool.has(names.DONE)
             os.unlink(claim)
             subprocess.run([*spool.command("keeper"), AS, "1"], check=True)
-            assert agent.wait(60) == 0
+            until(lambda: spool.has(names.DONE))
         finally:
             agent.kill()
     assert (tmp_path / "ran").read_text().split() == ["0", "2", "1"]

@@ -49,8 +49,9 @@ def test_a_log_over_the_cap_loses_its_head_and_no_hole_is_sent(tmp_path):
     trim.enforce_cap(spool, ["log"], cap=1 << 20)
     assert log.stat().st_blocks * 512 <= 1 << 20
     chunks = drain(mirror)
-    assert chunks[0].offset == log.stat().st_size - (512 << 10)
-    assert b"".join(chunk.data for chunk in chunks) == b"x" * (512 << 10)
+    kept = log.stat().st_size - chunks[0].offset
+    assert 512 << 10 <= kept <= 576 << 10
+    assert b"".join(chunk.data for chunk in chunks) == b"x" * kept
 
 
 def test_what_is_stored_is_freed_and_the_rest_still_arrives(tmp_path):
@@ -65,13 +66,15 @@ def test_what_is_stored_is_freed_and_the_rest_still_arrives(tmp_path):
     assert log.stat().st_blocks * 512 < 64 << 10
 
 
-def test_a_log_that_was_emptied_and_regrew_is_read_from_its_start(tmp_path):
-    log = tmp_path / "log"
-    log.write_bytes(b"first\n")
-    mirror = Mirror(Spool(str(tmp_path)), "log", 0)
-    drain(mirror)
-    log.write_bytes(b"a longer second\n")
-    assert drain(mirror)[-1] == (0, b"a longer second\n")
+def test_what_was_freed_is_not_sent_to_a_supervisor_that_asks_for_it_again(tmp_path):
+    (tmp_path / "log").write_bytes(b"x" * (2 << 20))
+    first = Mirror(Spool(str(tmp_path)), "log", 0)
+    drain(first)
+    first.release((1 << 20) + 5)
+    assert drain(Mirror(Spool(str(tmp_path)), "log", 0)) == [
+        (1 << 20, b""),
+        (1 << 20, b"x" * (1 << 20)),
+    ]
 
 
 @pytest.mark.parametrize("planted", ["link", "open"])

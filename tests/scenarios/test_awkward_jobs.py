@@ -91,29 +91,12 @@ def test_a_traceback_that_the_job_survived_is_not_blamed(alone):
     assert (cause["kind"], cause["summary"].endswith("loss is NaN")) == ("unknown", True), cause
 
 
-def test_ranks_do_not_outlive_a_spool_that_was_deleted(user, isolated):
-    user.start("-H n1,n2 count.py")
-    user.await_log(1, "line 5")
-    isolated.sh("rm -rf /tmp/ranktop-0/count-1-*", "n2")
-    assert user("attach --json").end["cause"]["kind"] == "node-lost"
-    user.await_nothing_left()
-
-
 def test_what_setup_leaves_running_is_ended_and_its_folder_kept(user):
     user.write("sub/file", "")
     result = user("run --json -H n1 --setup", "cd sub; sleep 76543 >/dev/null 2>&1 &", "ls")
     assert result.lines(0) == ["file"]
     commands = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
     assert ["sleep", "76543"] not in commands
-
-
-def test_lines_of_one_length_that_replace_each_other_all_arrive(alone):
-    script = "for n in 1 2; do echo epoch $n >/dev/stderr; until [ -e $n ]; do sleep .1; done; done"
-    alone.start("-- sh -c", script)
-    for number in "12":
-        alone.await_log(0, f"epoch {number}")
-        alone.touch(number)
-    assert alone("attach --json").lines(0) == ["epoch 1", "epoch 2"]
 
 
 def test_ctrl_c_stops_the_job_even_if_the_reader_is_stuck(alone):

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from ...launchers._errors import UserError
 from ...launchers._questions import Inbox
+from ...launchers._runs import stop_order
 from ...launchers._runs.control import stop_from
 from ...launchers._runs.feed import Feed
 from ...launchers._runs.folder import AttemptFolder
@@ -61,6 +62,7 @@ class _Signals:
             self._attempt.run.latest().request_signal(signal.Signals(number).name, None)
         elif number == signal.SIGINT and self.ours and not self.stopping:
             self.stopping = True
+            stop_order.place(self._attempt.run.latest(), stop_order.StopOrder(is_interrupt=True))
             stop_from(self._attempt)
         elif number != signal.SIGTERM or not self._ends_with_allocation():
             self.leave_by = number

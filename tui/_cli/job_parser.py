@@ -106,7 +106,12 @@ class JobOptionParser(Parser):
 
     def _add_watching(self) -> None:
         add = self.add_argument_group("watching").add_argument
-        add("--grace", type=values.seconds, metavar="SECONDS", help="from SIGTERM to SIGKILL (10)")
+        add(
+            "--grace",
+            type=values.seconds,
+            metavar="SECONDS",
+            help="time to stop in (30, more to save)",
+        )
         add(
             "--stall-after",
             type=values.seconds,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import signal as signals
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
 
 from ...launchers._errors import UserError
-from ...launchers._runs import canary_orders, control
+from ...launchers._plan import GRACE, LONGEST_GRACE
+from ...launchers._runs import canary_orders, control, stop_order
 from ...launchers._runs.folder import RunFolder
 from ...launchers._runs.state import AttemptState
-from ...probes._text import name_some
+from ...launchers._runs.stop_order import StopOrder
+from ...probes._text import name_some, visible
+from .._stop_words import Saving, killed
 from .asking import run_to_act_on
 from .json_output import print_json
 from .terminal import answer_waiting, inbox_for
@@ -41,10 +43,15 @@ def stop(options: Namespace) -> int:
     state = AttemptState.load(run.latest())
     had_ended, held = bool(state.end), run.holds_allocation()
     was_tested = canary_orders.is_busy(state)
+    if options.signal or options.grace is not None:
+        stop_order.place(state.folder, StopOrder(signal=options.signal, grace=options.grace))
+    had_left = "left_running" in (state.end or {}) and bool(_unsettled(run))
     control.stop(run)
-    asked_at = time.monotonic()
+    asked_at, saving = time.monotonic(), Saving()
 
     def is_done() -> bool:
+        for news in () if options.json else saving.news(state):
+            print(f"ranktop: {visible(news)}", flush=True)
         if run.trouble() and time.monotonic() >= asked_at + _WAIT_ON_FULL_DISK:
             return True
         if canary_orders.is_busy(state):
@@ -53,7 +60,9 @@ def stop(options: Namespace) -> int:
             bool(state.end) and not (had_ended and _unsettled(run)) and not run.holds_allocation()
         )
 
-    _wait(state, state.folder.job.grace + _WAIT_FOR_LATE_NODES, is_done)
+    grace = next(g for g in (options.grace, state.folder.job.grace, LONGEST_GRACE) if g is not None)
+    # An attempt that is under way ends by itself when a node stays out of reach.
+    _wait(state, (min(grace, GRACE) if had_ended else grace) + _WAIT_FOR_LATE_NODES, is_done)
     if options.json and state.end:
         print_json(state.end, state)
     if run.trouble() and _unsettled(run):
@@ -72,19 +81,16 @@ def stop(options: Namespace) -> int:
     if not options.json:
         said = f"had already ended: {state.phase}" if had_ended else "stopped"
         said += "; its canary is called off" * was_tested
+        said += "; what it left running is stopped" * had_left
         released = held and not run.holds_allocation()
         print(f"{run.id} {said}" + "; its allocation is released" * released)
+        for line in () if had_ended else killed(state):
+            print(visible(line))
     return 0
 
 
 def signal(options: Namespace) -> int:
-    try:
-        word = options.signal.upper().removeprefix("SIG")
-        name = (
-            signals.Signals(int(word)) if word.isdecimal() else signals.Signals[f"SIG{word}"]
-        ).name
-    except (KeyError, ValueError):
-        raise UserError(f"{options.signal!r} is not a signal. Write it as USR1 or TERM") from None
+    name = options.signal
     state = control.present_state(run_to_act_on(options.run).latest())
     run, rank = state.folder.run, options.rank
     if state.phase != "running":

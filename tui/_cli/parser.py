@@ -148,14 +148,18 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
     for reader in (status, logs, report):
         reader.add_argument("--attempt", type=int, metavar="N", help="default: the latest")
-    command("stop", "stop a run on every node")
+    stop = command("stop", "stop a run on every node")
+    stop.add_argument("--signal", type=values.signal, help="what the ranks get first (TERM)")
+    stop.add_argument(
+        "--grace", type=values.seconds, metavar="SECONDS", help="kill what is left after that time"
+    )
     retry = command("retry", "start a run's next attempt")
     _add_retry_options(retry)
     _add_rm_options(command("rm", "remove runs that have ended", takes_run=False))
     command("attempts", "show a run's attempts side by side")
     _add_fixes_options(command("fixes", "list the fixes that worked; export or save a run's"))
     signal = command("signal", "send a signal to a run's ranks", takes_run=False)
-    signal.add_argument("signal", metavar="SIGNAL", help="such as USR1")
+    signal.add_argument("signal", type=values.signal, metavar="SIGNAL", help="such as USR1")
     signal.add_argument("run", nargs="?", metavar="RUN", help="default: the live one")
     signal.add_argument("--rank", type=int, metavar="N", help="default: all")
     explain = command("explain", "name the cause and the fix from saved logs", takes_run=False)

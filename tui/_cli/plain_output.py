@@ -12,6 +12,7 @@ from ...launchers._runs.control import next_job
 from ...launchers._runs.state import AttemptState, Record
 from ...probes._text import name_some, visible
 from .. import _words as words
+from .._stop_words import Saving, killed, left_running
 
 _ORDINARY = bytes(range(0x20, 0x7F)) + b"\t\n"
 _PLACEHOLDER = re.compile(r"<[\w' ,.@-]+>")
@@ -29,6 +30,7 @@ class PlainOutput:
     def __init__(self) -> None:
         self._told: set[tuple[str, str, str]] = set()
         self._unreachable: set[str] = set()
+        self._saving = Saving()
 
     def lines(self, output: Record, data: bytes, _state: AttemptState) -> None:
         sys.stdout.write(prefixed(output, data))
@@ -48,6 +50,9 @@ class PlainOutput:
                 self.note(f"changed: {change}")
         elif kind == "node" and state.get("plan"):
             self._node(record)
+        elif kind == "rank" and record.get("saving"):
+            for news in self._saving.news(state):
+                self.note(news)
         elif kind == "rank" and record["state"] == "failed":
             self.note(f"rank {record['rank']} on {record['host']} {words.rank_state(record)}")
         elif kind == "gap":
@@ -104,6 +109,8 @@ def verdict(state: AttemptState) -> list[str]:
     others = [f for f in state.findings() if not f["caused_by"] and f["severity"] != "info"]
     also = [f["summary"] for f in others if not end["cause"] or f["id"] != end["cause"]["id"]]
     lines += _field("Also", also[:3])
+    lines += _field("Killed", killed(state))
+    lines += _field("Runs on", left_running(state))
     if "next" in end:
         return [*lines, *_field("Next", [end["next"]["reason"]]), ""]
     lines += _field("Gave up", [end["no_retry"]] if "no_retry" in end else [])

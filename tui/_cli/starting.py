@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 
 from ...launchers._errors import UserError
 from ...launchers._job import Job, apply_fix, salloc_arguments
 from ...launchers._runs import control
 from ...launchers._runs.folder import Applied, find_run
+from ...probes._node import logout
 from .._words import command_line
 from .following import follow
 from .json_output import print_json
@@ -20,6 +22,7 @@ def run(options: Namespace) -> int:
 
     job, fixes = _with_remembered(job_from(options), options.fix)
     if not options.dry_run:
+        _warn_of_logout(job)
         return follow(control.start(job, fixes), options, ours=True)
     from ...launchers._runs.preview import preview
 
@@ -31,6 +34,18 @@ def run(options: Namespace) -> int:
             print(command_line(["salloc", *salloc_arguments(job, "RUN")]))
         print("\n".join(plan_lines(plan)))
     return 0
+
+
+def _warn_of_logout(job: Job) -> None:
+    """The checks say it of the nodes."""
+    if (logout.danger() or {}).get("kills"):
+        is_held_here = job.slurm or not all(map(job.uses_ssh, job.hosts))
+        loss = "That ends the job" if is_held_here else "Nothing then watches or restarts the job"
+        print(
+            "ranktop: systemd ends your processes on this machine when you log out "
+            f"(KillUserProcesses). {loss}. To prevent it, first run: loginctl enable-linger",
+            file=sys.stderr,
+        )
 
 
 def _with_remembered(job: Job, ids: list[str]) -> tuple[Job, tuple[Applied, ...]]:

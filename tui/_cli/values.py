@@ -25,6 +25,17 @@ def tries(text: str) -> int:
     return _whole(text, 0, 1000)
 
 
+def signal(text: str) -> str:
+    from signal import Signals
+
+    word = text.upper().removeprefix("SIG")
+    try:
+        return (Signals(int(word)) if word.isdecimal() else Signals[f"SIG{word}"]).name
+    except (KeyError, ValueError):
+        problem = f"{text!r} is not a signal. Write it as USR1 or TERM"
+        raise argparse.ArgumentTypeError(problem) from None
+
+
 def words(text: str) -> tuple[str, ...]:
     try:
         return tuple(shlex.split(text))

@@ -15,7 +15,7 @@ from textual.content import Content
 from textual.widgets import Footer
 
 from ...launchers._errors import ContactLost, UserError
-from ...launchers._runs import canary_orders, control
+from ...launchers._runs import canary_orders, control, stop_order
 from ...launchers._runs.folder import AttemptFolder, Request, RunFolder
 from ...launchers._runs.state import AttemptState
 from .. import _words as words
@@ -304,6 +304,7 @@ class RunScreen(PanesScreen):
 
         def stop(confirmed: bool | None) -> None:
             if confirmed:
+                stop_order.place(self._run.latest(), stop_order.StopOrder(is_interrupt=True))
                 self._order(lambda: control.stop(self._run))
 
         self.app.push_screen(StopDialog(self._states[-1].folder), stop)

@@ -8,6 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._runs.folder import AttemptFolder
+from .._stop_words import what_a_stop_does
 from .._widgets.marks import MUTED, text
 from .dialog import WAYS_OUT, Dialog
 
@@ -25,6 +26,6 @@ class StopDialog(Dialog[bool]):
 
     def lines(self) -> list[Content]:
         return [
-            text(f"Every rank gets SIGTERM, and SIGKILL if it is left after {self._grace:g} s."),
+            text(what_a_stop_does(self._grace)),
             text("To leave the job running and only close this screen, press q.", MUTED),
         ]

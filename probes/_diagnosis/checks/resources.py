@@ -17,8 +17,8 @@ _NO_DISK = 64 << 20
 _OUTLAST_LOGOUT = manual_fix(
     "outlast-logout",
     "Let the job outlast the login",
-    "Run `loginctl enable-linger` there, and launch with --exec-prefix 'systemd-run --user "
-    "--scope --quiet'. Or ask the admin to add you to KillExcludeUsers.",
+    "Run `loginctl enable-linger` there, and ranktop will keep the job outside the login. "
+    "Or ask the admin to add you to KillExcludeUsers.",
 )
 _MEND_PORT = manual_fix(
     fixes.CHECK_FABRIC.id,

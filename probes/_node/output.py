@@ -1,0 +1,180 @@
+"""A rank writes to a pipe, as under ssh, and a pump moves what it holds to the rank's log.
+
+The rank holds the pipe's reading end too, so no death of ours breaks it. What is not in the log
+is still in the pipe, and any of our processes can take over: `splice` moves it in one step.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import select
+import sys
+import time
+from contextlib import suppress
+
+from .restore import GrowingFile
+from .spool import Spool, log_name, now
+
+VARIABLE = "RANKTOP_OUTPUT"  # The descriptor of a rank's reading end, and the pipe's inode.
+_FIRST_DESCRIPTOR = 243  # Far from those that shell scripts choose.
+_LARGEST = 1 << 20
+_ALL_PIPES = 16 << 20  # Linux shrinks a user's new pipes once all of them come to 64 MiB.
+_SMALLEST = 64 << 10
+_SET_SIZE, _GET_SIZE = 1031, 1032  # Python names them only from 3.10.
+_SPLICE_NONBLOCK = 2
+_LONGEST_KEPT_LINE = 4096
+_LAST_WORDS = 16 << 10
+_REPORT_EVERY = 10.0
+_NAP = 0.004  # Without it the pump would wake for each line.
+
+
+def new_pipe(ranks: int) -> tuple[int, int]:
+    """The reading and the writing end."""
+    readable, writable = os.pipe()
+    os.set_blocking(readable, False)
+    share = 1 << (max(_SMALLEST, min(_LARGEST, _ALL_PIPES // max(1, ranks))).bit_length() - 1)
+    with suppress(OSError):
+        fcntl.fcntl(readable, _SET_SIZE, share)
+    return readable, writable
+
+
+def hold_open(readable: int) -> str:
+    """In the rank. Returns the value for VARIABLE."""
+    try:
+        held = fcntl.fcntl(readable, fcntl.F_DUPFD, _FIRST_DESCRIPTOR)
+    except OSError:  # Its limit on open files is lower.
+        held = fcntl.fcntl(readable, fcntl.F_DUPFD, 10)
+    return f"{held}:{os.fstat(held).st_ino}"
+
+
+def backlog(pipe: int) -> int:
+    from termios import FIONREAD
+
+    return int.from_bytes(fcntl.ioctl(pipe, FIONREAD, bytes(4)), sys.byteorder)
+
+
+class Pump:
+    def __init__(self, spool: Spool, rank: int | None, pipe: int) -> None:
+        self.pipe = pipe
+        self.last_dropped = b""
+        self._spool = spool
+        self._rank = rank
+        self.log = GrowingFile(spool, log_name(rank), os.O_CREAT)
+        self._capacity = _SMALLEST
+        with suppress(OSError):
+            self._capacity = fcntl.fcntl(pipe, _GET_SIZE)
+        self._seam = b""  # The ends of the two lines that a gap has cut.
+        self._unreported = 0
+        self._reported_at = 0.0
+
+    def announce(self, pid: int) -> None:
+        """So that the agent holds the pipe too, and stands in if that process fails."""
+        inode = os.fstat(self.pipe).st_ino
+        self._spool.emit("pump", rank=self._rank, pid=pid, descriptor=self.pipe, inode=inode)
+
+    def is_finished(self) -> bool:
+        """No writer is left, and nothing that they wrote."""
+        return self.has_no_writer() and not backlog(self.pipe)
+
+    def has_no_writer(self) -> bool:
+        poller = select.poll()
+        poller.register(self.pipe, select.POLLIN)
+        return any(flags & select.POLLHUP for _, flags in poller.poll(0))
+
+    def move_and_rest(self) -> None:
+        if self.move() < self._capacity // 4:
+            time.sleep(_NAP)
+
+    def move(self, may_drop: bool = True) -> int:
+        """Returns how much left the pipe."""
+        self.log.follow()
+        waiting = backlog(self.pipe)
+        if not waiting or not self.log.lock():
+            return 0
+        try:
+            self.log.follow()
+            return self._store(waiting) if self.log.lock() else 0
+        except BlockingIOError:  # Another pump was quicker.
+            return 0
+        except OSError:  # The disk is full. The pipe bridges that as far as no write has to wait.
+            is_due = waiting >= self._capacity // 4 or self.has_no_writer()
+            return self._drop() if is_due and may_drop else 0
+        finally:
+            self.log.unlock()
+
+    def move_the_rest(self) -> None:
+        """At a rank's end, so that its last words stand before the record of its exit."""
+        for _ in range(50):
+            if self.move() or not backlog(self.pipe):
+                break
+            time.sleep(_NAP)
+        if self.has_no_writer():
+            self.move()  # A disk with little room takes only a part.
+        self._report()
+
+    def _store(self, waiting: int) -> int:
+        log = self.log.descriptor
+        end = os.lseek(log, 0, os.SEEK_END)
+        while self._seam:
+            self._report()
+            written = os.pwrite(log, self._seam, end)
+            self._seam, end = self._seam[written:], end + written
+        moved = _splice(self.pipe, log, waiting, end)
+        self.last_dropped = b""
+        self._report()
+        return moved
+
+    def _drop(self) -> int:
+        """Whole lines only, where they are short."""
+        try:
+            data = os.read(self.pipe, self._capacity)
+        except BlockingIOError:
+            return 0
+        self.last_dropped = (self.last_dropped + data)[-_LAST_WORDS:]
+        log, text = self.log.descriptor, self._seam + data
+        size = os.fstat(log).st_size
+        is_cut = size and os.pread(log, 1, size - 1) != b"\n"
+        head = text[: text.find(b"\n", 0, _LONGEST_KEPT_LINE) + 1] if is_cut else b""
+        tail = text[max(len(head), text.rfind(b"\n") + 1) :]
+        is_kept = len(tail) <= _LONGEST_KEPT_LINE
+        self._seam = head + tail * is_kept
+        self._unreported += len(text) - len(self._seam)
+        if now() >= self._reported_at + _REPORT_EVERY:
+            self._report()
+        return len(data)
+
+    def _report(self) -> None:
+        if self._seam and self.has_no_writer() and not backlog(self.pipe):
+            self._unreported += len(self._seam)
+            self._seam = b""
+        if self._unreported and self._spool.emit(
+            "dropped", rank=self._rank, bytes=self._unreported
+        ):
+            self._unreported, self._reported_at = 0, now()
+
+
+def _splice(pipe: int, file: int, count: int, offset: int) -> int:
+    try:
+        if sys.version_info >= (3, 10) and hasattr(os, "splice"):
+            return os.splice(pipe, file, count, offset_dst=offset, flags=_SPLICE_NONBLOCK)
+        return _splice_by_libc(pipe, file, count, offset)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS):
+            raise
+    return os.pwrite(file, os.read(pipe, count), offset)
+
+
+def _splice_by_libc(pipe: int, file: int, count: int, offset: int) -> int:
+    try:
+        import ctypes
+
+        splice = ctypes.CDLL(None, use_errno=True).splice
+    except (ImportError, AttributeError):
+        raise OSError(errno.ENOSYS, "no splice") from None
+    place = ctypes.byref(ctypes.c_int64(offset))
+    moved = int(splice(pipe, None, file, place, ctypes.c_size_t(count), _SPLICE_NONBLOCK))
+    if moved < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return moved

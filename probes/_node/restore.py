@@ -1,0 +1,151 @@
+"""Puts back what a cleaner of /tmp has deleted from a spool.
+
+A deleted file lives on while a process has it open. So the link, the agent and each keeper hold
+open the events and one backup of all files that never change, and any of them can restore both.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import marshal
+import os
+import time
+from contextlib import suppress
+
+from .spool import BACKUP, CLAIMS, EVENTS, PULSES, SIGNALS, SPEC, Spool
+from .trim import floor
+from .unpack import claim, is_private
+
+_BLOCK = 1 << 20
+_MARSHAL_VERSION = 4
+_CLEANER_TIME = 0.1  # An `rm -r` would fail at what is put back under its hands.
+
+
+class GuardedSpool(Spool):
+    """A spool whose attempt has started."""
+
+    def __init__(self, root: str) -> None:
+        super().__init__(root)
+        self._backup = GrowingFile(self, BACKUP)
+        self._events = GrowingFile(self, EVENTS)
+        self._names: list[str] = []
+
+    def restore(self) -> None:
+        """Does what it can: a full disk only puts it off."""
+        with suppress(OSError):
+            self._names = self._names or list(self._unchanging())
+            missing = [name for name in (BACKUP, EVENTS, *self._names) if not self.has(name)]
+            if missing:
+                time.sleep(_CLEANER_TIME)
+            self.make_folders()
+            self._events.restore()
+            self._backup.restore()
+            for name, content in self._unchanging().items() if missing else ():
+                if name in missing:
+                    os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+                    with Draft(self.path(name)) as draft, open(draft, "wb", closefd=False) as file:
+                        file.write(content)
+
+    def follow(self) -> None:
+        self._events.follow()
+        self._backup.follow()
+
+    def make_folders(self) -> None:
+        if not self.is_ours():
+            claim(os.path.dirname(self.root))
+        for folder in (PULSES, CLAIMS, SIGNALS):
+            if not self.has(folder):
+                os.makedirs(self.path(folder), exist_ok=True)
+
+    def is_ours(self) -> bool:
+        """Once the folder is deleted, any user can make one of its name."""
+        return is_private(os.path.dirname(self.root))
+
+    def _unchanging(self) -> dict[str, bytes]:
+        backup = self._backup.descriptor
+        files: dict[str, bytes] = marshal.loads(os.pread(backup, os.fstat(backup).st_size, 0))
+        return files
+
+
+def begin(spool: Spool, spec: bytes) -> None:
+    """Makes the backup. The spec says that all is there, so it comes last, as in a restore."""
+    files = {}
+    for folder, folders, names in os.walk(spool.root):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for path in (os.path.join(folder, name) for name in names):
+            if os.path.isfile(path):
+                with open(path, "rb") as file:
+                    files[path[len(spool.root) + 1 :]] = file.read()
+    with open(spool.path(BACKUP), "wb") as backup:
+        marshal.dump({**files, SPEC: spec}, backup, _MARSHAL_VERSION)
+    spool.mark(EVENTS)
+    for folder in (PULSES, CLAIMS, SIGNALS):
+        os.makedirs(spool.path(folder), exist_ok=True)
+    with Draft(spool.path(SPEC)) as draft, open(draft, "wb", closefd=False) as written:
+        written.write(spec)
+
+
+class GrowingFile:
+    """An open file of the spool, which follows its name when another process has restored it."""
+
+    def __init__(self, spool: Spool, name: str, flags: int = 0) -> None:
+        self._path = spool.path(name)
+        self.descriptor = os.open(self._path, os.O_RDWR | flags, 0o600)
+
+    def is_deleted(self) -> bool:
+        return not os.fstat(self.descriptor).st_nlink
+
+    def lock(self) -> bool:
+        """Never waits, because the holder may be frozen."""
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)  # Some file systems have no locks.
+        return True
+
+    def unlock(self) -> None:
+        with suppress(OSError):
+            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+    def follow(self) -> None:
+        if self.is_deleted() and is_private(os.path.dirname(os.path.dirname(self._path))):
+            with suppress(FileNotFoundError):
+                restored = os.open(self._path, os.O_RDWR)
+                os.dup2(restored, self.descriptor, inheritable=False)
+                os.close(restored)
+
+    def restore(self) -> None:
+        """Every byte keeps its offset."""
+        self.follow()
+        if not self.is_deleted() or not self.lock():
+            return
+        try:
+            with Draft(self._path) as draft:
+                offset = floor(self.descriptor)
+                os.ftruncate(draft, offset)
+                while block := os.pread(self.descriptor, _BLOCK, offset):
+                    offset += os.pwrite(draft, block, offset)
+        finally:
+            self.unlock()
+        self.follow()
+
+
+class Draft:
+    """A file that appears whole or not at all. Of two that are written at once, the first stays."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._draft = f"{path}.{os.urandom(4).hex()}.draft"
+
+    def __enter__(self) -> int:
+        self._descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        return self._descriptor
+
+    def __exit__(self, error: object, *_: object) -> None:
+        os.close(self._descriptor)
+        try:
+            if not error:
+                with suppress(FileExistsError):
+                    os.link(self._draft, self._path)
+        finally:
+            os.unlink(self._draft)

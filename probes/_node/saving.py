@@ -1,0 +1,70 @@
+"""Whether a rank that is being stopped is saving its work, from what the kernel shows of it."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import time
+from contextlib import suppress
+
+from .processes import Process, ProcessTable
+from .spool import Spool, log_name, now
+
+_BYTES_PER_SECOND = 32 << 10  # Far above the hook's own writes.
+_CHECKPOINT = re.compile(
+    r"(?i)\.(pt|pth|ckpt|safetensors|bin|distcp|npz|npy|pkl|pickle|msgpack|h5|tar)(\W\w*)*$"
+    r"|(ckpt|checkpoint)[^/]*$(?<!\.log)(?<!\.txt)(?<!\.csv)(?<!\.json)(?<!\.jsonl)"
+)
+_IN_PROGRESS_FOR = 10.0  # Since a checkpoint's last write.
+
+
+def written_files(table: ProcessTable, spool: Spool, processes: list[Process]) -> dict[str, float]:
+    """The files that they have open for writing, with the time of each one's last change."""
+    found = {}
+    for process in processes:
+        for path, name in table.source.open_files(process.pid).items():
+            if name.startswith("/") and not name.startswith(("/dev/", "/memfd:", spool.root)):
+                with suppress(OSError):
+                    if os.lstat(path).st_mode & stat.S_IWUSR:  # The link shows how it was opened.
+                        info = os.stat(path)
+                        found.update({name: info.st_mtime} if stat.S_ISREG(info.st_mode) else {})
+    return found
+
+
+def checkpoint_in_progress(files: dict[str, float]) -> str | None:
+    """A log is open all the time, so only a file's name tells that a signal should wait for it."""
+    recent = (name for name, at in files.items() if abs(time.time() - at) < _IN_PROGRESS_FOR)
+    return next(filter(_CHECKPOINT.search, recent), None)
+
+
+class Writes:
+    """Of one rank's processes."""
+
+    def __init__(self, table: ProcessTable, spool: Spool, rank: int | None) -> None:
+        self.file: str | None = None  # The latest that it wrote to.
+        self._table, self._spool = table, spool
+        self._log = spool.path(log_name(rank))
+        self._at: float | None = None
+        self._files: dict[str, float] = {}
+        self._totals: dict[int, int] = {}
+        self._logged = 0
+
+    def have_gone_on(self, processes: list[Process]) -> bool:
+        """Since the last call. What it prints doesn't count, and what it uploads does."""
+        source, at, logged = self._table.source, now(), self._logged
+        files = written_files(self._table, self._spool, processes)
+        totals = {process.pid: source.written_bytes(process.pid) for process in processes}
+        with suppress(OSError):
+            logged = os.stat(self._log).st_size
+        changed = [name for name in files if files[name] != self._files.get(name)]
+        written = sum(total - self._totals.get(pid, 0) for pid, total in totals.items())
+        written -= logged - self._logged
+        since, self._at = self._at, at
+        self._files, self._totals, self._logged = files, totals, logged
+        if since is None:
+            return False
+        self.file = next(filter(_CHECKPOINT.search, changed), changed[0] if changed else self.file)
+        threads = filter(None, (source.main_thread(process.pid) for process in processes))
+        is_flushing = bool(files) and any(thread.awaits_storage for thread in threads)
+        return bool(changed) or is_flushing or written >= _BYTES_PER_SECOND * (at - since)

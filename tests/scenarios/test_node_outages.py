@@ -1,0 +1,197 @@
+"""A node's /tmp is filled or cleaned, and our processes there are killed or frozen."""
+
+import json
+import shutil
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.cluster.hosts import suspended
+from tests.cluster.needs import oldest_python, until
+from tests.scenarios.test_lifecycle import assert_counted_once
+from tests.scenarios.test_outages import assert_all_is_well
+
+# Each `go-N` releases 3 MB, which is more than a pipe holds.
+BURSTS = """
+    from holding import wait_for
+    print("ready")
+    for burst in range(3):
+        wait_for(f"go-{burst}")
+        for number in range(30_000):
+            print(f"{burst * 30_000 + number:099}")
+        open(f"done-{burst}", "w")
+    wait_for("finish")
+"""
+
+
+def burst(user, number):
+    user.touch(f"go-{number}")
+    until((user.project / f"done-{number}").exists, "the rank's output to be taken")
+
+
+def numbers(user):
+    lines = user("logs --rank 0").out.splitlines()[1:]
+    assert {len(line) for line in lines} == {99}
+    return list(map(int, lines))
+
+
+def kill(user, *roles):
+    doomed = [process for role in roles for process in user.processes(role)]
+    for act in (psutil.Process.suspend, psutil.Process.kill):
+        for process in doomed:
+            with suppress(psutil.Error):
+                act(process)
+
+
+@pytest.fixture
+def tmp(user, isolated):
+    """A /tmp of this test's own on n1."""
+    with isolated.small_disk("n1", "200m") as disk:
+        user.write("ranktop.toml", f"[defaults.node.n1]\nsetup = 'export RANKTOP_SPOOL_DIR={disk}'")
+        yield disk
+        user.close()
+
+
+def test_a_script_that_reopens_its_output_loses_no_line(user):
+    script = "for n in $(seq 400); do echo $n >/dev/stderr; echo $n >/dev/stdout; done"
+    result = user("run --json -H n1 -- sh -c", script)
+    assert result.lines(0) == [str(n) for n in range(1, 401) for _ in range(2)]
+
+
+@pytest.mark.parametrize("python", ["python3", "oldest"])
+def test_a_full_tmp_costs_whole_lines_and_they_are_reported(user, isolated, tmp, python):
+    user.write("job.py", BURSTS)
+    user.start(f"-H n1 --python {oldest_python() if python == 'oldest' else python} job.py")
+    burst(user, 0)
+    user.await_log(0, "029999\n")
+    filler = f"while [ ! -e {user.project}/done-1 ]; do cat /dev/zero >>{tmp}/big 2>&-; done; :"
+    isolated.sh(
+        f"cat /dev/zero >{tmp}/big 2>&- || touch {user.project}/go-1; set +e; {filler}", "n1"
+    )
+    isolated.sh(f"rm {tmp}/big", "n1")
+    burst(user, 2)
+    user.touch("finish")
+    result, kept = user("attach --json"), numbers(user)
+    lost = sum(gap["bytes"] for gap in result.events("gap"))
+    assert (result.status, len(kept) * 100 + lost) == (0, 9_000_000) and lost
+    assert kept == sorted(set(kept)) and {*range(30_000), *range(60_000, 90_000)} <= set(kept)
+
+
+def test_a_short_time_of_full_tmp_costs_nothing_and_a_stop_gets_through_it(user, isolated, tmp):
+    user.start("-H n1 count.py")
+    user.await_log(0, "line 5")
+    isolated.sh(f"cat /dev/zero >{tmp}/big 2>&- || sleep 1; rm {tmp}/big", "n1")
+    user.await_log(0, "line 200")
+    assert user("logs --rank 0").out.splitlines()[:200] == [f"line {n}" for n in range(200)]
+    isolated.sh(f"cat /dev/zero >{tmp}/big 2>&- || :", "n1")
+    assert user("stop").out == "count-1 stopped\n"
+    user.await_nothing_left()
+
+
+@pytest.mark.parametrize(
+    "cleaner", ["rm -rf {}/*", "find {} -type f ! -name '*.log' -delete"], ids=["all", "old"]
+)
+@pytest.mark.parametrize("gone", [(), ("_runs.supervisor", "ranktop_node.link", "ranktop_agent")])
+def test_a_cleaned_tmp_costs_nothing(user, isolated, tmp, cleaner, gone):
+    user.start("-H n1 -n 2 count.py")
+    user.await_log(1, "line 50")
+    kill(user, *gone)
+    for _ in range(2):
+        isolated.sh(f"{cleaner.format(tmp)} 2>&- || :", "n1")
+        spool = isolated.seen_from_outside(tmp, "n1")
+        until(lambda: len([*spool.glob("*/*/rank-*.log"), *spool.glob("*/*/spec.json")]) == 3)  # noqa: B023
+    assert_all_is_well(user, 2, ["n1"])
+
+
+def test_a_job_that_ended_unwatched_is_collected_although_tmp_was_cleaned(user, isolated, tmp):
+    user.start("-H n1 count.py")
+    user.await_log(0, "line 50")
+    kill(user, "_runs.supervisor")
+    user.touch("finish")
+    spool = isolated.seen_from_outside(tmp, "n1")
+    until(lambda: list(spool.glob("*/*/done")))
+    isolated.sh(f"rm -rf {tmp}/* || :", "n1")
+    assert_all_is_well(user, 1, ["n1"])
+
+
+def test_ranks_run_on_and_can_be_stopped_with_neither_a_spool_nor_a_process_of_ours(
+    user, isolated, tmp
+):
+    user.start("-H n1 count.py")
+    user.await_log(0, "line 5")
+    kill(user, "_runs.supervisor", "ranktop_node.link", "ranktop_agent", "ranktop_keeper")
+    isolated.sh(f"rm -rf {tmp}/*", "n1")
+    until(lambda: "the ranks run on" in user("status").out)
+    assert user.processes("count.py")
+    assert user("stop").status == 0
+    user.await_nothing_left()
+
+
+def test_a_job_is_ended_if_another_user_takes_its_spools_name(user, isolated, tmp):
+    user.start("-H n1 count.py")
+    user.await_log(0, "line 5")
+    isolated.sh(f"cd {tmp}; install -d -o nobody new; mv ranktop-0 old; mv new ranktop-0", "n1")
+    until(lambda: not user.processes("count.py"))
+
+
+@pytest.mark.parametrize("python", ["python3", "oldest"])
+def test_no_rank_blocks_and_no_line_is_lost_whichever_of_our_processes_fail(user, python):
+    """With no connection: the node mends itself."""
+    user.write("job.py", BURSTS)
+    user.start(f"-H n1 --python {oldest_python() if python == 'oldest' else python} job.py")
+    user.await_log(0, "ready")
+    kill(user, "_runs.supervisor", "ranktop_node.link")
+    with suspended(user.processes("ranktop_keeper")):
+        kill(user, "ranktop_agent")
+        burst(user, 0)  # By the hook.
+    until(lambda: user.processes("ranktop_agent"), "the keeper to start an agent")
+    with suspended(user.processes("ranktop_keeper")):
+        burst(user, 1)
+    kill(user, "ranktop_keeper")
+    burst(user, 2)
+    user.touch("finish")
+    until(lambda: not user.processes("job.py"))
+    user("attach --json")
+    assert numbers(user) == list(range(90_000))
+
+
+def test_a_frozen_agent_is_woken_for_a_stop(user):
+    user.start("-H n1,n2 count.py")
+    user.await_log(1, "line 5")
+    with suspended(user.processes("ranktop_agent")):
+        assert user("stop").out == "count-1 stopped\n"
+    user.await_nothing_left()
+
+
+@pytest.mark.parametrize("what", ["runs/count-1", "."])
+def test_a_deleted_run_folder_comes_back_while_its_job_runs(user, what):
+    user.start("-H n1,n2 count.py")
+    user.await_log(1, "line 5")
+    started = user("ls --json").events()[0]["started"]
+    shutil.rmtree(user.home / what, ignore_errors=True)
+    until(lambda: "running" in user("ls").out)
+    assert user("ls --json").events()[0]["started"] == started
+    user.touch("finish")
+    result = user("attach --json")
+    assert_counted_once(result, 2)
+    assert result.status == 0
+    user.await_nothing_left()
+
+
+def test_ranks_whose_run_folder_and_supervisor_are_both_gone_are_found_and_ended(user):
+    user.start("-H n1,n2 --name kept count.py")
+    user.start("-H n1,n2 count.py")
+    user.await_log(1, "line 5")
+    ranks = user.processes("count.py", run="count-2")
+    agents = user.processes("ranktop_agent", run="count-2")
+    kill(user, "_runs.supervisor")
+    shutil.rmtree(user.home / "runs/count-2")
+    watched = user("watch --once --json -H n1,n2").events("job")
+    assert [(job["script"], job["world_size"]) for job in watched] == [("count.py", 2)]
+    cells = [json.loads(line) for line in user("check --json -H n1,n2").out.splitlines()]
+    assert [c["value"] for c in cells if c.get("name") == "leftovers"] == ["1 rank"] * 2
+    user("check --clear -H n1,n2")
+    until(lambda: not any(process.is_running() for process in (*ranks, *agents)))
+    user.touch("finish")
+    assert user("attach kept").status == 0

@@ -1,0 +1,80 @@
+"""`--setup` runs once, and the login's own habits don't keep a launch from starting."""
+
+import sys
+
+import psutil
+import pytest
+
+from tests.cluster.needs import until
+from tests.scenarios.test_outages import assert_all_is_well
+
+
+def drop_connections(user):
+    links = user.processes("ranktop_node.link")
+    for link in links:
+        link.parent().kill()
+    until(lambda: not {*links} & {*user.processes("ranktop_node.link")}, "the links' end")
+    until(lambda: len(user.processes("ranktop_node.link")) == len(links), "new links")
+
+
+def test_it_runs_once_on_each_node_whatever_happens_to_the_connection(user):
+    setup = (
+        "echo $TEST_HOST >>ran; rm -rf out; mkdir -p out; export RANKTOP_SPOOL_DIR=$PWD/$TEST_HOST"
+    )
+    user.start("-H n1,n2 --setup", setup, "count.py")
+    user.await_log(1, "line 5")
+    user.write("out/checkpoint", "weights")
+    drop_connections(user)
+    user.processes("_runs.supervisor")[0].kill()
+    assert_all_is_well(user, 2)
+    assert sorted((user.project / "ran").read_text().split()) == ["n1", "n2"]
+    assert (user.project / "out/checkpoint").read_text() == "weights"
+
+
+def test_a_reconnect_finds_the_libraries_that_the_python_needs(user):
+    script = f'#!/bin/sh\n[ "$LD_LIBRARY_PATH" = /module/lib ] && exec {sys.executable} "$@"\n'
+    user.write("bin/python3", script).chmod(0o755)
+    user.start("-H n1 --setup 'export LD_LIBRARY_PATH=/module/lib PATH=$PWD/bin:$PATH' count.py")
+    user.await_log(0, "line 5")
+    drop_connections(user)
+    link = until(lambda: user.processes("ranktop_node.link"))[0]
+    assert link.environ()["LD_LIBRARY_PATH"] == "/module/lib"
+    assert_all_is_well(user, 1, ["n1"])
+
+
+def test_a_server_that_it_started_outlives_the_connection(user):
+    server = "(n=0; while echo serving; do n=$((n+1)); echo $n >served; sleep .05; done) &"
+    user.start("-H n1 --setup", server, "count.py")
+    user.await_log(0, "line 5")
+    drop_connections(user)
+    served = lambda: int((user.project / "served").read_text() or 0)  # noqa: E731
+    then = until(served)
+    until(lambda: served() > then + 10, "the server's next lines", 30)
+    assert_all_is_well(user, 1, ["n1"])
+
+
+def test_it_may_wait_for_its_own_children(user):
+    result = user("run --json -H n1 --setup", "touch a & touch b & wait; wait", "ls", "a", "b")
+    assert result.lines(0) == ["a", "b"]
+
+
+def test_a_stop_ends_it(user):
+    viewer = user.spawn("run -H n1 --setup", "touch began; sleep 876543; touch late", "true")
+    until((user.project / "began").exists)
+    everything = lambda: psutil.process_iter(["cmdline"])  # noqa: E731
+    (sleep,) = until(lambda: [p for p in everything() if p.info["cmdline"] == ["sleep", "876543"]])
+    assert user("stop").status == 0
+    until(lambda: not sleep.is_running(), "the end of --setup")
+    assert user.finish(viewer).status == 1 and not (user.project / "late").exists()
+
+
+@pytest.mark.parametrize("eater", ["read -t 2 x", "ssh n2 true", "read x; read y"])
+def test_a_bashrc_that_reads_its_input_only_delays_the_launch(user, isolated, eater):
+    user.write("bashrc", f"{eater}\n")
+    (isolated.home / ".bashrc").touch()
+    before = f"mount --bind {user.project}/bashrc {isolated.home}/.bashrc"
+    with isolated.another_sshd("n1", 2299, "", before):
+        key = (isolated.folder / "host_key.pub").read_text()
+        user.write("known_hosts", f"[n1]:2299 {key}")
+        user.write("config", f"Port 2299\nUserKnownHostsFile {user.project}/known_hosts\n")
+        assert user("run --json -F config -H n1 echo up").lines(0) == ["up"]
