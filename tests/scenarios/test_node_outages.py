@@ -179,8 +179,10 @@ def test_a_deleted_run_folder_comes_back_while_its_job_runs(user, what):
     user.await_nothing_left()
 
 
-def test_ranks_whose_run_folder_and_supervisor_are_both_gone_are_found_and_ended(user):
-    user.start("-H n1,n2 --name kept count.py")
+@pytest.mark.parametrize("has_torch", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_ranks_whose_run_folder_and_supervisor_are_both_gone_are_found_and_ended(user, has_torch):
+    user.write("count.py", "import torch\n" * has_torch + (user.project / "count.py").read_text())
+    user.start("-H n1 --name kept count.py")
     user.start("-H n1,n2 count.py")
     user.await_log(1, "line 5")
     ranks = user.processes("count.py", run="count-2")
@@ -188,7 +190,7 @@ def test_ranks_whose_run_folder_and_supervisor_are_both_gone_are_found_and_ended
     kill(user, "_runs.supervisor")
     shutil.rmtree(user.home / "runs/count-2")
     watched = user("watch --once --json -H n1,n2").events("job")
-    assert [(job["script"], job["world_size"]) for job in watched] == [("count.py", 2)]
+    assert [(job["script"], job["world_size"]) for job in watched] == [("count.py", 2)] * has_torch
     cells = [json.loads(line) for line in user("check --json -H n1,n2").out.splitlines()]
     assert [c["value"] for c in cells if c.get("name") == "leftovers"] == ["1 rank"] * 2
     user("check --clear -H n1,n2")
