@@ -70,6 +70,9 @@ def test_contract(user, options, isolated):
             "trained",
             *(f"{rank} {number} {'x' * 200}" for number in range(500)),
         ]
+    left = [process["command"] for process in finished.end.get("left_running", ())]
+    assert left == ["sleep"] * 4 * ("srun" not in options)  # Slurm ends them with the step.
+    assert user("stop").status == 0
     assert_nothing_left(user, finished)
     user.await_nothing_left()
 
