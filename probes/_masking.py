@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
+from ._node.fingerprints import SHORTEST, Fingerprint, printed_forms, raw
+from ._node.secret_names import KNOWN_KEY, names_secret, suggests_secret
+
 MASK = "***"
-_SHORTEST = 6  # A shorter value would mask ordinary words and numbers.
-_SHELL_QUOTES = ("'\\''", "'\"'\"'")  # A quote between quotes.
+_LONG_VALUE = 128
 _CUTS = (b"\n", "…".encode())
 # The fields of an event that hold free text. The others name things, and must go on matching.
 _FREE_TEXT = frozenset(
@@ -21,92 +24,144 @@ _FREE_TEXT = frozenset(
 )  # fmt: skip
 
 # Compiled at first use, because `ls` and `status` need none of them.
-_NAME = r"(?:token|secret|passw(?:or)?d|credentials?|(?:api|access|private|secret)[_-]?key)"
-_VALUE = r"""(?P<secret>"[^"\n]+"|'[^'\n]+'|[^\s,;'"&)}\]]+)"""
-# Not eos_token or max_new_tokens, which every language model's log has.
-NOT_A_SECRET = r"(?i)(?:[be]os|pad|unk|sep|cls|mask|per|next|last|image|start|end|max|min|num)[_ -]"
-_ASSIGNED = rf"""(?i)(?P<name>{_NAME})["']? ?[=:] ?{_VALUE}"""
-_OPTION = rf"(?i)--[\w-]{{0,40}}(?P<name>{_NAME}) +(?!-){_VALUE}"
+_NAMED = r"""(?<![\w.-])(?:(?P<option>--[\w.-]+) +(?![-=:])|(?P<name>[\w.-]+)["']? ?[=:] ?)"""
+_VALUE = r"""("[^"\n]+"|'[^'\n]+'|\[\w+\]|[^\s,;'"&)}\]]+)"""
 _BY_SHAPE = (
     r"(?i)(?:://[^\s/:@]{1,100}:)(?P<password>[^\s/@]+)(?=@)"
     r"|\b(?:Bearer|Basic) (?P<header>[\w.~+/=-]{12,})"
     r"|[?&](?:X-Amz-)?(?:Signature|sig)=(?P<signature>[^\s&]+)"
-    r"|(?-i:\b(?P<key>hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
-    r"|sk-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w-]+\.[\w-]+))"
+    rf"|(?-i:\b(?P<key>{KNOWN_KEY}))"
 )
+_JSON_TEXT = rb'("(?:message|tail)": ?")((?:[^"\\]+|\\.)*)'
+_PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
+
+
+class _Search:
+    def __init__(self, values: list[bytes], samples: list[bytes]) -> None:
+        from ahocorasick_rs import BytesAhoCorasick, MatchKind
+
+        self.samples = samples
+        self._all = [*values, *samples]
+        self._quick = BytesAhoCorasick(self._all, MatchKind.LeftmostLongest)
+        self._overlapping = BytesAhoCorasick(samples)
+
+    def present_in(self, data: bytes) -> set[bytes]:
+        return {self._all[index] for index, _, _ in self._quick.find_matches_as_indexes(data)}
+
+    def samples_in(self, data: bytes) -> list[tuple[int, int, int]]:
+        return self._overlapping.find_matches_as_indexes(data, overlapping=True)
 
 
 class Secrets:
-    """Known values. With none, each method hands its argument straight back."""
+    """Known values, and fingerprints. A fingerprint's value is known once it has been seen whole.
+
+    With neither, each method hands its argument straight back.
+    """
 
     def __init__(self, values: Iterable[str] = ()) -> None:
-        forms = {_raw(form) for value in set(values) for form in _forms(value)}
-        self._values = sorted((f for f in forms if len(f) >= _SHORTEST), key=len, reverse=True)
+        self._values = sorted(printed_forms(values), key=len, reverse=True)
+        self._expected: set[str] = set()
+        self._unseen: dict[bytes, list[Fingerprint]] = {}  # By sample.
+        self._search: _Search | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._values)
+        self._catch_up()
+        return bool(self._values or self._unseen)
 
-    @cached_property
-    def _find(self) -> Callable[[bytes], list[tuple[int, int, int]]]:
-        """One pass over a chunk, however many values there are."""
-        from ahocorasick_rs import BytesAhoCorasick, MatchKind
+    def _catch_up(self) -> None:
+        """For those whose fingerprints come later."""
 
-        return BytesAhoCorasick(self._values, MatchKind.LeftmostLongest).find_matches_as_indexes
+    def expect(self, fingerprints: Iterable[str]) -> None:
+        for text in set(fingerprints) - self._expected:
+            self._expected.add(text)
+            with suppress(ValueError):
+                wanted = Fingerprint.parse(text)
+                if not any(len(v) == wanted.length and wanted.matches(v) for v in self._values):
+                    self._unseen.setdefault(wanted.sample, []).append(wanted)
+                    self._search = None
+
+    def recognise(self, data: bytes) -> list[bytes]:
+        """The values that it has, longest first. One pass, however many are looked for."""
+        search = self._search = self._search or _Search(self._values, list(self._unseen))
+        present = search.present_in(data)
+        # Only a slower pass finds a sample that overlaps another match.
+        matches = search.samples_in(data) if present and self._unseen else []
+        for index in {match[0] for match in matches}:
+            for wanted in self._unseen.get(search.samples[index], ()):
+                before, after = wanted.offset, wanted.length - wanted.offset
+                around = {data[at - before : at + after] for n, at, _ in matches if n == index}
+                if value := next(filter(wanted.matches, around), None):
+                    self._learn(value)
+                    present.add(value)
+        return [value for value in self._values if value in present] if present else []
+
+    def _learn(self, value: bytes) -> None:
+        self._values = sorted({*self._values, value}, key=len, reverse=True)
+        for sample, alike in list(self._unseen.items()):
+            self._unseen[sample] = [each for each in alike if not each.matches(value)]
+            if not self._unseen[sample]:
+                del self._unseen[sample]
+        self._search = None
 
     def mask_bytes(self, chunk: bytes) -> bytes:
         """Also the part of a value that stands at either end, where a long line was split."""
-        if not self._values:
+        if not self:
             return chunk
-        for index in sorted({index for index, _, _ in self._find(chunk)}):
-            chunk = chunk.replace(self._values[index], b"***")
+        for value in self.recognise(chunk):
+            chunk = chunk.replace(value, b"***")
         for value in self._values:
             size = len(value)
-            if value[:_SHORTEST] in chunk[-size:]:
+            if value[:SHORTEST] in chunk[-size:]:
                 chunk = chunk[:-size] + _without_head(value, chunk[-size:], ())
-            if value[-_SHORTEST:] in chunk[:size]:
+            if value[-SHORTEST:] in chunk[:size]:
                 chunk = _without_tail(value, chunk[:size], ()) + chunk[size:]
         return chunk
 
     def mask(self, text: str) -> str:
         """Also the part of a value that is left where a summary or a quote was cut short."""
-        if not self._values:
+        if not self:
             return text
-        data = before = _raw(text)
+        data = before = raw(text)
+        if any(sample in data for sample in self._unseen):
+            self.recognise(data)
         for value in self._values:
             data = data.replace(value, b"***")
         for value in self._values:
             data = _without_tail(value, _without_head(value, data, _CUTS), _CUTS)
         return text if data == before else data.decode("utf-8", "replace")
 
-    def mask_fields(self, fields: Any, is_free_text: bool = False) -> Any:
-        """The free text in an event, at any depth."""
-        if not self._values:
-            return fields
-        if isinstance(fields, dict):
-            return {k: self.mask_fields(v, k in _FREE_TEXT) for k, v in fields.items()}
-        if isinstance(fields, list | tuple):
-            return [self.mask_fields(item, is_free_text) for item in fields]
-        return self.mask(fields) if is_free_text and isinstance(fields, str) else fields
+    def mask_fields(self, fields: Any) -> Any:
+        return with_free_text(fields, self.mask) if self else fields
+
+    def wipe(self, encoded: bytes) -> bytes:
+        """JSON, which keeps its length."""
+        if any(sample in encoded for sample in self._unseen):
+            self.recognise(encoded)
+        for value in self._values:
+            escaped = json.dumps(value.decode("utf-8", "surrogateescape"))[1:-1].encode()
+            for form in (escaped, value):  # The value may have been seen only as JSON has it.
+                if form in encoded:
+                    encoded = re.sub(_JSON_TEXT, partial(_starred, form), encoded)
+        return encoded
 
 
-def _raw(text: str) -> bytes:
-    try:
-        return text.encode("utf-8", "surrogateescape")
-    except UnicodeEncodeError:
-        return text.encode("utf-8", "replace")
+def _starred(value: bytes, field: re.Match[bytes]) -> bytes:
+    return field[1] + field[2].replace(value, b"*" * len(value))
 
 
-def _forms(value: str) -> Iterator[str]:
-    """Line by line: as it is, and as Python, JSON and shells quote it."""
-    for line in map(str.strip, value.splitlines()):
-        yield from (line, json.dumps(line)[1:-1], *(line.replace("'", q) for q in _SHELL_QUOTES))
-        yield from (repr(line)[1:-1], repr(f'"{line}')[2:-1])
+def with_free_text(fields: Any, change: Callable[[str], str], is_free_text: bool = False) -> Any:
+    """An event with its free text changed, at any depth."""
+    if isinstance(fields, dict):
+        return {k: with_free_text(v, change, k in _FREE_TEXT) for k, v in fields.items()}
+    if isinstance(fields, list | tuple):
+        return [with_free_text(item, change, is_free_text) for item in fields]
+    return change(fields) if is_free_text and isinstance(fields, str) else fields
 
 
 def _without_head(value: bytes, data: bytes, cuts: tuple[bytes, ...]) -> bytes:
     """A beginning of the value that runs into a cut, or into the end."""
     start = -1
-    while (start := data.find(value[:_SHORTEST], start + 1)) >= 0:
+    while (start := data.find(value[:SHORTEST], start + 1)) >= 0:
         end = start + sum(takewhile(bool, map(eq, value, data[start : start + len(value)])))
         if end == len(data) or data.startswith(cuts, end):
             data = data[:start] + b"***" + data[end:]
@@ -114,7 +169,7 @@ def _without_head(value: bytes, data: bytes, cuts: tuple[bytes, ...]) -> bytes:
 
 
 def _without_tail(value: bytes, data: bytes, cuts: tuple[bytes, ...]) -> bytes:
-    if value[-_SHORTEST:] not in data:
+    if value[-SHORTEST:] not in data:
         return data
     return _without_head(value[::-1], data[::-1], tuple(cut[::-1] for cut in cuts))[::-1]
 
@@ -122,13 +177,25 @@ def _without_tail(value: bytes, data: bytes, cuts: tuple[bytes, ...]) -> bytes:
 def spans(text: str) -> Iterator[tuple[int, int]]:
     """Where it has a secret that its name, its option or its own shape gives away."""
     found = [match.span(match.lastgroup or 0) for match in re.finditer(_BY_SHAPE, text)]
-    for match in (*re.finditer(_ASSIGNED, text), *re.finditer(_OPTION, text)):
-        is_empty = match["secret"].lower() in ("none", "null", "true", "false", MASK)
-        before = text[max(0, match.start("name") - 8) : match.start("name")]
-        if not is_empty and not re.search(f"{NOT_A_SECRET}$", before):
-            found.append(match.span("secret"))
+    passed = 0
+    for named in re.finditer(_NAMED, text):
+        name = named["option"] or named["name"]
+        is_open = named.start() >= passed and suggests_secret(name)
+        if value := is_open and re.compile(_VALUE).match(text, named.end()):
+            if value[0] != MASK and names_secret(name, value[0].strip("'\"")):
+                found.append(value.span())
+            if len(value[0]) > _LONG_VALUE:  # Or each name within it would have it read again.
+                passed = value.end()
     reached = 0
     for start, end in sorted(found, key=lambda span: (span[0], -span[1])):
         if end > reached:
             yield max(start, reached), end
             reached = end
+
+
+def mask_by_look(text: str) -> str:
+    """Whatever merely looks like a secret."""
+    text = re.sub(_PRIVATE_KEY, MASK, text)
+    for start, end in sorted(spans(text), reverse=True):
+        text = text[:start] + MASK + text[end:]
+    return text

@@ -16,12 +16,11 @@ from msgspec.structs import replace
 
 from ..launchers._runs.folder import runs_folder, write_json
 from ..launchers._secrets import is_secret
+from ..probes._node.secret_names import names_secret
 from ._picker_choices import HIDDEN, Form
 
 FORMAT = 1
 _MOST_FOLDERS = 50
-# Stricter than for variables, or --tokenizer and --max-tokens would be forgotten each time.
-_SECRET_OPTION = re.compile(r"(token|secret|password|passwd|(api|access|secret|wandb).?key)$", re.I)
 _ASSIGNED = re.compile(r"""([\w.-]+)(=|(?<=\w) +(?!-))((?:"[^"]*"|'[^']*'|[^\s;&|])+)""")
 _NAME = re.compile(r"(?<![\w.-])[\w.-]+(?==)|(?<!\S)--[\w-]+(?= )")
 _IN_URL = re.compile(r"(://[^/\s:@]+:)[^/\s@]+@")
@@ -85,7 +84,7 @@ def without_secrets(words: Sequence[str]) -> list[str]:
 def _hides(name: str, value: str) -> bool:
     if not value or value.startswith(("-", "$", '"$')):
         return False
-    return is_secret(name, value) if name[-1:].isupper() else bool(_SECRET_OPTION.search(name))
+    return is_secret(name, value) if name[-1:].isupper() else names_secret(name, value)
 
 
 def _shell_code(code: str) -> str:

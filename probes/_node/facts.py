@@ -11,8 +11,10 @@ from contextlib import suppress
 from typing import Any
 
 from . import network
+from .fingerprints import fingerprints
 from .gpus import Gpus
 from .holdings import devices
+from .secret_names import secrets_in_variables
 from .spool import raw
 
 # Only what the plan and the diagnosis read: the rest of the environment may hold secrets.
@@ -36,6 +38,7 @@ def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
         "tool": request["tool"] and _find_tool(request["tool"], cwd, request["about_tool"]),
         "hostname": os.uname().nodename,
         "is_root": os.geteuid() == 0,
+        "secrets": fingerprints(secrets_in_variables(os.environ), request["salt"]),
     }
 
 

@@ -66,4 +66,4 @@ def test_a_failed_run(user):
     ],
 )
 def test_secrets_are_known_by_their_shape(text, masked):
-    assert Masker([]).mask(text) == masked
+    assert Masker().mask(text) == masked

@@ -1,0 +1,154 @@
+"""Secrets of a node and of the launching shell: masked in every view, and not kept here."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.cluster.hosts import CHECKOUT
+from tests.cluster.needs import program, until
+
+KEY = "4be1c09a77d3f2586ea1b0c94d7e3f68a5c2d190"
+OTHER = "c7f30d9e82b6a1549f0e6d2c8b7a3e15d4f9b062"
+RAISING = """
+    import os, sys, time
+    key = os.environ.get("SERVICE_TOKEN")
+    print("using", key, *sys.argv[1:], flush=True)
+    while os.path.exists("hold"):
+        time.sleep(0.05)
+    raise PermissionError("x" * 110 + f" refused {key}" * 9)
+"""
+VIEWS = (
+    "attach --plain", "attach --json", "status", "status --json", "ls --json", "logs",
+    "attempts --json", "report",
+)  # fmt: skip
+
+
+def leaks(text, *values):
+    parts = (value[n : n + 6] for value in values or (KEY, OTHER) for n in range(len(value) - 5))
+    return [part for part in parts if part in text]
+
+
+def files_with(user, *values):
+    files = (path for path in user.home.rglob("*") if path.is_file())
+    return sorted(p.name for p in files if leaks(p.read_text(errors="replace"), *values))
+
+
+def assert_no_view_leaks(user, views=VIEWS):
+    for view in views:
+        shown = user(view)
+        assert shown.out and not leaks(shown.out + shown.err), (view, shown)
+
+
+def test_a_nodes_own_secret_is_masked_and_not_stored(user):
+    user.write("job.py", RAISING)
+    user.write("key", KEY)
+    live = user(
+        "run --plain --no-check -H n1 --setup 'export SERVICE_TOKEN=$(cat key)' "
+        f"--notify 'cat >notice' job.py --wandb_key {OTHER}"
+    )
+    assert "using *** --wandb_key ***" in live.out and not leaks(live.out + live.err), live
+    (user.project / "key").unlink()
+    notice = user.project / "notice"
+    assert not leaks(until(lambda: notice.exists() and notice.read_text()))
+    attempt = user.home / "runs/job-1/attempt-1"
+    assert_no_view_leaks(user, (*VIEWS, f"explain {attempt}/rank-0.log"))
+    assert files_with(user, KEY) == ["rank-0.log"]
+    assert f"using {KEY}" in user("logs --rank 0").out
+    screen = user.terminal("attach", 200, 50)
+    screen.expect("refused ***")
+    assert not leaks(screen.text())
+
+
+def test_a_failing_setup_shows_no_secret_that_it_read(alone):
+    alone.write("key", KEY)
+    result = alone("run --setup 'echo bad A_TOKEN=$(cat key); false' count.py")
+    assert "A_TOKEN=***" in result.err and not leaks(result.err), result
+    assert not files_with(alone)
+
+
+def test_a_preview_shows_no_secret_of_slurms_options(alone):
+    program("srun", "slurm-client")
+    result = alone(f"run --dry-run -N 1 -n 1 --slurm-arg=--export=ALL,HF_TOKEN={KEY} count.py")
+    assert "HF_TOKEN=***" in result.out and not leaks(result.out), result
+
+
+@pytest.mark.parametrize("option", ["", "--json"])
+def test_explain_quotes_no_secret(alone, option):
+    alone.env["MY_API_KEY"] = OTHER
+    error = f"ValueError: {OTHER} {'x' * 50} refused wandb.key={KEY} {KEY} {KEY} {KEY}"
+    trace = f'Traceback (most recent call last):\n  File "t.py", line 1, in <module>\n{error}\n'
+    result = alone(f"explain {option} {alone.write('saved.log', trace)}")
+    assert "ValueError" in result.out and not leaks(result.out), result
+
+
+@pytest.mark.slow
+def test_a_watched_jobs_secret_is_masked(user, isolated):
+    user.write("job.py", RAISING.replace("import os", "import torch, os"))
+    user.touch("hold")
+    variables = f"SERVICE_TOKEN={KEY} RANK=0 WORLD_SIZE=2 MASTER_ADDR=n1 MASTER_PORT=1"
+    line = f"{variables} {sys.executable} -u job.py --wandb_key {OTHER} >out 2>&1"
+    job = subprocess.Popen([*isolated.prefix(user.project, "n1"), "sh", "-c", line])
+    try:
+        until(lambda: (user.project / "out").exists() and (user.project / "out").read_text())
+        screen = user.terminal("watch --plain -H n1", 200, 50)
+        screen.expect("using ")
+        assert "using *** --wandb_key ***" in screen.text() and not leaks(screen.text())
+    finally:
+        (user.project / "hold").unlink()
+        job.wait()
+
+
+def test_the_shells_secrets_leave_the_disk_and_a_retry_takes_its_own(alone):
+    alone.write("job.py", RAISING.replace("*sys.argv[1:]", "os.environ['PLAIN']"))
+    alone.env |= {"SERVICE_TOKEN": KEY, "AWS_SECRET_ACCESS_KEY": KEY[::-1], "PLAIN": "first"}
+    assert alone("run --no-check job.py").status == 1
+    assert files_with(alone, KEY, KEY[::-1]) == ["rank-0.log"]
+
+    del alone.env["AWS_SECRET_ACCESS_KEY"]
+    alone.env |= {"SERVICE_TOKEN": OTHER, "PLAIN": "second"}
+    again = alone("retry")
+    assert "this shell lacks AWS_SECRET_ACCESS_KEY" in again.err and not leaks(again.out), again
+    assert f"using {OTHER} first" in alone("logs --rank 0").out
+    assert files_with(alone) == ["rank-0.log"] * 2
+    del alone.env["SERVICE_TOKEN"]
+    assert_no_view_leaks(alone, ("logs", "logs --attempt 1", "report", "report --attempt 1"))
+
+
+def test_a_live_run_keeps_them_for_a_restart_by_another_supervisor(alone):
+    alone.write("job.py", RAISING.replace("raise Perm", "os.kill(os.getpid(), 9)\n    raise Perm"))
+    alone.touch("hold")
+    alone.env["SERVICE_TOKEN"] = KEY
+    alone.start("--no-check --max-restarts 1 job.py")
+    alone.await_log(0, KEY)
+    alone.env["SERVICE_TOKEN"] = OTHER
+    # The supervisor that starts this retry has the first shell's value in its own environment.
+    assert alone("retry --detach job-1").status == 0
+    alone.await_log(0, OTHER)
+    del alone.env["SERVICE_TOKEN"]
+    for supervisor in alone.processes("_runs.supervisor"):
+        supervisor.kill()
+    (alone.project / "hold").unlink()
+    assert alone("attach").status == 1
+    assert OTHER in alone("logs --rank 0 --attempt 3").out
+    assert files_with(alone) == ["rank-0.log"] * 3
+
+
+@pytest.mark.parametrize("command", ["ls", "logs", "attempts"])
+def test_a_released_run_loses_them_when_it_is_opened(alone, command):
+    run = shutil.copytree(
+        CHECKOUT / "tests/launchers/released/format-1/job-1", alone.home / "runs/job-1"
+    )
+    info = json.loads((run / "run.json").read_text())
+    printed = max((run / "attempt-1/rank-0.log").read_text().split("\n"), key=len).strip()
+    info["environment"] |= {"CLOUD_SECRET": KEY, "PRINTED_TOKEN": printed}
+    (run / "attempt-1/canary-a").mkdir()
+    for folder in (run, run / "attempt-1/canary-a"):
+        (folder / "run.json").write_text(json.dumps(info))
+    assert alone(command).status == 0
+    assert not files_with(alone)
+    assert json.loads((run / "run.json").read_text())["environment"] == {"PATH": "/usr/bin:/bin"}
+    shown = alone("logs").out
+    assert "***" in shown and printed not in shown
