@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -25,7 +25,7 @@ from .._plan import Plan
 from .._questions import Question
 from .._transports.access import Access
 from .._transports.channel import Channel, NoPython
-from .._transports.prompter import Prompter
+from .._transports.prompter import Prompter, node_account
 from .checkup import Checkup
 from .preview import preview_through
 
@@ -47,6 +47,9 @@ class Sight(Struct, frozen=True):
 class _KeptAccess(Access):
     """Its logins outlast the preview or the check that borrows them."""
 
+    def _share_passwords(self, job: Job) -> None:
+        """Hosts that are read together need not belong together."""
+
     async def close(self) -> None:
         pass
 
@@ -61,6 +64,7 @@ class Lookout:
         self._prompter = Prompter(self._answer)
         self._accesses: dict[Hashable, _KeptAccess] = {}
         self._watches: dict[Hashable, Future[None]] = {}
+        self._clusters: dict[str, set[Hashable]] = {}
         self._work: list[Future[Any]] = []
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -71,10 +75,18 @@ class Lookout:
             self.sights[key] = Sight("connecting")
             self._watches[key] = self.submit(self._watch(key, job, host))
 
+    def share_passwords(self, job: Job, hosts: Iterable[Host], cluster: str | None = None) -> None:
+        """Among the hosts of one job, or among these and the cluster's earlier ones."""
+        accounts = self._clusters.setdefault(cluster, set()) if cluster else set()
+        accounts.update(node_account(job, host) for host in hosts)
+        self._loop.call_soon_threadsafe(self._prompter.share, tuple(accounts))
+
     def plan(self, job: Job) -> Future[Plan]:
+        self.share_passwords(job, job.hosts)
         return self.submit(preview_through(self._access(job), job))
 
     def check(self, job: Job) -> Future[Report]:
+        self.share_passwords(job, job.hosts)
         return self.submit(Checkup(job, self._access(job)).run(may_clear=lambda _: {}))
 
     def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
@@ -103,7 +115,7 @@ class Lookout:
     def _access(self, job: Job) -> _KeptAccess:
         way = (job.ssh_config, job.jump, job.transport, job.table)
         access = self._accesses.setdefault(way, _KeptAccess(None, Path(), self._answer))
-        access.prompter = self._prompter  # One password serves them all.
+        access.prompter = self._prompter  # One question at a time, and one for each passphrase.
         return access
 
     async def _watch(self, key: Hashable, job: Job, host: Host) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ from .._hosts import Host
 from .._job import Job
 from .base import Transport
 from .prefix import PrefixTransport
-from .prompter import Ask, Prompter
+from .prompter import Ask, Prompter, node_account
 
 if TYPE_CHECKING:
     from .ssh import SshHosts
@@ -23,10 +23,25 @@ if TYPE_CHECKING:
 class Access:
     def __init__(self, environment: Mapping[str, str] | None, records: Path, ask: Ask) -> None:
         """`environment` is the launching shell's; `records` a folder for detached programs."""
-        self.environment = environment or os.environ
+        self._inherited = dict(environment or ())
+        self.environment: Mapping[str, str] = self._inherited or os.environ
         self.prompter = Prompter(ask)
         self._records = records
         self._ssh: SshHosts | None = None
+        self._sharing: tuple[Host, ...] = ()
+        self._nodes: set[Hashable] = set()  # Those of earlier attempts too.
+
+    def inherit(self, environment: Mapping[str, str] | None) -> None:
+        """In place, because others hold it: each attempt has its own shell's secrets."""
+        if environment:
+            self._inherited.clear()
+            self._inherited.update(environment)
+
+    def _share_passwords(self, job: Job) -> None:
+        if job.hosts != self._sharing:
+            self._sharing = job.hosts
+            self._nodes.update(node_account(job, host) for host in job.hosts)
+            self.prompter.share(self._nodes)
 
     async def transport(self, job: Job, host: Host) -> Transport:
         if job.slurm and job.slurm.job_id:
@@ -38,6 +53,7 @@ class Access:
         with _importing_asyncssh():
             from .ssh import SshHosts
 
+        self._share_passwords(job)
         self._ssh = self._ssh or SshHosts(job, self.prompter)
         return await self._ssh.transport(host)
 

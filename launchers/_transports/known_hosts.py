@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 import hmac
 import os
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,8 +24,9 @@ class KnownHosts:
     """asyncssh alone skips the system's file, fails on a missing one, takes `none` as leave to
     trust anybody, and never writes."""
 
-    def __init__(self, config: SSHConfig) -> None:
-        self.knew_host = False
+    def __init__(self, config: SSHConfig, settings: Mapping[str, str]) -> None:
+        """`settings` are those of `ssh -G`, whose files may revoke more."""
+        self.knew_host = self.revokes_keys = False
         self.name = ""  # As the files write it.
         self._known = asyncssh.SSHKnownHosts()
         paths: dict[str, Any] = {
@@ -33,6 +36,10 @@ class KnownHosts:
         for path in (*self._users, *map(Path, paths["GlobalKnownHostsFile"])):
             with suppress(OSError):
                 self._load(path.read_text(errors="replace"))
+        for name in " ".join(settings.get(setting.lower(), "") for setting in _DEFAULTS).split():
+            with suppress(OSError):
+                text = Path(os.path.expanduser(name)).read_text(errors="replace")
+                self._load("\n".join(re.findall(r"(?m)^\s*@revoked\s.*", text)))
 
     def _load(self, text: str) -> None:
         for line in text.splitlines():
@@ -43,6 +50,7 @@ class KnownHosts:
         found = self._known.match(host, address, port)
         self.name = f"[{host}]:{port}" if port else host
         self.knew_host = bool(found[0])
+        self.revokes_keys = bool(found[2])
         return found
 
     def remember(self, key: asyncssh.SSHKey, hashed: bool) -> None:

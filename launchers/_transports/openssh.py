@@ -7,11 +7,14 @@ import json
 import os
 import pwd
 import shlex
+import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import _questions
 from .._hosts import Address
@@ -58,24 +61,56 @@ async def needs_openssh(settings: Mapping[str, str]) -> bool:
     )
 
 
+def lists_revoked_keys(settings: Mapping[str, str]) -> bool:
+    return settings.get("revokedhostkeys") not in _OFF
+
+
+def _is_master(settings: Mapping[str, str]) -> bool:
+    return settings.get("controlmaster") not in _OFF and settings.get("controlpath") not in _OFF
+
+
+def _persists(settings: Mapping[str, str]) -> bool:
+    """Such a master is a process of its own, which outlives the ssh that made it."""
+    return _is_master(settings) and settings.get("controlpersist") not in _OFF
+
+
+class Target(NamedTuple):
+    arguments: list[str]
+    account: Hashable
+    proxy: Hashable  # Equal for the hosts behind one jump host; None without any.
+    settings: Mapping[str, str]
+    hops: Sequence[Mapping[str, str]] | None  # The jump hosts' settings, if they are known.
+
+
+# ssh passes no -o on to the ssh of a jump host, but looks for that on PATH, where it finds this.
+_SSH_THAT_IS_NO_MASTER = """\
+import os, subprocess, sys
+ssh, *words = sys.argv[1:]
+told = subprocess.run([ssh, "-G", *words], stdin=subprocess.DEVNULL, capture_output=True).stdout
+words[:0] = ["-oControlMaster=no"] * (b"\\ncontrolpersist no\\n" in told)
+os.execv(ssh, ["ssh", *words])
+"""
+_Asker = Callable[[str, int], Awaitable[str | None]]  # Given the question and the pid of its ssh.
+
+
 class Askpass:
     """Receives the questions of every ssh that we run."""
 
     def __init__(self, prompter: Prompter) -> None:
-        self._prompter = prompter
-        self._logins: dict[str, Login] = {}
+        self.prompter = prompter
+        self._askers: dict[str, _Asker] = {}
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._server: asyncio.Task[asyncio.Server] | None = None
 
-    async def begin(self, host: str) -> tuple[Login, dict[str, str]]:
-        """A login, and the variables that lead its ssh here."""
+    async def begin(self, host: str, asker: _Asker) -> tuple[str, dict[str, str]]:
+        """The folder of our scripts, and the variables that lead the host's ssh here."""
         if self._folder is None:
             self._folder = tempfile.TemporaryDirectory(prefix="ranktop-askpass-")
             self._server = asyncio.create_task(self._serve(Path(self._folder.name)))
         assert self._server
         await self._server
-        self._logins[host] = Login(self._prompter, host)
-        return self._logins[host], {
+        self._askers[host] = asker
+        return self._folder.name, {
             "SSH_ASKPASS": f"{self._folder.name}/askpass",
             "SSH_ASKPASS_REQUIRE": "force",
             "DISPLAY": os.environ.get("DISPLAY", "none"),  # Before 8.4, ssh wants one.
@@ -85,16 +120,21 @@ class Askpass:
 
     async def _serve(self, folder: Path) -> asyncio.Server:
         code = f"import sys; del sys.path[0]; from {_questions.__name__} import askpass; askpass()"
-        (folder / "askpass").write_text(
-            f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n'
-        )
-        (folder / "askpass").chmod(0o700)
+        ask = shlex.join([sys.executable, "-c", code])
+        scripts = {"askpass": f'RANKTOP_LOGIN="$PPID $RANKTOP_LOGIN"\nexec {ask}'}
+        if ssh := shutil.which("ssh"):
+            words = [sys.executable, "-ISc", _SSH_THAT_IS_NO_MASTER, os.path.abspath(ssh)]
+            scripts["ssh"] = f"exec {shlex.join(words)}"
+        for name, script in scripts.items():
+            (folder / name).write_text(f'#!/bin/sh\n{script} "$@"\n')
+            (folder / name).chmod(0o700)
         return await asyncio.start_unix_server(self._answer, folder / "sock")
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, ValueError, KeyError):
-            host, text = json.loads(await reader.readline())
-            answer = await self._logins[host].ask(text, secret="(yes/no" not in text)
+            who, text = json.loads(await reader.readline())
+            pid, _, host = who.partition(" ")
+            answer = await self._askers[host](text, int(pid))
             writer.write(_questions.encode(answer))
         writer.close()
 
@@ -106,10 +146,10 @@ class Askpass:
 
 class OpenSshTransport(PrefixTransport):
     def __init__(
-        self, host: str, arguments: list[str], askpass: Askpass, gate: asyncio.Semaphore
+        self, host: str, target: Target, askpass: Askpass, gate: asyncio.Semaphore
     ) -> None:
         super().__init__(host, None)
-        self._arguments = arguments
+        self._target = target
         self._askpass = askpass
         self._gate = gate
         self._login: Login | None = None
@@ -118,13 +158,43 @@ class OpenSshTransport(PrefixTransport):
         return self._gate
 
     async def command(self, login: bool) -> tuple[list[str], Mapping[str, str]]:
-        self._login, variables = await self._askpass.begin(self._host)
-        options = ("ConnectTimeout=15", "RemoteCommand=none", "ClearAllForwardings=yes")
-        argv = ["ssh", "-T", "-x", *(f"-o{option}" for option in options), *self._arguments]
+        target = self._target
+        self._login = Login(self._askpass.prompter, self._host, target.account)
+        scripts, variables = await self._askpass.begin(self._host, self._ask)
+        options = ["ConnectTimeout=15", "RemoteCommand=none", "ClearAllForwardings=yes"]
+        # The user's own ssh would join our master, and end with it.
+        if not _persists(target.settings):
+            options.append("ControlMaster=no")
+        if target.hops is None or any(_is_master(h) and not _persists(h) for h in target.hops):
+            variables["PATH"] = f"{scripts}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+        argv = ["ssh", "-T", "-x", *(f"-o{option}" for option in options), *target.arguments]
         return [*argv, f"sh -c '{shell_script(login)}'"], {**os.environ, **variables}
+
+    async def _ask(self, text: str, pid: int) -> str | None:
+        """A jump host's ssh is a descendant of ours. A server may word its question as it likes."""
+        assert self._login
+        jump = None
+        if self._target.proxy and pid != self._pid:
+            jump = ("jump", self._target.proxy, _depth(pid), text)
+        return await self._login.ask(text, "(yes/no" not in text, jump)
+
+    def _kill(self, pid: int) -> None:
+        """A master that persists still needs the jump host's ssh, which is in our group."""
+        settings, hops = self._target.settings, self._target.hops or ()
+        kill = os.kill if any(map(_persists, (settings, *hops))) else os.killpg
+        kill(pid, signal.SIGKILL)
 
     def explain(self, errors: str) -> str:
         if self._login and self._login.unanswered:
             return self._login.explain_silence()
-        ssh = shlex.join(["ssh", *self._arguments])
+        ssh = shlex.join(["ssh", *self._target.arguments])
         return f"can't log in: {errors.rstrip('.')}. Check that `{ssh}` works"
+
+
+def _depth(pid: int) -> int | None:
+    """It tells apart the hops of one route, whose questions may read alike."""
+    import psutil
+
+    with suppress(psutil.Error):
+        return len(psutil.Process(pid).parents())
+    return None

@@ -17,6 +17,10 @@ class PrefixTransport(Transport):
     def __init__(self, host: str, environment: Mapping[str, str] | None) -> None:
         self._host = host
         self._environment = environment
+        self._pid: int | None = None  # Of the latest command.
+
+    def _kill(self, pid: int) -> None:
+        os.killpg(pid, signal.SIGKILL)
 
     async def command(self, login: bool) -> tuple[list[str], Mapping[str, str] | None]:
         # Never a login shell: the profile would undo the environment that the user launched from.
@@ -36,6 +40,7 @@ class PrefixTransport(Transport):
             )
         except OSError as error:
             raise NodeError(self._host, f"{argv[0]} can't be run here: {error.strerror}") from None
+        self._pid = process.pid
         stdin, stdout, stderr = process.stdin, process.stdout, process.stderr
         assert stdin and stdout and stderr
 
@@ -45,7 +50,7 @@ class PrefixTransport(Transport):
                 await asyncio.wait_for(process.wait(), 2)
             if process.returncode is None:
                 with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                    self._kill(process.pid)
 
         return Pipe(stdout.read, stderr.read, stdin.write, close)
 

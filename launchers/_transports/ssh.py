@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from .._hosts import Address, Host, parse_address
 from .._job import Job
 from . import openssh
 from .base import Pipe, Transport, shell_script
-from .prompter import Login, Prompter
+from .prompter import Login, Prompter, node_account
 from .ssh_login import FAILURES, SshLogin, read_config
 
 # sshd begins to drop logins when 10 are pending.
@@ -43,16 +43,26 @@ class SshHosts:
         route = None
         with suppress(*FAILURES):
             route = self._route(address, job.jump, settings)
-        wanted = job.transport == "ssh"
-        if job.transport == "auto" and settings:
-            hops = [await self._settings_of(hop) for hop in route or ()]
+        hops = [await self._settings_of(hop) for hop in route or (address,)]
+        # asyncssh would let in a host that such a list revokes.
+        wanted = job.transport == "ssh" or any(map(openssh.lists_revoked_keys, hops))
+        if job.transport == "auto" and settings and not wanted:
             wanted = route is None or any([await openssh.needs_openssh(hop) for hop in hops])
+        account = node_account(job, host)
         if not wanted:
-            return _AsyncSshTransport(self, host.name, route or (address,))
-        first_sshd = job.jump or settings.get("proxyjump") or settings.get("proxycommand")
-        gate = self._gates[first_sshd or (settings.get("hostname"), settings.get("port"))]
-        arguments = openssh.ssh_arguments(address, job.ssh_config, job.jump)
-        return openssh.OpenSshTransport(host.name, arguments, self._askpass, gate)
+            return _AsyncSshTransport(self, host.name, route or (address,), account)
+        proxy = job.jump or settings.get("proxyjump") or settings.get("proxycommand")
+        gate = self._gates[proxy or (settings.get("hostname"), settings.get("port"))]
+        # Of a command's ssh, or of a route that only ssh understands, the settings are not known.
+        is_route_known = not proxy or bool(route and "proxycommand" not in hops[0])
+        target = openssh.Target(
+            openssh.ssh_arguments(address, job.ssh_config, job.jump),
+            account,
+            (job.ssh_config, proxy) if proxy else None,
+            settings,
+            hops[:-1] if is_route_known else None,
+        )
+        return openssh.OpenSshTransport(host.name, target, self._askpass, gate)
 
     async def _settings_of(self, address: Address) -> dict[str, str]:
         if address not in self._settings:
@@ -78,26 +88,29 @@ class SshHosts:
             jump = str(read_config(route[0], self._job.ssh_config).get("ProxyJump") or "")
         return route
 
-    async def connection(self, label: str, route: _Route, is_hop: bool = False) -> _Connection:
-        """A live one is used again, so that a retry asks for no second code. Hops are shared."""
-        key = route if is_hop else label
+    async def connection(self, label: str, route: _Route, account: Hashable = None) -> _Connection:
+        """A live one is used again, so that a retry asks for no second code.
+
+        One without a node's `account` is to a jump host, and is shared.
+        """
+        key = label if account else route
         task = self._connections.get(key)
         if task is None or (task.done() and (task.exception() or task.result().is_closed())):
-            task = self._connections[key] = asyncio.create_task(self._log_in(label, route))
+            task = asyncio.create_task(self._log_in(label, route, account))
+            self._connections[key] = task
         return await asyncio.shield(task)
 
-    async def _log_in(self, label: str, route: _Route) -> _Connection:
+    async def _log_in(self, label: str, route: _Route, account: Hashable) -> _Connection:
         *hops, address = route
-        tunnel = None
+        tunnel, config = None, self._job.ssh_config
         if hops:
             try:
-                tunnel = await self.connection(hops[-1].name, tuple(hops), is_hop=True)
+                tunnel = await self.connection(hops[-1].name, tuple(hops))
             except NodeError as error:
                 raise NodeError(label, f"by way of {error}", error.kind) from None
         settings = await self._settings_of(address)
-        login = SshLogin(
-            label, address, self._job.ssh_config, settings, Login(self._prompter, label)
-        )
+        questions = Login(self._prompter, label, account or ("jump", config, route))
+        login = SshLogin(label, address, config, settings, questions, is_jump=not account)
         async with self._gates[settings.get("hostname", address.name), settings.get("port")]:
             return await login.connect(tunnel)
 
@@ -111,13 +124,14 @@ class SshHosts:
 
 
 class _AsyncSshTransport(Transport):
-    def __init__(self, hosts: SshHosts, label: str, route: _Route) -> None:
+    def __init__(self, hosts: SshHosts, label: str, route: _Route, account: Hashable) -> None:
         self._hosts = hosts
         self._label = label
         self._route = route
+        self._account = account
 
     async def open(self, login: bool) -> Pipe:
-        connection = await self._hosts.connection(self._label, self._route)
+        connection = await self._hosts.connection(self._label, self._route, self._account)
         command = f"sh -c '{shell_script(login)}'"
         try:
             opening: Any = connection.create_process(command, encoding=None, request_pty=False)

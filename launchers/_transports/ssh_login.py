@@ -117,6 +117,7 @@ class SshLogin:
         config: str | None,
         settings: Mapping[str, str],
         login: Login,
+        is_jump: bool,
     ) -> None:
         """`settings` are those of `ssh -G`, for the options that asyncssh ignores."""
         self._label = label
@@ -124,7 +125,9 @@ class SshLogin:
         self._config = config
         self._settings = settings
         self._login = login
+        self._is_jump = is_jump
         self._known: KnownHosts | None = None
+        self._is_revoked = False
 
     async def connect(
         self, tunnel: asyncssh.SSHClientConnection | None
@@ -138,7 +141,7 @@ class SshLogin:
         self, tunnel: asyncssh.SSHClientConnection | None
     ) -> asyncssh.SSHClientConnection:
         config = read_config(self._address, self._config)
-        self._known = known = KnownHosts(config)
+        self._known = known = KnownHosts(config, self._settings)
         keys = _existing(config.get("IdentityFile"))
         options = {
             **_named(self._address, self._config),
@@ -148,6 +151,7 @@ class SshLogin:
             "client_certs": _existing(config.get("CertificateFile")),
             "ignore_encrypted": True,
             "login_timeout": 0,
+            **self._forwarding(config),
         }
         if config.get("IdentitiesOnly") and keys:
             options["agent_identities"] = _existing(f"{key}.pub" for key in keys) or ()
@@ -161,10 +165,23 @@ class SshLogin:
             return await self._in_time(client, options)
         except asyncssh.HostKeyNotVerifiable:
             key = client.offered_key
+            self._is_revoked = known.revokes_keys and not key
             if not key or known.knew_host or not await self._trusts(key, may_ask):
                 raise
         known.remember(key, hashed=self._settings.get("hashknownhosts") == "yes")
         return await self._in_time(client, options)
+
+    def _forwarding(self, config: SSHConfig) -> dict[str, Any]:
+        """No more than ssh would. asyncssh takes ForwardX11Trusted for ForwardX11, for one."""
+        options: dict[str, Any] = {"x11_forwarding": False}
+        agent = "no" if self._is_jump else self._settings.get("forwardagent")
+        if agent in ("yes", "no"):
+            options["agent_forwarding"] = agent == "yes"
+        if self._settings:
+            asked: Any = config.get("SendEnv") or ()
+            sent = self._settings.get("sendenv", "").split("\n")
+            options["send_env"] = [pattern for pattern in asked if pattern in sent]
+        return options
 
     async def _in_time(
         self, client: _Client, options: dict[str, Any]
@@ -203,6 +220,8 @@ class SshLogin:
         if isinstance(error, socket.gaierror | UnicodeError):
             return "no such host. Check its spelling, or give it a HostName in your SSH config"
         if isinstance(error, asyncssh.HostKeyNotVerifiable):
+            if self._is_revoked:
+                return "its host key is revoked in your known hosts. Ask its admin for the new one"
             if self._known and self._known.knew_host:
                 return f"its host key has changed. If that is expected, {ssh} says what to do"
             return f"its host key is not known. Run {ssh} once to check and store it"
