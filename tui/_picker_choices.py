@@ -13,6 +13,7 @@ from msgspec import Struct
 from ..launchers._errors import UserError
 from ..launchers._job import Job
 from ..probes._text import ranges
+from ._cli.agreement import Table, wanted_for
 from ._cli.job_options import job_from
 from ._cli.parser import parse
 from ._picker_hosts import Entry, Group
@@ -53,6 +54,13 @@ def _parsed(arguments: list[str]) -> Namespace:
 def job_of(arguments: list[str]) -> Job:
     """By the code that `ranktop run` uses, so that the line and the job can't differ."""
     return job_from(_parsed(arguments))
+
+
+def unagreed_in(arguments: list[str]) -> list[Table]:
+    """The picker's -H replaces nothing, for its hosts may have come from the file."""
+    typed = _parsed(arguments)
+    typed.hosts = None
+    return wanted_for(typed)
 
 
 def arguments_for(groups: Sequence[Group], ticks: Ticks, form: Form) -> list[str]:

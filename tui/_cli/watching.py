@@ -16,7 +16,7 @@ from ...launchers._questions import Question
 from ...launchers._runs.state import AttemptState
 from ...launchers._runs.watcher import Watcher, watching
 from ...probes._text import name_some, visible
-from . import watch_output
+from . import agreement, watch_output
 from .following import _reader_has_left, wants_screen
 from .job_options import job_from
 from .json_output import print_json
@@ -25,6 +25,7 @@ from .terminal import ask
 
 def watch(options: Namespace) -> int:
     job = job_from(options)
+    agreement.require(options)
     with suppress(asyncio.CancelledError, KeyboardInterrupt):
         return asyncio.run(_watch(job, options))
     return 130 if options.once else 0
