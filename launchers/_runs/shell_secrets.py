@@ -15,7 +15,7 @@ from typing import Any
 
 from .._errors import UserError
 from .._job import Job
-from .._secrets import is_secret, secrets_in_variables
+from .._secrets import is_secret, secrets_in_line, secrets_in_variables
 from . import known_fingerprints
 from .folder import AttemptFolder, RunFolder, write_json
 from .state import AttemptState
@@ -34,7 +34,13 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _secret(variables: dict[str, str]) -> dict[str, str]:
-    return {name: value for name, value in variables.items() if is_secret(name, value)}
+    """Also those that spell one out among other things, as a connection string does."""
+    return {k: v for k, v in variables.items() if is_secret(k, v) or any(secrets_in_line(v))}
+
+
+def _keep_fingerprints(run: RunFolder, variables: dict[str, str]) -> None:
+    within = (secret for value in variables.values() for secret in secrets_in_line(value))
+    known_fingerprints.store_for(run, (*secrets_in_variables(variables), *within))
 
 
 def _file(run: RunFolder, number: int) -> Path:
@@ -96,7 +102,7 @@ def remove(ended: AttemptFolder) -> None:
                 time.time() > path.stat().st_mtime + _ATTEMPT_FOLLOWS_WITHIN
             )
             if number <= ended.number or is_abandoned:
-                known_fingerprints.store_for(run, secrets_in_variables(_read(path)))
+                _keep_fingerprints(run, _read(path))
                 path.unlink()
         if _REMOVED not in _read(run.path / _RUN):
             # The canary's copies go first, because the run's own marks the work as done.
@@ -118,6 +124,6 @@ def _remove_from(path: Path, run: RunFolder) -> None:
     stored = _read(path)
     if stored.get("environment") and _REMOVED not in stored:
         secret = _secret(stored["environment"])
-        known_fingerprints.store_for(run, secrets_in_variables(secret))
+        _keep_fingerprints(run, secret)
         others = {k: v for k, v in stored["environment"].items() if k not in secret}
         write_json(path, {**stored, "environment": others, _REMOVED: list(secret)})

@@ -12,7 +12,7 @@ _KEYS = (
 )
 _WORDS = rf"TOKEN(?!I[SZ])|SECRETS?|PASSW(?:OR)?D?|PASSPHRASE|CREDENTIALS?|(?:{_KEYS})_?KEY"
 # These may also name something harmless, as in --label_key or --token_dropout.
-_DOUBTFUL = r"WEBHOOK|AUTHORIZATION|(?:^|_)KEY(?:_|$)|_(?:PASS|PWD|PAT|AUTH)$"
+_DOUBTFUL = r"WEBHOOK|AUTHORIZATION|(?:^|_)KEY(?:_|$)|(?:_|^SSH)PASS$|_(?:PWD|PAT|AUTH|COOKIE)$"
 _MODELS_TOKEN = (
     r"(?:^|_)(?:[BE]OS|EO[DT]|PAD|UNK|SEP|CLS|MASK|PER|NEXT|LAST|IMAGE|START|STOP|END|MAX|MIN|NUM)"
     r"_TOKEN(?:_ID)?$"
@@ -30,7 +30,9 @@ KNOWN_KEY = (
 )
 _KNOWN_KEY_STARTS = ("hf_", "gh", "github_", "glpat-", "sk-", "xox", "AKIA", "ASIA", "eyJ")
 # One of these is in every name above. Most names have none, and so cost no regular expression.
-_HINTS = ("TOKEN", "SECRET", "PASS", "CREDENTIAL", "KEY", "WEBHOOK", "AUTH", "_PWD", "_PAT")
+_HINTS = (
+    "TOKEN", "SECRET", "PASS", "CREDENTIAL", "KEY", "WEBHOOK", "AUTH", "_PWD", "_PAT", "COOKIE",
+)  # fmt: skip
 
 
 def _spelled_alike(name: str) -> str:

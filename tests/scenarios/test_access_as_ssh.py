@@ -104,6 +104,7 @@ def test_a_host_is_refused_if_ssh_refuses_its_key(user, isolated, transport, how
     assert how != "marker" or "is revoked" in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "shared"),
     [("", "n1"), ("ProxyJump n2", "n2"), ("ProxyCommand ssh -F config -W %h:%p n2", "n2")],

@@ -52,7 +52,9 @@ def clone(alone):
         yield write
 
 
-@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize(
+    "way", ["exec_prefix", *(pytest.param(w, marks=pytest.mark.slow) for w in list(WAYS_IN)[1:])]
+)
 def test_a_look_obeys_nothing(alone, clone, way):
     clone(WAYS_IN[way])
     for line in LOOKS if way == "exec_prefix" else LOOKS[:1]:

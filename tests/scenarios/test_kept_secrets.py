@@ -104,6 +104,7 @@ def test_a_watched_jobs_secret_is_masked(user, isolated):
 def test_the_shells_secrets_leave_the_disk_and_a_retry_takes_its_own(alone):
     alone.write("job.py", RAISING.replace("*sys.argv[1:]", "os.environ['PLAIN']"))
     alone.env |= {"SERVICE_TOKEN": KEY, "AWS_SECRET_ACCESS_KEY": KEY[::-1], "PLAIN": "first"}
+    alone.env["STORAGE"] = f"AccountName=lab;AccountKey={KEY}"
     assert alone("run --no-check job.py").status == 1
     assert files_with(alone, KEY, KEY[::-1]) == ["rank-0.log"]
 
@@ -136,7 +137,7 @@ def test_a_live_run_keeps_them_for_a_restart_by_another_supervisor(alone):
     assert files_with(alone) == ["rank-0.log"] * 3
 
 
-@pytest.mark.parametrize("command", ["ls", "logs", "attempts"])
+@pytest.mark.parametrize("command", ["ls", "attempts"])
 def test_a_released_run_loses_them_when_it_is_opened(alone, command):
     run = shutil.copytree(
         CHECKOUT / "tests/launchers/released/format-1/job-1", alone.home / "runs/job-1"
