@@ -51,6 +51,7 @@ class NodeFacts(Struct, frozen=True):
     address: str | None = None  # Its own, on that interface.
     is_bridged: bool = False  # That is a container's, and the master lies beyond its bridge.
     peer_name: str | None = None  # What `ssh` on the first node knows it as.
+    secrets: tuple[str, ...] = ()  # The fingerprints of those in its own environment.
 
 
 class _Event(Struct, frozen=True, tag_field="type", tag=str.lower):

@@ -34,6 +34,7 @@ class Seen(Struct, frozen=True):
     owns_logs: bool = True  # Or they are its launcher's.
     spy_problem: str | None = None
     glimpse: Stack = ()  # Only on request, and only if it moves.
+    secrets: tuple[str, ...] = ()  # The fingerprints of those in its variables and arguments.
 
 
 class LogPiece(Struct, frozen=True):

@@ -102,6 +102,7 @@ def picker(user):
     user.start("-H g1 --gpus 0 train.py --gpu own --pace 0.3")
     user.await_log(0, "step ")
     settings = user.write("ranktop.toml", '[clusters.lab]\nhosts = "g[1-2]"')
+    user("trust")
     code = "from tests.screenshots import pose_picker; pose_picker()"
     env = {**user.env, "PYTHONPATH": str(CHECKOUT), "SLURM_CONF": os.devnull}
     subprocess.run(user.command(sys.executable, "-c", code), cwd=user.project, env=env, check=True)

@@ -20,7 +20,7 @@ from ..launchers._job import Job, apply_fix
 from ..launchers._runs.folder import AttemptFolder
 from ..launchers._secrets import is_secret
 from ..probes._findings import Fix, Variables
-from ._cli import settings
+from ._cli import agreement, settings
 
 _LEAD = re.compile(r"(?m)^([ \t]*\n(?:[ \t]*(?:#.*)?\n)*)([ \t]*\[.*)")
 _HEADER = re.compile(r"(?m)^(?:[ \t]*\n)*([ \t]*\[.*)")
@@ -97,7 +97,8 @@ def save(job: Job, fixes: Sequence[Fix]) -> list[str]:
         raise UserError(
             f"{path} is unchanged: ranktop can't edit it as it is written. Use --export"
         )
-    _replace(path, after)
+    with agreement.kept_through_edit(path):
+        _replace(path, after)
     told = [f"Saved under [{'.'.join(place)}] in {path}"]
     return told + ([f"It can't hold {', '.join(left_out)}"] if left_out else [])
 

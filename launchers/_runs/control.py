@@ -14,7 +14,7 @@ from ...probes._findings import Fix
 from .._errors import ContactLost, UserError
 from .._hosts import LOCAL
 from .._job import Job
-from . import canary_orders
+from . import canary_orders, shell_secrets
 from .edits import Edits, next_request
 from .folder import Applied, AttemptFolder, Request, RunFolder
 from .state import AttemptState, Record
@@ -98,6 +98,8 @@ class Watchdog:
 def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
     """If the supervisor had died, gives a new one a moment to hear from the nodes."""
     state, revived_at = AttemptState.load(attempt), time.time()
+    if state.end:
+        shell_secrets.remove_once_ended(attempt.run)
     if (not state.end or attempt.run.holds_allocation()) and ensure_supervisor(attempt.run):
         while not state.end and time.time() < revived_at + patience:
             time.sleep(0.05)
@@ -152,6 +154,7 @@ def submit(last: AttemptFolder, request: Request) -> AttemptFolder:
     is_wanted = last.number > 1 and not request.force and not last.stop_requested()
     if is_wanted and AttemptState.load(last).phase == "starting":  # As by a second retry at once.
         raise UserError(f"attempt {last.number} of {last.run.id} has just been started elsewhere")
+    shell_secrets.supply(last)
     attempt = last.run.add_attempt(last.number + 1, request)
     last.request_stop()
     return attempt

@@ -10,7 +10,7 @@ import msgspec
 
 from ...probes._findings import Finding
 from .._errors import UserError
-from . import notify, recovery, remembered
+from . import notify, recovery, remembered, secrets, shell_secrets
 from .folder import AttemptFolder, Request
 from .journal import Journal
 from .state import AttemptState, Record
@@ -29,6 +29,9 @@ def end(journal: Journal, outcome: str, cause: Record | None, **more: Any) -> No
         fields |= _recover(state, fields)
     if state.folder.request.fixes and _have_worked(state, fields):
         remembered.record(state.folder)
+    secrets.wipe_events(state.folder)
+    if "next" not in fields:
+        shell_secrets.remove(state.folder)
     journal.add("end", **fields)
     if "error" not in fields or state.folder.request.by != "user":  # Else it is on their terminal.
         notify.of_end(journal, has_failed)

@@ -311,5 +311,8 @@ def find_run(name: str | None) -> RunFolder:
         raise UserError(f"there is no run in {runs_folder()}. Start one with `ranktop run`")
     for run in reversed(runs):
         if name in (None, run.id, str(_number(run.id)), run.id.rpartition("-")[0]):
+            from .shell_secrets import remove_once_ended
+
+            remove_once_ended(run)
             return run
     raise UserError(f"there is no run {name!r}. `ranktop ls` lists them")

@@ -20,7 +20,7 @@ from .._planner import make_plan
 from .._transports.access import Access
 from .._transports.channel import Channel
 from .._transports.prefix import output_of
-from . import checks
+from . import checks, known_fingerprints
 from .drain import drain
 from .folder import AttemptFolder
 from .journal import Journal
@@ -85,6 +85,7 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
         opened[index] = channel
         journal.add("node", host=host.name, state="connected")
         facts = await learn_facts(channel, job)
+        known_fingerprints.store(folder.run, facts.secrets)
         if host.name in used:
             facts = await drain(channel, facts, used[host.name], journal)
         if job.check:

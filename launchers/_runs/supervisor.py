@@ -20,7 +20,7 @@ from .. import _questions
 from .._errors import HeldBack, NodeError, UserError
 from .._transports.access import Access
 from .._transports.channel import Channel
-from . import canary_orders, ending, launch, remembered, room, spawning
+from . import canary_orders, ending, launch, remembered, room, shell_secrets, spawning
 from .allocation import Allocation
 from .attempt import Attempt
 from .folder import AttemptFolder, RunFolder, write_json
@@ -36,7 +36,8 @@ _KEEP_LOGINS_FOR = 600.0
 class Supervisor:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
-        self._access = Access(run.info.environment, run.path, self._ask_viewer)
+        environment = shell_secrets.environment_of(run.latest())
+        self._access = Access(environment, run.path, self._ask_viewer)
         self._allocation = Allocation(run, self._access.environment)
 
     async def serve(self) -> None:
@@ -161,6 +162,7 @@ class Supervisor:
         earlier = self._run.attempts()[: folder.number - 1]
         first_seq = AttemptState.load(earlier[-1]).seq + 1 if earlier else 1
         self._use_latest_ssh_agent()
+        self._access.inherit(shell_secrets.environment_of(folder))
         with closing(Journal(folder, first_seq)) as journal:
             await launch.announce(journal)
             channels = [] if folder.plan() else await self._launch(journal, earlier)

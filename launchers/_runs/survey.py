@@ -20,6 +20,7 @@ from .._hosts import parse_address
 from .._job import Job
 from .._plan import Master
 from .._transports.channel import Channel
+from .known_fingerprints import SALT
 
 _T = TypeVar("_T")
 _REACH_TIMEOUT = 3
@@ -74,6 +75,7 @@ async def ask_facts(channel: Channel, job: Job) -> NodeFacts:
         tool=tool,
         about_tool=backend.tool_request(job, channel.host),
         path=job.env_on(channel.host).get("PYTHONPATH"),
+        salt=SALT,
     )
 
 

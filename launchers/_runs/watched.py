@@ -19,6 +19,7 @@ from ...probes._findings import Finding
 from ...probes._observations import Readings
 from ...probes._sightings import LogPiece, Sighting
 from .._job import Job
+from . import known_fingerprints
 from .folder import Request, RunFolder
 from .journal import Journal
 from .streams import LogStream
@@ -74,6 +75,7 @@ class WatchedJob:
     ) -> None:
         """`members` are those that live. `away` says why each other host has no sighting."""
         if self._regroup(members, sightings):
+            known_fingerprints.store(self.folder.run, (s for m in members for s in m.seen.secrets))
             self._begin(sightings)
         onlooker, now = self._onlooker, time.monotonic()
         assert onlooker

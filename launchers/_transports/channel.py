@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ...probes._bundle import bundle, spy_for
-from ...probes._masking import Secrets
+from ...probes._masking import Secrets, mask_by_look
 from ...probes._node import wire
 from ...probes._text import one_line, visible
 from ...probes._vetting import Malformed, vetted
@@ -202,7 +202,7 @@ class Channel:
         await asyncio.wait([self._error_reader], timeout=1)
         said = Secrets(self._job.secret_values() if self._job else ()).mask_bytes(self._errors)
         lines = [visible(line).strip() for line in said.decode(errors="replace").split("\n")]
-        lines = [line for line in lines if line]
+        lines = [mask_by_look(line) for line in lines if line]
         crashed = any(line.startswith("Traceback") for line in lines)
         return " / ".join(lines[-1 if crashed else -3 :])
 

@@ -12,12 +12,14 @@ from functools import cached_property
 from typing import Any
 
 from . import network, spy
+from .fingerprints import fingerprints
 from .foreign import Finder, Member, namespace
 from .holdings import Holdings, describe_process
 from .load import Load
 from .processes import Process, ProcessTable
 from .progress import progress
 from .resources import text_of
+from .secret_names import secrets_in_options, secrets_in_variables
 from .spool import Spool
 from .stillness import Stillness, glimpse
 from .tails import Tails
@@ -35,6 +37,7 @@ class Lookout:
         self._tails = Tails()
         self._spy = spy.Spy(spool)
         self._known: dict[tuple[int, float], tuple[Load, Stillness]] = {}
+        self._salt = os.urandom(8).hex()
 
     @cached_property
     def _holdings(self) -> Holdings:
@@ -99,6 +102,7 @@ class Lookout:
         load = meter.update(family, process, _printed(process.pid))
         pulse = stillness.read(python, program) if program else None
         told = pulse and {**progress(pulse, family, load, self._spy), "is_spied": True}
+        secrets = (*secrets_in_variables(python.env), *secrets_in_options(python.argv))
         uptime = float(text_of("/proc/uptime").partition(" ")[0] or 0)
         return {
             **member.claim._asdict(),
@@ -115,6 +119,7 @@ class Lookout:
             and not member.is_launcher,
             "is_arriving": bool(pulse and pulse["is_arriving"]),
             "env": {name: python.env[name] for name in _VARIABLES if name in python.env},
+            "secrets": fingerprints(secrets, self._salt),
             "spy_problem": stillness.problem,
             "reading": {
                 **load,

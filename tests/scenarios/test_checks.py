@@ -146,6 +146,7 @@ def test_each_bad_node_is_named_beside_the_good_ones(user, isolated):
         node.g1.python = "/no/python"
         """,
     )
+    user("trust")
     result = user("check -c lab --json train.py")
     assert result.status == 1, result
     faulty = {(e["host"], e["name"]) for e in result.events("check") if e["odd"]}

@@ -63,6 +63,7 @@ def test_a_password_is_asked_in_a_dialog_and_serves_the_checks(user, isolated):
             "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null",
         )
         user.write("ranktop.toml", '[clusters.lab]\nhosts = "n1"\nssh_config = "config"')
+        user("trust")
         terminal = user.terminal("")
         terminal.expect("Logging in to n1")
         terminal.press("Escape")
@@ -83,6 +84,7 @@ def test_slurms_nodes_are_picked_without_ssh(user, slurm, cluster):
 
     before = logins()
     user.write("ranktop.toml", '[clusters.lab]\nhosts = "n[1-2]"')
+    user("trust")
     terminal = user.terminal("")
     terminal.expect("says Slurm", times=2)
     terminal.press("Enter")
@@ -114,6 +116,7 @@ def test_a_fix_from_the_checks_goes_into_the_line(user, story_d):
 @pytest.mark.parametrize("transport", ["asyncssh", "ssh"])
 def test_a_reading_does_not_outlast_its_link(user, isolated, transport):
     user.write("ranktop.toml", f'[clusters.lab]\nhosts = "g1"\ntransport = "{transport}"')
+    user("trust")
     terminal = user.terminal("")
     terminal.expect("2 of 2 free")
     with isolated.cut("g1"):
@@ -131,6 +134,7 @@ def test_while_slurm_is_silent_no_cluster_is_contacted(user, isolated):
     config = "ClusterName=x\nSlurmctldHost=localhost\nSlurmctldPort=1\nAuthType=auth/none\n"
     user.env["SLURM_CONF"] = str(user.write("slurm.conf", config))
     user.write("ranktop.toml", '[clusters.lab]\nhosts = "n1,n2,g1,g2"')
+    user("trust")
     terminal = user.terminal("")
     terminal.expect("● no GPU")
     assert "Slurm" in terminal.text()

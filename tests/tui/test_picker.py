@@ -18,6 +18,7 @@ from ranktop.launchers._runs.folder import RunFolder
 from ranktop.launchers._runs.journal import Journal
 from ranktop.launchers._runs.lookout import Sight
 from ranktop.probes._devices import GpuReading, Holder
+from ranktop.tui._cli import agreement
 from ranktop.tui._picker_app import PickerApp
 from ranktop.tui._picker_choices import Form, arguments_for, fold, job_of
 from ranktop.tui._picker_free import take_free
@@ -63,6 +64,7 @@ def lab(home, nvml):
     stand_ins = f"STAND_IN_GPUS=2 STAND_IN_NODE={{host}} STAND_IN_HOLDS={home}/{{host}}"
     prefix = f"env LD_LIBRARY_PATH={nvml} {stand_ins}"
     (home / "ranktop.toml").write_text(f'[clusters.lab]\nhosts = "a,b"\nexec_prefix = "{prefix}"')
+    agreement.agree_to_all()
 
 
 async def sees(pilot, *present, absent=()):
@@ -144,6 +146,7 @@ async def test_hosts_are_typed_in_filtered_and_forgotten_and_a_saved_job_is_chos
     (home / "ranktop.toml").write_text(
         '[defaults]\nexec_prefix = "false {host}"\n[jobs."[b]"]\ncommand = "train.py"'
     )
+    agreement.agree_to_all()
     app = PickerApp(Choices(typed=("x1", "x2:4")))
     async with app.run_test(size=(80, 24)) as pilot:
         await sees(pilot, "x2", "Saved job")

@@ -32,6 +32,7 @@ from ranktop.probes._findings import Finding
 from ranktop.probes._observations import NodeFacts
 from ranktop.probes._sightings import LogPiece, Sighting
 from ranktop.tui._app import RanktopApp
+from ranktop.tui._cli import agreement
 from ranktop.tui._picker_app import PickerApp
 from ranktop.tui._picker_choices import Form
 from ranktop.tui._picker_memory import Choices
@@ -222,6 +223,7 @@ def made_up_hosts(monkeypatch):
         monkeypatch.setattr(Lookout, method.__name__, method)
     monkeypatch.setattr(picker, "slurm_nodes", slurm_nodes)
     Path("ranktop.toml").write_text('[clusters.lab]\nhosts = "a,b"')
+    agreement.agree_to_all()
     Path("train.py").touch()
 
 

@@ -18,6 +18,7 @@ from ...probes._findings import Finding
 from ...probes._inspection import Leftover
 from ...probes._text import count, visible
 from .. import _words as words
+from . import agreement
 from .canary import canary
 from .check_table import table
 from .job_options import job_from
@@ -27,6 +28,7 @@ from .terminal import ask, can_ask
 
 def check(options: Namespace) -> int:
     job = job_from(options)
+    agreement.require(options)
     report = check_nodes(job, ask, partial(_may_clear, options.clear))
     findings, cells = report.findings(), report.cells()
     width = shutil.get_terminal_size().columns

@@ -25,6 +25,7 @@ from ...probes._logs import explaining, files
 from ...probes._logs.reader import Reader
 from ...probes._logs.stretch import Stretch
 from ...probes._text import count, name_ranks, visible
+from .._secrets import without_secrets
 from .json_output import print_json
 
 _INDENT = 12
@@ -35,11 +36,12 @@ def explain(options: argparse.Namespace) -> int:
     first, *more = options.logs
     attempt = _attempt_at(first) if not more and _is_folder(first) else None
     if attempt:
-        findings = _recorded(attempt)
+        findings = without_secrets(_recorded(attempt), options.logs)
         extent = f"attempt {attempt.number} of {attempt.run.id}"
         report = _report(findings, extent, run=attempt.run.id)
     else:
         findings, lines, read = _from_logs(options.logs)
+        findings = without_secrets(findings, options.logs)
         extent = f"{lines:,} line{'s' * (lines != 1)}"
         extent += f" of {count(read, 'file')}" * (read != 1)
         report = _report(findings, extent, with_files=read > 1)

@@ -29,6 +29,7 @@ _MODULES = {
     "rm": "removing",
     "explain": "explaining",
     "watch": "watching",
+    "trust": "agreement",
     "completion": "completion",
 }
 

@@ -120,7 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=text, description=text, allow_abbrev=False, **more)
         if takes_run:
             added.add_argument("run", nargs="?", metavar="RUN", help="default: the latest")
-        if name not in ("logs", "report", "signal", "completion"):
+        if name not in ("logs", "report", "signal", "trust", "completion"):
             _add_output(added)
         return added
 
@@ -160,6 +160,7 @@ def build_parser() -> argparse.ArgumentParser:
     signal.add_argument("--rank", type=int, metavar="N", help="default: all")
     explain = command("explain", "name the cause and the fix from saved logs", takes_run=False)
     explain.add_argument("logs", nargs="+", metavar="LOG", help="a file, a folder, or - for input")
+    command("trust", "agree to this folder's ranktop.toml without a launch", takes_run=False)
     completion = command("completion", "print the script for a shell's completion", takes_run=False)
     completion.add_argument("shell", choices=("bash", "zsh", "fish"))
     return parser

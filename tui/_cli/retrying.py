@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from ...launchers._hosts import parse_hosts
 from ...launchers._job import describe_changes
 from ...launchers._planner import validate
-from ...launchers._runs import control
+from ...launchers._runs import control, shell_secrets
 from ...launchers._runs.edits import Edits
 from ...launchers._runs.folder import all_runs
 from ...launchers._runs.state import AttemptState
-from ...probes._text import visible
+from ...probes._text import name_some, visible
 from .._variables import parse_variables
 from .._words import OVERWRITE_WARNING, retry_command
 from .asking import run_to_act_on
@@ -40,6 +40,9 @@ def retry(options: Namespace) -> int:
     if "spares" in settings:
         refuse_idle_spares(request.job)
     changes = describe_changes(last.job, request.job)
+    if lacking := shell_secrets.lacking(last, request.job):
+        told = f"this shell lacks {name_some(lacking)}, which the launch had and did not keep"
+        print(visible(f"ranktop: {told}"), file=sys.stderr)
     if options.dry_run and options.json:
         print_json({"type": "retry", "run": last.run.id, "changes": changes})
     elif options.dry_run:

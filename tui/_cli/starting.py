@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from ...launchers._errors import UserError
-from ...launchers._job import Job, apply_fix, salloc_arguments
+from ...launchers._job import Job, apply_fix
 from ...launchers._runs import control
 from ...launchers._runs.folder import Applied, find_run
 from .._words import command_line
@@ -16,19 +16,23 @@ from .terminal import ask
 
 
 def run(options: Namespace) -> int:
+    from . import agreement
     from .job_options import job_from  # `attach` has a second for its first paint.
 
     job, fixes = _with_remembered(job_from(options), options.fix)
     if not options.dry_run:
+        agreement.agree_to_all()
         return follow(control.start(job, fixes), options, ours=True)
     from ...launchers._runs.preview import preview
+    from .._secrets import salloc_line
 
+    agreement.require_for_preview(options, job)
     plan = preview(job, ask).to_event()
     if options.json:
         print_json({"type": "plan", **plan})
     else:
         if job.slurm and not job.slurm.borrowed:
-            print(command_line(["salloc", *salloc_arguments(job, "RUN")]))
+            print(command_line(salloc_line(job)))
         print("\n".join(plan_lines(plan)))
     return 0
 

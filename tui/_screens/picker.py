@@ -23,7 +23,7 @@ from ...launchers._hosts import parse_hosts
 from ...launchers._inventory import SlurmIsSilent, SlurmNode, slurm_nodes
 from ...launchers._runs.lookout import Lookout
 from ...probes._text import count, name_some
-from .._picker_choices import arguments_for, job_of
+from .._picker_choices import arguments_for, job_of, unagreed_in
 from .._picker_free import take_free
 from .._picker_hosts import Entry, Found, Group, arrange, find
 from .._picker_memory import Choices, without_secrets
@@ -33,6 +33,7 @@ from .._widgets.job_form import JobForm
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.recent_runs import RecentRuns
 from .._words import OVERWRITE_WARNING, command_line
+from .picker_agreement import UNAGREED, seek_agreement
 from .picker_dialogs import Confirmation, Prompt, keys
 from .picker_review import ReviewDialog
 
@@ -116,7 +117,7 @@ class PickerScreen(Screen[None]):
         self._hosts.ticks = {k: gpus for k, gpus in self._hosts.ticks.items() if k in listed}
         self._knows_slurm.set()
         is_sure = not isinstance(self._slurm_problem, SlurmIsSilent)
-        self._want([*read_unasked(self._hosts.groups, is_sure), *self._ticked() * is_sure])
+        self._want([*read_unasked(self._hosts.groups, is_sure), *self._ticked() * is_sure], False)
         if self._slurm_nodes or not is_sure:
             self.set_interval(_SLURM_PERIOD, lambda: self.run_worker(self._ask_slurm()))
 
@@ -146,13 +147,17 @@ class PickerScreen(Screen[None]):
     def _ticked(self) -> list[Entry]:
         return [entry for entry in self._entries() if entry.key in self._hosts.ticks]
 
-    def _want(self, entries: Sequence[Entry]) -> None:
+    def _want(self, entries: Sequence[Entry], by_user: bool = True) -> None:
         async def once_slurm_has_answered() -> None:
             await self._knows_slurm.wait()
             wanted = {entry.key for entry in entries}
             present = [entry for entry in self._entries() if entry.key in wanted]
             self.post_message(self.Contacting())
-            contact(self._lookout, present, self._form.form.options)
+            tables = contact(self._lookout, self._hosts.groups, present, self._form.form.options)
+            if tables and by_user:
+                seek_agreement(self, tables, partial(self._want, entries))
+            elif tables:
+                self.notify(UNAGREED)
             self._redraw()
 
         self.run_worker(once_slurm_has_answered())
@@ -210,9 +215,12 @@ class PickerScreen(Screen[None]):
         await self._knows_slurm.wait()
         try:
             arguments = self._arguments()
-            job = job_of(arguments)
+            job, tables = job_of(arguments), unagreed_in(arguments)
         except UserError as error:
             self.notify(str(error), severity="error", markup=False)
+            return
+        if tables:
+            seek_agreement(self, tables, lambda: self.run_worker(self._review()))
             return
 
         def decided(answer: Literal[True] | str | None) -> None:

@@ -10,12 +10,13 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._errors import UserError
-from ...launchers._job import Job, salloc_arguments
+from ...launchers._job import Job
 from ...launchers._runs.lookout import Lookout
 from ...probes._diagnosis.checks.report import Report
 from .._cli.check_table import table
 from .._cli.checking import explained, tally
 from .._cli.plain_output import plan_lines
+from .._secrets import salloc_line
 from .._widgets.marks import MUTED, mark, text
 from .._words import command_line
 from .dialog import Dialog
@@ -58,7 +59,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
             self._plan = [text(shape, "bold")]
             self._plan += (text(line, "" if line[0] == " " else "bold") for line in rest if line)
         if job.slurm and not job.slurm.borrowed:
-            self._plan.insert(0, text(command_line(["salloc", *salloc_arguments(job, "RUN")])))
+            self._plan.insert(0, text(command_line(salloc_line(job))))
         self.redraw()
 
     async def _check(self) -> None:
