@@ -21,7 +21,7 @@ from .._errors import HeldBack, NodeError, UserError
 from .._transports.access import Access
 from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
-from . import canary_orders, ending, launch, remembered, room, spawning, stop_order
+from . import canary_orders, ending, launch, remembered, room, shell_secrets, spawning, stop_order
 from .allocation import Allocation
 from .attempt import Attempt
 from .folder import AttemptFolder, RunFolder, write_json
@@ -41,7 +41,8 @@ class Supervisor:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self.essentials = Essentials(run)
-        self._access = Access(run.info.environment, run.path, self._ask_viewer)
+        environment = shell_secrets.environment_of(run.latest())
+        self._access = Access(environment, run.path, self._ask_viewer)
         self._allocation = Allocation(run, self._access.environment)
 
     async def serve(self) -> None:
@@ -168,6 +169,7 @@ class Supervisor:
         earlier = self._run.attempts()[: folder.number - 1]
         first_seq = AttemptState.load(earlier[-1]).seq + 1 if earlier else 1
         self._use_latest_ssh_agent()
+        self._access.inherit(shell_secrets.environment_of(folder))
         with closing(Journal(folder, first_seq)) as journal:
             await launch.announce(journal)
             channels = [] if folder.plan() else await self._launch(journal, earlier)
