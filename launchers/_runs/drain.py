@@ -37,7 +37,8 @@ async def drain(channel: Channel, facts: NodeFacts, last: NodePlan, journal: Jou
     while held and time.monotonic() < deadline:
         await asyncio.sleep(_POLL)
         facts = replace(facts, gpus=(await channel.ask("gpus", _Gpus)).gpus)
-        held = lingering(facts.gpus, last)
+        unread = {gpu.index for gpu in facts.gpus if gpu.memory_total is None}
+        held = sorted({*lingering(facts.gpus, last), *unread.intersection(held)})
     journal.add("drain", host=channel.host, state="held" if held else "released", gpus=held)
     return facts
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import pwd
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from . import xids
-from .gpus import Gpus
+from .bounded import PROC_LIMIT, within
+from .gpus import BRIEF_WAIT, Gpus
 from .processes import Process, ProcessTable
 from .spool import VARIABLE, Spool
 
@@ -21,13 +23,13 @@ class Holdings:
         self._spool = Spool.around_this_code()
         self._gpus = Gpus()
         self._known: dict[int, dict[str, Any]] = {}  # What was found out about each holder's pid.
-        xids.listen(self._gpus.each, self._spool)
+        xids.listen(self._gpus, self._spool)
 
     def read(
         self, families: dict[int, list[Process]], pulses: dict[int, Any]
     ) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
         """Takes each rank's processes and pulse. Gives the node's fields, and each rank's."""
-        gpus = self._gpus.read()
+        gpus = self._gpus.read(BRIEF_WAIT)
         pids = {holder["pid"] for gpu in gpus for holder in gpu["holders"] or ()}
         ranks = {process.pid: rank for rank, family in families.items() for process in family}
         # A rank's process that is ending stays on NVML's list a little longer than in its family.
@@ -50,13 +52,15 @@ class Holdings:
             }
             for rank, sizes in held.items()
         }
-        return {"gpus": gpus, "no_gpu": self._gpus.absent}, by_rank
+        return {"gpus": gpus, **self._gpus.condition()}, by_rank
 
     def _identify(self, pid: int) -> dict[str, Any]:
         if pid in self._known:
             return self._known[pid]
-        found = describe_process(pid)
-        is_marked = self._table.source.has_variable(pid, VARIABLE, self._spool.root)
+        found, is_marked = describe_process(pid), False
+        with suppress(TimeoutError):
+            has_mark = partial(self._table.source.has_variable, pid, VARIABLE, self._spool.root)
+            is_marked = within(PROC_LIMIT, pid, has_mark)
         return {**found, "is_ours": is_marked or found.get("is_ours", False)}
 
 
@@ -73,17 +77,21 @@ def devices(gpus: Gpus) -> list[dict[str, Any]]:
     ]
 
 
+def _owner_and_command(pid: int) -> tuple[int, list[str]]:
+    with open(f"/proc/{pid}/cmdline", "rb") as file:
+        words = file.read(4096).decode("utf-8", "replace").split("\0")
+        return os.fstat(file.fileno()).st_uid, words
+
+
 def describe_process(pid: int) -> dict[str, Any]:
     """Its program and script, but no other argument: those may hold secrets."""
     try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            program, *arguments = file.read(4096).decode("utf-8", "replace").split("\0")
-            uid = os.fstat(file.fileno()).st_uid
+        uid, (program, *arguments) = within(PROC_LIMIT, pid, lambda: _owner_and_command(pid))
     except OSError:
         return {}
     user = str(uid)
-    with suppress(KeyError):
-        user = pwd.getpwuid(uid).pw_name
+    with suppress(KeyError, TimeoutError):  # The names may come from a server.
+        user = within(PROC_LIMIT, "user names", lambda: pwd.getpwuid(uid).pw_name)
     scripts = [word for word in arguments if word.endswith(".py")][:1]
     command = " ".join(map(os.path.basename, (program.partition(" ")[0], *scripts)))[:80]
     return {"command": command or None, "user": user, "is_ours": command.startswith(_MPS_SERVER)}

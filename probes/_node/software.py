@@ -53,6 +53,8 @@ def of_torch(folder: str) -> dict[str, Any]:
 
 
 def driver(gpus: Gpus) -> dict[str, Any] | None:
+    if gpus.condition()["nvml_blocks_on"]:
+        raise TimeoutError("NVML does not answer")
     if not gpus.each:
         return None
     nvml = gpus.each[0].nvml

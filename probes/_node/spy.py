@@ -14,6 +14,7 @@ import zlib
 from contextlib import suppress
 from typing import Any, Callable
 
+from .bounded import within
 from .frames import describe_lines
 from .spool import Spool
 
@@ -21,6 +22,7 @@ WANTED = "py-spy-wanted"
 _SENT = "py-spy"
 _REFUSED = "py-spy-refused"
 _TIME_LIMIT = 10
+_SEARCH_LIMIT = 2
 _TRIES = 3  # The memory of a running process can change under the reader.
 
 
@@ -29,9 +31,15 @@ def platform() -> str:
 
 
 def installed() -> str | None:
-    import shutil
+    """None too where its folders hang, which may be just what the ranks are stuck on."""
+    from shutil import which
 
-    return shutil.which("py-spy", path=os.path.dirname(sys.executable)) or shutil.which("py-spy")
+    def search() -> str | None:
+        return which("py-spy", path=os.path.dirname(sys.executable)) or which("py-spy")
+
+    with suppress(TimeoutError):
+        return within(_SEARCH_LIMIT, "the search for py-spy", search)
+    return None
 
 
 def receive(spool: Spool, packed: bytes, problem: str | None) -> None:
@@ -86,14 +94,21 @@ def dump(
     program: str, pid: int, read: Callable[[Any, int], dict[str, Any]] | None = None
 ) -> dict[str, Any]:
     """`read` makes something else than one `stack` of py-spy's threads."""
+    # A timeout on py-spy is not enough: it may outlast a kill, and source files may hang too.
+    with suppress(TimeoutError, subprocess.TimeoutExpired):
+        return within(_TIME_LIMIT, ("py-spy", pid), lambda: _dump(program, pid, read))
+    return {"problem": f"py-spy gave no answer in {_TIME_LIMIT} s"}
+
+
+def _dump(
+    program: str, pid: int, read: Callable[[Any, int], dict[str, Any]] | None
+) -> dict[str, Any]:
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
     for _ in range(_TRIES):
         try:
             done = subprocess.run(command, capture_output=True, timeout=_TIME_LIMIT)
         except OSError as error:
             return {"problem": f"py-spy can't run on the node: {error.strerror}"}
-        except subprocess.TimeoutExpired:
-            return {"problem": f"py-spy gave no answer in {_TIME_LIMIT} s"}
         # Not by its exit status, which the agent's own reaping can take away.
         with suppress(ValueError, LookupError, TypeError):
             threads = json.loads(done.stdout)

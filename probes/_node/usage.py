@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from .gpus import Gpus
+from .gpus import BRIEF_WAIT, Gpus
 from .holdings import describe_process
 
 
 def usage(gpus: Gpus) -> dict[str, Any]:
-    readings = gpus.read()
+    readings = gpus.read(BRIEF_WAIT)
     for gpu in readings:
         gpu["holders"] = [{**h, **describe_process(h["pid"])} for h in gpu["holders"] or ()]
-    return {"gpus": readings, "no_gpu": gpus.absent}
+    return {"gpus": readings, **gpus.condition()}

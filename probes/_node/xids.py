@@ -7,20 +7,22 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from .gpus import Gpu
+from .gpus import Gpus
 from .spool import Spool
 
 _WAIT_MS = 5000
 _PAUSE = 0.25
 
 
-def listen(gpus: list[Gpu], spool: Spool) -> None:
+def listen(gpus: Gpus, spool: Spool) -> None:
     """In a thread of its own: an Xid may end the job before the next reading."""
-    if gpus:
-        threading.Thread(target=_listen, args=(gpus, spool), daemon=True).start()
+    threading.Thread(target=_listen, args=(gpus, spool), daemon=True).start()
 
 
-def _listen(gpus: list[Gpu], spool: Spool) -> None:
+def _listen(node: Gpus, spool: Spool) -> None:
+    gpus = node.each_once_listed()
+    if not gpus:
+        return
     nvml = gpus[0].nvml
     indices = {}
     with suppress(Exception):

@@ -9,6 +9,8 @@
  * STAND_IN_HOST_PIDS  if set, it is added to each pid, as a container is told the host's
  * STAND_IN_STATE      a folder; the files xid-INDEX, ecc-INDEX, clocks-INDEX and lost-INDEX each
  *                     hold a number: the next Xid, the ECC errors, the mask of reasons, and 1
+ *                     A call blocks for as long as the folder has block-NAME, named as the call is
+ *                     here. The file init-0 holds the error that nvmlInit gives.
  * With -DOLD_DRIVER, all but the basic calls are missing.
  */
 #include <dirent.h>
@@ -43,6 +45,13 @@ static bytes state(const char *name, int index, int once) {
   return value;
 }
 
+static void block(const char *call) {
+  char path[4096];
+  if (!getenv("STAND_IN_STATE")) return;
+  snprintf(path, sizeof path, "%s/block-%s", getenv("STAND_IN_STATE"), call);
+  while (access(path, F_OK) == 0) usleep(20000);
+}
+
 static int health(void *handle) { return state("lost", index_of(handle), 0) ? GPU_IS_LOST : OK; }
 
 static load load_of(void *handle) {
@@ -73,19 +82,30 @@ static load load_of(void *handle) {
   return found;
 }
 
-int nvmlInitWithFlags(unsigned flags) { return getenv("STAND_IN_GPUS") ? OK : NOT_LOADED; }
+int nvmlInitWithFlags(unsigned flags) {
+  block(__func__);
+  return getenv("STAND_IN_GPUS") ? state("init", 0, 0) : NOT_LOADED;
+}
+
 int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+  block(__func__);
   snprintf(text, size, "%s", getenv("STAND_IN_DRIVER") ? getenv("STAND_IN_DRIVER") : "580.65.06");
   return OK;
 }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = setting("STAND_IN_GPUS"); return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) {
+  block(__func__);
+  *count = setting("STAND_IN_GPUS");
+  return OK;
+}
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
+  block(__func__);
   *handle = handle_of(index, WHOLE);
   return (int)index < setting("STAND_IN_GPUS") ? health(*handle) : INVALID_ARGUMENT;
 }
 
 int nvmlDeviceGetUUID(void *handle, char *text, unsigned size) {
+  block(__func__);
   const char *node = getenv("STAND_IN_NODE");
   if (instance_of(handle) == WHOLE) snprintf(text, size, "GPU-%s-%04d", node, index_of(handle));
   else snprintf(text, size, "MIG-%s-%04d-%d", node, index_of(handle), instance_of(handle));
@@ -93,16 +113,19 @@ int nvmlDeviceGetUUID(void *handle, char *text, unsigned size) {
 }
 
 int nvmlDeviceGetName(void *handle, char *text, unsigned size) {
+  block(__func__);
   snprintf(text, size, "stand-in GPU");
   return health(handle);
 }
 
 int nvmlDeviceGetUtilizationRates(void *handle, unsigned *rates) {
+  block(__func__);
   rates[0] = rates[1] = load_of(handle).utilization;
   return setting("STAND_IN_MIG") ? NOT_SUPPORTED : health(handle);
 }
 
 int nvmlDeviceGetMemoryInfo(void *handle, bytes *memory) {
+  block(__func__);
   memory[0] = (80ULL << 30) / (instance_of(handle) == WHOLE ? 1 : setting("STAND_IN_MIG"));
   memory[2] = load_of(handle).used;
   memory[1] = memory[0] - memory[2];
@@ -111,6 +134,7 @@ int nvmlDeviceGetMemoryInfo(void *handle, bytes *memory) {
 
 #ifndef OLD_DRIVER
 int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, char *list) {
+  block(__func__);
   if (setting("STAND_IN_MIG") && instance_of(handle) == WHOLE) return NO_PERMISSION;
   load found = load_of(handle);
   unsigned room = *count;
@@ -121,48 +145,64 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *handle, unsigned *count, char 
 }
 
 int nvmlDeviceGetPowerUsage(void *handle, unsigned *milliwatts) {
+  block(__func__);
   *milliwatts = 70500;
   return health(handle);
 }
 
 /* This and the next have the names that older drivers know. */
 int nvmlDeviceGetTemperature(void *handle, unsigned sensor, unsigned *degrees) {
+  block(__func__);
   *degrees = state("clocks", index_of(handle), 0) & 0x60 ? 91 : 45;
   return health(handle);
 }
 
 int nvmlDeviceGetCurrentClocksThrottleReasons(void *handle, bytes *reasons) {
+  block(__func__);
   *reasons = state("clocks", index_of(handle), 0);
   return health(handle);
 }
 
 int nvmlDeviceGetTotalEccErrors(void *handle, unsigned type, unsigned counter, bytes *count) {
+  block(__func__);
   *count = type == 1 && counter == 0 ? state("ecc", index_of(handle), 0) : 7;
   return health(handle);
 }
 
 int nvmlDeviceGetMigMode(void *handle, unsigned *present, unsigned *pending) {
+  block(__func__);
   *present = *pending = 1;
   return setting("STAND_IN_MIG") ? OK : NOT_SUPPORTED;
 }
 
-int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *count) { *count = MIG_SLOTS; return OK; }
+int nvmlDeviceGetMaxMigDeviceCount(void *handle, unsigned *count) {
+  block(__func__);
+  *count = MIG_SLOTS;
+  return OK;
+}
 
 int nvmlDeviceGetMigDeviceHandleByIndex(void *handle, unsigned slot, void **instance) {
+  block(__func__);
   *instance = handle_of(index_of(handle), slot);
   return (int)slot < setting("STAND_IN_MIG") ? OK : NOT_FOUND;
 }
 
 static bytes registered;
 
-int nvmlEventSetCreate(void **set) { *set = &registered; return OK; }
+int nvmlEventSetCreate(void **set) {
+  block(__func__);
+  *set = &registered;
+  return OK;
+}
 
 int nvmlDeviceRegisterEvents(void *handle, bytes types, void *set) {
+  block(__func__);
   if (types & XID_EVENT) *(bytes *)set |= 1ULL << index_of(handle);
   return OK;
 }
 
 int nvmlEventSetWait_v2(void *set, event *found, unsigned milliseconds) {
+  block(__func__);
   unsigned step = getenv("STAND_IN_STATE") ? 20 : milliseconds + 1;
   for (unsigned waited = 0; waited <= milliseconds; waited += step) {
     for (int index = 0; index < setting("STAND_IN_GPUS"); index++) {
