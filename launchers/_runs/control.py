@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import json
 import os
 import time
 from contextlib import suppress
@@ -17,11 +16,12 @@ from .._job import Job
 from . import canary_orders
 from .edits import Edits, next_request
 from .folder import Applied, AttemptFolder, Request, RunFolder
+from .heartbeat import FreezeWatch, last_beat
 from .state import AttemptState, Record
 
-_HEARTBEAT_LASTS = 20
 _MOST_REVIVALS = 5
 _REVIVAL_WINDOW = 30
+_FREEZE_WATCH_LIMIT = 7  # One that is stuck in the kernel outlasts even a kill.
 
 
 def start(job: Job, fixes: tuple[Applied, ...] = ()) -> AttemptFolder:
@@ -51,10 +51,8 @@ def _is_anothers(run: RunFolder) -> bool:
     here = os.uname().nodename
     if run.info.machine != here and any(host.name == LOCAL for host in run.latest().job.hosts):
         return True
-    with suppress(OSError, ValueError):
-        is_fresh = abs(time.time() - run.heartbeat.stat().st_mtime) < _HEARTBEAT_LASTS
-        return is_fresh and json.loads(run.heartbeat.read_text()) != here
-    return False
+    beat = last_beat(run)
+    return bool(beat and not beat.is_here and not beat.is_old)
 
 
 def _offer_ssh_agent(run: RunFolder) -> None:
@@ -73,10 +71,11 @@ def _spawn(run: RunFolder, lock: int) -> None:
 
 
 class Watchdog:
-    """Lets a viewer replace a supervisor that died, but not one that keeps dying."""
+    """Lets a viewer replace a supervisor that died or froze, but not one that keeps dying."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
+        self._freeze_watch = FreezeWatch(run)
         self._checked_at = 0.0
         self._revivals: list[float] = []
 
@@ -91,14 +90,28 @@ class Watchdog:
         try:
             if ensure_supervisor(self._run):
                 self._revivals.append(now)
+            else:
+                self._freeze_watch.end_if_frozen()
         except OSError as error:
             raise ContactLost(f"no supervisor can be started: {error}") from None
 
 
+def _revive(run: RunFolder, may_wait: bool) -> bool:
+    """True if a supervisor had to be started, for the last one was dead or frozen."""
+    if ensure_supervisor(run):
+        return True
+    watch, deadline, had_suspect = FreezeWatch(run), time.monotonic() + _FREEZE_WATCH_LIMIT, False
+    while may_wait and time.monotonic() < deadline and watch.end_if_frozen():
+        had_suspect = True
+        time.sleep(0.1)
+    return had_suspect and ensure_supervisor(run)
+
+
 def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
-    """If the supervisor had died, gives a new one a moment to hear from the nodes."""
-    state, revived_at = AttemptState.load(attempt), time.time()
-    if (not state.end or attempt.run.holds_allocation()) and ensure_supervisor(attempt.run):
+    """If the supervisor was dead or frozen, gives a new one a moment to hear from the nodes."""
+    state = AttemptState.load(attempt)
+    if (not state.end or attempt.run.holds_allocation()) and _revive(attempt.run, patience > 0):
+        revived_at = time.time()
         while not state.end and time.time() < revived_at + patience:
             time.sleep(0.05)
             state.catch_up()

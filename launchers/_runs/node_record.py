@@ -16,6 +16,7 @@ from ...probes._vetting import MAX_EVENT_BYTES, Gate, own_readings
 from .._errors import NodeError
 from .._plan import Plan
 from .journal import Journal
+from .stale import ReadingsAge
 from .streams import EventStream, LogStream, put_on_disk
 
 _MOST_RANKS = 1024
@@ -24,6 +25,10 @@ _MOST_REPLAYED = 512 << 20  # Of all logs: the nodes go unheard meanwhile.
 
 def _running(pid: int | None) -> dict[str, Any]:
     return {"pid": pid, "exit_code": None, "signal": None}
+
+
+def _lives(process: dict[str, Any]) -> bool:
+    return bool(process["pid"] and process["exit_code"] is None and process["signal"] is None)
 
 
 def _load(reading: RankReading) -> dict[str, Any]:
@@ -49,6 +54,7 @@ class NodeRecord:
         self._processes = {rank: _running(None) for rank in self.node.ranks}
         self._events = EventStream(self._folder.node_events(index))
         self._gate = Gate()
+        self._readings_age = ReadingsAge(journal, self.host)
         self._logs: dict[str, LogStream] = {}
         for rank in (None, *self.node.ranks):
             self._add_log(rank, rank)
@@ -132,6 +138,9 @@ class NodeRecord:
             return
         readings = own_readings(readings, set(filter(self._owns, self._processes)))
         self._diagnosis.observe_readings(self.host, readings, time.monotonic())
+        if readings.stopped:
+            return
+        self._readings_age.renew()
         setting = msgspec.structs.replace(self._setting, ranks=tuple(sorted(self._processes)))
         shown = with_ranks_placed(setting, readings)
         events = [("gpu", {"host": self.host, **gpu.to_event()}) for gpu in shown.gpus]
@@ -152,6 +161,8 @@ class NodeRecord:
             self._fail()
 
     def report_ranks(self) -> None:
+        if not self._journal.state.end and any(map(_lives, self._processes.values())):
+            self._readings_age.check()
         for rank, process in self._processes.items():
             if self._diagnosis.host_of(rank) != self.host:
                 continue

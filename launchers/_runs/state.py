@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import msgspec
 
 from .folder import FORMAT, AttemptFolder
+from .heartbeat import unattended_since
 from .history import History
 
 Record = dict[str, Any]
+LIVE = ("running", "waiting", "stalled")  # Of a rank's states.
 _READ_SIZE = 1 << 20
 # The fields that tell one record of a type from another. A later record replaces its like.
 _IDENTITY = {
@@ -32,7 +35,9 @@ _IDENTITY = {
     "rank": ("rank",),
     "gpu": ("host", "index"),
     "load": ("host",),
+    "stale": ("host",),
     "finding": ("id",),
+    "gap": ("rank",),
     "output": ("file",),
     "shift": ("file",),
     "clock": ("host",),
@@ -63,6 +68,7 @@ class AttemptState:
         self._loads: dict[int, Record] = {}
         self._history = History()
         self._expired: str | None = None  # A file of readings that was found to be gone.
+        self._unattended: tuple[float, float | None] = (0, None)  # Until when it holds, and what.
 
     @classmethod
     def load(cls, folder: AttemptFolder) -> AttemptState:
@@ -135,7 +141,13 @@ class AttemptState:
 
     def apply(self, record: Record) -> None:
         kind = record["type"]
-        self._keep(record)
+        if kind == "gap":  # Kept as the sum of all that a node has cut.
+            before = (self.get("gap", record["rank"]) or {}).get("bytes", 0)
+            self._keep(record | {"bytes": before + (0 if "removed" in record else record["bytes"])})
+        else:
+            self._keep(record)
+        if kind == "shift" and "end" in record and (last := self.get("output", record["file"])):
+            self._keep(last | {"start": record["end"], "end": record["end"]})
         self.seq = record["seq"] + record.get("lines", 1) - 1 if "seq" in record else self.seq
         if kind == "gpu":
             where = f"{record['host']} {record['index']}"
@@ -161,6 +173,23 @@ class AttemptState:
     def last_load(self, rank: int) -> Record | None:
         """Still there when the rank has ended."""
         return self._loads.get(rank)
+
+    def log_end(self, file: str) -> int:
+        """How much of a log the journal has told of."""
+        return int((self.get("output", file) or {}).get("end", 0))
+
+    def old_since(self, host: str) -> float | None:
+        """When a node's readings were taken, if they are not of the present."""
+        if since := (self.get("stale", host) or {}).get("since"):
+            return float(since)
+        if time.monotonic() >= self._unattended[0]:  # A screen asks this for each rank.
+            self._unattended = (time.monotonic() + 1, unattended_since(self.folder.run))
+        return None if self.end else self._unattended[1]
+
+    def hosts_with_old_readings(self) -> list[str]:
+        """Of those that still have a rank to be read."""
+        live = (rank["host"] for rank in self.all("rank") if rank["state"] in LIVE)
+        return [host for host in dict.fromkeys(live) if self.old_since(host)]
 
     def history(self, name: str, *identity: object) -> list[Any]:
         return self._history.get(" ".join(map(str, (name, *identity))))

@@ -40,6 +40,7 @@ class Devices:
         self._has_news |= bool(hosts)
 
     def findings(self, scene: Scene, now: float) -> list[Finding]:
+        self._forget_old_readings(scene)
         if self._has_news:  # Not with each node's reading, as it looks at all the nodes.
             self._has_news = False
             self._placement.update(scene, now)
@@ -52,6 +53,14 @@ class Devices:
             self._health.throttling(scene),
         )
         return [finding for finding in found if finding]
+
+    def _forget_old_readings(self, scene: Scene) -> None:
+        """Who holds a GPU, and whether it is hot, is known only while its node is read."""
+        for host in self._whereabouts.readings.keys() - scene.readings.keys():
+            del self._whereabouts.readings[host]
+            self._whereabouts.present[host] = {}
+            self._health.forget_slowdowns(host)
+            self._has_news = True
 
     def last_findings(self, scene: Scene, now: float, known: Sequence[Finding]) -> list[Finding]:
         """What was wrong stays as last seen, also for a supervisor that never saw the readings."""

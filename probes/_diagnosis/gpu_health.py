@@ -134,6 +134,9 @@ class Health:
         elif known and (known.last - known.since < _THROTTLED_FOR or now - known.last >= _COOL_FOR):
             del self._slowdowns[gpu]
 
+    def forget_slowdowns(self, host: str) -> None:
+        self._slowdowns = {gpu: known for gpu, known in self._slowdowns.items() if gpu[0] != host}
+
     def faults(self, scene: Scene) -> Iterator[Finding]:
         for (host, index), fault in self._faults.items():
             node = scene.nodes[host]

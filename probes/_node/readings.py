@@ -14,10 +14,12 @@ from .holdings import Holdings
 from .load import Load
 from .processes import Process, ProcessTable
 from .progress import at_rendezvous, progress
+from .relay import SAMPLER_ERROR
 from .spool import PULSES, READINGS, Spool, log_name, now
 from .spy import Spy
 
 _PERIOD = 1.0
+_IN_EVERY_PULSE = {"pid", "at", "groups"}
 
 
 class Sampler:
@@ -60,7 +62,7 @@ class Sampler:
         arrivals = [
             at_rendezvous(pulse, seats.get(pid))
             for pid, pulse in by_pid.items()
-            if pulse and pulse.get("rendezvous")
+            if pulse.get("rendezvous")
         ]
         return {**gpus, "ranks": ranks, "arrivals": arrivals}
 
@@ -74,7 +76,9 @@ def _pulses(spool: Spool, table: ProcessTable) -> dict[int, dict[str, Any]]:
     found = {}
     for name in filter(str.isdigit, os.listdir(spool.path(PULSES))):
         if table.source.process(int(name)):
-            found[int(name)] = spool.read(f"{PULSES}/{name}")
+            pulse = spool.read(f"{PULSES}/{name}")
+            if isinstance(pulse, dict) and pulse.keys() >= _IN_EVERY_PULSE:
+                found[int(name)] = pulse
         else:
             with suppress(FileNotFoundError):
                 os.unlink(spool.path(PULSES, name))
@@ -104,9 +108,13 @@ def _choose_pulse(family: list[Process], pulses: dict[int, Any]) -> dict[str, An
 
 
 def sample_forever(spool: Spool, running: Callable[[], dict[int, int]]) -> None:
-    sampler = Sampler(spool)
+    sampler = None
     while True:
         began = now()
-        with suppress(OSError):  # A full disk costs readings, not the sampler.
-            spool.write(READINGS, sampler.read(running()))
+        try:
+            sampler = sampler or Sampler(spool)
+            spool.write(READINGS, {**sampler.read(running()), "at": now()})
+        except Exception as error:  # It costs this reading. The link tells if they stay away.
+            with suppress(OSError):
+                spool.write(SAMPLER_ERROR, [now(), f"{type(error).__name__}: {error}"])
         time.sleep(max(0.1, began + _PERIOD - now()))
