@@ -38,6 +38,7 @@ class LogFile:
     def before(self, end: int) -> Iterator[Line]:
         """From the line that ends at `end`, backwards."""
         with suppress(OSError), open(self._path, "rb", buffering=0) as file:
+            end = min(end, os.fstat(file.fileno()).st_size)  # The user may have emptied it.
             while end > 0:
                 start = _line_start(file.fileno(), end)
                 yield Line(start, _text(file.fileno(), start, end, self._secrets))

@@ -14,12 +14,14 @@ from typing import NamedTuple
 
 from ..launchers._runs import secrets
 from ..launchers._runs.folder import AttemptFolder
+from ..launchers._runs.stored_lines import StoredLines
 
 _OUTPUT = re.compile(rb'^\{"type":"output",.*\n', re.MULTILINE)
 _TORCHS_TAG = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)
 _JOURNAL_BLOCK = 256 << 10
 _MOST_JOURNAL = 64 << 20  # For one page. A quiet job's journal is nearly all GPU readings.
 _LONGEST = 2000
+_REMOVED = b"ranktop: a gap: these lines were removed from the run folder"
 
 
 class Chunk(NamedTuple):
@@ -28,6 +30,7 @@ class Chunk(NamedTuple):
     file: str
     start: int
     end: int
+    crc: int | None = None
 
 
 class Row(NamedTuple):
@@ -45,6 +48,7 @@ class Page(NamedTuple):
 class Merger:
     def __init__(self, folder: AttemptFolder, ranks: int) -> None:
         self._folder = folder
+        self._stored = StoredLines(folder)
         self._secrets = secrets.of_attempt(folder)
         # A page must hold a burst from every rank, or their lines would not meet.
         self._budget = (512 << 10) + ranks * (3 << 10)
@@ -121,11 +125,16 @@ class Merger:
         return rows
 
     def _contents(self, chunks: Iterable[Chunk]) -> Iterable[tuple[Chunk, bytes]]:
-        folder = str(self._folder.path)
+        in_gap: set[str] = set()
         for chunk in chunks:
-            with suppress(OSError), open(f"{folder}/{chunk.file}", "rb", buffering=0) as log:
-                data = os.pread(log.fileno(), chunk.end - chunk.start, chunk.start)
-                yield chunk, self._secrets.mask_bytes(data)
+            with suppress(OSError):
+                data = self._stored.read(chunk.file, chunk.start, chunk.end, chunk.crc)
+                if data is not None:
+                    in_gap.discard(chunk.file)
+                    yield chunk, self._secrets.mask_bytes(data)
+                elif chunk.file not in in_gap:
+                    in_gap.add(chunk.file)
+                    yield chunk, _REMOVED
 
     def _read(self, start: int, end: int) -> bytes:
         with suppress(OSError), open(self._folder.journal, "rb", buffering=0) as journal:
@@ -138,6 +147,6 @@ def _chunks(block: bytes, offset: int, first: int) -> list[Chunk]:
     for match in _OUTPUT.finditer(block, first):
         with suppress(ValueError, KeyError):
             record = json.loads(match[0])
-            place = (record[name] for name in ("rank", "file", "start", "end"))
-            chunks.append(Chunk(offset + match.start(), *place))
+            rank, file, start, end = (record[name] for name in ("rank", "file", "start", "end"))
+            chunks.append(Chunk(offset + match.start(), rank, file, start, end, record.get("crc")))
     return chunks

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from . import room
 from .journal import Journal
+from .stored_lines import checksum, size_of
 
 _LONGEST_LINE = 1 << 20
 _PROGRESS_EVERY = 5.0
@@ -30,15 +31,24 @@ def put_on_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+def _ends_mid_line(path: Path) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        return bool(size) and os.pread(file.fileno(), 1, size - 1) != b"\n"
+    return False
+
+
+def _has_rebooted_since(moment: float) -> bool:
+    import psutil
+
+    return psutil.boot_time() > moment
 
 
 class EventStream:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._partial = b""
-        self.offset = _size(path)
+        self.offset = size_of(path)
 
     def stored(self) -> Iterator[bytes]:
         if self.offset:
@@ -47,7 +57,8 @@ class EventStream:
                     yield from self._lines(block)
 
     def receive(self, data: bytes) -> list[bytes]:
-        _append(self._path, data)
+        if size_of(self._path) == self.offset:  # What is left of it must stay the node's beginning.
+            _append(self._path, data)
         self.offset += len(data)
         return self._lines(data)
 
@@ -72,9 +83,10 @@ class LogStream:
         self._who = {"rank": rank, "host": host}
         self._journal = journal
         self._on_lines = on_lines
-        self._size = _size(path)
-        self._published: int = (journal.state.get("output", path.name) or {}).get("end", 0)
+        self._size = size_of(path)
+        self._published = journal.state.log_end(path.name)
         self._shift: int = (journal.state.get("shift", path.name) or {}).get("bytes", 0)
+        self._told_until = 0  # On the node.
         self._pending = b""
         self._published_at = time.monotonic()
         self._released = self._size
@@ -86,16 +98,41 @@ class LogStream:
 
     def replay(self, most: int = 1 << 30) -> None:
         """Takes up what an earlier supervisor stored. Of a long log, both ends are read again."""
-        self._published = end = min(self._published, self._size)
+        if self._size < self._published and not self._is_torn():
+            self._go_on_after_removal()
+        end = min(self._published, self._size)
         head, tail = (most // 2, end - most // 2) if end > most else (end, end)
         for block in chain(self._blocks(0, head), self._blocks(tail, end)):
             self._on_lines(block)
         for block in self._blocks(self._published, self._size):
             self._take(block)
 
+    def _is_torn(self) -> bool:
+        """As by a power cut, and not to win room. Its end is then fetched from the node again."""
+        last = self._journal.state.get("output", self.path.name) or {}
+        return _ends_mid_line(self.path) or _has_rebooted_since(last["time"])
+
+    def _go_on_after_removal(self) -> None:
+        """The file is not as we left it. What comes next is appended to whatever it holds now."""
+        on_node = self._published + self._shift
+        removed = self._published - size_of(self.path)
+        if _ends_mid_line(self.path):
+            _append(self.path, b"\n")
+        if removed > 0:
+            self._journal.add("gap", **self._who, bytes=removed, removed=self.path.name)
+        self._size = self._published = self._released = size_of(self.path)
+        self._note_shift(on_node - self._size, max(0, removed))
+        _append(self.path, self._pending)
+        self._size += len(self._pending)
+
+    def _note_shift(self, shift: int, removed: int = 0) -> None:
+        self._shift, name = shift, self.path.name
+        removed += (self._journal.state.get("shift", name) or {}).get("removed", 0)
+        self._journal.add("shift", file=name, bytes=shift, end=self._published, removed=removed)
+
     def _blocks(self, start: int, end: int) -> Iterator[bytes]:
         if start < end:
-            with open(self.path, "rb") as file:
+            with suppress(FileNotFoundError), open(self.path, "rb") as file:
                 file.seek(start)
                 while block := file.read(min(_BLOCK, end - file.tell())):
                     yield block + file.readline(min(_LONGEST_LINE, end - file.tell()))
@@ -103,15 +140,28 @@ class LogStream:
     def receive(self, offset: int, data: bytes) -> None:
         if len(data) >= _FLOOD:
             room.require(self.path.parent)
+        is_beyond_mending = self._size < self._published and offset > self.offset
+        if is_beyond_mending or size_of(self.path) != self._size:
+            is_continued = offset >= self.offset
+            self._go_on_after_removal()
+            self._told_until = self.offset if is_continued else 0
+        if offset < self._told_until:  # It was asked for to mend the file, which is given up.
+            skipped = min(len(data), self._told_until - offset)
+            if offset + skipped < self._told_until:
+                return
+            data, offset = data[skipped:], self._told_until
+        self._told_until = 0
         if offset != self.offset:
             self.flush()
             if offset > self.offset:
                 self._journal.add("gap", **self._who, bytes=offset - self.offset)
-            self._shift = offset - self._size
-            self._journal.add("shift", file=self.path.name, bytes=self._shift)
+            self._note_shift(offset - self._size)
+        told = max(0, self._published - self._size)
         _append(self.path, data)
         self._size += len(data)
-        self._take(data)
+        if told:
+            self._on_lines(data[:told])
+        self._take(data[told:])
 
     def _take(self, data: bytes) -> None:
         self._pending += data
@@ -135,7 +185,7 @@ class LogStream:
         self._published_at = time.monotonic()
         count = lines.count(b"\n") + (not lines.endswith(b"\n"))
         place = {"file": self.path.name, "start": start, "end": self._published}
-        self._journal.add("output", **self._who, **place, lines=count)
+        self._journal.add("output", **self._who, **place, lines=count, crc=checksum(lines))
         self._on_lines(lines)
 
     @property

@@ -1,0 +1,60 @@
+"""Reads what the journal says that a log holds. The user may have emptied the log since."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from .folder import AttemptFolder
+from .state import AttemptState, Record
+
+_CHECKED = 256
+
+
+def checksum(lines: bytes) -> int:
+    """Of both ends, which is enough to tell that other lines have taken their place."""
+    return zlib.crc32(lines[:_CHECKED] + lines[-_CHECKED:])
+
+
+def _read(path: str, start: int, end: int, crc: int | None) -> bytes | None:
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as log:
+        lines = os.pread(log.fileno(), end - start, start)
+        if len(lines) == end - start and crc in (None, checksum(lines)):
+            return lines
+    return None
+
+
+class StoredLines:
+    def __init__(self, folder: AttemptFolder) -> None:
+        self._folder = folder
+
+    def read(self, file: str, start: int, end: int, crc: int | None) -> bytes | None:
+        """None if they are no longer there."""
+        if crc is None and (self._state.get("shift", file) or {}).get("removed"):
+            return None  # Without a checksum, later lines in their place would pass for them.
+        return _read(f"{self._folder.path}/{file}", start, end, crc)
+
+    @cached_property
+    def _state(self) -> AttemptState:
+        return AttemptState.load(self._folder)
+
+
+def size_of(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
+
+
+def removed_bytes(state: AttemptState, file: str) -> int:
+    """Also those that no supervisor has missed yet."""
+    known: int = (state.get("shift", file) or {}).get("removed", 0)
+    return known + max(0, state.log_end(file) - size_of(state.folder.path / file))
+
+
+def missing_bytes(state: AttemptState, rank: int) -> int:
+    """Of a rank's log, whether they were cut on its node or removed here."""
+    cut: Record = state.get("gap", rank) or {}
+    return int(cut.get("bytes", 0)) + removed_bytes(state, state.folder.log(rank, 0).name)
