@@ -38,6 +38,10 @@ class Unreadable(Exception):
     pass
 
 
+class NotText(Unreadable):
+    pass
+
+
 class Truncated(Exception):
     """What came before was read."""
 
@@ -156,4 +160,4 @@ def _refuse_binary(head: bytes) -> None:
     text = head.replace(b"\0", b"")
     odd = len(text) - len(text.translate(None, bytes(range(1, 7)) + bytes(range(14, 27))))
     if odd > 4 + len(text) // 32:
-        raise Unreadable("it is not text")
+        raise NotText("it is not text")

@@ -9,7 +9,7 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -24,7 +24,7 @@ from ...probes._findings import Evidence, Finding, Fix
 from ...probes._logs import explaining, files
 from ...probes._logs.reader import Reader
 from ...probes._logs.stretch import Stretch
-from ...probes._text import count, name_ranks, visible
+from ...probes._text import count, name_ranks, name_some, visible
 from .json_output import print_json
 
 _INDENT = 12
@@ -33,22 +33,25 @@ _MOST_FIXES = 3
 
 def explain(options: argparse.Namespace) -> int:
     first, *more = options.logs
+    unread: list[str] = []
     attempt = _attempt_at(first) if not more and _is_folder(first) else None
     if attempt:
         findings = _recorded(attempt)
         extent = f"attempt {attempt.number} of {attempt.run.id}"
         report = _report(findings, extent, run=attempt.run.id)
     else:
-        findings, lines, read = _from_logs(options.logs)
+        findings, lines, read, unread = _from_logs(options.logs)
         extent = f"{lines:,} line{'s' * (lines != 1)}"
         extent += f" of {count(read, 'file')}" * (read != 1)
-        report = _report(findings, extent, with_files=read > 1)
+        report = _report(findings, extent, with_files=read > 1, unread=unread)
     if options.json:
         for finding in findings:
             print_json({"type": "finding", **finding.to_json()})
     else:
         print("\n".join(report))
-    return int(any(finding.severity == "error" for finding in findings))
+    if any(finding.severity == "error" for finding in findings):
+        return 1
+    return 2 if unread else 0
 
 
 def _is_folder(name: str) -> bool:
@@ -79,8 +82,9 @@ def _recorded(attempt: AttemptFolder) -> list[Finding]:
     return [msgspec.convert(f, Finding) for f in records if f["severity"] != "info"]
 
 
-def _from_logs(names: list[str]) -> tuple[list[Finding], int, int]:
-    """With the numbers of lines and of files that were read."""
+def _from_logs(names: list[str]) -> tuple[list[Finding], int, int, list[str]]:
+    """With the numbers of lines and of files that were read, and the files that were not, whole."""
+    unread: list[str] = []
     stretches: list[Stretch] = []
     order, lines, read = itertools.count(), 0, 0
     for name, was_named in _logs(names):
@@ -89,18 +93,20 @@ def _from_logs(names: list[str]) -> tuple[list[Finding], int, int]:
             _feed(reader, name)
         except files.Truncated as error:
             _note(f"{name} is damaged or cut short ({error}); what came before was read")
+            unread.append(name)
         except (files.Unreadable, OSError) as error:
             problem = f"{name}: {getattr(error, 'strerror', None) or error}"
             if was_named:
                 raise UserError(problem) from error
-            if isinstance(error, OSError):
+            if not isinstance(error, files.NotText):
                 _note(problem)
+                unread.append(name)
             continue
         stretches += reader.finish()
         if was_named and not reader.lines:
             _note(f"{name} is empty. A job's errors may be in another file, or were never saved")
         lines, read = lines + reader.lines, read + 1
-    return explaining.explain(stretches), lines, read
+    return explaining.explain(stretches), lines, read, unread
 
 
 def _logs(names: list[str]) -> Iterator[tuple[str, bool]]:
@@ -130,17 +136,27 @@ def _note(text: str) -> None:
 
 
 def _report(
-    findings: list[Finding], extent: str, with_files: bool = False, run: str | None = None
+    findings: list[Finding],
+    extent: str,
+    with_files: bool = False,
+    run: str | None = None,
+    unread: Sequence[str] = (),
 ) -> list[str]:
     failed = bool(findings) and findings[0].severity == "error"
     rest = [f for f in findings[failed:] if not f.caused_by]
-    report = _account(findings[0], with_files, run) if failed else [f"✓ No error in {extent}"]
+    if failed:
+        report = _account(findings[0], with_files, run)
+    elif unread:
+        problem = f"{name_some(unread)} could not be read to the end"
+        report = [visible(f"? Unknown: {problem}, so an error may lie beyond the {extent} read")]
+    else:
+        report = [f"✓ No error in {extent}"]
     for finding in rest:
         label = "Also" if finding.severity == "error" else "Warning"
         where = next((_where(item, with_files) for item in finding.evidence if item.line), "")
         summary = f"{finding.summary} [{finding.kind}]" + (f" ({where})" if where else "")
         report += _field("Earlier" if finding.status == "resolved" else label, [summary])
-    if not failed and not run:
+    if not failed and not run and not unread:
         advice = (
             "A hang prints nothing until its timeout. If this job hung, start it with "
             "`ranktop run`, which names the rank in seconds, or set NCCL_DEBUG=INFO."
