@@ -39,6 +39,8 @@ class NodeFacts(Struct, frozen=True):
     login_address: str | None = None
     gpus: tuple[Device, ...] = ()
     no_gpu: str | None = None
+    nvml_blocks_on: str | None = None  # What it was asked for, and has not answered.
+    gpus_are_counted: bool = True
     # Of those that were asked about, the ones that are there.
     files: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
@@ -211,6 +213,8 @@ class Readings(Struct, frozen=True):
     gpus: tuple[GpuReading, ...] = ()
     no_gpu: str | None = None
     arrivals: tuple[Arrival, ...] = ()
+    nvml_blocks_on: str | None = None
+    stopped: str | None = None  # Why the node takes no readings. It then comes alone.
 
 
 class NodeSetting(Struct, frozen=True):

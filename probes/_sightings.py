@@ -51,4 +51,5 @@ class Sighting(Struct, frozen=True):
     logs: Mapping[str, LogPiece] = {}
     gpus: tuple[GpuReading, ...] = ()
     no_gpu: str | None = None
+    nvml_blocks_on: str | None = None
     awaits_spy: bool = False

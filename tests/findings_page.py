@@ -37,6 +37,8 @@ KINDS = {
         "bad-device-index": "A rank asked for a GPU beyond its node's count.",
         "gpu-out-of-memory": "A GPU is full. In a live run, the evidence lists who held it.",
         "gpu-fault": "The hardware failed: an Xid, an ECC error, or a GPU off the bus.",
+        "gpu-unresponsive": "A call to a node's GPU driver has not returned, so its GPUs' readings "
+        "are unknown. Try `nvidia-smi` there.",
         "gpu-throttled": "Heat or its power supply slows a GPU. Have the cooling checked.",
         "cuda-error": "A CUDA call failed. Kernels run later than the line that starts them, so "
         "the stack may mislead.",
@@ -62,6 +64,8 @@ KINDS = {
         "leftover-ranks": "Your ranks have lost their launcher. `ranktop check --clear` ends them.",
         "ranks-unseen": "[`watch`](watch.md) found only some of a job's ranks. Add its hosts.",
         "stacks-unreadable": "py-spy may not read the ranks, so `watch` sees no stalls.",
+        "readings-stopped": "A node is connected but sends no readings, so a stall of its ranks "
+        "would not be seen. The finding says why.",
         "hook-missing": "A rank isn't Python, or runs with `-I`, `-E` or `-S`, so its stack and "
         "its stalls are not seen. Information only.",
     },

@@ -43,7 +43,9 @@ class Training:
 
     def catch_up(self) -> None:
         with suppress(OSError), open(self._path, "rb", buffering=0) as log:
-            start = max(self._offset, os.fstat(log.fileno()).st_size - _AT_ONCE)
+            size = os.fstat(log.fileno()).st_size
+            self._offset = self._offset if self._offset <= size else 0  # It was emptied.
+            start = max(self._offset, size - _AT_ONCE)
             data = os.pread(log.fileno(), _AT_ONCE, start)
             whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             lines = data[:whole].decode("utf-8", "replace").splitlines()

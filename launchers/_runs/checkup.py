@@ -185,7 +185,11 @@ class Checkup:
                 hosts.append(replace(host, gpus=job.on(host.name).gpus))
             except NodeError as error:
                 self._refuse("gpus", error)
-                hosts.append(replace(host, gpus=None))
+                hosts.append(
+                    replace(
+                        host, gpus=None, slots=host.slots or (None if known.gpus_are_counted else 1)
+                    )
+                )
         return make_plan(replace(job, hosts=tuple(hosts), gpus=None), facts, master, "check", 1)
 
 

@@ -21,6 +21,7 @@ from ...probes._sightings import LogPiece, Sighting
 from .._job import Job
 from .folder import Request, RunFolder
 from .journal import Journal
+from .stale import ReadingsAge
 from .streams import LogStream
 
 _STACKS_FOR = 10  # Seconds after a viewer has asked.
@@ -44,6 +45,7 @@ class WatchedJob:
         self._copied: dict[str, Sighting] = {}
         self._streams: dict[Path, LogStream] = {}
         self._offsets: dict[tuple[str, str], int] = {}
+        self._ages = {host.name: ReadingsAge(self._journal, host.name) for host in options.hosts}
         self._is_backlog = False
         self._hang_saved: Finding | None = None
         self._stacks_until = 0.0
@@ -56,6 +58,10 @@ class WatchedJob:
     @property
     def has_error(self) -> bool:
         return any(finding["severity"] == "error" for finding in self.state.findings())
+
+    def notice_old_readings(self) -> None:
+        for age in () if self.state.end else self._ages.values():
+            age.check()
 
     def wants_stacks(self) -> bool:
         if self.folder.take_stacks_request():
@@ -141,6 +147,7 @@ class WatchedJob:
 
     def _note(self, host: str, readings: Readings) -> None:
         assert self._onlooker
+        self._ages[host].renew()
         shown = with_ranks_placed(self._onlooker.diagnosis.scene.nodes[host], readings)
         for gpu in shown.gpus:
             self._journal.add("gpu", host=host, **gpu.to_event())

@@ -181,6 +181,8 @@ class Watcher:
         for task in self._tasks:
             if task.done():
                 task.result()
+        for job in self.jobs:
+            job.notice_old_readings()
         # Hosts that are a moment apart should not show half a job first.
         is_complete = len(self._sightings) + len(self.away) >= len(self.hosts)
         if self._news and (is_complete or self.jobs):

@@ -17,7 +17,7 @@ from .._observations import (
     Started,
     Stopping,
 )
-from . import causes, deaths, forewarned, messages, network, surroundings, victims
+from . import blind_spots, causes, deaths, forewarned, messages, network, surroundings, victims
 from .deaths import Death
 from .devices import Devices
 from .scan import scan
@@ -101,6 +101,11 @@ class Diagnosis:
             actor.note(clue)
 
     def observe_readings(self, host: str, readings: Readings, now: float) -> None:
+        if readings.stopped:
+            self.observe_unreachable(host)
+            self._scene.unread[host] = readings.stopped
+            return
+        self._scene.unread.pop(host, None)
         self._scene.readings[host] = readings
         for reading in readings.ranks:
             actor = self._scene.ranks[reading.rank]
@@ -112,6 +117,7 @@ class Diagnosis:
 
     def observe_unreachable(self, host: str) -> None:
         self._scene.readings.pop(host, None)
+        self._scene.unread.pop(host, None)
         for rank in self._scene.nodes[host].ranks:
             self._scene.ranks[rank].reading = None
 
@@ -176,6 +182,7 @@ class Diagnosis:
             *surroundings.lost_nodes(scene),
             *network.wrong_interfaces(scene),
             *self._from_readings(now, died),
+            *blind_spots.findings(scene),
         ]
         if overriding := surroundings.overriding_cause(scene, died):
             findings = causes.explain(scene, [], [overriding, *standing])

@@ -109,4 +109,5 @@ def _all_came(scene: Scene) -> bool:
 
 def _is_outdated(warning: Finding, scene: Scene) -> bool:
     """From then on the readings tell who holds a GPU, and when that ends."""
-    return warning.kind == "gpu-occupied" and all(host in scene.readings for host in warning.hosts)
+    is_read = warning.kind in ("gpu-occupied", "gpu-unresponsive")
+    return is_read and all(host in scene.readings for host in warning.hosts)

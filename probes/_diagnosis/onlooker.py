@@ -89,7 +89,7 @@ class Onlooker:
                 self.diagnosis.observe(host, Exited(0, rank))
         ranks = tuple(replace(self._latest[host, p].reading, rank=r) for p, r in seats.items())
         gpus = tuple(_by_rank(gpu, seats) for gpu in sighting.gpus)
-        readings = Readings(ranks, gpus, sighting.no_gpu, tuple(arrivals))
+        readings = Readings(ranks, gpus, sighting.no_gpu, tuple(arrivals), sighting.nvml_blocks_on)
         self.diagnosis.observe_readings(host, readings, now)
         return readings
 

@@ -60,6 +60,7 @@ class Scene:
         self.launchers = {node.host: Actor(None, node.host) for node in nodes}
         self.unnumbered: list[Actor] = []
         self.readings: dict[str, Readings] = {}
+        self.unread: dict[str, str] = {}  # Why each connected node that sends none doesn't.
         self.stopping_at: dict[str, float] = {}
         self.lost: dict[str, str] = {}  # Why each node that is gone for good is known to be.
         self.silent: dict[str, str] = {}  # The same for those that may yet come back.

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import network
+from .bounded import answer_or_exit
 from .gpus import Gpus
 from .holdings import devices
 from .spool import raw
@@ -29,8 +30,8 @@ def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
         "interfaces": network.interfaces(),
         "login_address": connection[2] if len(connection) == 4 else None,
         "gpus": devices(gpus),
-        "no_gpu": gpus.absent,
-        "files": [name for name in request["files"] if os.path.isfile(_within(cwd, name))],
+        **gpus.condition(),
+        "files": [name for name in request["files"] if _is_file(cwd, name)],
         "programs": [name for name in request["programs"] if _can_run(cwd, name)],
         "modules": [name for name in request["modules"] if _can_import(cwd, name, request["path"])],
         "tool": request["tool"] and _find_tool(request["tool"], cwd, request["about_tool"]),
@@ -43,8 +44,13 @@ def _within(cwd: str, name: str) -> bytes:
     return os.path.join(raw(cwd), raw(name))
 
 
+def _is_file(cwd: str, name: str) -> bool:
+    return answer_or_exit(f"the file system of {name}", os.path.isfile, _within(cwd, name))
+
+
 def _can_run(cwd: str, name: str) -> bool:
-    return bool(shutil.which(_within(cwd, name) if "/" in name else raw(name)))
+    program = _within(cwd, name) if "/" in name else raw(name)
+    return bool(answer_or_exit(f"the search for {name} on PATH", shutil.which, program))
 
 
 def _can_import(cwd: str, name: str, path: str | None) -> bool:
@@ -53,23 +59,36 @@ def _can_import(cwd: str, name: str, path: str | None) -> bool:
     environment = dict(os.environ) if path is None else {**os.environ, "PYTHONPATH": path}
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-c", test, name]
-    return not subprocess.call(
-        command, cwd=raw(cwd), env=environment, stdin=quiet, stdout=quiet, stderr=quiet
-    )
+    options = {
+        "cwd": raw(cwd),
+        "env": environment,
+        "stdin": quiet,
+        "stdout": quiet,
+        "stderr": quiet,
+    }
+    what = f"{sys.executable}, asked for the module {name},"
+    return not answer_or_exit(what, subprocess.call, command, **options)
 
 
 def _find_tool(name: str, cwd: str, about: dict[str, Any]) -> dict[str, str] | None:
     """A launcher is looked for beside the job's Python first."""
     folders = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
-    path = shutil.which(name, path=folders)
+    path = answer_or_exit(f"the search for {name} on PATH", shutil.which, name, path=folders)
     if not path:
         return None
     found = {"path": path}
     if "version" in about:
-        asked = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True}
+        asked = answer_or_exit(f"{path} --version", subprocess.run, [path, "--version"], **options)
         found["version"] = os.fsdecode(asked.stdout + asked.stderr)[:200]
     if "config" in about:
-        found["mode"] = _accelerate_mode(cwd, about["config"], about["home"])
+        found["mode"] = answer_or_exit(
+            "the file system of accelerate's config",
+            _accelerate_mode,
+            cwd,
+            about["config"],
+            about["home"],
+        )
     return found
 
 

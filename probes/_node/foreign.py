@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from . import claims
+from .bounded import of_each_process
 from .claims import Claim
 from .processes import Process, ProcessTable
 from .resources import text_of
@@ -64,7 +65,7 @@ class Finder:
         self._with_torch: set[tuple[int, float]] = set()  # Its maps are too long to read again.
 
     def find(self) -> list[Member]:
-        found = filter(None, map(self._python, self._table.source.pids()))
+        found = filter(None, of_each_process(self._table.source.pids(), self._python).values())
         pythons = {python.process.pid: python for python in found}
         self._with_torch = {(p, y.process.born) for p, y in pythons.items() if y.has_torch}
         launchers = {pid for pid, python in pythons.items() if claims.launcher_of(python.argv)}

@@ -22,13 +22,13 @@ from .holder import Holder, outlast_slurms_signals, wake_on_child_exit
 from .holdings import devices
 from .mirror import Mirror
 from .processes import ProcessTable
+from .relay import Relay
 from .spool import (
     CLAIMS,
     DONE,
     EVENTS,
     OWNER,
     PULSES,
-    READINGS,
     SIGNALS,
     SPEC,
     STOP,
@@ -55,7 +55,7 @@ class Link:
         self._receiver: Any = None
         self._lookout: Any = None
         self._next_beat = 0.0
-        self._readings_stamp = 0
+        self._relay = Relay(spool)
         self._drained = False
         self._asked_for_spy = False
         self._silent_peers: list[list[str]] = []  # Answers that a thread has ready.
@@ -248,13 +248,8 @@ class Link:
         return sent
 
     def _forward_readings(self) -> None:
-        try:
-            stamp = os.stat(self._spool.path(READINGS)).st_mtime_ns
-        except FileNotFoundError:
-            return
-        readings = self._spool.read(READINGS) if stamp != self._readings_stamp else None
+        readings = self._relay.news()
         if readings:
-            self._readings_stamp = stamp
             self._send("readings", **readings)
 
 

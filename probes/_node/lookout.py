@@ -20,7 +20,7 @@ from .progress import progress
 from .resources import text_of
 from .spool import Spool
 from .stillness import Stillness, glimpse
-from .tails import Tails
+from .tails import Tails, stat_of
 
 # Only what the diagnosis reads: the rest of the environment may hold secrets.
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "NCCL_DEBUG")
@@ -129,5 +129,5 @@ class Lookout:
 
 def _printed(pid: int) -> int:
     with suppress(OSError):
-        return os.stat(f"/proc/{pid}/fd/1").st_size
+        return stat_of(f"/proc/{pid}/fd/1").st_size
     return 0

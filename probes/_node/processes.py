@@ -160,9 +160,12 @@ class ProcessTable:
         self, name: str, value: str, root: int, others: Iterable[int] = ()
     ) -> list[Process]:
         """The variable's carriers and `others`, with all below them or below `root`."""
+        from .bounded import of_each_process
+
         self._known = {}
         self.refresh()
-        marked = [pid for pid in self._known if self.source.has_variable(pid, name, value)]
+        marks = of_each_process(self._known, lambda pid: self.source.has_variable(pid, name, value))
+        marked = [pid for pid in marks if marks[pid]]
         return [process for process in self.family([root, *marked, *others]) if process.pid != root]
 
     def is_alive(self, process: Process | None) -> bool:

@@ -6,13 +6,20 @@ import os
 import stat
 import time
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+from .bounded import within
 from .resources import text_of
 
 _BACKLOG = 64 << 10
 _MOST_AT_ONCE = 2 << 20  # Of all files together. What comes faster is skipped.
+_FILE_LIMIT = 2.0
+
+
+def stat_of(link: str) -> os.stat_result:
+    """A log may lie on the very file system that hangs the job."""
+    return within(_FILE_LIMIT, link, lambda: os.stat(link))
 
 
 class _Tail:
@@ -59,10 +66,10 @@ class Tails:
         names = []
         for link in (f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"):
             with suppress(OSError):
-                info = os.stat(link)
+                info = stat_of(link)
                 if stat.S_ISFIFO(info.st_mode):
                     link = _file_of_tee(os.readlink(link))
-                    info = os.stat(link)
+                    info = stat_of(link)
                 name = f"{info.st_dev}-{info.st_ino}"
                 if stat.S_ISREG(info.st_mode) and name not in names:
                     self._open[name] = self._open.get(name) or _Tail(link)
@@ -75,7 +82,7 @@ class Tails:
         found, most = {}, _MOST_AT_ONCE // max(1, len(self._open))
         for name, tail in list(self._open.items()):
             with suppress(OSError):
-                found[name] = tail.read(most)
+                found[name] = within(_FILE_LIMIT, tail, partial(tail.read, most))
             if name not in self._wanted:
                 os.close(self._open.pop(name).descriptor)
         self._wanted = set()

@@ -13,8 +13,9 @@ from ...launchers._errors import UserError
 from ...launchers._runs import control
 from ...launchers._runs.feed import Feed
 from ...launchers._runs.folder import AttemptFolder, RunFolder, all_runs, find_run
-from ...launchers._runs.state import AttemptState, Record
+from ...launchers._runs.state import LIVE, AttemptState, Record
 from ...probes._text import count, name_some, visible
+from .. import _outdated as outdated
 from .. import _words as words
 from .json_output import print_json
 from .plain_output import explanation, prefixed, verdict
@@ -62,6 +63,8 @@ def _summary(state: AttemptState) -> Record:
         "world_size": plan.get("world_size"),
         "command": began.get("command", []),
         "cause": state.end and state.end["cause"],
+        "out_of_date": None if state.end else outdated.trouble(state),
+        "stale": {host: state.old_since(host) for host in state.hosts_with_old_readings()},
     }
 
 
@@ -76,14 +79,17 @@ def _state_in_brief(state: AttemptState) -> str:
     if not state.end:
         away = state.unreachable_hosts()
         notes += [f"{name_some(away, most=1)} out of reach"] if away else []
+        old = state.hosts_with_old_readings()
+        notes += [f"old readings of {name_some(old, most=1)}"] if old else []
+        notes = ["out of date"] if outdated.silent_supervisor(state) else notes
         notes = ["disk full here"] if state.folder.run.trouble() else notes
     return state.phase + (f" ({notes[0]})" if notes else "")
 
 
 def _present_gpus(state: AttemptState) -> list[Record]:
-    """What a node said before it went out of reach is no reading."""
+    """What a node said before it went out of reach, or fell silent, is no reading."""
     away = state.unreachable_hosts()
-    return [gpu for gpu in state.all("gpu") if gpu["host"] not in away]
+    return [g for g in state.all("gpu") if g["host"] not in away and not state.old_since(g["host"])]
 
 
 def ls(options: Namespace) -> int:
@@ -116,7 +122,7 @@ def ls(options: Namespace) -> int:
 
 def status(options: Namespace) -> int:
     state = control.present_state(chosen_attempt(options))
-    if trouble := state.folder.run.trouble():
+    if trouble := outdated.trouble(state):
         print(f"ranktop: this is out of date, for {trouble}", file=sys.stderr)
     if options.json:
         present = (*state.all("node"), *state.all("rank"), *_present_gpus(state))
@@ -152,11 +158,13 @@ def _rank_rows(ranks: list[Record], state: AttemptState) -> Iterator[tuple[str, 
         used = "?" if gpu["memory_used"] is None else words.size(gpu["memory_used"])
         for number in gpu["ranks"] or ():
             held.setdefault(number, []).append(f"{gpu['index']}: {busy}%, {used}")
-    away = state.unreachable_hosts()
+    away = {*state.unreachable_hosts(), *state.hosts_with_old_readings()}
     for rank in ranks:
-        is_unheard = rank["host"] in away and rank["state"] in ("running", "waiting", "stalled")
+        is_unheard = rank["host"] in away and rank["state"] in LIVE
         told = words.rank_state(rank) + ", when last heard" * is_unheard
-        gpus = "; ".join(held.get(rank["rank"], ["-"]))
+        gpus = "; ".join(
+            held.get(rank["rank"], [outdated.old_readings(state, rank["host"]) or "-"])
+        )
         yield (str(rank["rank"]), rank["host"], str(rank["pid"] or "-"), told, gpus)
 
 
@@ -165,13 +173,17 @@ def logs(options: Namespace) -> int:
     state = control.present_state(attempt)
     if options.rank is None:
         feed = Feed(attempt)
-        for record in feed.state.read_new():
+        for record in feed.read_new():
             if record["type"] == "output":
                 sys.stdout.write(prefixed(record, feed.lines(record)))
+            elif record["type"] == "gap":
+                print(visible(f"ranktop: {outdated.gap(record)}"))
         return 0
     if not state.get("rank", options.rank):
         ranks = count(len(state.all("rank")), "rank")
         raise UserError(f"{attempt.run.id} has no rank {options.rank}: it has {ranks}, from 0")
+    if missing := outdated.missing_output(state, options.rank):
+        print(f"ranktop: rank {options.rank}'s log has a {missing}", file=sys.stderr)
     path = attempt.log(options.rank, 0)
     if os.path.exists(path):
         with open(path, "rb") as log:

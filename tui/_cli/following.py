@@ -19,6 +19,7 @@ from ...launchers._runs.folder import AttemptFolder
 from ...launchers._runs.state import AttemptState
 from ...probes._text import name_some
 from .._bell import Bell
+from .._outdated import silent_supervisor
 from .._words import how_to_attach, preparation
 from .json_output import JsonOutput
 from .plain_output import PlainOutput, verdict
@@ -93,6 +94,7 @@ def _as_lines(
     """None if ranktop itself goes on with another attempt."""
     feed = Feed(attempt)
     state, bell, trouble = feed.state, Bell(), None
+    silence = None
     while not state.end:
         for record in feed.poll():
             if record["type"] != "output":
@@ -105,6 +107,8 @@ def _as_lines(
                 break
         if trouble != (trouble := attempt.run.trouble()):
             out.note(trouble or "there is room on the disk again")
+        if silence != (silence := None if trouble else silent_supervisor(state)) and silence:
+            out.note(f"this is out of date, for {silence}")
         sys.stdout.flush()
         answer_waiting(inbox)
         if signals.leave_by == signal.SIGHUP or _reader_has_left():

@@ -11,6 +11,7 @@ from ...launchers._job import describe_changes
 from ...launchers._runs.control import next_job
 from ...launchers._runs.state import AttemptState, Record
 from ...probes._text import name_some, visible
+from .. import _outdated as outdated
 from .. import _words as words
 
 _ORDINARY = bytes(range(0x20, 0x7F)) + b"\t\n"
@@ -51,8 +52,9 @@ class PlainOutput:
         elif kind == "rank" and record["state"] == "failed":
             self.note(f"rank {record['rank']} on {record['host']} {words.rank_state(record)}")
         elif kind == "gap":
-            whose = "the launcher" if record["rank"] is None else f"rank {record['rank']}"
-            self.note(f"{words.size(record['bytes'])} of {whose}'s log was cut on {record['host']}")
+            self.note(outdated.gap(record))
+        elif kind == "stale":
+            self.note(outdated.stale(record))
         elif kind == "finding" and state.get("plan"):
             self._finding(record, state)
         elif kind == "remembered":

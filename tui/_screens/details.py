@@ -16,6 +16,7 @@ from ...launchers._secrets import masked
 from ...probes._text import name_some
 from .. import _words as words
 from .._commands import commands
+from .._outdated import old_readings
 from .._training import Training
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.plots import plot, training_line
@@ -87,6 +88,7 @@ class Details(Page[None]):
         gpu = state.get("gpu", rank["host"], load["gpus"][0]) if load["gpus"] else None
         series = _of_gpu(state, gpu) if gpu else _of_process(state, rank["rank"])
         name += f", GPU {gpu['index']} {gpu['name'] or ''}" if gpu else ", which is on no GPU"
+        name += f", {old}" if (old := old_readings(state, rank["host"])) else ""
         lines = [text(f"{name}: its last {len(series[0][1])} readings, a second apart", "bold")]
         size = (self.size.width // 2 - 3, max(2, (self.size.height - 9) // 2))
         for pair in (series[:2], series[2:]):
@@ -113,7 +115,9 @@ class Details(Page[None]):
             own = [rank for rank in gpu["ranks"] or () if self._main_gpu(rank) == gpu["index"]]
             names = (str(r) if r in own else f"({r})" for r in gpu["ranks"] or ())
             labels[gpu["host"], gpu["index"]] = (
-                "?" if gpu["ranks"] is None else ",".join(names) or "–"
+                "?"
+                if gpu["ranks"] is None or self.state.old_since(gpu["host"])
+                else ",".join(names) or "–"
             )
             if not gpu.get("instances"):  # Ranks on different MIG instances don't clash.
                 users.setdefault(gpu["uuid"] or id(gpu), set()).update(own)

@@ -12,6 +12,7 @@ from textual.widgets import Static
 from ...launchers._runs.state import AttemptState, Record
 from ...probes._text import count, visible
 from .. import _words as words
+from .._outdated import old_readings
 from .._widgets.marks import MUTED, style_of, text
 from .dialog import WAYS_OUT
 from .page import Page, tabs
@@ -136,11 +137,14 @@ class HeatMap(Page[int]):
         host = (self.state.get("rank", rank) or {}).get("host")
         return self.state.get("gpu", host, load["gpus"][0]) if load["gpus"] else None
 
+    def _is_old(self, rank: int) -> bool:
+        return bool(self.state.old_since((self.state.get("rank", rank) or {})["host"]))
+
     def _cell(self, rank: int, state: str, tops: dict[str, int]) -> _Cell:
         measure, load = _MEASURES[self._measure], self.state.last_load(rank)
         if measure == "state":
             return _Cell(words.GLYPHS.get(state, "?"), style_of(state))
-        if not load or state == "unreachable":
+        if not load or state == "unreachable" or self._is_old(rank):
             return _UNKNOWN
         if measure == "lag":
             if load.get("collectives") is None:
@@ -163,6 +167,8 @@ class HeatMap(Page[int]):
             return text("No rank has started yet.", MUTED)
         rank, load = self.state.get("rank", self._rank) or {}, self.state.last_load(self._rank)
         parts = [f"rank {self._rank} on {rank['host']}", shown[self._rank][1]]
+        if old := old_readings(self.state, rank["host"]):
+            parts, load = [*parts, old], None
         if load and (gpu := self._gpu(self._rank, load)):
             used = "?" if gpu["memory_used"] is None else words.size(gpu["memory_used"])
             busy = "?" if gpu["utilization"] is None else gpu["utilization"]

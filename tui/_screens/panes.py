@@ -11,6 +11,7 @@ from ...probes._text import count, one_line
 from .. import _search as search
 from .._logfile import LogFile
 from .._merging import Row
+from .._outdated import missing_output
 from .._search import Hit, Matcher
 from .._widgets.gauge import gauge_for
 from .._widgets.log_view import Place, Viewpoint
@@ -100,6 +101,7 @@ class PanesScreen(Screen[None]):
         rank = self._state.get("rank", number)
         assert rank
         name = f"rank {number} · {rank['host']}" + " · pinned" * (number in self._pinned)
+        name += f" · {gap}" if (gap := missing_output(self._state, number)) else ""
         return PaneContent(
             name, *shown, gauge_for(self._state, rank), self._view(number, 0), blamed
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from textual.content import Content
 
 from ...launchers._runs.state import AttemptState, Record
+from .._outdated import old_readings
 from .._words import size
 from .marks import MUTED, text
 
@@ -50,6 +51,13 @@ def sparkline(values: list[float | None], top: float, length: int) -> str:
 
 
 def gauge_for(state: AttemptState, rank: Record) -> Gauge:
+    gauge, old = _last_gauge(state, rank), old_readings(state, rank["host"])
+    if old and gauge.series:
+        return Gauge(tuple(series._replace(reading="old") for series in gauge.series), old)
+    return gauge
+
+
+def _last_gauge(state: AttemptState, rank: Record) -> Gauge:
     last = state.last_load(rank["rank"])
     if not last:
         return Gauge((), "")

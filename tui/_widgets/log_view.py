@@ -38,7 +38,10 @@ class Viewpoint:
     end: int = 0  # As last looked up, so that a key repaints no pane only because its log grew.
 
     def catch_up(self) -> None:
-        self.end = self.file.size() if self.limit is None else self.limit
+        size = self.file.size()
+        if size < self.end:  # It was emptied or cut, and no place in it means what it did.
+            self.top = self.mark = None
+        self.end = size if self.limit is None else min(size, self.limit)
 
 
 class LogView:

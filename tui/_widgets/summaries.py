@@ -10,6 +10,7 @@ from textual.widgets import Static
 from ...launchers._runs.state import AttemptState, Record
 from ...probes._text import name_ranks, name_some, ranges
 from .. import _canary_words as canary_words
+from .. import _outdated as outdated
 from .. import _words as words
 from .marks import MUTED, mark, text
 
@@ -82,7 +83,7 @@ def findings(state: AttemptState, width: int, most: int) -> Content:
         trials = canary_words.trials(state)
         doing = canary_words.trial_line(trials[-1], time.time()) if trials else "starting"
         lines.append(mark("running", f" canary: {doing}").truncate(width, ellipsis=True))
-    if trouble := state.folder.run.trouble():
+    if trouble := outdated.trouble(state):
         lines.append(mark("warning", f" paused: {trouble}").truncate(width, ellipsis=True))
     away = [node for node in state.all("node") if node["state"] == "unreachable"]
     if away and state.get("plan"):

@@ -8,7 +8,7 @@ from ..._devices import VISIBLE, Device, Holder
 from ..._findings import Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_some, one_line
-from .. import fixes
+from .. import blind_spots, fixes
 from ..allotment import allot, device_names
 from ..sharing_causes import fewer_ranks
 from .report import Level, Report, has, odd_ones, size
@@ -30,14 +30,25 @@ def judge(site: Site, report: Report) -> None:
         if node.gpus:
             ranks = count(len(node.ranks), "rank")
             report.note(node.host, "gpus", f"{len(device_names(node))} for {ranks}")
+        elif node.facts.nvml_blocks_on:
+            report.note(node.host, "gpus", "no answer")
         else:
             report.note(node.host, "gpus", "none", "absent")
+    _unresponsive(site, report)
     _lost(site, report)
     _absent(site, report)
     _too_few(site, report)
     _uneven(site, report)
     _busy(site, report)
     _leftovers(site, report)
+
+
+def _unresponsive(site: Site, report: Report) -> None:
+    asked = {node.host: node.facts.nvml_blocks_on for node in site.nodes}
+    if calls := {host: blind_spots.blocked_call(what) for host, what in asked.items() if what}:
+        summary = f"The GPU driver on {name_some(calls)} doesn't answer"
+        kind, remedies = blind_spots.UNRESPONSIVE, [blind_spots.CHECK_DRIVER]
+        report.fault("gpus", Level.LIKELY, kind, calls, summary, remedies, calls.items())
 
 
 def _lost(site: Site, report: Report) -> None:
@@ -55,7 +66,9 @@ def _absent(site: Site, report: Report) -> None:
     why = {
         node.host: node.facts.no_gpu or f"{VISIBLE}={node.env.get(VISIBLE, '')} hides them all"
         for node in site.nodes
-        if not node.gpus and not ((own := site.found[node.host].packages) and own.is_rocm)
+        if not node.gpus
+        and not node.facts.nvml_blocks_on
+        and not ((own := site.found[node.host].packages) and own.is_rocm)
     }
     needs_them = site.is_certain_of("nccl")
     if why and (needs_them or site.has_gpus):
