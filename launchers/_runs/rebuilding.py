@@ -15,7 +15,7 @@ from .state import AttemptState
 
 # What the nodes send again, or a new supervisor makes anew.
 _NOT_KEPT = re.compile(
-    r".*\.(log|events|jsonl|txt)|snapshot\.json|lock|heartbeat|signal-.*|stacks-wanted|\..*"
+    r".*\.(log|events|jsonl)|snapshot\.json|lock|heartbeat|signal-.*|stacks.*|\..*"
 )
 
 

@@ -22,7 +22,7 @@ from .resources import text_of
 from .secret_names import secrets_in_options, secrets_in_variables
 from .spool import Spool
 from .stillness import Stillness, glimpse
-from .tails import Tails
+from .tails import Tails, stat_of
 
 # Only what the diagnosis reads: the rest of the environment may hold secrets.
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "NCCL_DEBUG")
@@ -134,5 +134,5 @@ class Lookout:
 
 def _printed(pid: int) -> int:
     with suppress(OSError):
-        return os.stat(f"/proc/{pid}/fd/1").st_size
+        return stat_of(f"/proc/{pid}/fd/1").st_size
     return 0
