@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import abandoned
+from .bounded import of_each_process
 from .holdings import describe_process
 from .processes import Process, ProcessTable, ProcSource
 from .resources import text_of
@@ -24,7 +25,8 @@ _GRACE = 3
 
 def find() -> list[dict[str, Any]]:
     source = ProcSource()
-    environments = {pid: env for pid in source.pids() if (env := _environment_of_rank(pid))}
+    read = of_each_process(source.pids(), _environment_of_rank)
+    environments = {pid: env for pid, env in read.items() if env}
     ranks = list(filter(None, map(source.process, environments)))
     tops = [rank for rank in ranks if rank.parent not in environments]
     left = [rank for rank in tops if _is_left(rank, environments[rank.pid])]
@@ -98,7 +100,8 @@ def end(chosen: list[dict[str, Any]]) -> list[int]:
     table, agreed = ProcessTable(), {(rank["pid"], rank["born"]) for rank in chosen}
     table.refresh()
     doomed = table.family(r["pid"] for r in find() if (r["pid"], r["born"]) in agreed)
-    spools = ((p, (_environment_of_rank(p.pid) or {}).get(VARIABLE)) for p in doomed)
+    read = of_each_process((process.pid for process in doomed), _environment_of_rank)
+    spools = ((p, (read.get(p.pid) or {}).get(VARIABLE)) for p in doomed)
     abandoned.end({root for p, root in spools if root and abandoned.is_abandoned(p, root)})
     for number in (signal.SIGTERM, signal.SIGKILL):
         for process in doomed:

@@ -8,6 +8,8 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from .bounded import PROC_LIMIT, of_each_process, within
+
 _MASKS = (b"SigCgt", b"SigBlk", b"SigIgn")
 
 
@@ -59,7 +61,10 @@ class ProcSource:
         return False
 
     def arguments(self, pid: int) -> list[str]:
-        return os.fsdecode(self._read(pid, "cmdline")).split("\0")[:-1]
+        with suppress(TimeoutError):
+            words = within(PROC_LIMIT, pid, lambda: self._read(pid, "cmdline"))
+            return os.fsdecode(words).split("\0")[:-1]
+        return []
 
     def open_files(self, pid: int) -> dict[str, str]:
         """For each descriptor: a path that opens it, and the name of what it is."""
@@ -208,8 +213,6 @@ class ProcessTable:
         self, name: str, value: str, root: int, others: Iterable[int] = ()
     ) -> list[Process]:
         """The variable's carriers and `others`, with all below them or below `root`."""
-        from .bounded import of_each_process
-
         self._known = {}
         self.refresh()
         marks = of_each_process(self._known, lambda pid: self.source.has_variable(pid, name, value))

@@ -8,6 +8,7 @@ import stat
 import time
 from contextlib import suppress
 
+from .bounded import within
 from .processes import Process, ProcessTable
 from .spool import Spool, log_name, now
 
@@ -16,6 +17,7 @@ _CHECKPOINT = re.compile(
     r"(?i)\.(pt|pth|ckpt|safetensors|bin|distcp|npz|npy|pkl|pickle|msgpack|h5|tar)(\W\w*)*$"
     r"|(ckpt|checkpoint)[^/]*$(?<!\.log)(?<!\.txt)(?<!\.csv)(?<!\.json)(?<!\.jsonl)"
 )
+_STAT_LIMIT = 0.5
 _IN_PROGRESS_FOR = 10.0  # Since a checkpoint's last write.
 
 
@@ -26,10 +28,18 @@ def written_files(table: ProcessTable, spool: Spool, processes: list[Process]) -
         for path, name in table.source.open_files(process.pid).items():
             if name.startswith("/") and not name.startswith(("/dev/", "/memfd:", spool.root)):
                 with suppress(OSError):
-                    if os.lstat(path).st_mode & stat.S_IWUSR:  # The link shows how it was opened.
-                        info = os.stat(path)
-                        found.update({name: info.st_mtime} if stat.S_ISREG(info.st_mode) else {})
+                    # The link's own mode shows how the file was opened.
+                    if os.lstat(path).st_mode & stat.S_IWUSR and (at := _changed_at(path, name)):
+                        found[name] = at
     return found
+
+
+def _changed_at(path: str, name: str) -> float | None:
+    try:
+        info = within(_STAT_LIMIT, name, lambda: os.stat(path))
+    except TimeoutError:  # NFS first sends all that was written.
+        return time.time() if _CHECKPOINT.search(name) else None
+    return info.st_mtime if stat.S_ISREG(info.st_mode) else None
 
 
 def checkpoint_in_progress(files: dict[str, float]) -> str | None:
