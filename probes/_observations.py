@@ -30,6 +30,15 @@ class Tool(Struct, frozen=True):
     mode: str = ""  # accelerate's distributed_type.
 
 
+class OwnLauncher(Struct, frozen=True):
+    """A line of the job's script that is certain to start ranks."""
+
+    file: str
+    line: int
+    name: str
+    spans_nodes: bool = False  # The script asks which node it is on.
+
+
 class NodeFacts(Struct, frozen=True):
     python: str
     cwd: str
@@ -51,6 +60,9 @@ class NodeFacts(Struct, frozen=True):
     address: str | None = None  # Its own, on that interface.
     is_bridged: bool = False  # That is a container's, and the master lies beyond its bridge.
     peer_name: str | None = None  # What `ssh` on the first node knows it as.
+    own_launcher: OwnLauncher | None = None
+    time: float = 0  # By its wall clock, when these were read.
+    clock_ahead: float = 0  # Of ours, and by the question's time under way.
 
 
 class _Event(Struct, frozen=True, tag_field="type", tag=str.lower):
@@ -87,6 +99,7 @@ class Raised(_Event, frozen=True):
     message: str
     stack: Stack = ()
     fatal: bool = True  # Not if a shell script stands above, which may carry on.
+    is_whole: bool = True  # Not if only the job's own code could have worded the message.
 
 
 class Exited(_Event, frozen=True):
@@ -115,7 +128,34 @@ class LoneMpi(_Event, frozen=True):
     stack: Stack = ()
 
 
-NodeEvent = Launched | Stopping | Started | Hooked | Raised | Exited | Chose | Xid | LoneMpi
+class Nested(_Event, frozen=True):
+    """A rank has begun to start the same ranks as another, and is held there."""
+
+    rank: int
+    launcher: str | None = None
+    stack: Stack = ()
+
+
+class Trains(_Event, frozen=True):
+    """A process has an optimizer, and is rank 0 of a group or has ended without one."""
+
+    rank: int | None
+    world_size: int | None = None
+    stack: Stack = ()
+
+
+class SetAside(_Event, frozen=True):
+    """The job was about to destroy an earlier attempt's checkpoint, which it had not loaded."""
+
+    path: str
+    kept: str | None = None
+    problem: str | None = None
+
+
+NodeEvent = (
+    Launched | Stopping | Started | Hooked | Raised | Exited | Chose | Xid | LoneMpi
+    | Nested | Trains | SetAside
+)  # fmt: skip
 
 
 class Operation(Struct, frozen=True):

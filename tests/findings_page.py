@@ -56,7 +56,11 @@ KINDS = {
     "Launch": {
         "rendezvous-failure": "The ranks never all met at the master.",
         "port-in-use": "The master's port is taken. ranktop picks a free one unless you name one.",
-        "launcher-mismatch": "The script expects another launcher than the one that started it.",
+        "launcher-mismatch": "The script expects another launcher than the one that started it, or "
+        "[starts its own ranks](hook.md#a-command-that-starts-its-own-ranks). As a warning: the "
+        "ranks are separate trainings.",
+        "started-from-scratch": "A later attempt did not resume, so the checkpoints that it would "
+        "have destroyed [were kept](hook.md#checkpoints-in-a-retry). Use `--retry-args`.",
         "version-mismatch": "Nodes or libraries disagree on their versions.",
         "ssh-failure": "ranktop, or a launcher, could not log in to a node.",
         "leftover-ranks": "Your ranks have lost their launcher. `ranktop check --clear` ends them.",

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from .._findings import Confidence, Evidence, Finding, Fix, manual_fix
 from .._observations import Raised
@@ -14,6 +17,7 @@ from .scan import Clue, Place, clue_of, most_telling, scan, text_of
 from .scene import Actor, Scene, ranks_of, who
 
 _LAST_WORDS = 5
+_LONGEST_MESSAGE = 4000
 # A traceback with more lines than this after it was survived.
 _LINES_AFTER_FATAL = 40
 _LINES_AFTER_CAUGHT = 8
@@ -74,7 +78,28 @@ def _printed_exception(actor: Actor) -> Raised | None:
         return None
     # Where the hook saw no exception, the script caught this one and may have lived on.
     lines_after = _LINES_AFTER_CAUGHT if actor.hook_seen else _LINES_AFTER_FATAL
-    return stacks.last_traceback(actor.exited.tail, actor.rank or 0, actor.exited.at, lines_after)
+    printed = stacks.last_traceback(
+        actor.exited.tail, actor.rank or 0, actor.exited.at, lines_after
+    )
+    # The rank's helpers write to its log too.
+    is_helpers = printed and printed.stack and printed.stack[0].function == "_bootstrap"
+    return None if is_helpers and actor.hook_seen else printed
+
+
+def with_printed_message(actor: Actor) -> Raised | None:
+    """The hook doesn't call an exception's own `__str__`, but Python does when it prints it."""
+    raised, exited = actor.raised, actor.exited
+    if not raised or raised.is_whole or not exited:
+        return raised
+    # The message may hold a traceback of its own, so it is found by its name.
+    heads = re.finditer(
+        rf"(?m)^(\[rank\d+\]: )?(?:[\w.<>]+\.)?{re.escape(raised.name)}: ", exited.tail
+    )
+    head = next(reversed(list(heads)), None)
+    if not head:
+        return raised
+    message = exited.tail[head.end() :].replace(f"\n{head[1] or ''}", "\n").strip()
+    return replace(raised, message=message[:_LONGEST_MESSAGE], is_whole=True)
 
 
 def swallowed(actor: Actor) -> Evidence | None:

@@ -14,12 +14,14 @@ from .._observations import (
     NodeSetting,
     Raised,
     Readings,
+    SetAside,
     Started,
     Stopping,
 )
-from . import causes, deaths, forewarned, messages, network, surroundings, victims
+from . import causes, deaths, forewarned, from_scratch, messages, network, surroundings, victims
 from .deaths import Death
 from .devices import Devices
+from .own_ranks import OwnRanks
 from .scan import scan
 from .scene import Actor, Scene
 from .stalls import Stalls
@@ -54,6 +56,8 @@ class Diagnosis:
         self._spawns = spawns
         self._stalls = Stalls(stall_after, most_patience)
         self._devices = Devices()
+        self._own_ranks = OwnRanks()
+        self._set_aside: dict[tuple[str, str], SetAside] = {}
         self._findings = {finding.id: finding for finding in known}
         self._deaths: dict[tuple[str, int | None], Death] = {}
         self._disturbed = False
@@ -67,7 +71,10 @@ class Diagnosis:
         scene = self._scene
         self._stalls.observe(scene, host, event)
         self._devices.observe(scene, host, event)
-        if isinstance(event, Stopping):
+        self._own_ranks.observe(host, event)
+        if isinstance(event, SetAside):
+            self._set_aside.setdefault((host, event.path), event)
+        elif isinstance(event, Stopping):
             scene.stopping_at[host] = event.at
             self._disturbed = True
         elif isinstance(event, Hooked):
@@ -80,6 +87,7 @@ class Diagnosis:
                 actor.raised, actor.hook_seen = actor.raised or event, True
             else:
                 actor.exited = event
+                actor.raised = deaths.with_printed_message(actor)
             death = deaths.death_of(actor, scene)
             if death:
                 self._deaths[host, event.rank] = death
@@ -177,7 +185,7 @@ class Diagnosis:
             *network.wrong_interfaces(scene),
             *self._from_readings(now, died),
         ]
-        if overriding := surroundings.overriding_cause(scene, died):
+        if overriding := self._own_ranks.cause(scene) or surroundings.overriding_cause(scene, died):
             findings = causes.explain(scene, [], [overriding, *standing])
         else:
             findings = causes.explain(scene, died, standing)
@@ -186,6 +194,8 @@ class Diagnosis:
         if self._has_succeeded():
             findings = [_outlived(finding) for finding in findings]
         findings = forewarned.with_warnings(findings, self._warnings, scene)
+        findings += filter(None, [from_scratch.finding(self._set_aside)])
+        findings += self._own_ranks.remarks(scene, findings)
         if self._hook:
             findings += filter(None, [surroundings.missing_hook(scene)])
         findings = [self._devices.enrich(finding, scene) for finding in findings]

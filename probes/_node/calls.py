@@ -13,15 +13,14 @@ from .landmarks import C10D_FILE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
-
-    from .frames import Places
 
 _LAUNCHER_FILE = "/torch/distributed/elastic/agent/server/api.py"
 
 
-def arguments(places: Places) -> dict[str, Any]:
-    frame = next((f for f, _ in places if f.f_code.co_filename.endswith(C10D_FILE)), None)
+def arguments(frames: list[FrameType]) -> dict[str, Any]:
+    frame = next((f for f in frames if f.f_code.co_filename.endswith(C10D_FILE)), None)
     if frame is None:
         return {}
     given, names = frame.f_locals, table("pg_names")
@@ -42,9 +41,9 @@ def _first_number(given: Any, *names: str) -> int | None:
     return next((given[name] for name in names if isinstance(given.get(name), int)), None)
 
 
-def rendezvous(places: Places) -> dict[str, Any] | None:
+def rendezvous(frames: list[FrameType]) -> dict[str, Any] | None:
     """Who this process says it is, and where it looks for the others."""
-    for frame, _ in places:
+    for frame in frames:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         if function == "init_process_group" and file.endswith(C10D_FILE):
             return _of_rank(frame.f_locals)

@@ -10,16 +10,16 @@ import _thread
 import os
 import sys
 from contextlib import suppress
-from functools import partial, wraps
+from functools import partial
 
-from .after_import import AfterImport
-from .frames import describe
+from .after_import import after_import
+from .frames import describe, places_up_from
 from .spool import LAUNCHER, VARIABLE, Spool
+from .wrapping import listen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any, Callable
+    from typing import Any
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _SETTERS = {"torch.cuda": "set_device", "torch.accelerator": "set_device_index"}
@@ -40,12 +40,8 @@ class DeviceWatch:
         self._script_options: list[str] | None = None
         with suppress(Exception):
             self._watch_environment()
-            sys.meta_path.insert(0, AfterImport("torch._dynamo.trace_rules", _keep_compiler_out))
             for module, name in _SETTERS.items():
-                if module in sys.modules:
-                    self._watch_setter(name, sys.modules[module])
-                else:
-                    sys.meta_path.insert(0, AfterImport(module, partial(self._watch_setter, name)))
+                after_import(module, partial(listen, name=name, listener=self._on_device))
 
     def read(self) -> dict[str, Any]:
         environ = os.environ
@@ -66,16 +62,11 @@ class DeviceWatch:
         }
 
     def _watch_environment(self) -> None:
-        os.putenv = putenv = _announcing(os.putenv, self._on_variable)
-        os.unsetenv = unsetenv = _announcing(os.unsetenv, self._on_variable)
-        putenv.__module__ = unsetenv.__module__ = "os"  # Where pickle will look for them.
+        listen(os, "putenv", self._on_variable)
+        listen(os, "unsetenv", self._on_variable)
         for mapping in (os.environ, os.environb):
             if hasattr(mapping, "putenv"):  # Python 3.8 keeps its own references.
-                vars(mapping).update(putenv=putenv, unsetenv=unsetenv)
-
-    def _watch_setter(self, name: str, module: Any) -> None:
-        with suppress(AttributeError):
-            setattr(module, name, _announcing(getattr(module, name), self._on_device))
+                vars(mapping).update(putenv=os.putenv, unsetenv=os.unsetenv)
 
     def _on_variable(self, name: str | bytes, raw: str | bytes | None = None) -> None:
         if os.fsdecode(name) != _VISIBLE:
@@ -122,31 +113,14 @@ class DeviceWatch:
             with suppress(OSError), open(script, "rb") as file:
                 text = file.read(_MOST_SCRIPT)
                 self._script_options = [word for word in spellings if word.encode() in text]
-        if any(str(word).startswith(spellings) for word in getattr(sys, "argv", ())):
+        if any(type(word) is str and word.startswith(spellings) for word in sys.argv):
             return None
         return self._script_options[0] if self._script_options else None
 
 
-def _announcing(function: Callable[..., Any], listener: Callable[..., None]) -> Callable[..., Any]:
-    """The listener hears first, so that it knows of a choice that fails."""
-
-    @wraps(function)
-    def announced(*arguments: Any, **named: Any) -> Any:
-        with suppress(Exception):
-            listener(*arguments, *named.values())
-        return function(*arguments, **named)
-
-    return announced
-
-
-def _keep_compiler_out(trace_rules: Any) -> None:
-    """torch.compile would trace our wrappers as the script's own code, and warn of them."""
-    trace_rules.add(__package__)
-
-
 def _index_of(device: object) -> int | None:
     """Of 1, "cuda:1" or torch.device("cuda", 1). Never of a tensor, which may lie on a GPU."""
-    if isinstance(device, (int, str)) or type(device).__name__ == "device":
+    if type(device) in (int, str, getattr(sys.modules.get("torch"), "device", None)):
         kind, _, index = str(device).rpartition(":")
         return int(index) if index.isdigit() and kind in ("", "cuda") else None
     return None
@@ -165,12 +139,7 @@ def _device_of_group() -> int | None:
 
 
 def _callers() -> list[dict[str, Any]]:
-    places = []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        places.append((frame, frame.f_lineno))
-        frame = frame.f_back
-    return describe(places[::-1], with_source=True)
+    return describe(places_up_from(sys._getframe()), with_source=True)
 
 
 def _own_line(stack: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType, TracebackType
+    from types import CodeType, FrameType, TracebackType
     from typing import Any
 
-    Places = list[tuple[FrameType, int]]  # Frames with their line numbers, outermost first.
+    Places = list[tuple[CodeType, int]]  # Code with its line numbers, outermost first.
 
 _MAX_FRAMES = 60
 _MAX_SOURCE = 2 << 20
@@ -22,7 +22,7 @@ _OURS = os.path.dirname(__file__) + os.sep
 def places_up_from(frame: FrameType | None) -> Places:
     places = []
     while frame:
-        places.append((frame, frame.f_lineno or 0))
+        places.append((frame.f_code, frame.f_lineno or 0))
         frame = frame.f_back
     return places[::-1]
 
@@ -30,13 +30,21 @@ def places_up_from(frame: FrameType | None) -> Places:
 def places_of(trace: TracebackType | None) -> Places:
     places = []
     while trace:
-        places.append((trace.tb_frame, trace.tb_lineno or 0))
+        places.append((trace.tb_frame.f_code, trace.tb_lineno or 0))
         trace = trace.tb_next
     return places
 
 
+def frames_of(trace: TracebackType | None) -> list[FrameType]:
+    frames = []
+    while trace:
+        frames.append(trace.tb_frame)
+        trace = trace.tb_next
+    return frames
+
+
 def describe(places: Places, with_source: bool) -> list[dict[str, Any]]:
-    lines = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in places]
+    lines = [(code.co_filename, line, code.co_name) for code, line in places]
     return describe_lines(lines, with_source)
 
 

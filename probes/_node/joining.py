@@ -8,12 +8,13 @@ from contextlib import suppress
 from functools import wraps
 
 from . import calls
-from .after_import import AfterImport
 from .collectives import C10D
-from .frames import describe, places_up_from
+from .frames import describe, frames_of, places_of, places_up_from
+from .wrapping import listen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import TracebackType
     from typing import Any, Callable
 
     from .frames import Places
@@ -23,8 +24,16 @@ _SET_BY_MPI_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMI_RANK", "PMIX_R
 _BEATS_WITHOUT_TORCH = 5
 
 
-def after_torch_loads(callback: Callable[[Any], None]) -> None:
-    sys.meta_path.insert(0, AfterImport(C10D, callback))
+def before_rendezvous(c10d: Any, callback: Callable[[int, int], None]) -> None:
+    """Calls back with the rank and the world size that `init_process_group` is about to claim."""
+
+    def arriving(_url: str, rank: int = -1, world_size: int = -1, **_: object) -> None:
+        def given(value: int, variable: str) -> int:
+            return value if value >= 0 else int(os.environ.get(variable, 0))
+
+        callback(given(rank, "RANK"), given(world_size, "WORLD_SIZE"))
+
+    listen(c10d, "rendezvous", arriving)
 
 
 def on_joining(c10d: Any, callback: Callable[[Any], None]) -> None:
@@ -57,11 +66,11 @@ class MpiWatch:
     def joined(self, group: Any) -> None:
         self._tell(group.size(), places_up_from(sys._getframe()))
 
-    def failed(self, places: Places) -> None:
+    def failed(self, trace: TracebackType | None) -> None:
         """Worlds of one on the same node fail to join, because they want the same port."""
-        claimed = calls.rendezvous(places)
+        claimed = calls.rendezvous(frames_of(trace))
         if claimed:
-            self._tell(claimed["world_size"], places)
+            self._tell(claimed["world_size"], places_of(trace))
 
     def check(self, is_last: bool = False) -> None:
         """For a script that has no use for torch's groups."""

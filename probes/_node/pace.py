@@ -9,7 +9,7 @@ from .frames import is_own, polling_loop, source
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from types import CodeType
     from typing import Any
 
 _SPAN = 1.9
@@ -17,10 +17,10 @@ _SPANS_KEPT = 15
 _LONGEST_STEP = 4.5  # A longer one is a pause, which is judged by itself.
 
 
-def looks_waiting(frame: FrameType) -> bool:
+def looks_waiting(code: CodeType, line: int) -> bool:
     """Backward passes and waits for the GPU count too: they are alike on ranks that keep step."""
-    file, line = frame.f_code.co_filename, frame.f_lineno or 0
-    if file.endswith(landmarks.C10D_FILE) or landmarks.is_backward(file, frame.f_code.co_name):
+    file = code.co_filename
+    if file.endswith(landmarks.C10D_FILE) or landmarks.is_backward(file, code.co_name):
         return True
     if not is_own(file) and "/torch/distributed/" not in file and "/torch/cuda/" not in file:
         return False

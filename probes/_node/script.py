@@ -100,14 +100,23 @@ def _imported(text: str, folder: str, roots: set[str]) -> Iterator[str]:
                         break
 
 
+def parse(content: bytes) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(content)
+
+
+def name_of(call: ast.Call) -> str:
+    return getattr(call.func, "attr", getattr(call.func, "id", ""))
+
+
 def _certain_start(content: bytes) -> dict[str, Any]:
     """The backend and line of an init_process_group that no condition stands before."""
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tree = ast.parse(content)
+    with suppress(SyntaxError, ValueError, RecursionError):
+        tree = parse(content)
         functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-        for call in _certain_calls(tree.body, functions):
-            if getattr(call.func, "attr", getattr(call.func, "id", "")) == "init_process_group":
+        for call in certain_calls(tree.body, functions):
+            if name_of(call) == "init_process_group":
                 given = [*call.args[:1], *(k.value for k in call.keywords if k.arg == "backend")]
                 backend = given[0].value if given and isinstance(given[0], ast.Constant) else None
                 if backend in ("gloo", "nccl") and _joins_all_ranks(call, content):
@@ -116,19 +125,19 @@ def _certain_start(content: bytes) -> dict[str, Any]:
     return {}
 
 
-def _certain_calls(body: list[Any], functions: dict[str, ast.FunctionDef]) -> Iterator[ast.Call]:
+def certain_calls(body: list[Any], functions: dict[str, ast.FunctionDef]) -> Iterator[ast.Call]:
     for node in body:
         if isinstance(node, ast.If) and ast.dump(node.test) in _IS_MAIN:
-            yield from _certain_calls(node.body, functions)
+            yield from certain_calls(node.body, functions)
         elif _is_branch(node):
             if not isinstance(node, ast.ClassDef) and any(map(_leaves, ast.walk(node))):
                 return
         elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            yield from _certain_calls(list(ast.iter_child_nodes(node)), functions)
+            yield from certain_calls(list(ast.iter_child_nodes(node)), functions)
             if isinstance(node, ast.Call):
                 yield node
                 called = functions.pop(getattr(node.func, "id", ""), None)
-                yield from _certain_calls(called.body if called else [], functions)
+                yield from certain_calls(called.body if called else [], functions)
 
 
 def _is_branch(node: ast.AST) -> bool:

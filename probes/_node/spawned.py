@@ -6,58 +6,58 @@ it is one, and its parent records how it ended.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` would load `enum` and more.
 import os
-import signal
 import sys
 from contextlib import suppress
 from functools import wraps
 
-from .joining import after_torch_loads, on_joining
-from .pulse import Hook, Pulse
-from .spool import CLAIMS, Spool, log_name
+from .after_import import after_import
+from .entry import CLAIMED
+from .spool import CLAIMS, SPEC, VARIABLE, Spool, log_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+    from .pulse import Hook, Pulse
+
 
 class Spawned:
-    def __init__(self, spool: Spool, local_ranks: list[int]) -> None:
-        """`local_ranks` is empty where a process's place on the node doesn't tell its rank."""
-        self._spool = spool
-        self._local_ranks = local_ranks
+    """The rest of the hook is loaded only into a process that is a rank, or that loads torch."""
+
+    def __init__(self) -> None:
+        self._spool = Spool(os.environ[VARIABLE])
         self._hook: Hook | None = None
         self._pulse: Pulse | None = None
         self._pid = 0
 
     def install(self) -> None:
-        from multiprocessing.process import BaseProcess
-
         os.waitpid = self._recording(os.waitpid)
-        BaseProcess.run = self._running(BaseProcess.run)  # type: ignore[method-assign,assignment]
-        after_torch_loads(self._watch_for_group)
-        # As Lightning starts its ranks. A rank's own children inherit the variable.
-        local_rank = os.environ.get("LOCAL_RANK", "")
-        if local_rank.isdigit() and "RANKTOP_CLAIMED" not in os.environ:
+        after_import("multiprocessing.process", self._watch_processes)
+        after_import("torch.distributed.distributed_c10d", self._watch_for_group)
+        local_rank = os.environ.get("LOCAL_RANK", "")  # As Lightning starts its ranks.
+        if local_rank.isdigit():
             self._claim_place(int(local_rank))
 
+    def _watch_processes(self, module: Any) -> None:
+        module.BaseProcess.run = self._running(module.BaseProcess.run)
+
     def _claim_place(self, place: int) -> None:
-        if place < len(self._local_ranks):
-            self._claim(self._local_ranks[place])
+        # Empty where a process's place on the node doesn't tell its rank.
+        local_ranks = self._spool.read(SPEC)["local_ranks"]
+        if place < len(local_ranks):
+            self._claim(local_ranks[place])
 
     def _claim(self, rank: int) -> None:
         hook = self._hook if self._pid == os.getpid() else None
         if hook and hook.rank == rank:
             return
         with suppress(Exception):
-            shared = os.stat(self._spool.path(log_name(hook.rank if hook else None)))
-            log = self._spool.open_for_append(log_name(rank))
-            for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-                if os.path.samestat(os.fstat(descriptor), shared):  # Not if the job redirected it.
-                    stream.flush()
-                    os.dup2(log, descriptor)
-            os.close(log)
-            os.environ["RANKTOP_CLAIMED"] = str(rank)
+            from .pulse import Hook
+
+            self._switch_output(hook.rank if hook else None, rank)
+            os.environ[CLAIMED] = str(rank)
             self._spool.write(f"{CLAIMS}/{os.getpid()}", rank)
             self._spool.emit("started", rank=rank, pid=os.getpid(), keeper=None)
             if hook:
@@ -66,35 +66,54 @@ class Spawned:
                 self._pid, self._hook = os.getpid(), Hook(self._spool, rank, is_top=True)
                 self._hook.start(self._beating())
 
+    def _switch_output(self, old: int | None, rank: int) -> None:
+        shared = os.stat(self._spool.path(log_name(old)))
+        log = self._spool.open_for_append(log_name(rank))
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            if os.path.samestat(os.fstat(descriptor), shared):  # Not if the job redirected it.
+                stream.flush()
+                os.dup2(log, descriptor)
+        os.close(log)
+
     def _beating(self) -> Pulse:
+        from .pulse import Pulse
+
         if not self._pulse or self._pulse.pid != os.getpid():
-            self._pulse = Pulse(self._spool).start()
-        return self._pulse
+            self._pulse = Pulse(self._spool)
+        return self._pulse.start()
 
     def _watch_for_group(self, c10d: Any) -> None:
+        from .joining import on_joining
+        from .training import TrainingWatch
+
+        self._training = TrainingWatch(self._spool, None)
+        self._training.install(minds_no_group=False)
         on_joining(c10d, self._joined)
         # A rendezvous that never ends leaves a process no rank, and yet it has to be seen.
-        if "RANKTOP_CLAIMED" not in os.environ:
+        if CLAIMED not in os.environ:
             self._beating()
 
     def _joined(self, group: Any) -> None:
         """The process group has the last word on who is which rank."""
         # A helper of a rank may make a group of its own.
-        if self._pid == os.getpid() or "RANKTOP_CLAIMED" not in os.environ:
+        if self._pid == os.getpid() or CLAIMED not in os.environ:
             self._claim(group.rank())
+            self._beating()
+            self._training.joined(group)
 
     def _running(self, run: Callable[[Any], None]) -> Callable[[Any], None]:
         @wraps(run)
         def run_in_child(process: Any) -> None:
             target = getattr(process, "_target", None)
             by_torch = getattr(target, "__module__", "") == "torch.multiprocessing.spawn"
-            if by_torch and "RANKTOP_CLAIMED" not in os.environ:
+            if by_torch and CLAIMED not in os.environ:
                 with suppress(Exception):
                     self._claim_place(process._args[1])
             try:
                 run(process)
             except BaseException as error:
-                self._report(error, by_torch)
+                with suppress(Exception):
+                    self._report(error, by_torch)
                 raise
 
         return run_in_child
@@ -103,8 +122,9 @@ class Spawned:
         # torch hands a child's exception to the parent, and exits while handling it.
         hidden = error.__context__ if by_torch and isinstance(error, SystemExit) else None
         if self._hook and self._pid == os.getpid():
-            if hidden:
-                sys.excepthook(type(hidden), hidden, hidden.__traceback__)
+            if hidden is not None:
+                self._hook.report(hidden)
+                sys.__excepthook__(type(hidden), hidden, hidden.__traceback__)
             elif not isinstance(error, SystemExit):
                 self._hook.report(error)
 
@@ -116,8 +136,10 @@ class Spawned:
                 rank = self._spool.read(f"{CLAIMS}/{found}") if ended else None
                 if rank is not None:
                     # That is how a parent ends the siblings of a rank that failed.
-                    asked = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM
-                    self._spool.emit_exit(rank, status, signal.SIGTERM if asked else None)
+                    asked = os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGTERM
+                    self._spool.emit_exit(rank, status, _signal.SIGTERM if asked else None)
             return found, status
 
+        # Where pickle will look for it.
+        recording_waitpid.__module__, recording_waitpid.__qualname__ = "os", "waitpid"
         return recording_waitpid

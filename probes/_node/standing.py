@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import _thread
-import gc
 import sys
+from _thread import get_ident  # gevent and its like replace it later.
 from contextlib import suppress
 
-from . import calls, collectives, landmarks
-from .frames import describe, is_own, places_up_from, polling_loop
+from . import calls, collectives, landmarks, threads
+from .frames import describe, is_own, polling_loop
 from .pace import Pace, looks_waiting
 from .spool import now
 
@@ -39,7 +38,7 @@ class _Unchanged:
 
 class Standing:
     def __init__(self) -> None:
-        self._main_thread = _thread.get_ident()
+        self._main_thread = get_ident()
         self._recorder = collectives.Recorder()
         self._pace = Pace()
         self._stack = _Unchanged()
@@ -50,33 +49,33 @@ class Standing:
         self._backend: str | None = None
 
     def glance(self) -> None:
-        frame = _current_frames().get(self._main_thread) if self._backend else None
-        if frame:
+        for place in threads.places(self._main_thread, most=1) if self._backend else ():
             on_nccl = "nccl" in (self._backend or "")
-            self._pace.glance(looks_waiting(frame) or (on_nccl and collectives.nccl_is_pending()))
+            self._pace.glance(looks_waiting(*place) or (on_nccl and collectives.nccl_is_pending()))
 
     def read(self) -> dict[str, Any]:
         at = now()
-        places, others = self._threads()
+        thread, places = self._main_stack()
         places, polls = _up_to_polling_loop(places)
         groups, self._backend = collectives.groups(), collectives.backend()
         counts = [group["count"] for group in groups]
         recorded = self._recorder.counters() if groups else []
         if groups and not any(counts) and not recorded:
-            self._calls_seen += _is_new_call(places)
+            self._calls_seen += _is_new_call(_frames_in_torch(thread, places))
         counters_since = self._counters.since((counts, recorded, self._calls_seen), at)
-        stack_since = self._stack.since([(id(f.f_code), line) for f, line in places], at)
+        stack_since = self._stack.since([(id(code), line) for code, line in places], at)
         is_still = counters_since < at
         if not is_still:
             self._pace.moved(at, sum(filter(None, counts)))
             self._visited.clear()
         self._visit(places, at)
         is_paused = is_still and stack_since < at
+        others = list(self._others(thread).values())[:_OTHER_THREADS] if is_paused else []
         is_worth_a_look = is_paused or at - counters_since > 1.5
         return {
             "at": at,
             "stack": describe(places, with_source=is_still and self._has_begun(places)),
-            "threads": [describe(other, with_source=True) for other in others if is_paused],
+            "threads": [describe(other, with_source=True) for other in others],
             "stack_since": stack_since,
             "counters_since": counters_since,
             "novelty_at": self._novelty_at,
@@ -88,30 +87,33 @@ class Standing:
             "has_torch": collectives.C10D in sys.modules,
             "has_mpi": "mpi4py.MPI" in sys.modules,
             "pace": self._pace.read(),
-            **(_call(places) if is_paused else {}),
+            **(_call(thread, places) if is_paused else {}),
         }
 
     def _has_begun(self, places: Places) -> bool:
         """An import passes through thousands of files, whose source is not worth reading."""
-        importing = any(landmarks.is_import(frame.f_code.co_filename) for frame, _ in places)
+        importing = any(landmarks.is_import(code.co_filename) for code, _ in places)
         return bool(self._backend) or not importing
 
-    def _threads(self) -> tuple[Places, list[Places]]:
-        """The main thread, carried on into one that it joins; and others in the user's code."""
-        frames = _current_frames()
-        main = places_up_from(frames.pop(self._main_thread, None))
-        frames.pop(_thread.get_ident(), None)
-        others = [places for places in map(places_up_from, frames.values()) if _own(places)]
-        codes = (frame.f_code for frame, _ in main[-3:])
+    def _main_stack(self) -> tuple[int, Places]:
+        """The main thread's, carried on into a thread that it joins; and where it ends."""
+        main = threads.places(self._main_thread)
+        codes = (code for code, _ in main[-3:])
         if any((code.co_filename.rpartition("/")[2], code.co_name) in _JOINS for code in codes):
-            joined = [places for places in others if looks_waiting(places[-1][0])] or others
+            others = list(self._others(self._main_thread).items())
+            joined = [other for other in others if looks_waiting(*other[1][-1])] or others
             if len(joined) == 1:
-                main += joined[0]
-                others.remove(joined[0])
-        return main, others[:_OTHER_THREADS]
+                return joined[0][0], main + joined[0][1]
+        return self._main_thread, main
+
+    def _others(self, shown: int) -> dict[int, Places]:
+        """The threads that are in the user's code."""
+        known = (self._main_thread, shown, get_ident())
+        stacks = {ident: threads.places(ident) for ident in threads.idents() if ident not in known}
+        return {ident: places for ident, places in stacks.items() if _own(places)}
 
     def _visit(self, places: Places, at: float) -> None:
-        place = hash(tuple((id(frame.f_code), line) for frame, line in _own(places)))
+        place = hash(tuple((id(code), line) for code, line in _own(places)))
         if place not in self._visited:
             self._novelty_at = at
             if len(self._visited) < _PLACES_KEPT:
@@ -125,30 +127,21 @@ class Standing:
         return not finished
 
 
-def _current_frames() -> dict[int, FrameType]:
-    # In 3.11 a collection that starts inside the call can deadlock the process (gh-106883).
-    if sys.version_info[:2] == (3, 11) and gc.isenabled():
-        threshold = gc.get_threshold()[0]
-        if threshold and gc.get_count()[0] > threshold - 64:
-            gc.collect(0)
-    return sys._current_frames()
-
-
 def _own(places: Places) -> Places:
-    return [place for place in places if is_own(place[0].f_code.co_filename)]
+    return [place for place in places if is_own(place[0].co_filename)]
 
 
 def _up_to_polling_loop(places: Places) -> tuple[Places, bool]:
     """A loop that polls a collective is one place, whichever of its lines is running."""
     if collectives.C10D in sys.modules:
         for depth in range(len(places) - 1, max(-1, len(places) - 4), -1):
-            frame, line = places[depth]
-            file = frame.f_code.co_filename
+            code, line = places[depth]
+            file = code.co_filename
             if file.endswith(landmarks.C10D_FILE):
                 break
             start = is_own(file) and polling_loop(file, line)
             if start:
-                return [*places[:depth], (frame, start)], True
+                return [*places[:depth], (code, start)], True
     return places, False
 
 
@@ -156,9 +149,16 @@ def _seen(*_: object) -> None:
     """As a frame's trace function it does nothing, and marks the frame without keeping it."""
 
 
-def _is_new_call(places: Places) -> bool:
+def _frames_in_torch(thread: int, places: Places) -> list[FrameType]:
+    """Frames are taken only from a thread that is in a call which they can tell more of."""
+    files = ((code.co_filename, code.co_name) for code, _ in places)
+    is_in_call = any("/torch/distributed/" in f or landmarks.is_backward(f, n) for f, n in files)
+    return threads.frames(thread) if is_in_call else []
+
+
+def _is_new_call(frames: list[FrameType]) -> bool:
     """Where torch counts nothing: tells one long call from many short ones at the same line."""
-    for frame, _ in places:
+    for frame in frames:
         file = frame.f_code.co_filename
         if file.endswith(landmarks.C10D_FILE) or landmarks.is_backward(file, frame.f_code.co_name):
             is_new = frame.f_trace is None
@@ -168,7 +168,8 @@ def _is_new_call(places: Places) -> bool:
     return False
 
 
-def _call(places: Places) -> dict[str, Any]:
+def _call(thread: int, places: Places) -> dict[str, Any]:
     with suppress(Exception):
-        return {"arguments": calls.arguments(places), "rendezvous": calls.rendezvous(places)}
+        frames = _frames_in_torch(thread, places) if threads.MAY_READ_VARIABLES else []
+        return {"arguments": calls.arguments(frames), "rendezvous": calls.rendezvous(frames)}
     return {}

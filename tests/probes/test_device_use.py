@@ -13,6 +13,8 @@ from tests.cluster.needs import oldest_python
 START = """\
 import json, runpy, sys
 from probes._node.device_use import DeviceWatch
+from probes._node.entry import keep_compiler_out
+keep_compiler_out()
 watch = DeviceWatch()
 runpy.run_path(sys.argv[1])
 print(json.dumps(watch.read()))

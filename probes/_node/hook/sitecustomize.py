@@ -12,7 +12,7 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 if sys.version_info[:2] >= (3, 8):  # noqa: UP036
     sys.path.insert(0, os.path.dirname(os.path.dirname(_here)))
     try:
-        __import__("ranktop_node.pulse").pulse.install()
+        __import__("ranktop_node.entry").entry.install()
     except Exception:  # The job runs on; `hook-missing` tells the user.
         pass
     finally:

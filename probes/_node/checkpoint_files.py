@@ -1,0 +1,29 @@
+"""Tells a checkpoint from other files, by its name or its first bytes. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import os
+
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".metadata", ".pth.tar")
+_ZIP, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
+_OLD_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # Its magic number, pickled.
+_PROGRESS = (b"step", b"global_step", b"epoch", b"iter_num", b"iteration", b"param_groups")
+_HEAD = 1 << 20
+
+
+def is_checkpoint(path: str) -> bool:
+    """Not one that was cut short in torch.save, which nothing could load."""
+    with open(path, "rb") as file:
+        head = file.read(512)
+        if head.startswith(_ZIP):
+            file.seek(max(0, os.fstat(file.fileno()).st_size - 512))
+            return _ZIP_END in file.read() and (b"/data.pkl" in head or path.endswith(_SUFFIXES))
+    is_safetensors = head[4:10] == b'\0\0\0\0{"'
+    return bool(head) and (path.endswith(_SUFFIXES) or is_safetensors or _OLD_TORCH in head[:32])
+
+
+def records_progress(path: str) -> bool:
+    """Whether it has a key that weights and data lack, as torch.save pickles keys."""
+    with open(path, "rb") as file:
+        head = file.read(_HEAD)
+    return any(b"X" + len(key).to_bytes(4, "little") + key in head for key in _PROGRESS)

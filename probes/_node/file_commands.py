@@ -1,0 +1,52 @@
+"""The files that an `rm`, `mv` or `cp` is about to destroy, where its line shows them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shlex
+from itertools import groupby
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+_SHELLS = ("sh", "bash")
+
+
+def targets(command: Any, cwd: Any) -> Iterator[tuple[str, str]]:
+    """Each with its program. `command` and `cwd` are as `subprocess` takes them."""
+    words, folder = list(map(os.fsdecode, command)), os.fsdecode(cwd or "")
+    if os.path.basename(words[0]) not in _SHELLS or words[1:2] != ["-c"]:
+        yield from _of_program(words[0], [os.path.join(folder, w) for w in _operands(words)])
+        return
+    tokens = shlex.shlex(words[2].replace("\n", " ; "), posix=True, punctuation_chars=True)
+    tokens.whitespace_split = True
+    for is_operator, run in groupby(tokens, lambda token: not token.strip(";&|()")):
+        words = list(run)
+        if is_operator:
+            continue
+        names = [os.path.expanduser(os.path.expandvars(word)) for word in _operands(words)]
+        if words[0] == "cd" and names:
+            folder = os.path.join(folder, names[0])
+        elif os.path.basename(words[0]) in ("rm", "mv", "cp"):
+            paths = [os.path.join(folder, name) for name in names]
+            yield from _of_program(
+                words[0], [p for path in paths for p in glob.glob(path) or [path]]
+            )
+
+
+def _operands(words: list[str]) -> list[str]:
+    redirected = next((n for n, word in enumerate(words) if word.startswith(("<", ">"))), None)
+    return [word for word in words[1:redirected] if word and not word.startswith("-")]
+
+
+def _of_program(program: str, paths: list[str]) -> Iterator[tuple[str, str]]:
+    program = os.path.basename(program)
+    if program == "rm":
+        yield from ((program, path) for path in paths)
+    elif program in ("mv", "cp") and len(paths) > 1:
+        *sources, last = paths
+        inside = [os.path.join(last, os.path.basename(source)) for source in sources]
+        yield from ((program, path) for path in (inside if os.path.isdir(last) else [last]))
