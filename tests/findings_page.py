@@ -59,6 +59,8 @@ KINDS = {
         "launcher-mismatch": "The script expects another launcher than the one that started it, or "
         "[starts its own ranks](hook.md#a-command-that-starts-its-own-ranks). As a warning: the "
         "ranks are separate trainings.",
+        "own-launcher": "The script starts its own ranks, so it runs once on each node. "
+        "Information only.",
         "started-from-scratch": "A later attempt did not resume, so the checkpoints that it would "
         "have destroyed [were kept](hook.md#checkpoints-in-a-retry). Use `--retry-args`.",
         "version-mismatch": "Nodes or libraries disagree on their versions.",

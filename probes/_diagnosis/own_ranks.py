@@ -100,8 +100,8 @@ def _run_once(scene: Scene) -> Finding | None:
     if not own:
         return None
     return Finding(
-        id="launcher-in-script",
-        kind="launcher-mismatch",
+        id="own-launcher",
+        kind="own-launcher",
         severity="info",
         hosts=tuple(scene.nodes),
         summary=f"{own.file}:{own.line} starts its own ranks with {own.name}, so the command runs "

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import gc
 import os
+from gc import get_threshold as _get_threshold
 
 _ROOM = 100_003  # Objects. Odd, so that a threshold of ours is not taken for the job's.
 
@@ -18,16 +19,22 @@ class Collector:
         self._threshold = self._raised = -1
         self._spare: object = None
         os.register_at_fork(after_in_child=self.release)
+        gc.get_threshold = self._jobs_threshold
+
+    def _jobs_threshold(self) -> tuple[int, int, int]:
+        """A job may make its own threshold from the one that it finds."""
+        first, second, third = _get_threshold()
+        return self._threshold if first == self._raised else first, second, third
 
     def hold(self) -> None:
         self._spare = None
-        threshold = gc.get_threshold()[0]
+        threshold = _get_threshold()[0]
         if threshold and threshold != self._raised:
             self._threshold, self._raised = threshold, threshold + _ROOM
             gc.set_threshold(self._raised)
 
     def release(self) -> None:
         # The calls in `hold` reuse these tuples, where a new one could start a collection.
-        self._spare = [(self,), (self,), gc.get_threshold(), gc.get_threshold()]
-        if gc.get_threshold()[0] == self._raised:
+        self._spare = [(self,), (self,), _get_threshold(), _get_threshold()]
+        if _get_threshold()[0] == self._raised:
             gc.set_threshold(self._threshold)

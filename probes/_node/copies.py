@@ -11,12 +11,9 @@ import os
 import sys
 import time
 from contextlib import suppress
-from functools import partial
 
-from .after_import import after_import
 from .frames import describe, places_up_from
 from .spool import SPEC, now
-from .wrapping import listen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,23 +24,12 @@ if TYPE_CHECKING:
 _REGISTERED = "registered"
 _PATIENCE = 10.0  # For the node's other copies, which may never launch anything.
 _SPAWN_FILE = "/torch/multiprocessing/spawn.py"
-# torchrun's function also serves accelerate, torchtune, LLaMA-Factory and Colossal-AI.
-_LAUNCHERS = {
-    "torch.distributed.launcher.api": ("launch_agent", "torchrun"),
-    "deepspeed.launcher.runner": ("main", "deepspeed"),
-    "horovod.runner.launch": ("run_commandline", "horovodrun"),
-}
 
 
 class Copies:
     def __init__(self, spool: Spool, rank: int) -> None:
         self._spool = spool
         self._copy = rank
-
-    def watch_launchers(self) -> None:
-        for module, (function, name) in _LAUNCHERS.items():
-            listener = partial(self._launching, name)
-            after_import(module, partial(listen, name=function, listener=listener))
 
     def joined(self) -> None:
         """What it starts from now on are its helpers."""
@@ -62,8 +48,8 @@ class Copies:
             siblings = [entry for entry in self._entries() if entry["copy"] == self._copy]
             self._check("mp.spawn", rank - place, is_whole_world=len(siblings) >= world_size)
 
-    def _launching(self, name: str, config: Any = None, *_: object, **__: object) -> None:
-        nodes = getattr(config, "max_nodes", None)
+    def launching(self, name: str, nodes: int | None) -> None:
+        """`nodes` are those that the launcher spans, if that is known."""
         if self._is_helper() or self._spool.has(f"{_REGISTERED}/{os.getpid()}"):
             return
         if nodes and nodes >= self._spool.read(SPEC)["world_size"]:  # Each copy is a node to it.

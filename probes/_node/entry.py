@@ -34,7 +34,7 @@ def install() -> None:
 def _watch(rank: int, is_top: bool = False, is_first: bool = False) -> None:
     from .kept_rank import KeptRank
 
-    KeptRank(rank, is_top).install(is_first)
+    KeptRank(rank, is_top, is_first).install()
 
 
 def keep_compiler_out() -> None:

@@ -56,12 +56,15 @@ def test_the_jobs_own_settings_of_the_collector_hold(hooked):
         import gc
         gc.disable()
         gc.set_threshold(1234)
-        await_beats(2)
-        while gc.get_threshold()[0] != 1234:
-            time.sleep(0.01)
-        print(gc.isenabled())
+        await_beats(1)
+        import ranktop_node.pulse
+        ranktop_node.pulse._PERIOD, end, seen = 0.001, time.monotonic() + 1.5, set()
+        while time.monotonic() < end:
+            seen.add((gc.isenabled(), gc.get_threshold()[0]))
+            time.sleep(0)
+        print(seen)
     """
-    assert hooked.run(AWAIT_BEATS + script) == "False\n"
+    assert hooked.run(AWAIT_BEATS + script) == "{(False, 1234)}\n"
 
 
 def test_a_local_goes_when_its_function_returns(hooked):
