@@ -86,6 +86,7 @@ class Plan(Struct, frozen=True):
             "ranks": msgspec.to_builtins(node.processes),
             "launcher": msgspec.to_builtins(node.launcher),
             "hook": self.hook,
+            "world_size": self.world_size,
             "grace": self.grace,
             "restarts": self.restarts,
             "started_by": self.started_by,

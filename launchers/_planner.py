@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ..probes._devices import Device, visible_devices
 from ..probes._findings import Variables
 from ..probes._observations import NodeFacts
@@ -41,7 +43,6 @@ def _count_given(job: Job, host: Host) -> int | None:
 
 
 def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, attempt: int) -> Plan:
-    backend = backend_for(job.launcher)
     seats: list[Seat] = []
     gpus = []
     for host, known in zip(job.hosts, facts, strict=True):
@@ -50,6 +51,9 @@ def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, at
         size = _count_given(job, host) or len(gpus[-1]) or 1
         seats.append(Seat(host.name, known, len(seats), range(first, first + size)))
     _sizes.check_ranks(job, [len(seat.ranks) for seat in seats])
+    if _starts_its_own_ranks(seats):
+        job = replace(job, launcher="none")
+    backend = backend_for(job.launcher)
     layout = Layout(job, master, tuple(seats))
     marks = {"RANKTOP_RUN": run, "RANKTOP_ATTEMPT": str(attempt)}
     if job.slurm and (nodes := job.slurm.nodes_granted):
@@ -70,6 +74,13 @@ def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, at
         in_slurm=job.slurm is not None,
         counts_are_guessed=needs_facts(job),
     )
+
+
+def _starts_its_own_ranks(seats: Sequence[Seat]) -> bool:
+    """One copy on each node is right as it is. Nodes that would stay apart are stopped later."""
+    found = (seat.facts.own_launcher for seat in seats)
+    is_certain = all(own and (own.spans_nodes or len(seats) == 1) for own in found)
+    return is_certain and any(len(seat.ranks) > 1 for seat in seats)
 
 
 def _plan_node(

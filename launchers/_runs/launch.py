@@ -22,6 +22,7 @@ from .._transports.channel import Channel
 from .._transports.prefix import output_of
 from . import checks
 from .drain import drain
+from .earlier import with_earlier_attempts
 from .folder import AttemptFolder
 from .journal import Journal
 from .recovery import changes_of_size
@@ -98,6 +99,7 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
         master, facts = await choose_master(channels, facts, job)
         facts = await name_peers(channels[0], facts, job)
         plan = make_plan(job, facts, master, folder.run.id, folder.number)
+        plan = with_earlier_attempts(plan, folder)
         _keep_size(folder, plan)
         if job.check:
             report = await _examined(job, plan, channels, [found[n] for n in sorted(found)])

@@ -11,7 +11,15 @@ import msgspec
 from ...probes._diagnosis.diagnosis import Diagnosis
 from ...probes._diagnosis.seats import with_ranks_placed
 from ...probes._node.spool import EVENTS, log_name
-from ...probes._observations import Exited, NodeEvent, Raised, RankReading, Readings, Started
+from ...probes._observations import (
+    Exited,
+    Nested,
+    NodeEvent,
+    Raised,
+    RankReading,
+    Readings,
+    Started,
+)
 from ...probes._vetting import MAX_EVENT_BYTES, Gate, own_readings
 from .._errors import NodeError
 from .._plan import Plan
@@ -117,6 +125,8 @@ class NodeRecord:
         elif isinstance(event, Started) and event.rank is not None:
             restart = {"restart": event.restart} if self._plan.restarts else {}
             self._processes[event.rank] = _running(event.pid) | restart
+        elif isinstance(event, Nested):
+            self._fail()
         elif isinstance(event, Exited):
             if event.rank is not None:
                 self._raised_at.pop(event.rank, None)

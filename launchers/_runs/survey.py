@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import ipaddress
 import secrets
+import time
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import TypeVar
 
@@ -72,6 +73,8 @@ async def ask_facts(channel: Channel, job: Job) -> NodeFacts:
         programs=[first],
         modules=[*backend.modules, *filter(None, [own_module])],
         tool=tool,
+        now=time.time(),
+        command=job.command[:4] if job.launcher == "direct" else (),
         about_tool=backend.tool_request(job, channel.host),
         path=job.env_on(channel.host).get("PYTHONPATH"),
     )

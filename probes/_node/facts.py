@@ -7,10 +7,11 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
-from . import network
+from . import network, own_launcher
 from .gpus import Gpus
 from .holdings import devices
 from .spool import raw
@@ -22,6 +23,7 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
     connection = os.environ.get("SSH_CONNECTION", "").split()
     return {
+        "clock_ahead": time.time() - request.get("now", 0),
         "python": sys.executable,
         "python_version": sys.version.split()[0],
         "cwd": cwd,
@@ -36,6 +38,8 @@ def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
         "tool": request["tool"] and _find_tool(request["tool"], cwd, request["about_tool"]),
         "hostname": os.uname().nodename,
         "is_root": os.geteuid() == 0,
+        "own_launcher": own_launcher.find(cwd, request.get("command") or []),
+        "time": time.time(),
     }
 
 

@@ -11,12 +11,13 @@ LOCAL_CALLS = ("_object_to_tensor", "_tensor_to_object", "destroy_process_group"
 _BACKWARD = ("_engine_run_backward", "backward", "grad")
 
 # Native calls have no frame, so the line that makes one is all there is to go by.
-_HANDLE = re.compile(r"(?<!\bos)\.wait\(|\bwait_(?:all|tensor)\b")
-_DEVICE = re.compile(r"\.(?:item|tolist|cpu)\(|synchronize\(")
-_SLEEP = re.compile(r"\bsleep\(")
-_INPUT = re.compile(r"(?<![\w.])input\(")
-_PATTERN = re.compile(r"\b(?:re|regex)\.\w+\(|\.(?:(?:full)?match|search|subn?|findall)\(")
-_MPI = re.compile(
+# They are compiled at their first use, because every rank's start loads this.
+_HANDLE = r"(?<!\bos)\.wait\(|\bwait_(?:all|tensor)\b"
+_DEVICE = r"\.(?:item|tolist|cpu)\(|synchronize\("
+_SLEEP = r"\bsleep\("
+_INPUT = r"(?<![\w.])input\("
+_PATTERN = r"\b(?:re|regex)\.\w+\(|\.(?:(?:full)?match|search|subn?|findall)\("
+_MPI = (
     r"\.(bcast|barrier|all(?:reduce|gather|toall)|sendrecv|(?:Bcast|Barrier|Sendrecv|Recv|Ss?end"
     r"|All(?:reduce|gather|toall)|Gather|Scatter|Reduce|Probe|Split|Wait(?:all|any)?)v?)\("
     # Sockets and tensors have these too.
@@ -34,25 +35,25 @@ def is_import(file: str) -> bool:
 
 def awaits_handle(source: str) -> bool:
     """Of an innermost frame: the `wait` of an event, a queue or a child has a frame of its own."""
-    return bool(_HANDLE.search(source))
+    return bool(re.search(_HANDLE, source))
 
 
 def awaits_device(source: str) -> bool:
-    return bool(_DEVICE.search(source))
+    return bool(re.search(_DEVICE, source))
 
 
 def sleeps(source: str) -> bool:
-    return bool(_SLEEP.search(source))
+    return bool(re.search(_SLEEP, source))
 
 
 def asks_for_input(source: str) -> bool:
-    return bool(_INPUT.search(source))
+    return bool(re.search(_INPUT, source))
 
 
 def matches_a_pattern(source: str) -> bool:
-    return bool(_PATTERN.search(source))
+    return bool(re.search(_PATTERN, source))
 
 
 def mpi_call(source: str) -> str | None:
-    found = _MPI.search(source)
+    found = re.search(_MPI, source)
     return (found[1] or found[2]) if found else None
