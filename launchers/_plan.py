@@ -97,6 +97,7 @@ class Plan(Struct, frozen=True):
             "ranks": msgspec.to_builtins(node.processes),
             "launcher": msgspec.to_builtins(node.launcher),
             "hook": self.hook,
+            "world_size": self.world_size,
             "grace": self.grace,
             "longest_grace": self.longest_grace,
             "culprit_wait": self.culprit_wait,

@@ -17,6 +17,7 @@ from ...probes._observations import (
     Exited,
     Killed,
     LeftRunning,
+    Nested,
     NodeEvent,
     Raised,
     RankReading,
@@ -143,6 +144,8 @@ class NodeRecord:
         elif isinstance(event, Started) and event.rank is not None:
             restart = {"restart": event.restart} if self._plan.restarts else {}
             self._processes[event.rank] = _running(event.pid) | restart
+        elif isinstance(event, Nested):
+            self._fail()
         elif isinstance(event, Exited):
             self._note_exit(event)
         elif isinstance(event, Dropped):

@@ -260,8 +260,7 @@ class Agent:
                 continue
             claim = f"{CLAIMS}/{kept.pid}"  # By which its parent knows it, unless that was deleted.
             if self._started_by == "command" and rank is not None and not self._spool.has(claim):
-                with suppress(OSError):
-                    self._spool.write(claim, rank)
+                self._spool.note(claim, rank)
             if not self._table.is_alive(kept.process):
                 kept.missed += 1
                 if kept.missed >= 3:  # By now its parent's record, if any, would have been read.

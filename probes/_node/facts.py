@@ -7,10 +7,11 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
-from . import network
+from . import network, own_launcher
 from .bounded import answer_or_exit
 from .fingerprints import fingerprints
 from .gpus import Gpus
@@ -25,6 +26,7 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
     connection = os.environ.get("SSH_CONNECTION", "").split()
     return {
+        "clock_ahead": time.time() - request.get("now", 0),
         "python": sys.executable,
         "python_version": sys.version.split()[0],
         "cwd": cwd,
@@ -40,6 +42,10 @@ def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
         "hostname": os.uname().nodename,
         "is_root": os.geteuid() == 0,
         "secrets": fingerprints(secrets_in_variables(os.environ), request["salt"]),
+        "own_launcher": answer_or_exit(
+            "reading the script", own_launcher.find, cwd, request.get("command") or []
+        ),
+        "time": time.time(),
     }
 
 
