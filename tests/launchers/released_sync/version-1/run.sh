@@ -1,0 +1,3 @@
+#!/bin/sh
+echo trained > checkpoint.txt
+echo "run 1" >> results.csv
