@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct, convert, to_builtins
@@ -27,7 +28,7 @@ from .._planner import make_plan, visible_gpus
 from .._questions import Question
 from .._transports.access import Access
 from .._transports.channel import Channel, NoFolder, NoPython
-from . import checks
+from . import checks, code_record, code_snapshot
 from .survey import NodesError, ask_facts, choose_master, name_peers, what_is_lacking
 
 Left = Mapping[str, Sequence[Leftover]]
@@ -139,7 +140,17 @@ class Checkup:
             note(host, "script", "yes")
         if lack := what_is_lacking(facts, asked):
             self._refuse(lack[0], NodeError(host, lack[1]))
+        elif not job.sync and job.command != NO_COMMAND:
+            on_node = await code_record.compare(channel, job, self._code)
+            try:
+                code_record.refuse_stale(host, job, self._code, on_node, facts.cwd)
+            except NodeError as error:
+                self._refuse("script", error)
         self._facts[host], self._found[host] = facts, found
+
+    @cached_property
+    def _code(self) -> code_snapshot.Code:
+        return code_snapshot.look(self._job)
 
     async def _clear(self, may_clear: Consent) -> None:
         hosts = [host for host in self._report.hosts if host in self._found]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import to_builtins
 from msgspec.structs import replace
@@ -14,17 +16,19 @@ from ...probes._findings import Evidence, Finding
 from ...probes._inspection import Inspection, Packages
 from ...probes._observations import NodeFacts
 from .._errors import HeldBack, NodeError, UserError
+from .._hosts import Host
 from .._job import Job, describe_changes
 from .._plan import Plan
 from .._planner import make_plan
 from .._transports.access import Access
 from .._transports.channel import Channel
-from .._transports.prefix import output_of
-from . import checks
+from . import checks, code_record, code_snapshot
+from .code_snapshot import Code
 from .drain import drain
 from .folder import AttemptFolder
 from .journal import Journal
 from .recovery import changes_of_size
+from .state import AttemptState, Record
 from .survey import NodesError, choose_master, learn_facts, name_peers, on_all_nodes
 
 _WAY_PAST = Evidence("check", None, None, "No rank was started. --no-check goes ahead regardless.")
@@ -42,20 +46,21 @@ async def announce(journal: Journal) -> None:
         name=job.name,
         command=job.command,
         hosts=[host.name for host in job.hosts],
-        git=await _git_state(job.source) if job.source else None,
+        git=await _expected_commit(folder),
         fix=folder.request.fix,
         changes=changes,
     )
 
 
-async def _git_state(folder: str) -> dict[str, object] | None:
-    """Untracked files don't make a tree dirty: a job's own output is usually among them."""
-    query = ("--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no")
-    status, text = await output_of("git", "-C", folder, *query, patience=5)
-    lines = text.splitlines()
-    if status or not lines or lines[0].endswith("(initial)"):
-        return None
-    return {"commit": lines[0].split()[-1], "dirty": not lines[-1].startswith("#")}
+async def _expected_commit(folder: AttemptFolder) -> Record | None:
+    """None where only the nodes can tell. A `code` record follows if they say otherwise."""
+    job = folder.job
+    if job.sync and folder.request.by != "user":
+        before = AttemptState.load(AttemptFolder(folder.run, folder.number - 1))
+        return (before.get("run") or {}).get("git")
+    if job.source and (job.sync or code_record.runs_in_place(job)):
+        return await asyncio.to_thread(code_snapshot.git_state, job.source)
+    return None
 
 
 async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
@@ -64,26 +69,24 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
     folder = journal.state.folder
     opened: dict[int, Channel] = {}
     found: dict[int, Inspection] = {}
+    on_nodes: dict[str, code_record.OnNode] = {}
     last = AttemptFolder(folder.run, folder.number - 1).plan()
     used = {node.host: node for node in last.nodes} if last else {}
-    if job.sync:
-        from . import sync
-
-        listing = await asyncio.to_thread(sync.list_files, job.source or job.cwd)
+    sent, looking = await keep_code(folder) if job.sync else None, None
+    if sent:
+        job = await _synced(journal, job, sent, access)
+    elif not any(job.on(host.name).setup for host in job.hosts):  # Which might `git pull` here.
+        looking = asyncio.create_task(asyncio.to_thread(code_snapshot.look, job))
 
     async def visit(index: int) -> NodeFacts:
         host = job.hosts[index]
-        journal.add("node", host=host.name, state="connecting")
-        try:
+        with _connecting(journal, host):
             transport = await access.transport(job, host)
-            if job.sync:
-                await sync.to_node(transport, job, index, listing, journal)
             channel = await Channel.open(transport, job, host.name, folder.spool_name(index))
-        except NodeError as error:
-            journal.add("node", host=host.name, state="unreachable", reason=error.problem)
-            raise
         opened[index] = channel
         journal.add("node", host=host.name, state="connected")
+        if sent:  # Before the facts, with which the node saves its environment.
+            on_nodes[host.name] = await code_record.compare(channel, job, sent)
         facts = await learn_facts(channel, job)
         if host.name in used:
             facts = await drain(channel, facts, used[host.name], journal)
@@ -95,6 +98,17 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
     try:
         facts = await on_all_nodes(map(visit, range(len(job.hosts))))
         channels = [opened[index] for index in sorted(opened)]
+        code = sent or await (looking or asyncio.to_thread(code_snapshot.look, job))
+
+        async def verify(channel: Channel, cwd: str) -> None:
+            host = channel.host
+            on_nodes[host] = on_nodes.get(host) or await code_record.compare(channel, job, code)
+            if job.check and folder.request.by == "user":
+                code_record.refuse_stale(host, job, code, on_nodes[host], cwd)
+
+        await on_all_nodes(map(verify, channels, (known.cwd for known in facts)))
+        if journal.state.get("run"):  # A canary's trial has none.
+            code_record.record(journal, job, code, {c.host: on_nodes[c.host] for c in channels})
         master, facts = await choose_master(channels, facts, job)
         facts = await name_peers(channels[0], facts, job)
         plan = make_plan(job, facts, master, folder.run.id, folder.number)
@@ -107,6 +121,46 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
         await asyncio.gather(*(channel.discard() for channel in opened.values()))
         raise
     return channels
+
+
+@contextmanager
+def _connecting(journal: Journal, host: Host) -> Iterator[None]:
+    journal.update("node", host.name, host=host.name, state="connecting")
+    try:
+        yield
+    except NodeError as error:
+        journal.add("node", host=host.name, state="unreachable", reason=error.problem)
+        raise
+
+
+async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job:
+    from . import sync
+
+    channels: list[Channel] = []
+
+    async def connect(host: Host) -> None:
+        with _connecting(journal, host):
+            channels.append(await sync.connect(access, job, host))
+
+    try:
+        await on_all_nodes(map(connect, job.hosts))
+        channels.sort(key=lambda channel: channel.host)
+        return await sync.Delivery(journal, job, code).carry_out(channels)
+    finally:
+        await asyncio.gather(*(channel.discard() for channel in channels))
+
+
+async def keep_code(folder: AttemptFolder) -> Code | None:
+    """It is first called at once: the user goes on editing while the attempt waits for nodes."""
+    return await code_snapshot.to_send(folder) if folder.request.job.sync else None
+
+
+async def leave_folders(state: AttemptState, access: Access) -> None:
+    folder = state.folder
+    if folder.job.sync and state.end and len(folder.run.attempts()) <= folder.number:
+        from . import sync
+
+        await sync.release(state, access)
 
 
 def _versions(found: Inspection | None) -> dict[str, str | None]:

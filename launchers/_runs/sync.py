@@ -1,327 +1,259 @@
-"""--sync: sends the working folder to a node that doesn't share it."""
+"""--sync: sends the job's folder to the nodes that don't share it."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 import re
-import threading
+import tarfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import chain, islice
-from pathlib import Path
+from contextlib import suppress
 from shlex import quote
 
-from msgspec import Struct
 from msgspec.structs import replace
-from pathspec import GitIgnoreSpec, Pattern
 
 from ...probes._node.spool import raw
-from ...probes._node.sync_folder import OWN_PREFIX, PIECE, new_digest, parents, pieces, stamp
-from ...probes._text import one_line, visible
+from ...probes._node.sync_folder import PIECE
+from ...probes._text import name_some, one_line, visible
 from .._errors import NodeError, UserError
+from .._hosts import Host
 from .._job import Job
-from .._transports.base import Transport
-from .._transports.channel import Channel
+from .._transports.access import Access
+from .._transports.channel import Channel, NoPython
+from . import code_snapshot, live_runs, project_files
+from .code_snapshot import Code
 from .journal import Journal
+from .state import AttemptState
+from .survey import on_all_nodes
+from .sync_messages import Reply, ask
 
-_BATCH_BYTES = 4 << 20
-_FILES_PER_WRITE = 500
-_SAMPLES = 20
-_MOST_FILES = 500_000
-_MISMATCH = "--sync stopped: its answer does not match the files that were offered"
-# A file this new could change again within its file system's tick, and keep its stamp.
-_SETTLED_NS = 2_000_000_000
-
-# Each rule has the length of the path that leads to its .gitignore.
-_Rules = tuple[tuple[int, Pattern], ...]
-
-
-@dataclass(frozen=True, slots=True)
-class _File:
-    path: str
-    mode: int
-    size: int
-    stamp: str
-    settled: bool
-
-    @property
-    def source(self) -> str:
-        """The stamp, if it can stand for the content."""
-        return self.stamp if self.settled else ""
+_OFFERS_AT_ONCE = 2000
+_RELEASE_TIMEOUT = 10
+# The commands of a --setup that can give a Python, and that change nothing outside their shell.
+_LOADS_ENVIRONMENT = re.compile(
+    r"\s*(module|ml|export|spack load|(conda|mamba|micromamba|source) activate"
+    r"|(source|\.) \S*(activate|conda\.sh|profile\S*|bashrc|init/\w+))(\s[^`(<>|&]*)?$"
+)
 
 
-class Listing:
-    """The files to send. Each is hashed at most once, and only if some node needs that."""
-
-    def __init__(self, folder: bytes, files: Sequence[_File]) -> None:
-        self.files = files
-        self.inode = os.stat(folder).st_ino
-        self._folder = folder
-        self._digests: dict[str, str] = {}
-        self._hashing = threading.Lock()
-
-    def read(self, file: _File) -> Iterator[bytes]:
-        with _reading():
-            yield from pieces(os.path.join(self._folder, raw(file.path)), file.mode)
-
-    def digest(self, file: _File, cancelled: threading.Event) -> str:
-        with self._hashing:
-            if file.path not in self._digests:
-                digest = new_digest(file.mode)
-                for piece in self.read(file):
-                    if cancelled.is_set():
-                        return ""
-                    digest.update(piece)
-                self._digests[file.path] = digest.hexdigest()
-            return self._digests[file.path]
+async def connect(access: Access, job: Job, host: Host) -> Channel:
+    """Without --setup, which may need the files, and which runs only once."""
+    own, transport = job.on(host.name), await access.transport(job, host)
+    plain = replace(host, cwd=None, setup=None, python=None)
+    bare = replace(job, hosts=(plain,), cwd="/", setup=None, python=None, sync=False)
+    commands = filter(_LOADS_ENVIRONMENT.match, re.split(r"&&|[;\n]", own.setup or ""))
+    enter = "cd " + (f"~{quote(own.cwd[1:] or '/')}" if own.cwd[0] == "~" else quote(own.cwd))
+    loading = replace(bare, setup="\n".join([enter, *commands, ":"]))
+    spool = f"sync-{os.urandom(8).hex()}"
+    for way in (replace(bare, python=own.python), replace(loading, python=own.python), loading):
+        try:
+            return await Channel.open(transport, way, host.name, spool)
+        except NoPython as error:
+            problem = error.problem
+    raise NodeError(host.name, f"--sync needs a Python before --setup has run, but {problem}")
 
 
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        name = visible(os.fsdecode(error.filename or "a file"))
-        raise UserError(
-            f"--sync can't read {name}: {error.strerror}. Mend that, or list it in .gitignore"
-        ) from None
+class Transfer:
+    """One node's part of a sync."""
+
+    def __init__(self, channel: Channel, code: Code) -> None:
+        self.host, self._channel, self._code = channel.host, channel, code
+        self.folder = ""
+
+    async def ask(self, step: str, data: bytes = b"", **fields: object) -> Reply:
+        reply = await ask(self._channel, step, data, **fields)
+        if reply.problem:
+            raise NodeError(self.host, f"--sync stopped: {one_line(reply.problem, 1000)}")
+        self.folder = reply.path or self.folder
+        return reply
+
+    async def look(self, cwd: str) -> Reply:
+        return await self.ask("look", folder=cwd, **self._code.identity())
+
+    async def offer(self) -> None:
+        files = [(path, f.digest, f.mode, f.is_code) for path, f in self._code.files.items()]
+        for start in range(0, len(files), _OFFERS_AT_ONCE):
+            await self.ask("offer", files=files[start : start + _OFFERS_AT_ONCE])
+
+    async def plan(self, exclude: Sequence[str], dry: bool = False) -> tuple[list[str], Reply]:
+        """The files that the node wants, and the rest of its answer."""
+        code, unlisted = self._code, (await self.ask("unlisted", dry=dry)).paths
+        gone = await asyncio.to_thread(project_files.deleted, code.folder, unlisted, exclude)
+        reply = await self.ask("plan", raw("\0".join(gone)))
+        if len(reply.wanted) != len(code.files):
+            problem = "--sync stopped: its answer does not match the files that were offered"
+            raise NodeError(self.host, problem)
+        return [p for p, flag in zip(code.files, reply.wanted, strict=True) if flag == "1"], reply
+
+    async def send(self, wanted: Sequence[str], progress: Callable[[int, int], None]) -> int:
+        sent, total = 0, sum(self._code.files[path].size for path in wanted)
+        await self.ask("update")
+        loads = self._archive(wanted)
+        while load := await asyncio.to_thread(next, loads, b""):
+            progress(sent, total)
+            await self.ask("write", load)
+            sent += len(load)
+        await self.ask("finish")
+        return total
+
+    def _archive(self, paths: Sequence[str]) -> Iterator[bytes]:
+        """A tar file, in parts. The node has the members' paths and modes from the offer."""
+        load = bytearray()
+        for number, path in enumerate(paths):
+            member = tarfile.TarInfo(str(number))
+            member.size = left = self._code.files[path].size
+            load += member.tobuf()
+            for piece in self._code.read(path):
+                load += piece[:left]
+                left -= len(piece[:left])
+                if len(load) >= PIECE:
+                    yield bytes(load)
+                    load.clear()
+            if left:
+                raise UserError(f"{visible(path)} changed while it was being sent. Try again")
+            load += bytes(-member.size % tarfile.BLOCKSIZE)
+        yield bytes(load) + bytes(2 * tarfile.BLOCKSIZE)
 
 
-def list_files(folder: str) -> Listing:
-    root = Path(folder).resolve()
-    with _reading():
-        prefix, rules = _outer_rules(root)
-        files = list(islice(_walk(os.fsencode(root), prefix, rules), _MOST_FILES + 1))
-        if len(files) > _MOST_FILES:
-            problem = f"--sync finds more than {_MOST_FILES:,} files in {folder}"
-            raise UserError(f"{problem}. List the data's folders in .gitignore")
-        return Listing(os.fsencode(root), sorted(files, key=lambda file: file.path))
+class Delivery:
+    """Brings an attempt's code to its nodes, and changes nothing under another run."""
 
+    def __init__(self, journal: Journal, job: Job, code: Code) -> None:
+        self._journal, self._job, self._code = journal, job, code
+        self._attempt = attempt = journal.state.folder
+        self._token = attempt.run.info.token
+        earlier = attempt.run.attempts()[: attempt.number - 1]
+        self._ran_on = {host.name for a in earlier if a.plan() for host in a.job.hosts}
+        began = (AttemptState.load(a).get("run") or {} for a in (*earlier, attempt))
+        self._beside: list[str] = next((r["beside"] for r in began if r.get("beside")), [])
+        self._live: list[str] = []
+        self._ended: list[str] = []
+        self._live_since = time.monotonic()
+        self._folders: dict[str, str] = {}
+        self._left_out: set[str] = set()
+        self._links: set[str] = set()
 
-def _text(name: bytes) -> str:
-    return name.decode("utf-8", "surrogateescape")
+    async def carry_out(self, channels: Sequence[Channel]) -> Job:
+        """Returns the job with the folders in which it is to run."""
+        job, code = self._job, self._code
+        nodes = [Transfer(channel, code) for channel in channels]
+        seen = await on_all_nodes(node.look(job.on(node.host).cwd) for node in nodes)
+        for node, reply in zip(list(nodes), seen, strict=True):
+            if reply.shared:
+                nodes.remove(node)
+                self._journal.add("sync", host=node.host, files=0, sent=0, bytes=0)
+        if not nodes:
+            return job
+        if code.skipped and self._attempt.request.by == "user":
+            self._journal.add("code", skipped=code.skipped[:100])
+        await code_snapshot.in_thread(code_snapshot.hash_files(code, code.files))
+        code_snapshot.store(code, self._attempt)
+        await self._choose_folder(nodes, seen)
+        await on_all_nodes(map(self._to_node, nodes))
+        if self._folders:
+            more = {"left_out": sorted(self._left_out)[:100], "links": sorted(self._links)[:100]}
+            self._journal.add("code", folders=self._folders, beside=self._beside, **more)
+        hosts = (replace(host, cwd=self._folders.get(host.name, host.cwd)) for host in job.hosts)
+        return replace(job, hosts=tuple(hosts))
 
+    def _note_runs(self, seen: Sequence[Reply]) -> None:
+        live, self._ended = live_runs.sort_out(seen, self._token)
+        live += live_runs.of_this_user(self._job, self._token)
+        self._live = list(dict.fromkeys(map(live_runs.name, live)))
+        self._live_since = time.monotonic() - max((run.age for run in live), default=0)
 
-def _walk(root: bytes, prefix: str, outer: _Rules) -> Iterator[_File]:
-    settled_before = time.time_ns() - _SETTLED_NS
-    folders = [(root, "", outer)]
-    while folders:
-        folder, base, rules = folders.pop()
-        rules += _read_rules(os.path.join(folder, b".gitignore"), prefix + base)
-        for entry in list(os.scandir(folder)):
-            name, is_folder = _text(entry.name), entry.is_dir(follow_symlinks=False)
-            path = base + name
-            if name == ".git" or name.startswith(OWN_PREFIX):
-                continue
-            if _ignored(prefix + path, is_folder, rules):
-                continue
-            if is_folder and not os.path.exists(os.path.join(entry.path, b"pyvenv.cfg")):
-                folders.append((entry.path, f"{path}/", rules))
-            elif entry.is_symlink() or entry.is_file():
-                with suppress(FileNotFoundError):  # An editor's passing file.
-                    status = entry.stat(follow_symlinks=False)
-                    settled = max(status.st_ctime_ns, status.st_mtime_ns) < settled_before
-                    yield _File(path, status.st_mode, status.st_size, stamp(status), settled)
+    async def _claim(self, node: Transfer) -> Reply:
+        run = self._attempt.run
+        ours = {"token": self._token, "id": run.id, "machine": run.info.machine}
+        return await node.ask("claim", run={**ours, "path": str(run.path)}, ended=self._ended)
 
+    async def _choose_folder(self, nodes: Sequence[Transfer], seen: Sequence[Reply]) -> None:
+        """For all nodes at once, because they may share a disk and write one checkpoint."""
+        self._note_runs(seen)
+        if self._beside or self._ran_on:
+            return
+        if not self._live:
+            self._note_runs(await on_all_nodes(map(self._claim, nodes)))
+            if self._live:
+                await on_all_nodes(node.ask("release", ended=[self._token]) for node in nodes)
+        self._beside = self._live
 
-def _outer_rules(folder: Path) -> tuple[str, _Rules]:
-    """The folder's path in its repository, if it has one, and the rules that reach it."""
-    top = next((p for p in (folder, *folder.parents) if os.path.exists(p / ".git")), None)
-    if not top:
-        return "", ()
-    rules, base = _read_rules(os.fsencode(top / ".git/info/exclude"), ""), ""
-    inside = "" if top == folder else _text(os.fsencode(folder.relative_to(top))) + "/"
-    for path in parents(inside):
-        rules += _read_rules(os.path.join(os.fsencode(top), raw(base), b".gitignore"), base)
-        if _ignored(path, True, rules):
-            return "", ()  # It is no part of that repository.
-        base = f"{path}/"
-    return base, rules
+    async def _move(self, node: Transfer) -> None:
+        label, age = f"{self._attempt.run.id}-{self._token}", time.monotonic() - self._live_since
+        reply = await node.ask("move", label=label, age=age, dry=False)
+        self._left_out.update(reply.left_out)
+        self._links.update(reply.links)
+        self._folders[node.host] = node.folder
 
-
-def _read_rules(path: bytes, base: str) -> _Rules:
-    if not os.path.isfile(path):
-        return ()
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        lines = file.read().split("\n")
-    patterns: list[Pattern] = []
-    for line in filter(None, map(_exact, lines)):
-        with suppress(ValueError, re.error):  # To git, a malformed pattern matches nothing.
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-    return tuple((len(base), pattern) for pattern in patterns if pattern.include is not None)
-
-
-def _exact(line: str) -> str | None:
-    """Makes a pattern match an entry itself and nothing below it, as git's do in a walk.
-
-    pathspec would let `!keep/` bring back keep/a.log. So patterns and paths both get a last part
-    that no name can be, which also says whether the entry is a folder.
-    """
-    line = re.sub(r"(?<!\\) +$", "", line)
-    negation = "!" if line.startswith("!") else ""
-    body = line.removeprefix(negation).removesuffix("/")
-    if not body or line.startswith("#"):
-        return None
-    if "/" not in body:
-        body = f"**/{body}"
-    if body.endswith("/**"):
-        body += "/*"
-    return f"{negation}{body}/\0{'d' if line.endswith('/') else '?'}"
-
-
-def _ignored(path: str, is_folder: bool, rules: _Rules) -> bool:
-    marked = f"{path}/\0{'d' if is_folder else 'f'}"
-    for start, pattern in reversed(rules):
-        if pattern.match_file(marked[start:]) is not None:
-            return bool(pattern.include)
-    return False
-
-
-class _Reply(Struct):
-    problem: str | None = None
-    shared: bool = False
-    digests: list[str] = []
-    busy: bool = False
-    wanted: str = ""  # A 1 or a 0 for each file.
-    conflicts: list[str] = []
-    conflict_count: int = 0
-
-
-async def _ask(channel: Channel, step: str, data: bytes = b"", **fields: object) -> _Reply:
-    reply = await channel.ask("sync", _Reply, data=data, step=step, **fields)
-    if reply.problem:
-        raise NodeError(channel.host, f"--sync stopped: {one_line(reply.problem, 1000)}")
-    return reply
-
-
-async def sync(
-    channel: Channel, listing: Listing, progress: Callable[[int, int, int], None]
-) -> None:
-    """Tells `progress` the files to send, the bytes sent, and the bytes in all."""
-    samples = [(file.path, file.stamp) for file in listing.files[:_SAMPLES]]
-    if (await _ask(channel, "begin", inode=listing.inode, samples=samples)).shared:
-        progress(0, 0, 0)
-        return
-    try:
-        await _offer(channel, listing)
-        await _send(channel, listing, await _wanted(channel, listing), progress)
-    except NodeError:
-        raise
-    except Exception:
-        # Other nodes may be waiting for this one's lock.
-        with suppress(NodeError):
-            await _ask(channel, "abandon")
-        raise
-    await _ask(channel, "finish")
-
-
-async def _offer(channel: Channel, listing: Listing) -> None:
-    for batch in _batches(listing.files):
-        known = (await _ask(channel, "recall", files=[(f.path, f.source) for f in batch])).digests
-        if len(known) != len(batch):
-            raise NodeError(channel.host, _MISMATCH)
-        digests = await _fill_in(listing, batch, known)
-        offers = [(f.path, d, f.mode, f.source) for f, d in zip(batch, digests, strict=True)]
-        await _ask(channel, "offer", files=offers)
-
-
-def _batches(files: Sequence[_File]) -> Iterator[Sequence[_File]]:
-    start = weight = 0
-    for end, file in enumerate(files, 1):
-        weight += 12 * len(file.path) + 200  # JSON may spend 12 bytes on a character.
-        if weight >= _BATCH_BYTES or end == len(files):
-            yield files[start:end]
-            start, weight = end, 0
-
-
-async def _fill_in(listing: Listing, files: Sequence[_File], known: Sequence[str]) -> list[str]:
-    cancelled = threading.Event()  # A thread that went on hashing would hold up Ctrl-C.
-    digests = (d or listing.digest(f, cancelled) for f, d in zip(files, known, strict=True))
-    try:
-        return await asyncio.to_thread(lambda: list(digests))
-    finally:
-        cancelled.set()
-
-
-async def _wanted(channel: Channel, listing: Listing) -> list[int]:
-    while (reply := await _ask(channel, "plan")).busy:
-        pass
-    if reply.conflicts:
-        rest = reply.conflict_count - len(reply.conflicts)
-        names = ", ".join(map(visible, reply.conflicts[:5])) + (f" and {rest} more" if rest else "")
-        raise NodeError(
-            channel.host,
-            f"--sync won't overwrite what was put or changed there by others: {names}. "
-            "Move that away, list it in .gitignore, or name another folder with --cwd",
-        )
-    if len(reply.wanted) not in (0, len(listing.files)):
-        raise NodeError(channel.host, _MISMATCH)
-    return [index for index, flag in enumerate(reply.wanted) if flag == "1"]
-
-
-async def _send(
-    channel: Channel,
-    listing: Listing,
-    wanted: Sequence[int],
-    progress: Callable[[int, int, int], None],
-) -> None:
-    sent, total = 0, sum(listing.files[index].size for index in wanted)
-    progress(len(wanted), sent, total)
-    loads = _loads(listing, wanted)
-    while load := await asyncio.to_thread(lambda: next(loads, None)):
-        parts, data = load
-        await _ask(channel, "write", data, pieces=parts)
-        sent += len(data)
-        progress(len(wanted), min(sent, total), total)
-
-
-def _loads(
-    listing: Listing, wanted: Sequence[int]
-) -> Iterator[tuple[list[tuple[int, int, bool]], bytes]]:
-    """Small files share a load, and large ones span many. An empty piece ends a file."""
-    parts: list[tuple[int, int, bool]] = []
-    data = bytearray()
-    for index in wanted:
-        for piece in chain(listing.read(listing.files[index]), [b""]):
-            if len(data) + len(piece) > PIECE or len(parts) >= 2 * _FILES_PER_WRITE:
-                yield parts, bytes(data)
-                parts, data = [], bytearray()
-            parts.append((index, len(piece), not piece))
-            data += piece
-    if parts:
-        yield parts, bytes(data)
-
-
-async def to_node(
-    transport: Transport, job: Job, index: int, listing: Listing, journal: Journal
-) -> None:
-    """Over a channel of its own, because --setup may need the files, or change folder."""
-    host, spool = job.hosts[index], f"{journal.state.folder.spool_name(index)}-sync"
-    setup = job.on(host.name).setup
-    bare = replace(job, hosts=(replace(host, setup=None),), setup=None)
-    try:
-        channel = await Channel.open(transport, bare, host.name, spool)
-    except NodeError as error:
-        if not setup or error.kind == "ssh-failure":
+    async def _to_node(self, node: Transfer) -> None:
+        try:
+            await node.offer()
+            if self._beside:
+                await self._move(node)
+            await self._send(node, *await self._plan(node))
+        except UserError:  # Another node may be waiting for this one's lock.
+            with suppress(NodeError):
+                await node.ask("release", ended=[self._token])
             raise
-        for_python = f'ranktop_root=$PWD; eval {quote(setup)}; cd "$ranktop_root"'
-        channel = await Channel.open(transport, replace(bare, setup=for_python), host.name, spool)
-    try:
-        await sync(channel, listing, _progress(journal, host.name))
-    finally:
-        await channel.discard()
+
+    async def _plan(self, node: Transfer) -> tuple[list[str], Reply]:
+        live, _ = live_runs.sort_out([await self._claim(node)], self._token)
+        is_moved = node.host in self._folders
+        others = [*map(live_runs.name, live), *(() if is_moved else self._live)]
+        wanted, reply = await node.plan(self._job.sync_exclude)
+        if not others or not (changed := [*wanted, *reply.paths]):
+            return wanted, reply
+        if is_moved or node.host in self._ran_on:  # Its checkpoints are there.
+            raise NodeError(
+                node.host,
+                f"--sync would change {name_some(map(visible, changed))} under {others[0]}, which "
+                f"is live in {node.folder}. Retry when that has ended, or launch a new run",
+            )
+        await node.ask("release", ended=[self._token])
+        await self._move(node)
+        return await self._plan(node)
+
+    async def _send(self, node: Transfer, wanted: list[str], reply: Reply) -> None:
+        conflicts = set(reply.conflicts)
+        if self._attempt.request.by != "user":  # A restart puts the launch's code back.
+            conflicts -= self._code.digests(only_code=True).keys()
+        if conflicts and not self._job.sync_overwrite:
+            names = name_some(sorted(conflicts), 5)
+            raise NodeError(
+                node.host,
+                f"--sync won't overwrite what was put or changed there: {names}. "
+                "Leave that out with --sync-exclude, or have it moved aside with --sync-overwrite",
+            )
+        told_at = time.monotonic()
+        facts = {"host": node.host, "files": len(wanted), "folder": node.folder}
+
+        def progress(sent: int, total: int) -> None:
+            nonlocal told_at
+            if sent < total and time.monotonic() >= told_at + 1:
+                told_at = time.monotonic()
+                self._journal.add("sync", **facts, sent=sent, bytes=total)
+
+        total = await node.send(wanted, progress)
+        more = {"removed": reply.paths, "kept": reply.kept, "moved_aside": reply.conflicts}
+        named = {key: paths[:100] for key, paths in more.items() if paths}
+        self._journal.add("sync", **facts, sent=total, bytes=total, **named)
 
 
-def _progress(journal: Journal, host: str) -> Callable[[int, int, int], None]:
-    told_at = time.monotonic()
+async def release(state: AttemptState, access: Access) -> None:
+    """Tells the folders that the run has ended, for the launches from other machines."""
+    folder, job = state.folder, state.folder.job
+    code_snapshot.drop_copies(folder)
 
-    def tell(files: int, sent: int, total: int) -> None:
-        nonlocal told_at
-        if sent == total or time.monotonic() >= told_at + 1:
-            told_at = time.monotonic()
-            journal.update("sync", host, host=host, files=files, sent=sent, bytes=total)
+    async def tell(host: Host) -> None:
+        if place := (state.get("sync", host.name) or {}).get("folder"):
+            channel = await connect(access, job, host)
+            try:
+                await ask(channel, "look", folder=place, inode=None, samples=[])
+                await ask(channel, "release", ended=[folder.run.info.token])
+            finally:
+                await channel.discard()
 
-    return tell
+    settled = [host for host in job.hosts if host.name not in folder.unsettled_hosts()]
+    with suppress(UserError, asyncio.TimeoutError):
+        await asyncio.wait_for(on_all_nodes(map(tell, settled)), _RELEASE_TIMEOUT)

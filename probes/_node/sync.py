@@ -1,233 +1,216 @@
-"""The node's end of --sync. It changes only files that its manifest shows it wrote."""
+"""The node's end of --sync, and of the question which code it has."""
 
 from __future__ import annotations
 
 import os
-import stat
+import threading
 import time
 from contextlib import suppress
-from typing import Any, BinaryIO, Dict, Generator, Iterator
+from typing import IO, TYPE_CHECKING, Any, Dict, Iterable
 
-from .spool import raw
-from .sync_folder import (
-    OWN_PREFIX,
-    Folder,
-    Manifest,
-    Refused,
-    file_record,
-    new_digest,
-    parents,
-)
-from .sync_plan import Offer, Plan
+from . import sync_own_folder as own_folder
+from .spool import now, raw
+from .sync_folder import OWN_PREFIX, Folder, Refused
 from .unpack import BASES, exposure
 
+if TYPE_CHECKING:
+    from .sync_update import Update
+
 _TURN = 2.0  # Seconds of work between answers, so that the link never seems dead.
-
-# A step yields wherever it can pause, and returns its answer.
-_Step = Generator[None, None, Dict[str, Any]]
-
-
-class _Arrival:
-    """One file on its way in, under a temporary name."""
-
-    def __init__(self, temporary: bytes, offer: Offer) -> None:
-        self._temporary = temporary
-        self._offer = offer
-        self._digest = new_digest(offer.mode)
-        self._target = b""
-        self._file: BinaryIO | None = None
-        if not stat.S_ISLNK(offer.mode):
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            self._file = os.fdopen(os.open(temporary, flags, offer.mode & 0o777 | 0o600), "wb")
-
-    def add(self, piece: bytes) -> None:
-        self._digest.update(piece)
-        if self._file:
-            self._file.write(piece)
-        else:
-            self._target += piece
-
-    def complete(self) -> bytes:
-        if self._digest.hexdigest() != self._offer.digest:
-            raise Refused(f"{self._offer.path} changed while it was being sent. Try again")
-        if self._file:
-            self._file.close()
-        else:
-            os.symlink(self._target, self._temporary)
-        return self._temporary
-
-    def discard(self) -> None:
-        with suppress(OSError):
-            if self._file:
-                self._file.close()
-        with suppress(OSError):
-            os.unlink(self._temporary)
+_MOST_ENDED_RUNS = 200
+_LONGEST_LIST = 2 << 20  # It fits into a frame, however JSON escapes it.
+_Message = Dict[str, Any]
 
 
-class _Update:
-    """Carries out a plan, under the lock."""
-
-    def __init__(self, folder: Folder, plan: Plan) -> None:
-        self._folder = folder
-        self._plan = plan
-        self._manifest = plan.manifest
-        self._scrap = f"{OWN_PREFIX}{os.urandom(6).hex()}"
-        self._arrival: _Arrival | None = None
-
-    def prepare(self, offers: list[Offer]) -> Iterator[None]:
-        folder, manifest = self._folder, self._manifest
-        for path in manifest.scraps:
-            if os.path.basename(path).startswith(OWN_PREFIX) and folder.status(path):
-                os.unlink(folder.full(path))
-        for path, seen in self._plan.removals.items():
-            if folder.stamp(path) == seen:
-                os.unlink(folder.full(path))
-            yield
-        needed = {parent for offer in offers for parent in parents(offer.path)}
-        for path in sorted(manifest.folders - needed, reverse=True):
-            with suppress(OSError):  # It holds something of the user's.
-                if folder.status(path):
-                    os.rmdir(folder.full(path))
-        # Claimed before they are written, so that an interruption leaves no stranger's files.
-        kept = {path for path in manifest.folders if folder.status(path)}
-        manifest.folders = kept | {path for path in needed if not folder.status(path)}
-        manifest.files = self._plan.files
-        manifest.scraps = sorted({self._beside(path) for path in self._plan.writes})
-        manifest.save()
-
-    def _beside(self, path: str) -> str:
-        return os.path.join(os.path.dirname(path), self._scrap)
-
-    def add(self, offer: Offer, piece: bytes, last: bool) -> None:
-        path, folder = offer.path, self._folder
-        if not self._arrival:
-            self._check(path)
-            os.makedirs(os.path.dirname(folder.full(path)), exist_ok=True)
-            self._arrival = _Arrival(folder.full(self._beside(path)), offer)
-        self._arrival.add(piece)
-        if last:
-            temporary = self._arrival.complete()
-            self._check(path)
-            os.replace(temporary, folder.full(path))
-            self._arrival = None
-            self._manifest.files[path] = file_record(
-                [offer.digest], offer.source, folder.stamp(path)
-            )
-
-    def _check(self, path: str) -> None:
-        if self._folder.obstacle(path) or self._folder.stamp(path) != self._plan.writes[path]:
-            raise Refused(f"{path} was changed there during the sync. Try again")
-
-    def finish(self) -> None:
-        self._manifest.scraps = []
-        self._manifest.save()
-
-    def abandon(self) -> None:
-        if self._arrival:
-            self._arrival.discard()
+def _joined(paths: Iterable[str]) -> str:
+    return "".join(f"{path}\0" for path in paths)[:_LONGEST_LIST]
 
 
 class Receiver:
-    """Answers the steps of a sync: begin, recall and offer, plan, write, finish."""
+    """Works on one step at a time, and answers `busy` until it is done."""
 
-    def __init__(self, folder: str) -> None:
-        self._root = folder
-        self._folder = Folder(folder)
-        self._offers: list[Offer] = []
-        self._remembered: dict[str, dict[str, Any]] = {}
-        self._update: _Update | None = None
-        self._paused: _Step | None = None
+    def __init__(self, cwd: str) -> None:
+        self._cwd = cwd
+        self._folder = Folder(cwd)
+        self._offers: dict[str, Any] = {}
+        self._update: Update | None = None
+        self._archive: IO[bytes] | None = None  # A pipe to the worker.
+        self._archive_out = -1
+        self._worker = threading.Thread()
+        self._answer: _Message = {}
 
-    def handle(self, message: dict[str, Any], data: bytes) -> dict[str, Any]:
-        try:
-            answer: dict[str, Any] = getattr(self, f"_on_{message['step']}")(message, data)
-        except Refused as error:
-            problem = str(error)
-        except OSError as error:
-            name = os.fsdecode(error.filename2 or error.filename or self._root)
-            problem = f"{name}: {error.strerror}. Mend that, or name another folder with --cwd"
-        else:
-            return answer
-        self._end()
-        return {"problem": problem}
+    def handle(self, message: _Message, data: bytes) -> _Message:
+        step = message["step"]
+        if step == "write" and self._archive:
+            with suppress(BrokenPipeError):  # The worker has met a problem.
+                self._archive.write(data)
+                return {}
+        elif step not in ("wait", "write"):
+            self._end_archive()
+            if step != "finish":
+                self._start(step, message, data)
+        if step == "update":
+            return {}
+        self._worker.join(_TURN)
+        return {"busy": True} if self._worker.is_alive() else self._answer
 
-    def _end(self) -> None:
-        if self._update:
-            self._update.abandon()
-        self._folder.unlock()
-        self._folder = Folder(self._root)
-        self._offers, self._remembered, self._update, self._paused = [], {}, None, None
+    def _end_archive(self) -> None:
+        with suppress(BrokenPipeError):
+            if self._archive:
+                self._archive.close()
+        self._archive = None
 
-    def _on_begin(self, message: dict[str, Any], _data: bytes) -> dict[str, Any]:
-        self._end()
-        # Inodes alone recur across machines, and stamps alone across hard-linked copies.
-        same = [self._folder.stamp(path) == seen for path, seen in message["samples"]]
-        if self._folder.inode() == message["inode"] and (any(same) or not same):
-            return {"shared": True}
-        problem = self._root.startswith(tuple(f"{b}/" for b in BASES)) and exposure(self._root)
+    def _start(self, step: str, message: _Message, data: bytes) -> None:
+        earlier = self._worker
+        if step == "update":
+            self._archive_out, writable = os.pipe()
+            self._archive = os.fdopen(writable, "wb")
+
+        def work() -> None:
+            if earlier.is_alive():
+                earlier.join()
+            try:
+                self._answer = getattr(self, f"_on_{step}")(message, data) or {}
+            except Exception as error:
+                self._answer = {"problem": self._explain(error)}
+                self._folder.unlock()
+
+        self._worker = threading.Thread(target=work, daemon=True)
+        self._worker.start()
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, OSError):
+            name = os.fsdecode(error.filename2 or error.filename or self._folder.root)
+            return f"{name}: {error.strerror}. Fix that, or name another folder with --cwd"
+        return str(error) if isinstance(error, Refused) else repr(error)
+
+    def _enter(self, root: str) -> None:
+        self._refuse_if_exposed(root)
+        self._folder = Folder(os.path.realpath(root)).load()
+
+    def _refuse_if_exposed(self, root: str) -> None:
+        problem = root.startswith(tuple(f"{base}/" for base in BASES)) and exposure(root)
         if problem:  # They could change the code before it runs.
             raise Refused(f"{problem}. Name another folder with --cwd")
-        self._remembered = Manifest(self._folder).files
-        return {}
 
-    def _on_recall(self, message: dict[str, Any], _data: bytes) -> dict[str, Any]:
-        """The digests of the sources that are as they were last time, to spare reading them."""
-        digests = []
-        for path, source in message["files"]:
-            record = self._remembered.get(path)
-            known = record["digests"] if record and source and record["source"] == source else []
-            digests.append(known[0] if known else "")
-        return {"digests": digests}
+    def _is_shared(self, root: str, message: _Message) -> bool:
+        """Inodes alone recur across machines, and stamps alone across hard-linked copies."""
+        same = [Folder(root).stamp(path) == seen for path, seen in message["samples"]]
+        is_like = os.path.isdir(raw(root)) and os.stat(raw(root)).st_ino == message["inode"]
+        return is_like and (any(same) or not same)
 
-    def _on_offer(self, message: dict[str, Any], _data: bytes) -> dict[str, Any]:
-        for offer in map(Offer._make, message["files"]):
-            if os.path.basename(self._folder.full(offer.path)).startswith(raw(OWN_PREFIX)):
-                raise Refused(f"{offer.path} is a name that sync keeps for itself")
-            self._offers.append(offer)
-        return {}
+    def _on_look(self, message: _Message, _data: bytes) -> _Message:
+        root = os.path.expanduser(message["folder"])
+        if self._is_shared(root, message):
+            return {"shared": True}
+        self._enter(root)
+        return self._runs()
 
-    def _on_plan(self, _message: dict[str, Any], _data: bytes) -> dict[str, Any]:
-        """Is asked again for as long as it answers that it is busy."""
-        self._paused = step = self._paused or self._plan()
-        deadline = time.monotonic() + _TURN
-        try:
-            next(step)
-            while time.monotonic() < deadline:
-                next(step)
-        except StopIteration as stop:
-            return dict(stop.value)
-        return {"busy": True}
+    def _runs(self) -> _Message:
+        """Those that have not said that they ended, and those that have processes here."""
+        known = self._folder.runs
+        runs = {
+            token: {**run, "token": token, "age": time.time() - run["since"]}
+            for token, run in known.items()
+            if "until" not in run
+        }
+        for token, name, age in own_folder.runs_at_work(self._folder.root):
+            if "until" not in known.get(token, {}):
+                run = runs.setdefault(token, {"token": token, "id": name, "age": age})
+                run.update(has_processes=True, age=max(age, run["age"]))
+        return {"path": self._folder.root, "runs": list(runs.values())}
 
-    def _plan(self) -> _Step:
-        # The first look takes no lock, since even that is a write.
-        plan = Plan(self._folder)
-        yield from plan.make(self._offers)
-        if plan.idle and not plan.writes:
-            return {}
-        yield from self._folder.lock()
-        plan = Plan(self._folder)
-        yield from plan.make(self._offers)
-        if plan.conflicts:
-            self._end()
-            return {"conflicts": sorted(plan.conflicts)[:5], "conflict_count": len(plan.conflicts)}
-        self._update = _Update(self._folder, plan)
-        yield from self._update.prepare(self._offers)
-        return {"wanted": "".join("01"[offer.path in plan.writes] for offer in self._offers)}
+    def _on_claim(self, message: _Message, _data: bytes) -> _Message:
+        """Says who else is there: two launches may both have found the folder free."""
+        folder, run = self._folder, message["run"]
+        folder.lock()
+        self._refuse_if_exposed(folder.root)  # It may only just have been made.
+        before = repr(folder.runs)
+        self._end_runs(message["ended"])
+        since = folder.runs.get(run["token"], {}).get("since", time.time())
+        folder.runs[run["token"]] = {**run, "since": since}
+        if repr(folder.runs) != before:
+            folder.save()
+        folder.unlock()
+        return self._runs()
 
-    def _on_write(self, message: dict[str, Any], data: bytes) -> dict[str, Any]:
-        assert self._update
-        start = 0
-        for index, length, last in message["pieces"]:
-            self._update.add(self._offers[index], data[start : start + length], last)
-            start += length
-        return {}
+    def _end_runs(self, tokens: list[str]) -> None:
+        runs = self._folder.runs
+        for token in runs.keys() & tokens:
+            runs[token].setdefault("until", time.time())
+        for token in [token for token in runs if "until" in runs[token]][:-_MOST_ENDED_RUNS]:
+            del runs[token]
 
-    def _on_finish(self, _message: dict[str, Any], _data: bytes) -> dict[str, Any]:
-        if self._update:
-            self._update.finish()
-        self._end()
-        return {}
+    def _on_release(self, message: _Message, _data: bytes) -> None:
+        if self._folder.load().runs.keys() & message["ended"]:
+            self._folder.lock()
+            self._end_runs(message["ended"])
+            self._folder.save()
+        self._folder.unlock()
 
-    def _on_abandon(self, _message: dict[str, Any], _data: bytes) -> dict[str, Any]:
-        self._end()
-        return {}
+    def _on_offer(self, message: _Message, _data: bytes) -> None:
+        for path, *offer in message["files"]:
+            if os.path.basename(self._folder.full(path)).startswith(raw(OWN_PREFIX)):
+                raise Refused(f"{path} is a name that sync keeps for itself")
+            self._offers[path] = offer
+
+    def _on_move(self, message: _Message, _data: bytes) -> _Message:
+        """To the run's own folder."""
+        since = time.time() - message["age"]
+        origin, root = own_folder.paths_for(self._folder.root, message["label"])
+        if message["dry"]:
+            return {"path": root}
+        self._enter(root)
+        own = self._folder
+        answer: _Message = {"path": own.root}
+        own.lock()
+        if not own.origin:
+            filled = own_folder.Filling(Folder(origin).load(), own, self._offers, since)
+            answer.update(left_out=filled.left_out[:100], links=filled.links[:100])
+            own.origin = origin
+            own.save()
+        own.unlock()
+        return answer
+
+    def _on_unlisted(self, message: _Message, _data: bytes) -> _Message:
+        """What an earlier sync sent and this one doesn't offer. The lock lasts to the update."""
+        if not message["dry"]:
+            self._folder.lock()
+        sent = (path for path, record in self._folder.files.items() if "found" not in record)
+        return {"listed": _joined(path for path in sent if path not in self._offers)}
+
+    def _on_plan(self, _message: _Message, data: bytes) -> _Message:
+        from .sync_update import Offer, Update
+
+        gone = set(data.decode("utf-8", "surrogateescape").split("\0"))
+        offers = {path: Offer(*offer) for path, offer in self._offers.items()}
+        self._update = update = Update(self._folder, offers, gone)
+        return {
+            "wanted": "".join("01"[path in update.writes] for path in offers),
+            "listed": _joined(sorted(update.removals)),
+            "conflicts": sorted(update.conflicts),
+            "kept": update.kept,
+        }
+
+    def _on_update(self, _message: _Message, _data: bytes) -> None:
+        with os.fdopen(self._archive_out, "rb") as archive:
+            assert self._update
+            self._update.carry_out(archive)
+            self._folder.unlock()
+            archive.read()
+
+    def _on_compare(self, message: _Message, _data: bytes) -> _Message:
+        """After --setup, which may have changed the code or the folder."""
+        root = os.path.realpath(os.path.expanduser(message["folder"]))
+        if not own_folder.is_within(os.path.realpath(self._cwd), root):
+            root = self._cwd
+        is_shared, folder = self._is_shared(root, message), Folder(root)
+        if is_shared and not message["synced"]:
+            return {"shared": True}
+        if message["synced"] and not is_shared and folder.load().origin:
+            own_folder.redirect_imports(folder)
+        digests, deadline = [], now() + message["seconds"]
+        for path, expected in message["files"]:
+            if now() < deadline:
+                digests.append(folder.digest(path, expected))
+        return {"shared": is_shared, "digests": digests}
