@@ -116,6 +116,11 @@ class Checkup:
         """Under --sync nothing is sent, so the folder may be yet to come."""
         job, spool = replace(self._job, sync=False), f"check-{os.urandom(8).hex()}"
         transport = await self._access.transport(job, host)
+        if self._job.sync and job.on(host.name).setup:
+            from . import sync
+
+            if await sync.is_in_use(self._access, job, host):  # --setup might change its files.
+                job = sync.environment_only(job, host)
         try:
             return await Channel.open(transport, job, host.name, spool)
         except NoFolder:

@@ -38,7 +38,7 @@ def runs_in_place(job: Job) -> bool:
 
 async def compare(channel: Channel, job: Job, code: Code) -> OnNode:
     ours = code.digests(only_code=True)
-    if not job.sync and (not ours or runs_in_place(job)):
+    if not job.sync and (not (ours or code.git) or runs_in_place(job)):
         return OnNode(ours, runs_in_place(job))
     paths = sorted(ours, key=lambda path: path not in code.used)[:_MOST_COMPARED]
     reply = await ask(
@@ -83,7 +83,8 @@ def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) 
         journal.add("code", differs=differing[:100], differs_on=list(odd))
     began = journal.state.get("run") or {}
     changes = list(dict.fromkeys([*began["changes"], *_edits(before, ran)]))
-    git = None if odd else code.git
+    is_confirmed = ours or job.sync or len(shared) == len(nodes)
+    git = code.git if is_confirmed and not odd else None
     if (git, changes) != (began["git"], began["changes"]):
         journal.add("code", git=git, changes=changes)
 

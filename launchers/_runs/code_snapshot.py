@@ -137,6 +137,7 @@ def _used(folder: str, command: Sequence[str], tracked: set[str]) -> list[str]:
     words = {word.rpartition("=")[2] for word in command}
     # An untracked .json that the command names may well be where its results go.
     named = {w for w in words if project.is_code(w) and (w in tracked or not w.endswith(".json"))}
+    named |= tracked & set(map(os.path.normpath, command[:2]))  # A script in any language.
     with suppress(OSError, ValueError):
         main = script.locate(folder, list(command))
         named.update(script.own_modules(main, folder) if main else ())

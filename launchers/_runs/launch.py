@@ -148,6 +148,8 @@ async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job
         return await sync.Delivery(journal, job, code).carry_out(channels)
     finally:
         await asyncio.gather(*(channel.discard() for channel in channels))
+        if not journal.state.get("run"):  # A canary's trial, which needs none of the files.
+            await sync.release(journal.state, access)
 
 
 async def keep_code(folder: AttemptFolder) -> Code | None:

@@ -37,21 +37,35 @@ _LOADS_ENVIRONMENT = re.compile(
 )
 
 
+def environment_only(job: Job, host: Host) -> Job:
+    """The job on one node, outside its folder, with only the harmless part of its --setup."""
+    own, plain = job.on(host.name), replace(host, cwd=None, setup=None, python=None)
+    commands = filter(_LOADS_ENVIRONMENT.match, re.split(r"&&|[;\n]", own.setup or ""))
+    folder = f"~{quote(own.cwd[1:] or '/')}" if own.cwd[0] == "~" else quote(own.cwd)
+    setup = "\n".join([f"cd {folder} 2>/dev/null", *commands, ":"])
+    return replace(job, hosts=(plain,), cwd="/", setup=setup, python=own.python, sync=False)
+
+
 async def connect(access: Access, job: Job, host: Host) -> Channel:
     """Without --setup, which may need the files, and which runs only once."""
-    own, transport = job.on(host.name), await access.transport(job, host)
-    plain = replace(host, cwd=None, setup=None, python=None)
-    bare = replace(job, hosts=(plain,), cwd="/", setup=None, python=None, sync=False)
-    commands = filter(_LOADS_ENVIRONMENT.match, re.split(r"&&|[;\n]", own.setup or ""))
-    enter = "cd " + (f"~{quote(own.cwd[1:] or '/')}" if own.cwd[0] == "~" else quote(own.cwd))
-    loading = replace(bare, setup="\n".join([enter, *commands, ":"]))
+    transport, loading = await access.transport(job, host), environment_only(job, host)
     spool = f"sync-{os.urandom(8).hex()}"
-    for way in (replace(bare, python=own.python), replace(loading, python=own.python), loading):
+    for way in (replace(loading, setup=None), loading, replace(loading, python=None)):
         try:
             return await Channel.open(transport, way, host.name, spool)
         except NoPython as error:
             problem = error.problem
     raise NodeError(host.name, f"--sync needs a Python before --setup has run, but {problem}")
+
+
+async def is_in_use(access: Access, job: Job, host: Host) -> bool:
+    """Whether a launch would find a live run in the job's folder there."""
+    channel = await connect(access, job, host)
+    try:
+        seen = await ask(channel, "look", folder=job.on(host.name).cwd, inode=None, samples=[])
+    finally:
+        await channel.discard()
+    return any((*live_runs.sort_out([seen], "")[0], *live_runs.of_this_user(job, "")))
 
 
 class Transfer:

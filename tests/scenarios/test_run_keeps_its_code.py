@@ -66,6 +66,7 @@ def test_a_second_launch_gets_its_own_folder_and_retries_there(user, isolated, b
     user.write("conf.py", "LR = 0.5")
     line = f"-H n1,n2 --sync --cwd {there} --name second --setup '{setup}' job.py"
     assert "a folder of its own, because first-1 is live" in user(f"run --dry-run {line}").out
+    assert user(f"check {line}").status == 0
     second = user(f"run --plain {line}")
     (own,) = isolated.sh(f"ls -d {there}.second-2-*", "n1").split()
     assert f"output goes to {own} on n1, n2" in second.out and "0.5 ['0.5']" in second.out, second
@@ -167,6 +168,7 @@ def test_an_own_folder_imports_its_own_package(user, isolated, baseline, there):
     user.start(f"{line} job.py ../go")
     user.write("src/model.py", "SIZE = 22")
     assert "size 22" in user(f"run --plain {line} show.py").out
+    assert isolated.sh(f"cat {there}/src/model.py", "n1") == "SIZE = 1"
     assert user("stop job").status == 0
 
 
