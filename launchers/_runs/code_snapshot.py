@@ -18,7 +18,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ...probes._node import script
 from ...probes._node.sync_folder import is_inside, new_digest, pieces, stamp
 from ...probes._text import visible
 from .._errors import UserError
@@ -134,6 +133,8 @@ def _is_code(path: str, is_tracked: bool) -> bool:
 
 
 def _used(folder: str, command: Sequence[str], tracked: set[str]) -> list[str]:
+    from ...probes._node import script  # Here, it loads while the logins are made.
+
     words = {word.rpartition("=")[2] for word in command}
     # An untracked .json that the command names may well be where its results go.
     named = {w for w in words if project.is_code(w) and (w in tracked or not w.endswith(".json"))}

@@ -292,3 +292,12 @@ def test_training_beside_a_second_launch_ends_as_if_undisturbed(user, there):
     user.write("lr.yaml", "0.1")
     assert user("stop first").status == 0
     assert user("retry first --json").lines(0)[-1] == undisturbed.replace("from 0", "from 5")
+
+
+@pytest.mark.slow
+def test_under_slurm_a_restart_has_the_code_of_the_launch(user, slurm, baseline, there):
+    user.start(f"-N 1 -n 1 --sync --cwd {there} --max-restarts 1 -e DIE=1 job.py {user.project}/go")
+    user.await_log(0, "started")
+    user.write("conf.py", "LR = 0.5")
+    user.touch("go")
+    assert "0.001 ['0.001', '0.001']" in log_of(user, "")
