@@ -57,7 +57,11 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
     on_stall: Literal["wait", "stop"] = "wait"
     name: str | None = None
     source: str | None = None  # The folder on this machine from which it was launched.
+    cwd_given: bool = False
     sync: bool = False
+    sync_include: tuple[str, ...] = ()
+    sync_exclude: tuple[str, ...] = ()
+    sync_overwrite: bool = False
     transport: Literal["auto", "asyncssh", "ssh"] = "auto"
     jump: str | None = None
     exec_prefix: str | None = None

@@ -49,7 +49,7 @@ _VERBATIM = {
     **dict.fromkeys(("tail", "message", "problem", "visible", "started_with"), 64 << 10),
     "CUDA_VISIBLE_DEVICES": 64 << 10,
     "data": 4 << 20,
-    "wanted": 16 << 20,
+    **dict.fromkeys(("wanted", "listed"), 16 << 20),
 }
 _HOSTNAME = re.compile(r"\w[\w.-]{0,252}")
 _MATCHING = {"reach": ("problems", "calls"), "names": ("names", "peers")}

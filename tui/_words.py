@@ -6,6 +6,7 @@ import shlex
 
 from ..launchers._runs.state import AttemptState, Record
 from ..probes._text import count, name_ranks, ranges, visible, visible_lines
+from ._sync_words import code, side_effects
 
 GLYPHS = {
     "starting": "○",
@@ -94,8 +95,8 @@ def allocation(record: Record) -> str:
 
 def sync(record: Record) -> str:
     if not record["files"]:
-        return f"{record['host']} is up to date"
-    amount = f"{size(record['sent'])} of {size(record['bytes'])}"
+        return f"{record['host']} is up to date{side_effects(record)}"
+    amount = f"{size(record['sent'])} of {size(record['bytes'])}{side_effects(record)}"
     return f"{record['host']}: sending {count(record['files'], 'file')}, {amount}"
 
 
@@ -113,7 +114,9 @@ def drain(record: Record) -> str:
 
 def preparation(record: Record) -> str | None:
     """For the events that tell of a wait before the launch."""
-    tell = {"allocation": allocation, "sync": sync, "drain": drain}.get(record["type"])
+    tell = {"allocation": allocation, "sync": sync, "code": code, "drain": drain}.get(
+        record["type"]
+    )
     return tell(record) if tell else None
 
 

@@ -151,6 +151,9 @@ class AttemptState:
         kind = record["type"]
         if kind in _IDENTITY:
             self._latest[kind][tuple(map(record.__getitem__, _IDENTITY[kind]))] = record
+        elif kind == "code" and (began := self.get("run")):  # What the nodes turned out to have.
+            own = {key: began[key] for key in ("type", "time", "seq")}
+            self._latest["run"][()] = began | record | own
 
     def get(self, kind: str, *identity: object) -> Record | None:
         return self._latest[kind].get(identity)

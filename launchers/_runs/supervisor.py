@@ -166,6 +166,7 @@ class Supervisor:
             channels = [] if folder.plan() else await self._launch(journal, earlier)
             if plan := folder.plan():
                 await Attempt(journal, plan, self._access).run(channels)
+            await launch.leave_folders(journal.state, self._access)
 
     async def _launch(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
@@ -199,6 +200,7 @@ class Supervisor:
 
     async def _prepare(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
+        await launch.keep_code(folder)
         # A rank that is left over would join the next attempt's rendezvous, or write its files.
         forced = [a.number for a in (*earlier, folder) if a.request.force]
         if hosts := await self._settle(earlier[max(forced, default=1) - 1 :]):

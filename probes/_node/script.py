@@ -46,13 +46,13 @@ _IS_MAIN = {
 
 def read(cwd: str, command: list[str]) -> dict[str, Any] | None:
     """None for a program, or a module that is installed."""
-    path = _locate(cwd, command)
+    path = locate(cwd, command)
     if not path:
         return None
     with open(path, "rb") as file:
         content = file.read(16 << 20)
     is_python = path.endswith(".py")
-    texts = _with_own_modules(path, cwd) if is_python else [text_of(path)]
+    texts = list(own_modules(path, cwd).values()) if is_python else [text_of(path)]
     text = "\n".join(texts).lower()
     signs = [name for name, pattern in _SIGNS.items() if re.search(pattern, text)]
     if not is_python or len(texts) >= _MOST_MODULES:  # What was not read may do anything.
@@ -63,7 +63,7 @@ def read(cwd: str, command: list[str]) -> dict[str, Any] | None:
     return found
 
 
-def _locate(cwd: str, command: list[str]) -> str | None:
+def locate(cwd: str, command: list[str]) -> str | None:
     if command[0] == "-m":
         stem = command[1].replace(".", "/")
         names = [f"{stem}.py", f"{stem}/__main__.py"]
@@ -72,7 +72,7 @@ def _locate(cwd: str, command: list[str]) -> str | None:
     return next(filter(os.path.isfile, (os.path.join(cwd, name) for name in names)), None)
 
 
-def _with_own_modules(script: str, cwd: str) -> list[str]:
+def own_modules(script: str, cwd: str) -> dict[str, str]:
     texts: dict[str, str] = {}
     pending, tried = [script], {script}
     while pending and len(texts) < _MOST_MODULES:
@@ -83,7 +83,7 @@ def _with_own_modules(script: str, cwd: str) -> list[str]:
             new = {f"{stem}.py", f"{stem}/__init__.py"} - tried
             tried |= new
             pending += filter(os.path.isfile, new)
-    return list(texts.values())
+    return texts
 
 
 def _imported(text: str, folder: str, roots: set[str]) -> Iterator[str]:

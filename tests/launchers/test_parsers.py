@@ -16,7 +16,7 @@ from ranktop.launchers._hostfile import read_hostfile
 from ranktop.launchers._hosts import parse_hosts
 from ranktop.launchers._job import Job
 from ranktop.launchers._pasted import understand
-from ranktop.launchers._runs import sync
+from ranktop.launchers._runs import project_files
 from ranktop.launchers._runs.folder import RunFolder
 from ranktop.launchers._runs.journal import Journal
 from ranktop.launchers._runs.streams import EventStream, LogStream
@@ -188,8 +188,8 @@ def test_a_packed_bomb_is_refused(monkeypatch):
 
 
 def test_sync_refuses_a_folder_of_too_many_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(sync, "_MOST_FILES", 2)
+    monkeypatch.setattr(project_files, "_MOST_FILES", 2)
     for name in "abc":
         (tmp_path / name).touch()
     with pytest.raises(UserError, match="more than 2 files"):
-        sync.list_files(str(tmp_path))
+        project_files.list_files(str(tmp_path))

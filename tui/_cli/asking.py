@@ -16,6 +16,7 @@ from ...launchers._runs.folder import AttemptFolder, RunFolder, all_runs, find_r
 from ...launchers._runs.state import AttemptState, Record
 from ...probes._text import count, name_some, visible
 from .. import _words as words
+from .._sync_words import own_folders
 from .json_output import print_json
 from .plain_output import explanation, prefixed, verdict
 
@@ -128,6 +129,8 @@ def status(options: Namespace) -> int:
     print(f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}, {took}")
     if git := (state.get("run") or {}).get("git"):
         print(visible(f"commit {git['commit'][:12]}" + ", with uncommitted changes" * git["dirty"]))
+    if "folders" in (began := state.get("run") or {}):
+        print(visible(f"its output is in {own_folders(began)}"))
     for allocation in state.all("allocation")[-1:]:
         print(visible(words.allocation(allocation)))
     for node in state.all("node"):

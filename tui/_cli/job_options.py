@@ -20,7 +20,7 @@ from .placing import place, with_own_settings
 
 _AS_THEY_ARE = (
     "launcher", "launcher_program", "nproc_per_node", "gpus", "python", "sync", "name", "jump",
-    "transport", "exec_prefix", "grace", "stall_after", "on_stall",
+    "transport", "exec_prefix", "grace", "stall_after", "on_stall", "sync_overwrite",
 )  # fmt: skip
 
 
@@ -45,6 +45,9 @@ def job_from(typed: Namespace) -> Job:
         command=tuple(map(_as_typed, options["command"])),
         source=source,
         cwd=_on_nodes(options.get("cwd", "."), source),
+        cwd_given="cwd" in options,
+        sync_include=tuple(options.get("sync_include", ())),
+        sync_exclude=tuple(map(_as_typed, options.get("sync_exclude", ()))),
         hosts=_resolved(hosts, source),
         slurm=slurm and replace(slurm, own_settings=_resolved(slurm.own_settings, source)),
         launcher_args=tuple(options.get("launcher_arg", ())),

@@ -95,6 +95,9 @@ class JobOptionParser(Parser):
         )
         add("--cwd", metavar="FOLDER", help="the job's folder on the nodes (default: this one)")
         add("--sync", action="store_true", help="send this folder there first")
+        add("--sync-include", action="append", metavar="GLOB", help="send it, even if ignored")
+        add("--sync-exclude", action="append", metavar="PATTERN", help="as in .gitignore")
+        add("--sync-overwrite", action="store_true", help="move aside what is in the way there")
         add("--name", help="of the run (default: the script's)")
 
     def _add_login(self) -> None:

@@ -10,7 +10,7 @@ from .command_layer import from_command
 from .job_parser import job_option_parser
 from .settings import Options, Settings
 
-_ADDED_UP = ("env", "launcher_arg", "slurm_arg")
+_ADDED_UP = ("env", "launcher_arg", "slurm_arg", "sync_include", "sync_exclude")
 _NAMING_HOSTS = ("hosts", "hostfile", "host_list")
 
 

@@ -11,6 +11,7 @@ from ...launchers._hosts import parse_hosts
 from ...launchers._job import describe_changes
 from ...launchers._planner import validate
 from ...launchers._runs import control
+from ...launchers._runs.code_record import edits_since
 from ...launchers._runs.edits import Edits
 from ...launchers._runs.folder import all_runs
 from ...launchers._runs.state import AttemptState
@@ -39,7 +40,7 @@ def retry(options: Namespace) -> int:
     validate(request.job)
     if "spares" in settings:
         refuse_idle_spares(request.job)
-    changes = describe_changes(last.job, request.job)
+    changes = describe_changes(last.job, request.job) + edits_since(last, request.job)
     if options.dry_run and options.json:
         print_json({"type": "retry", "run": last.run.id, "changes": changes})
     elif options.dry_run:

@@ -199,7 +199,8 @@ def _texts(key: str, value: object, where: str) -> list[str]:
         return [shlex.join(texts)]
     if key in ("gpus", "spare") or (key == "hosts" and texts):
         return [",".join(texts)]
-    if len(texts) > 1 and key not in ("env", "setup", "launcher_arg", "slurm_arg"):
+    takes_list = ("env", "setup", "launcher_arg", "slurm_arg", "sync_include", "sync_exclude")
+    if len(texts) > 1 and key not in takes_list:
         raise UserError(f"{where} {key} takes one value, not a list")
     return texts
 

@@ -8,6 +8,7 @@ from ...launchers._errors import UserError
 from ...launchers._job import Job, apply_fix, salloc_arguments
 from ...launchers._runs import control
 from ...launchers._runs.folder import Applied, find_run
+from .._sync_words import print_preview
 from .._words import command_line
 from .following import follow
 from .json_output import print_json
@@ -23,7 +24,7 @@ def run(options: Namespace) -> int:
         return follow(control.start(job, fixes), options, ours=True)
     from ...launchers._runs.preview import preview
 
-    plan = preview(job, ask).to_event()
+    plan = preview(job, ask, print_json if options.json else print_preview).to_event()
     if options.json:
         print_json({"type": "plan", **plan})
     else:
