@@ -177,6 +177,7 @@ class Supervisor:
                 self.essentials.keep(journal.state)
                 await Attempt(journal, plan, self._access).run(channels)
                 self.essentials = Essentials(self._run)  # An attempt that has ended may be deleted.
+            await launch.leave_folders(journal.state, self._access)
 
     async def _launch(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
@@ -210,6 +211,7 @@ class Supervisor:
 
     async def _prepare(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
+        await launch.keep_code(folder)
         # A rank that is left over would join the next attempt's rendezvous, or write its files.
         forced = [a.number for a in (*earlier, folder) if a.request.force]
         if hosts := await self._settle(earlier[max(forced, default=1) - 1 :]):

@@ -41,11 +41,10 @@ class Resumed(NamedTuple):
 def script(job: Job, host: str, spool: str, marker: str, resumed: Resumed | None) -> bytes:
     """On a reconnect the job runs already, so nothing may hold us back."""
     fail = ":" if resumed else "ranktop_fail"
-    make = f"mkdir -p -- {_path(job.cwd)}; " if job.sync and not resumed else ""
     lines = [
         "{",  # The shell reads all of a group before it runs any, and leaves the rest to Python.
         f'ranktop_fail() {{ printf "\\n%s %s\\n" {marker} "$*"; exit 1; }}',
-        f"{make}cd -- {_path(job.cwd)} 2>/dev/null || {fail} no-folder",
+        f"cd -- {_path(job.cwd)} 2>/dev/null || {fail} no-folder",
         f"export {OWNER}={quote(spool)}",
         "ranktop_before=$(command -v python3)",
     ]

@@ -17,6 +17,7 @@ from ...launchers._runs.state import LIVE, AttemptState, Record
 from ...probes._text import count, name_some, visible
 from .. import _outdated as outdated
 from .. import _words as words
+from .._sync_words import own_folders
 from .json_output import print_json
 from .plain_output import explanation, prefixed, verdict
 
@@ -134,6 +135,8 @@ def status(options: Namespace) -> int:
     print(f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}, {took}")
     if git := (state.get("run") or {}).get("git"):
         print(visible(f"commit {git['commit'][:12]}" + ", with uncommitted changes" * git["dirty"]))
+    if "folders" in (began := state.get("run") or {}):
+        print(visible(f"its output is in {own_folders(began)}"))
     for allocation in state.all("allocation")[-1:]:
         print(visible(words.allocation(allocation)))
     for node in state.all("node"):

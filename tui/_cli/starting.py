@@ -10,6 +10,7 @@ from ...launchers._job import Job, apply_fix
 from ...launchers._runs import control
 from ...launchers._runs.folder import Applied, find_run
 from ...probes._node import logout
+from .._sync_words import print_preview
 from .._words import command_line
 from .following import follow
 from .json_output import print_json
@@ -30,7 +31,7 @@ def run(options: Namespace) -> int:
     from .._secrets import salloc_line
 
     agreement.require_for_preview(options, job)
-    plan = preview(job, ask).to_event()
+    plan = preview(job, ask, print_json if options.json else print_preview).to_event()
     if options.json:
         print_json({"type": "plan", **plan})
     else:
