@@ -402,7 +402,7 @@ class Agent:
 
     def _is_over(self) -> bool:
         if self._live or self._keepers:
-            if self._spec["launcher"] and None in self._exited and self._started_by != "command":
+            if self._live and None in self._exited and self._started_by != "command":
                 self._stop_unless_told_sooner()  # Its ranks have outlived the launcher.
             return False
         return self._exited.issuperset(self._awaited) or self._stopping_at is not None

@@ -78,6 +78,9 @@ def stop(options: Namespace) -> int:
             file=sys.stderr,
         )
         return 3
+    if not state.end:
+        print(f"ranktop: the stop of {run.id} is requested, but not confirmed", file=sys.stderr)
+        return 3
     if not options.json:
         said = f"had already ended: {state.phase}" if had_ended else "stopped"
         said += "; its canary is called off" * was_tested
