@@ -90,7 +90,7 @@ def test_a_log_resumes_across_a_gap_and_a_new_supervisor(attempt):
     assert told == [b"one", b"tw", 94, b"three", b"four"]
 
 
-@pytest.mark.parametrize("released", sorted(RELEASED.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("released", sorted(RELEASED.glob("format-*")), ids=lambda path: path.name)
 def test_a_released_run_opens_whole_and_is_retried(alone, released):
     runs = shutil.copytree(released, alone.home / "runs")
     here = {"/project/ab": str(alone.project), '"machine": "n1"': f'"machine": "{gethostname()}"'}

@@ -1,0 +1,3 @@
+import os
+
+print(*(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "DATASET")))
