@@ -32,6 +32,16 @@ class Slurm(Struct, frozen=True, omit_defaults=True):
     args: tuple[str, ...] = ()
     keep: float = DEFAULT_KEEP
 
+    def option(self, long: str, short: str) -> str | None:
+        """Its last value among `args`, in any of the ways that it can be written."""
+        value = None
+        for word, following in zip(self.args, (*self.args[1:], None), strict=False):
+            if word in (long, short):
+                value = following
+            elif word.startswith((f"{long}=", short)):
+                value = word.removeprefix(f"{long}=").removeprefix(short)
+        return value
+
 
 class Job(Struct, frozen=True, omit_defaults=True, dict=True):
     command: tuple[str, ...]
@@ -90,6 +100,10 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
         }
         return replace(self, **{field: value for field, value in own.items() if value is not None})
 
+    def ranks_on(self, host: Host) -> int | None:
+        """None if the node's GPUs decide."""
+        return self.nproc_per_node or host.slots or len(host.gpus or self.gpus or ()) or None
+
     def uses_ssh(self, host: Host) -> bool:
         """A prefix that names the host reaches it by itself."""
         by_prefix = "{host}" in (host.exec_prefix or self.exec_prefix or "")
@@ -123,6 +137,8 @@ def salloc_arguments(job: Job, run: str) -> list[str]:
         arguments.append(f"--nodes={nodes}")
     if job.nproc_per_node and not any(word.startswith(("--ntasks", "-n")) for word in slurm.args):
         arguments.append(f"--ntasks-per-node={job.nproc_per_node}")
+    elif slurm.tasks and nodes and slurm.tasks % nodes == 0:  # Or Slurm might grant 15 and 1.
+        arguments.append(f"--ntasks-per-node={slurm.tasks // nodes}")
     elif slurm.tasks:
         arguments.append(f"--ntasks={slurm.tasks}")
     return [*arguments, *slurm.args]
@@ -167,10 +183,10 @@ def with_hosts(job: Job, hosts: tuple[Host, ...]) -> Job:
 
 
 def with_arguments(job: Job, arguments: tuple[str, ...]) -> Job:
-    """Those that the command has already are not added again."""
-    command, size = job.command, len(arguments)
-    has_them = any(command[start : start + size] == arguments for start in range(1, len(command)))
-    return job if has_them else replace(job, command=(*command, *arguments))
+    """Unless they end the command already. Further up, a later argument may override them."""
+    if job.command[1:][-len(arguments) :] == arguments:
+        return job
+    return replace(job, command=(*job.command, *arguments))
 
 
 def _merged(old: Mapping[str, Variables], new: Mapping[str, Variables]) -> dict[str, Variables]:
@@ -184,10 +200,7 @@ def describe_changes(before: Job, after: Job) -> list[str]:
         lines.append(f"launcher: {before.launcher} → {after.launcher}")
     if before.launcher_args and not after.launcher_args:
         lines.append(f"dropped: {shlex.join(before.launcher_args)}")
-    if after.nproc_per_node != before.nproc_per_node:
-        lines.append(
-            f"ranks per node: {before.nproc_per_node or 'default'} → {after.nproc_per_node}"
-        )
+    lines += _size_changes(before, after)
     if added := after.command[len(before.command) :]:
         lines.append(f"arguments: {shlex.join(added)}")
     if before.check != after.check:
@@ -199,6 +212,7 @@ def describe_changes(before: Job, after: Job) -> list[str]:
             f"{how} {name_some(some)}" for how, some in (("without", gone), ("with", new)) if some
         ]
         lines.append(f"nodes: {'; '.join(parts) or 'in another order'}")
+    lines += _setting_changes(before, after)
     hosts_by_change: dict[str, list[str]] = {}
     for name in names or ["all nodes"]:  # Slurm may be yet to name them.
         for change in _env_changes(before.env_on(name), after.env_on(name)):
@@ -209,6 +223,44 @@ def describe_changes(before: Job, after: Job) -> list[str]:
         lines += (f"rank {rank}: {change}" for change in changes)
     secrets = Secrets((*before.secret_values(), *after.secret_values()) if lines else ())
     return list(map(secrets.mask, lines))
+
+
+def _size_changes(before: Job, after: Job) -> Iterator[str]:
+    if after.nproc_per_node and after.nproc_per_node != before.nproc_per_node:
+        yield f"ranks per node: {before.nproc_per_node or 'default'} → {after.nproc_per_node}"
+    else:
+        had = {host.name: before.ranks_on(host) for host in before.hosts}
+        hosts_by_change: dict[str, list[str]] = {}
+        for host in after.hosts:
+            if (old := had.get(host.name, now := after.ranks_on(host))) != now:
+                change = f"{old or 'default'} → {now or 'default'}"
+                hosts_by_change.setdefault(change, []).append(host.name)
+        for change, hosts in hosts_by_change.items():
+            yield f"ranks on {name_some(hosts)}: {change}"
+    old, new = _world_size(before), _world_size(after)
+    if old and new and old != new:
+        yield f"world size: {old} → {new}"
+
+
+def _world_size(job: Job) -> int | None:
+    counts = [job.ranks_on(host) for host in job.hosts]
+    return sum(filter(None, counts)) if all(counts) else None
+
+
+def _setting_changes(before: Job, after: Job) -> Iterator[str]:
+    def settings(job: Job) -> dict[str, object]:
+        return {
+            "--launcher-program": job.launcher_program,
+            "--master-addr": job.master_addr,
+            "--auto-fix": job.auto_fix,
+            "--max-restarts": job.max_restarts,
+            "--spare": ",".join(host.name for host in job.spares),
+            "--notify": job.notify,
+        }
+
+    for (option, old), new in zip(settings(before).items(), settings(after).values(), strict=True):
+        if old != new:
+            yield f"{option}: {old or 'none'} → {new or 'none'}"
 
 
 def _env_changes(before: Variables, after: Variables) -> Iterable[str]:

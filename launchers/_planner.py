@@ -23,31 +23,41 @@ def validate(job: Job) -> None:
     """Refuses what is wrong whatever the nodes are like."""
     backend_for(job.launcher).validate(job)
     _sizes.check_job(job)
-    _sizes.check_ranks(job, [_count_given(job, host) or 1 for host in job.hosts])
+    _sizes.check_ranks(job, [job.ranks_on(host) or 1 for host in job.hosts])
     if job.slurm and (job.exec_prefix or any(host.exec_prefix for host in job.hosts)):
         raise UserError("--exec-prefix does not work under Slurm. Put the prefix in the command")
     for name in _SET_FOR_EACH_RANK:
         if name in job.env and job.launcher != "none":
             raise UserError(f"-e {name}: ranktop sets it for each rank, from -H and -n")
+    _refuse_one_place_for_all(job, len(job.hosts) or (job.slurm and job.slurm.nodes) or 1)
+
+
+def _refuse_one_place_for_all(job: Job, nodes: int) -> None:
+    for name in ("NODE_RANK", "GROUP_RANK", "RANK") if nodes > 1 else ():
+        if (value := job.env.get(name)) is not None:
+            raise UserError(
+                f"{name}={value} would be the same on all {nodes} nodes. "
+                "Leave it out: ranktop tells each node its place"
+            )
+    if nodes > 1 and job.launcher == "none" and job.env.get("NNODES") not in (None, str(nodes)):
+        raise UserError(f"NNODES={job.env['NNODES']}, but the job has {nodes} nodes. Leave it out")
 
 
 def needs_facts(job: Job) -> bool:
     """Whether the number of ranks depends on the nodes' GPUs."""
-    return not all(_count_given(job, host) for host in job.hosts)
-
-
-def _count_given(job: Job, host: Host) -> int | None:
-    return job.nproc_per_node or host.slots or len(host.gpus or job.gpus or ()) or None
+    return not all(job.ranks_on(host) for host in job.hosts)
 
 
 def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, attempt: int) -> Plan:
     backend = backend_for(job.launcher)
+    _refuse_one_place_for_all(job, len(job.hosts))  # Slurm may only now have named them.
+    job = backend.configured(job, facts)
     seats: list[Seat] = []
     gpus = []
     for host, known in zip(job.hosts, facts, strict=True):
         gpus.append(visible_gpus(job.on(host.name), host, known))
         first = seats[-1].ranks.stop if seats else 0
-        size = _count_given(job, host) or len(gpus[-1]) or 1
+        size = job.ranks_on(host) or len(gpus[-1]) or 1
         seats.append(Seat(host.name, known, len(seats), range(first, first + size)))
     _sizes.check_ranks(job, [len(seat.ranks) for seat in seats])
     layout = Layout(job, master, tuple(seats))
@@ -56,6 +66,9 @@ def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, at
         # Inside the steps that carry our agents, Slurm has each of these describe one node.
         marks |= {"SLURM_JOB_NODELIST": nodes, "SLURM_NODELIST": nodes}
         marks["SLURM_JOB_NUM_NODES"] = str(len(parse_hosts(nodes)))
+    if job.slurm and not job.slurm.borrowed:  # As salloc would set them for a command of its own.
+        name = job.slurm.option("--job-name", "-J") or run
+        marks |= {"SLURM_JOB_NAME": name, "SLURM_SUBMIT_DIR": job.source or job.cwd}
     return Plan(
         job.launcher,
         master,

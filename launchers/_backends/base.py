@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...probes._observations import NodeFacts
@@ -63,6 +64,10 @@ class Backend:
     def tool_request(self, job: Job, host: str) -> dict[str, object]:
         """What the node is to find out about the tool, besides its path."""
         return {}
+
+    def configured(self, job: Job, facts: Sequence[NodeFacts]) -> Job:
+        """The job with what the launcher's own config on the nodes adds to it."""
+        return job
 
     def launcher(self, layout: Layout, seat: Seat) -> Process | None:
         """The program that this node's agent starts."""

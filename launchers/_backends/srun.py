@@ -25,12 +25,17 @@ class Srun(Backend):
     def client(self, layout: Layout) -> Process:
         slurm, seats = layout.job.slurm, layout.seats
         assert slurm
-        if layout.is_even and not slurm.hosts_given:
+        may_be_granted_unevenly = slurm.tasks and not slurm.nodes
+        if layout.is_even and not slurm.hosts_given and not may_be_granted_unevenly:
             placing = [f"--nodes={len(seats)}", f"--ntasks-per-node={len(seats[0].ranks)}"]
             placing += ["--distribution=block", f"--nodelist={','.join(s.host for s in seats)}"]
         else:  # Only so does Slurm keep to our order and counts.
             hosts = ",".join(seat.host for seat in seats for _ in seat.ranks)
             placing = ["--distribution=arbitrary", f"--nodelist={hosts}"]
+        # A step takes neither from its allocation.
+        for long, short in (("--cpus-per-task", "-c"), ("--job-name", "-J")):
+            if value := slurm.option(long, short):
+                placing.append(f"{long}={value}")
         argv = (
             *("srun", f"--jobid={slurm.job_id or '<allocation>'}", "--overlap", "--chdir=/"),
             *(f"--ntasks={layout.world_size}", *placing),

@@ -6,9 +6,16 @@ Each runs once on each node, with a static rendezvous so that ranks follow the h
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from math import ceil
 
-from .._errors import UserError
+from msgspec.structs import replace
+
+from ...probes._devices import VISIBLE
+from ...probes._observations import NodeFacts
+from ...probes._text import count
+from .._errors import NodeError, UserError
+from .._hosts import Host
 from .._job import Job
 from .._plan import Process
 from .base import Backend, Layout, Seat
@@ -25,6 +32,16 @@ class Torchrun(Backend):
         "--standalone", "--rdzv-backend", "--rdzv-endpoint", "--no-python", "--module", "-m",
         "--run-path",
     )  # fmt: skip
+
+    def validate(self, job: Job) -> None:
+        super().validate(job)
+        is_virtual = any(re.match("--virtual.local", word) for word in job.launcher_args)
+        chooses = job.gpus or VISIBLE in job.env or any(host.gpus for host in job.hosts)
+        if is_virtual and chooses:  # The keeper would set the choice again, over torchrun's.
+            raise UserError(
+                "--virtual-local-rank would put all ranks on the first of the chosen GPUs. "
+                f"Choose them with --setup 'export {VISIBLE}=…' instead"
+            )
 
     def launcher(self, layout: Layout, seat: Seat) -> Process:
         argv = (*self._argv(layout, seat), *layout.job.launcher_args, seat.keeper)
@@ -72,6 +89,23 @@ class Accelerate(Torchrun):
         named = re.search(r"--config.file[=\0]([^\0]+)", "\0".join(job.launcher_args))
         return {"config": named[1] if named else "", "home": job.env_on(host).get("HF_HOME")}
 
+    def configured(self, job: Job, facts: Sequence[NodeFacts]) -> Job:
+        """The config's GPUs and counts hold wherever the job has none of its own."""
+        hosts = [_with_configured_gpus(job, *node) for node in zip(job.hosts, facts, strict=True)]
+        config, nodes = facts[0].tool, len(hosts)
+        if config and config.num_processes and not any(map(job.ranks_on, job.hosts)):
+            has = f"the job has {count(nodes, 'host')}. Name the hosts with -H, or give -n"
+            if (config.num_machines or 1) > nodes:
+                problem = f"accelerate's config has num_machines: {config.num_machines}, but {has}"
+                raise NodeError(hosts[0].name, problem)
+            if config.num_processes % nodes:
+                problem = (
+                    f"accelerate's config has num_processes: {config.num_processes}, but {has}"
+                )
+                raise NodeError(hosts[0].name, problem)
+            hosts = [replace(host, slots=config.num_processes // nodes) for host in hosts]
+        return replace(job, hosts=tuple(hosts))
+
     def _mode(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
         """--multi_gpu, on CPUs too, unless it would override a mode that the user chose."""
         flags = " ".join(layout.job.launcher_args).replace("-", "_")
@@ -101,6 +135,15 @@ class Accelerate(Torchrun):
 
     def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
         return Backend.rank_env(self, layout, seat, rank) if layout.world_size == 1 else {}
+
+
+def _with_configured_gpus(job: Job, host: Host, facts: NodeFacts) -> Host:
+    ids = facts.tool.gpu_ids if facts.tool else "all"
+    if ids == "all" or host.gpus or job.gpus or VISIBLE in job.env_on(host.name):
+        return host
+    if not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", ids):
+        raise NodeError(host.name, f"accelerate's config has gpu_ids: {ids}. Choose with --gpus")
+    return replace(host, gpus=tuple(map(int, ids.split(","))))
 
 
 def _bracketed(address: str) -> str:

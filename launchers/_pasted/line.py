@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from posixpath import basename
 from typing import Any
 
+from ...probes._devices import VISIBLE
+from ...probes._text import count
 from .._errors import UserError
 from .._hostfile import parse_host_line
 from .._hosts import Host
@@ -20,6 +22,7 @@ _PROGRAMS = {
     "torchrun": "torchrun",
     "srun": "srun",
     "deepspeed": "deepspeed",
+    "ds": "deepspeed",
     "accelerate-launch": "accelerate",
 }
 _MODULES = {
@@ -30,6 +33,24 @@ _MODULES = {
 }
 _ONE_FOR_EACH_GPU = {"auto", "gpu", "-1"}
 _ONE_PROGRAM = "ranktop runs one program on all ranks. Use a script that chooses by $RANK"
+_IN_THE_LOGS = "Leave it out: `ranktop logs` has each rank's output"
+# By an option's role: why it can't be followed.
+_REFUSALS = {
+    "exclude": "Name the hosts and GPUs to use instead: --include gpu1@gpu2:0,1",
+    "programs": _ONE_PROGRAM,
+    "output": _IN_THE_LOGS,
+    "input": "Ranks have no standard input. Have the script open the file",
+    "layout": "ranktop places the ranks itself. Give the hosts, and the ranks for each host",
+    "login": "ranktop logs in itself. Put the setting in your SSH config",
+    "environment": "Give ranktop --setup '. FILE' instead",
+    "unsupported": "Leave it out, or run the line as it stands with --launcher none",
+}
+# torchrun takes PET_NAME for --name.
+_PLANNED_VARIABLES = (
+    "PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT",
+    "PET_STANDALONE", "PET_RDZV_BACKEND", "PET_RDZV_ENDPOINT", "PET_MODULE", "PET_NO_PYTHON",
+    "PET_RUN_PATH", "PYTHON_EXEC",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -42,8 +63,11 @@ class Pasted:
     nodes: int | None = None
     nproc_per_node: int | None = None
     total_ranks: int | None = None
+    for_each_gpu: bool = False
+    alternates: str | None = None  # The option that deals ranks out to the hosts in turn.
     gpus: tuple[int, ...] | None = None
-    gpus_by_host: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    included: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Empty: all its GPUs.
+    rendezvous: str = "static"
     master_addr: str | None = None
     master_port: int | None = None
     env: dict[str, str | None] = field(default_factory=dict)  # None passes this shell's value on.
@@ -64,7 +88,25 @@ def understand(words: Sequence[str], depth: int = 0) -> Pasted | None:
     pasted = Pasted(launcher, (), python, env=env)
     for given in options:
         pasted = replace(pasted, **_meaning(given, pasted))
+    pasted = _taken_together(pasted, options)
     return _with_command(pasted, command, {given.option.role for given in options}, depth)
+
+
+def _taken_together(pasted: Pasted, options: Sequence[Given]) -> Pasted:
+    """What options and variables mean only beside each other."""
+    by_name = {given.option.name: given for given in options}
+    for given in options:
+        if given.option.role == "tee" and given.values != ("0",) and "log-dir" in by_name:
+            raise _wrong(given, f"Its files under --log-dir would stay empty. {_IN_THE_LOGS}")
+    if name := next((name for name in _PLANNED_VARIABLES if name in pasted.env), None):
+        raise UserError(f"{name} can't be used. Write it as an option of {pasted.launcher}")
+    if pasted.launcher == "deepspeed" and VISIBLE in pasted.env and pasted.nproc_per_node:
+        raise UserError(f"deepspeed ignores {VISIBLE} when --num_gpus is given. Keep one of them")
+    if "standalone" in by_name:
+        pasted = replace(pasted, nodes=pasted.nodes or 1, master_addr=None, master_port=None)
+    # Like --node-rank, NODE_RANK is for the one node on which the line was typed.
+    overridden = {"NODE_RANK", *[VISIBLE] * bool(pasted.gpus or pasted.included)}
+    return replace(pasted, env={k: v for k, v in pasted.env.items() if k not in overridden})
 
 
 def leading_variables(words: Sequence[str]) -> tuple[dict[str, str | None], Sequence[str]]:
@@ -134,6 +176,16 @@ def _nested(outer: Pasted, inner: Pasted) -> Pasted:
             f"ranktop starts {inner.launcher} on each node itself, so srun's "
             f"{outer.launcher_args[0]} would be lost. Leave it out"
         )
+    nodes = outer.nodes or len(outer.hosts or ()) or outer.total_ranks
+    if (outer.nproc_per_node or 1) > 1 or (outer.total_ranks or 0) > (nodes or 0):
+        raise UserError(
+            f"srun would start {inner.launcher} several times on a node. Give --ntasks-per-node=1"
+        )
+    if nodes and inner.nodes and nodes != inner.nodes:
+        raise UserError(
+            f"srun starts {inner.launcher} on {count(nodes, 'node')}, but that is told of "
+            f"{inner.nodes}, as by --nnodes or --standalone. Make the two agree"
+        )
     return replace(
         inner,
         hosts=inner.hosts or outer.hosts,
@@ -148,7 +200,9 @@ def _meaning(given: Given, so_far: Pasted) -> dict[str, Any]:
     """The fields that one option changes."""
     role, value = given.option.role, given.values[0] if given.values else ""
     match role:
-        case "nproc_per_node" | "nodes" if value in _ONE_FOR_EACH_GPU:
+        case "nproc_per_node" if value in _ONE_FOR_EACH_GPU:
+            return {role: None, "for_each_gpu": True}
+        case "nodes" if value == "-1":
             return {role: None}
         case "nodes":
             return {role: _node_count(value, given)}
@@ -160,6 +214,26 @@ def _meaning(given: Given, so_far: Pasted) -> dict[str, Any]:
             modifiers = ("--map-by", f"slot{ppr[2]}") if ppr[2] else ()
             launcher_args = so_far.launcher_args + modifiers
             return {"nproc_per_node": _count(ppr[1], given), "launcher_args": launcher_args}
+        case "map_by" if re.search(r"^(ppr|seq|rankfile|dist)|:(span|nolocal)", value.lower()):
+            raise _wrong(given, _REFUSALS["layout"])
+        case "map_by" if node := re.fullmatch(r"node(:.+)?", value, re.IGNORECASE):
+            modifiers = ("--map-by", f"slot{node[1]}") if node[1] else ()
+            launcher_args = so_far.launcher_args + modifiers
+            return {"alternates": " ".join(given.words), "launcher_args": launcher_args}
+        case "alternates" | "rank_by" | "distribution" if value.lower() in ("", "node", "cyclic"):
+            return {"alternates": " ".join(given.words)}
+        case "distribution" if value != "block":
+            raise _wrong(given, _REFUSALS["layout"])
+        case "rendezvous" if value not in ("static", "c10d"):
+            raise _wrong(given, "ranktop's nodes meet at rank 0. Leave it out")
+        case "rendezvous":
+            return {role: value}
+        case "remote_launcher" if value.lower() != "pdsh":
+            raise _wrong(given, "ranktop starts deepspeed on each node itself. Leave it out")
+        case "export" if "ALL" not in value.upper().split(","):
+            raise _wrong(given, "Ranks keep the job's environment. Begin the list with ALL")
+        case "input" if value == "none":
+            return {}
         case "hostfile" | "master_addr":
             return {role: value or None}
         case "master_port":
@@ -171,7 +245,7 @@ def _meaning(given: Given, so_far: Pasted) -> dict[str, Any]:
         case "hosts" | "nodelist":
             return {"hosts": _more_hosts(so_far.hosts or (), value)}
         case "include":
-            return _included(value, given)
+            return {"included": _included(value, given)}
         case "gpus":
             return {role: None if value == "all" else _gpus(value, given)}
         case "variable" | "variables" | "export":
@@ -179,12 +253,12 @@ def _meaning(given: Given, so_far: Pasted) -> dict[str, Any]:
         case "allocation":
             word = "=".join((f"--{given.option.name}", *given.values))
             return {"slurm_args": (*so_far.slurm_args, word)}
-        case "exclude":
-            raise _wrong(given, "Name the hosts and GPUs to use instead: --include gpu1@gpu2:0,1")
-        case "programs":
-            raise _wrong(given, _ONE_PROGRAM)
-        case "planned" | "module" | "no_python":
+        case "planned" | "module" | "no_python" | "standalone" | "tee":
             return {}
+        case "distribution" | "remote_launcher":
+            return {}
+    if role in _REFUSALS:
+        raise _wrong(given, _REFUSALS[role])
     return {"launcher_args": so_far.launcher_args + given.words}
 
 
@@ -222,19 +296,16 @@ def _more_hosts(hosts: tuple[Host, ...], text: str) -> tuple[Host, ...]:
     return parse_host_line(",".join((*earlier, text)))
 
 
-def _included(text: str, given: Given) -> dict[str, Any]:
-    """DeepSpeed's `a@b:0,2`: all of a, and two of b's GPUs."""
-    hosts: dict[str, Host] = {}
+def _included(text: str, given: Given) -> dict[str, tuple[int, ...]]:
+    """DeepSpeed's `a@b:0,2`: all of a, and two of b's GPUs, which it sorts."""
     chosen: dict[str, tuple[int, ...]] = {}
     for part in text.split("@"):
         names, colon, indexes = part.partition(":")
         for name in (host.name for host in parse_host_line(names)):
-            if name in hosts:
+            if name in chosen:
                 raise _wrong(given, f"Name {name} once, as in {name}:0,1")
-            if colon:
-                chosen[name] = _gpus(indexes, given)
-            hosts[name] = Host(name, len(chosen[name]) if colon else None)
-    return {"hosts": tuple(hosts.values()), "gpus_by_host": chosen}
+            chosen[name] = tuple(sorted(_gpus(indexes, given))) if colon else ()
+    return chosen
 
 
 def _gpus(text: str, given: Given) -> tuple[int, ...]:
@@ -252,7 +323,7 @@ def _variables(given: Given, earlier: dict[str, str | None]) -> dict[str, str | 
         name, equals, value = entry.partition("=")
         if not _ASSIGNMENT.fullmatch(f"{name}="):
             raise _wrong(given, "Name each variable in full, as NAME or NAME=value")
-        if given.option.role != "export" or entry.upper() not in ("ALL", "NONE", "NIL"):
+        if given.option.role != "export" or entry.upper() != "ALL":
             # In `K=V mpirun -x K`, the value to pass on is the line's own.
             env[name] = value if equals else earlier.get(name)
     return env

@@ -52,11 +52,14 @@ _TORCHRUN = _table(
     endpoint="rdzv-endpoint=",
     module="module|m",
     no_python="no-python",
-    planned="node-rank= standalone rdzv-backend= rdzv-id= local-addr= run-path tee|t= redirects|r=",
-    kept="""rdzv-conf= max-restarts= monitor-interval= start-method= event-log-handler= role=
-        log-dir= local-ranks-filter= duplicate-stdout-filters= duplicate-stderr-filters=
-        logs-specs= numa-binding= signals-to-handle= shutdown-timeout= virtual-local-rank
-        use-env""",
+    standalone="standalone",
+    rendezvous="rdzv-backend=",
+    tee="tee|t= redirects|r=",
+    output="duplicate-stdout-filters= duplicate-stderr-filters=",
+    planned="node-rank= local-addr= run-path",
+    kept="""rdzv-id= rdzv-conf= max-restarts= monitor-interval= start-method= event-log-handler=
+        role= log-dir= local-ranks-filter= logs-specs= numa-binding= signals-to-handle=
+        shutdown-timeout= virtual-local-rank use-env""",
 )
 
 _MPIRUN = _table(
@@ -64,6 +67,13 @@ _MPIRUN = _table(
     nproc_per_node="npernode|N|ppn|perhost=",
     one_per_node="pernode",
     map_by="map-by=",
+    rank_by="rank-by=",
+    alternates="bynode",
+    layout="npersocket= ppr= rankfile|rf= nolocal order-nodes= skip-launch-node",
+    output="output= output-filename= xml-file= outfile-pattern= errfile-pattern= xterm=",
+    input="stdin=",
+    unsupported="""path= preload-binary|s set-cwd-to-session-dir debugger= debug tv genvnone envnone
+        continuous enable-recovery max-restarts=""",
     hosts="host|hosts|H|hostlist=",
     hostfile="hostfile|machinefile|default-hostfile|f=",
     variable="x= genv|env==",
@@ -71,23 +81,19 @@ _MPIRUN = _table(
     programs="app|configfile=",
     planned="tag-output timestamp-output prepend-rank|l prepend-pattern= xml",
     kept="""mca== gmca== prtemca== pmixmca== gpmixmca== omca== gomca==
-        am= bind-to= cartofile|cf= cpu-list= cpu-set= cpus-per-proc= cpus-per-rank= debugger= hnp=
-        launch-agent= max-restarts= max-vm-size= npersocket= ompi-server= output= output-filename=
-        path= personality= ppr= prefix= preload-files= rank-by= rankfile|rf= report-events=
-        report-pid= report-uri= stdin= timeout= tune= wdir|wd= xml-file= xterm= display=
-        runtime-options= allow-run-as-root bind-to-core bind-to-socket bycore bynode byslot
-        continuous debug debug-devel|d debug-daemons debug-daemons-file disable-recovery
-        display-allocation display-devel-allocation display-devel-map display-diffable-map
-        display-map display-topo do-not-launch do-not-resolve dvm enable-instant-on-support
-        enable-recovery fwd-mpirun-port get-stack-traces index-argv-by-rank leave-session-attached
-        merge-stderr-to-stdout nolocal nooversubscribe noprefix novm output-proctable oversubscribe
-        preload-binary|s quiet|q report-bindings report-child-jobs-separately
-        report-state-on-timeout set-cwd-to-session-dir show-progress tv use-hwthread-cpus
-        use-regexp verbose|v
+        am= bind-to= cartofile|cf= cpu-list= cpu-set= cpus-per-proc= cpus-per-rank= hnp=
+        launch-agent= max-vm-size= ompi-server= personality= prefix= preload-files=
+        report-events= report-pid= report-uri= timeout= tune= wdir|wd= display= runtime-options=
+        allow-run-as-root bind-to-core bind-to-socket bycore byslot debug-devel|d debug-daemons
+        debug-daemons-file disable-recovery display-allocation display-devel-allocation
+        display-devel-map display-diffable-map display-map display-topo do-not-launch
+        do-not-resolve dvm enable-instant-on-support fwd-mpirun-port get-stack-traces
+        index-argv-by-rank leave-session-attached merge-stderr-to-stdout nooversubscribe noprefix
+        novm output-proctable oversubscribe quiet|q report-bindings report-child-jobs-separately
+        report-state-on-timeout show-progress use-hwthread-cpus use-regexp verbose|v
         launcher|bootstrap= launcher-exec|bootstrap-exec= rmk= topolib= membind= demux= iface=
-        outfile-pattern= errfile-pattern= nameserver= order-nodes= localhost= usize= gpus-per-proc=
-        genvall genvnone envall envnone enable-x disable-x print-all-exitcodes profile pmi-port
-        disable-auto-cleanup disable-hostname-propagation skip-launch-node""",
+        nameserver= localhost= usize= gpus-per-proc= genvall envall enable-x disable-x
+        print-all-exitcodes profile pmi-port disable-auto-cleanup disable-hostname-propagation""",
 )
 
 _SRUN = _table(
@@ -97,6 +103,11 @@ _SRUN = _table(
     nodelist="nodelist|w=",
     hostfile="nodefile|F=",
     export="export=",
+    distribution="distribution|m=",
+    layout="relative|r= het-group= no-allocate|Z",
+    output="output|o= error|e=",
+    input="input|i=",
+    unsupported="bcast",
     programs="multi-prog",
     planned="label|l unbuffered|u kill-on-bad-exit|K overlap pty",
     allocation="""partition|p= account|A= time|t= time-min= qos|q= gres= gres-flags= gpus|G=
@@ -109,13 +120,13 @@ _SRUN = _table(
         power= delay-boot= mcs-label= segment= exclusive contiguous oversubscribe|s overcommit|O
         nice hold|H immediate|I no-kill|k reboot spread-job use-min-nodes""",
     kept="""mpi= cpu-bind= mem-bind= gpu-bind= accel-bind= tres-bind= cpu-freq= gpu-freq= hint=
-        distribution|m= chdir|D= output|o= error|e= input|i= open-mode= wait|W= jobid= relative|r=
+        chdir|D= open-mode= wait|W= jobid=
         prolog= epilog= task-prolog= task-epilog= threads|T= slurmd-debug= acctg-freq= profile=
-        het-group= msg-timeout= container= container-image= container-mounts= container-name=
+        msg-timeout= container= container-image= container-mounts= container-name=
         container-workdir= container-env= container-writable container-remap-root
-        container-mount-home no-container-mount-home no-container-entrypoint bcast compress exact
+        container-mount-home no-container-mount-home no-container-entrypoint compress exact
         whole propagate resv-ports preserve-env|E quiet|Q verbose|v disable-status|X
-        quit-on-interrupt no-allocate|Z bcast-exclude= send-libs""",
+        quit-on-interrupt bcast-exclude= send-libs""",
 )
 
 _DEEPSPEED = _table(
@@ -128,10 +139,13 @@ _DEEPSPEED = _table(
     master_port="master-port=",
     module="module",
     no_python="no-python",
-    planned="node-rank= no-ssh no-ssh-check force-multi launcher= launcher-args=",
-    kept="""no-local-rank save-pid enable-each-rank-log= autotuning= bind-cores-to-rank
-        bind-core-list= ssh-port= venv-script= log-level= quiet|q elastic-training
-        min-elastic-nodes= max-elastic-nodes=""",
+    remote_launcher="launcher=",
+    output="enable-each-rank-log=",
+    login="ssh-port= launcher-args=",
+    environment="venv-script=",
+    unsupported="autotuning= elastic-training min-elastic-nodes= max-elastic-nodes=",
+    planned="node-rank= no-ssh no-ssh-check force-multi",
+    kept="no-local-rank save-pid bind-cores-to-rank bind-core-list= log-level= quiet|q",
 )
 
 _ACCELERATE = _table(
@@ -145,14 +159,16 @@ _ACCELERATE = _table(
     master_port="main-process-port=",
     module="module|m",
     no_python="no-python",
-    planned="""multi-gpu machine-rank= rdzv-backend= same-network tee|t=
-        deepspeed-multinode-launcher=""",
+    rendezvous="rdzv-backend=",
+    tee="tee|t=",
+    unsupported="tpu tpu-cluster tpu-use-sudo vm= env= aws-access-key-id= aws-secret-access-key=",
+    planned="multi-gpu machine-rank= same-network deepspeed-multinode-launcher=",
     kept="""config-file= mixed-precision= num-cpu-threads-per-process= dynamo-backend= dynamo-mode=
-        log-dir= role= rdzv-conf= max-restarts= monitor-interval= vm= env= main-training-function=
-        zero-stage= gradient-accumulation-steps= gradient-clipping= quiet|q cpu tpu debug
+        log-dir= role= rdzv-conf= max-restarts= monitor-interval= main-training-function=
+        zero-stage= gradient-accumulation-steps= gradient-clipping= quiet|q cpu debug
         enable-cpu-affinity dynamo-use-fullgraph dynamo-use-dynamic
         dynamo-use-regional-compilation use-deepspeed use-fsdp use-parallelism-config
-        use-megatron-lm tpu-cluster no-tpu-cluster tpu-use-sudo downcast-bf16
+        use-megatron-lm no-tpu-cluster downcast-bf16
         fp8-use-autocast-during-eval""",
 )
 _FAMILIES = ("fsdp-", "megatron-lm-", "fp8-", "parallelism-", "offload-", "zero3-", "deepspeed-")
@@ -169,12 +185,15 @@ GRAMMARS = {
 
 def split_options(launcher: str, words: Sequence[str]) -> tuple[list[Given], list[str]]:
     """The launcher's own options, and the command that follows them."""
-    given, rest = [], list(words)
+    given: list[Given] = []
+    rest = list(words)
     while rest and rest[0].startswith("-"):
         word = rest.pop(0)
         if word == "--":
-            break
+            return given, rest
         given.append(_take(launcher, word, rest))
+    if GRAMMARS[launcher].runs_python and rest[1:2] == ["--"]:
+        del rest[1]  # argparse takes it for the end of the launcher's options.
     return given, rest
 
 

@@ -26,7 +26,7 @@ def test_other_commands_are_left_alone(line):
 
 LINES = {
     "A=1 env B=2 /e/torchrun --standalone --nproc_per_node gpu t.py --nnodes 3": pasted(
-        "torchrun", "t.py --nnodes 3", env={"A": "1", "B": "2"}
+        "torchrun", "t.py --nnodes 3", env={"A": "1", "B": "2"}, nodes=1, for_each_gpu=True
     ),
     "torchrun --nnode=2 --nproc 4 --max_restarts 3 --rdzv-endpoint [::1]:0 -t3 -m a.b -x": pasted(
         "torchrun",
@@ -71,8 +71,7 @@ LINES = {
         "deepspeed",
         "t.py --deepspeed c",
         hostfile="h",
-        hosts=(Host("a"), Host("b", 2)),
-        gpus_by_host={"b": (0, 2)},
+        included={"a": (), "b": (0, 2)},
         launcher_args="--no_local_rank",
     ),
     "accelerate launch --multi_gpu --num-processes 2 --gpu_ids 1,3 --fsdp_version 2 t.py": pasted(

@@ -3,73 +3,103 @@
 from __future__ import annotations
 
 import os
-import re
-from itertools import takewhile
 
 from ...launchers._errors import UserError
-from ...launchers._pasted import Pasted, leading_variables, understand
+from ...launchers._hosts import LOCAL
+from ...launchers._pasted import Pasted, Starter, find_starter, leading_variables, understand
+from ...probes._devices import VISIBLE
 from .settings import Options
 
-_PYTHON_LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
-_LAUNCHER = re.compile(
-    r"(.*/)?(torchrun|deepspeed|accelerate|mpirun|mpiexec|srun)|torch\.distributed\.(run|launch)"
-)
-_WRAPPERS = re.compile(r"(.*/)?(nohup|time|timeout|nice|uv|poetry|conda|pixi|stdbuf|python[\d.]*)")
+_PYTHON_LAUNCHERS = ("torchrun", "deepspeed", "ds", "accelerate")
 _FOLDER = ("-wdir", "--wdir", "-wd", "--wd", "--chdir", "-D")
-_OUTPUT = ("-o", "--output", "-e", "--error", "--output-filename", "-output-filename")
 _SET_BY_SETUP = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
-def from_command(words: list[str], others: Options) -> Options:
+def from_command(words: list[str], others: Options, own: Options) -> Options:
+    """`own` are the options on ranktop's command line. `others` has the files' too."""
+    implied: Options = {}
     # Under `none` the user means the line to be run as it stands, once on each node.
     if others.get("launcher") != "none":
         if line := understand(words):
-            return _from_pasted(line, words, has_setup="setup" in others)
-        _refuse_hidden_launcher(words)
+            return _from_pasted(line, words, others, own)
+        names = {entry.partition("=")[0] for entry in others.get("env", ())}
+        if starter := find_starter(words, names):
+            _refuse_misplaced(starter, own)
+            implied = {"launcher": "none", "starter": starter}
     env, command = leading_variables(words)
-    return {"command": list(command), "env": [f"{name}={value}" for name, value in env.items()]}
+    return {"command": list(command), "env": _variables(env, others, own), **implied}
 
 
-def _refuse_hidden_launcher(words: list[str]) -> None:
-    before_script = takewhile(lambda word: not word.endswith((".py", ".sh")), words[1:6])
-    hidden = next(filter(_LAUNCHER.fullmatch, before_script), None)
-    if hidden and _WRAPPERS.fullmatch(words[0]):
+def _refuse_misplaced(starter: Starter, own: Options) -> None:
+    if starter.manner == "queues":
         raise UserError(
-            f"{hidden} behind {words[0]} would be started once for each rank. Begin the line with "
-            "the launcher, and choose its environment with --python or --setup"
+            f"{starter.name} only queues a job, which ranktop could not follow. "
+            "Put `ranktop run` in the batch script instead"
+        )
+    if starter.manner == "launcher" and (not starter.in_shell or starter.name == "srun"):
+        raise UserError(
+            f"{starter.name} behind {starter.behind or 'python'} would be started once for each "
+            "rank. Begin the line with the launcher, and choose its environment with --python or "
+            "--setup. To run the line as it stands, once on each node, add --launcher none"
+        )
+    if "launcher" in own:
+        raise UserError(
+            f"{starter.name} starts its own ranks, and --launcher {own['launcher']} would start it "
+            "once for each rank. Leave that option out"
         )
 
 
-def _from_pasted(line: Pasted, words: list[str], has_setup: bool) -> Options:
+def _variables(env: dict[str, str | None], others: Options, own: Options) -> list[str]:
+    return [
+        name if value is None else f"{name}={value}"
+        for name, value in env.items()
+        if not (name == VISIBLE and "gpus" in own)
+        # `-x PATH` is there to carry what a setup would have done to the other nodes.
+        and (
+            value is not None
+            or (name in os.environ and not ("setup" in others and name in _SET_BY_SETUP))
+        )
+    ]
+
+
+def _from_pasted(line: Pasted, words: list[str], others: Options, own: Options) -> Options:
     head = words[: -len(line.command)]
     of_slurm = any(os.path.basename(word) == "srun" for word in head)
     folder, arguments = _without_folder(line)
+    has_own_hosts = bool(own.keys() & {"hosts", "hostfile"})
+    is_local = list(line.included) == [LOCAL]  # The node on which the line is run.
     options = {
+        "line": line,
         "command": list(line.command),
         "launcher": line.launcher,
         "launcher_arg": arguments,
         "cwd": folder,
         "host_list": line.hosts,
         "hostfile": None if line.hosts else line.hostfile,
-        "nodes" if of_slurm else "node_count": line.nodes,
+        "has_own_hosts": has_own_hosts,
         "slurm": of_slurm,
         "slurm_arg": list(line.slurm_args),
-        "nproc_per_node": line.nproc_per_node,
-        "total_ranks": None if line.nproc_per_node else line.total_ranks,
-        "gpus": line.gpus,
-        "node": {host: {"gpus": gpus} for host, gpus in line.gpus_by_host.items()},
-        "master_addr": None if line.master_addr in ("localhost", "127.0.0.1") else line.master_addr,
+        "master_addr": line.master_addr,
         "master_port": line.master_port,
-        "env": [
-            name if value is None else f"{name}={value}"
-            for name, value in line.env.items()
-            # `-x PATH` is there to carry what a setup would have done to the other nodes.
-            if value is not None
-            or (name in os.environ and not (has_setup and name in _SET_BY_SETUP))
-        ],
+        "env": _variables(line.env, others, own),
         **_programs(line, head),
     }
-    return {key: value for key, value in options.items() if value}
+    if "nodes" not in own:
+        key = "least_nodes" if has_own_hosts else "nodes" if of_slurm else "node_count"
+        options[key] = 1 if is_local else line.nodes
+    if "gpus" not in own and not any(e.partition("=")[0] == VISIBLE for e in own.get("env", ())):
+        options["gpus"] = line.included[LOCAL] if is_local else line.gpus
+        if not is_local:
+            options["node"] = {host: {"gpus": gpus} for host, gpus in line.included.items() if gpus}
+    return {key: value for key, value in options.items() if value} | _counts(line)
+
+
+def _counts(line: Pasted) -> Options:
+    if line.total_ranks:
+        return {"total_ranks": line.total_ranks, "most_per_node": line.nproc_per_node}
+    if line.nproc_per_node or line.for_each_gpu or any(line.included.values()):
+        return {"nproc_per_node": line.nproc_per_node}  # None also outranks a file's count.
+    return {}
 
 
 def _programs(line: Pasted, head: list[str]) -> Options:
@@ -80,16 +110,16 @@ def _programs(line: Pasted, head: list[str]) -> Options:
             return {"launcher_program": word, "python": line.python}
         if name in _PYTHON_LAUNCHERS and folder and "=" not in word:
             return {"python": os.path.join(folder, "python")}
+        if name in _PYTHON_LAUNCHERS and "=" not in word:
+            break  # What follows are its options, whose values may end in such a name.
     return {"python": line.python}
 
 
 def _without_folder(line: Pasted) -> tuple[str | None, list[str]]:
-    """The keeper sets a rank's folder and output, so these options would do nothing."""
+    """The keeper sets a rank's folder, so these options would do nothing."""
     folder, kept, words = None, [], iter(line.launcher_args)
     for word in words:
         name, _, value = word.partition("=")
-        if line.launcher in ("mpirun", "srun") and name in _OUTPUT:
-            raise UserError(f"{line.launcher} {name}: leave it out; `ranktop logs` has the output")
         if line.launcher in ("mpirun", "srun") and name in _FOLDER:
             folder = value or next(words, None)
         else:

@@ -14,6 +14,7 @@ from ...launchers._errors import UserError
 from ...launchers._hosts import Host, parse_address, parse_hosts
 from ...launchers._job import Job
 from ...launchers._planner import validate
+from .launcher_variables import with_launchers_variables
 from .layers import gather
 from .own_arguments import hide_from_ps
 from .placing import place, with_own_settings
@@ -56,7 +57,7 @@ def job_from(typed: Namespace) -> Job:
         },
         shell_python=python and os.path.abspath(python),
         setup=_as_typed(options.get("setup", "")) or None,
-        master_addr=options.get("master_addr", address),
+        master_addr=options.get("master_addr") or address,
         master_port=options.get("master_port", int(port) if port else None),
         ssh_config=_ssh_config(options.get("ssh_config")),
         hook=not options.get("no_hook"),
@@ -67,6 +68,7 @@ def job_from(typed: Namespace) -> Job:
         **{key: options[key] for key in _AS_THEY_ARE if key in options},
     )
     job = replace(job, spares=_resolved(job.spares, source))
+    job = with_launchers_variables(job, options.get("starter"))
     validate(job)
     if "max_restarts" not in options:  # With 0, the user has turned a file's restarts off.
         refuse_idle_spares(job)

@@ -12,6 +12,7 @@ from .settings import Options, Settings
 
 _ADDED_UP = ("env", "launcher_arg", "slurm_arg")
 _NAMING_HOSTS = ("hosts", "hostfile", "host_list")
+_COUNTS = ("nproc_per_node", "total_ranks", "most_per_node")
 
 
 def gather(typed: Namespace) -> Options:
@@ -33,7 +34,7 @@ def gather(typed: Namespace) -> Options:
         command = list(NO_COMMAND)
     if not command or not command[0] or command == ["-m"]:
         raise UserError("name a script or a command, as in: ranktop run -n 2 train.py")
-    return _merged([*layers, from_command(command, _merged([*layers, own])), own])
+    return _merged([*layers, from_command(command, _merged([*layers, own]), own), own])
 
 
 def _merged(layers: list[Options]) -> Options:
@@ -42,8 +43,7 @@ def _merged(layers: list[Options]) -> Options:
         if layer.keys() & _NAMING_HOSTS:
             merged = {key: value for key, value in merged.items() if key not in _NAMING_HOSTS}
         if layer.keys() & {"nproc_per_node", "total_ranks"}:
-            merged.pop("total_ranks", None)
-            merged.pop("nproc_per_node", None)
+            merged = {key: value for key, value in merged.items() if key not in _COUNTS}
         for key, value in layer.items():
             if key == "node":
                 known = merged.get(key, {})

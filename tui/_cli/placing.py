@@ -13,10 +13,12 @@ from ...launchers._hostfile import read_hostfile
 from ...launchers._hosts import LOCAL, Host, parse_address, parse_hosts, share_out
 from ...launchers._job import DEFAULT_KEEP, Slurm
 from ...probes._text import count
+from . import line_placing
 from .settings import Options
 
 _ASKS_SLURM = ("slurm", "nodes", "partition", "account", "time", "slurm_arg")
 _COUNTS = {"--ntasks-per-node": "nproc_per_node", "--ntasks": "total_ranks"}
+_OF_ALLOCATIONS = ("--exclusive", "--oversubscribe")  # In a step they would undo --overlap.
 _OWN = {
     "nproc_per_node": "slots",
     **{key: key for key in ("address", "gpus", "python", "cwd", "setup", "exec_prefix")},
@@ -25,21 +27,29 @@ _OWN = {
 
 def place(options: Options) -> tuple[tuple[Host, ...], Slurm | None]:
     """No hosts: Slurm will name them."""
-    named = _named_hosts(options)
+    named, line = _named_hosts(options), options.get("line")
+    if line:
+        named = line_placing.included(line, named, options)
     _tasks_asked_of_slurm(options)
     wants_slurm = options.get("launcher") == "srun" or any(options.get(key) for key in _ASKS_SLURM)
     hosts, slurm = _in_allocation(options, named, wants_slurm)
+    if (slurm or wants_slurm) and not shutil.which("srun"):
+        raise UserError("there is no srun here. Run ranktop on a login node, or name hosts with -H")
+    hosts = hosts or named or (() if wants_slurm else (Host(LOCAL),))
+    wanted = options.get("node_count") or options.get("nodes")
+    if hosts and (least := wanted or options.get("least_nodes", 0)) > len(hosts):
+        has = count(len(hosts), "host")
+        raise UserError(f"the job asks for {least} nodes and has {has}. Name them with -H")
+    hosts = tuple(with_own_settings(host, options) for host in hosts[:wanted])
+    if line:
+        hosts = line_placing.counted(line, hosts, options, in_slurm=bool(slurm or wants_slurm))
+        if line.master_addr and options["master_addr"] == line.master_addr:
+            options["master_addr"] = line_placing.master_address(line, hosts)
+        if slurm and line.launcher == "srun":  # No salloc will take them, so the step does.
+            of_step = (word for word in line.slurm_args if not word.startswith(_OF_ALLOCATIONS))
+            options["launcher_arg"] = [*of_step, *options.get("launcher_arg", ())]
     if not slurm and wants_slurm:
         slurm = _to_allocate(options, named)
-    if slurm and not shutil.which("srun"):
-        raise UserError("there is no srun here. Run ranktop on a login node, or name hosts with -H")
-    hosts = hosts or named or (() if slurm else (Host(LOCAL),))
-    if wanted := options.get("node_count") or (options.get("nodes") if hosts else None):
-        if hosts and wanted > len(hosts):
-            has = count(len(hosts), "host")
-            raise UserError(f"the job asks for {wanted} nodes and has {has}. Name them with -H")
-        hosts = hosts[:wanted]
-    hosts = tuple(with_own_settings(host, options) for host in hosts)
     return share_out(hosts, options.get("total_ranks")), slurm
 
 
