@@ -37,6 +37,14 @@ class Fix(Struct, frozen=True, omit_defaults=True):
     proven: bool = False  # The canary passed with it on these nodes, and failed without.
 
 
+class AllocationEnd(Struct, frozen=True):
+    state: str
+    reason: str
+
+    def __str__(self) -> str:
+        return self.reason
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     id: str
     kind: str
@@ -50,6 +58,10 @@ class Finding(Struct, frozen=True, kw_only=True):
     summary: str
     evidence: tuple[Evidence, ...] = ()
     fixes: tuple[Fix, ...] = ()
+    # For decisions, which never read the summary: it may quote anything.
+    exception: str | None = None  # The name of its class.
+    errno: int | None = None
+    scheduler_state: str | None = None  # In which the allocation ended, such as PREEMPTED.
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)

@@ -32,8 +32,14 @@ def next_request(
     """`job` is the last one as it was launched. Later fixes win, and edits win over all."""
     edits = edits or Edits()
     if edits.hosts is not None:
+        if job.nproc_per_node and any(host.slots for host in edits.hosts):
+            # The earlier -n would outrank the counts that come with the hosts. The others keep it.
+            hosts = tuple(replace(h, slots=h.slots or job.nproc_per_node) for h in edits.hosts)
+            job, edits = replace(job, nproc_per_node=None, rank_env={}), replace(edits, hosts=hosts)
         known = {host.name: host for host in job.hosts}
-        job = with_hosts(job, tuple(_keeping(host, known.get(host.name)) for host in edits.hosts))
+        job = with_hosts(
+            job, tuple(_keeping(host, known.get(host.name)) for host in edits.hosts or ())
+        )
     names = {host.name for host in job.hosts}
     if strangers := sorted({*edits.without, *edits.env} - {*names, "*"}):
         raise UserError(f"{name_some(strangers)}: not among this job's hosts")

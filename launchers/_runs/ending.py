@@ -63,7 +63,8 @@ def _recover(state: AttemptState, fields: Record) -> Record:
     following = AttemptFolder(folder.run, folder.number + 1)
     if following.path.is_dir():
         request = following.request
-        return {"next": {"by": request.by, "reason": request.reason}} if request.reason else {}
+        told = {"by": request.by, "reason": request.reason, "wait": request.wait}
+        return {"next": told} if request.reason else {}
     return {"no_retry": decision.reason} if decision and "error" not in fields else {}
 
 

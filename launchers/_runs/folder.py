@@ -44,6 +44,7 @@ class Request(Struct, frozen=True):
     fixes: tuple[Applied, ...] = ()  # All that are in force.
     by: Literal["user", "auto-fix", "restart"] = "user"
     reason: str | None = None  # Why ranktop began it.
+    wait: int = 0  # Seconds before it begins.
 
 
 def runs_folder() -> Path:
@@ -109,6 +110,13 @@ class AttemptFolder:
     @cached_property
     def request(self) -> Request:
         return _load(self.path / "request.json", Request)
+
+    def wait_left(self) -> float:
+        """Seconds until a restart that backs off begins."""
+        if not self.request.wait or self.journal.exists() or self.stop_requested():
+            return 0
+        waited = time.time() - (self.path / "request.json").stat().st_mtime
+        return max(0, self.request.wait - max(0, waited))
 
     def plan(self) -> Plan | None:
         path = self.path / "plan.json"
@@ -304,12 +312,21 @@ def all_runs() -> list[RunFolder]:
     return [RunFolder(path) for path in sorted(paths, key=lambda path: _number(path.name))]
 
 
-def find_run(name: str | None) -> RunFolder:
-    """By its id, such as train-12, its number alone, or its name. Else the latest."""
+def runs_named(name: str | None) -> list[RunFolder]:
+    """By an id, such as train-12, else by a number alone, else by a name. Oldest first."""
     runs = all_runs()
     if not runs:
         raise UserError(f"there is no run in {runs_folder()}. Start one with `ranktop run`")
-    for run in reversed(runs):
-        if name in (None, run.id, str(_number(run.id)), run.id.rpartition("-")[0]):
-            return run
-    raise UserError(f"there is no run {name!r}. `ranktop ls` lists them")
+    found = (
+        [run for run in runs if name in (None, run.id)]
+        or [run for run in runs if name == str(_number(run.id))]
+        or [run for run in runs if name == run.id.rpartition("-")[0]]
+    )
+    if not found:
+        raise UserError(f"there is no run {name!r}. `ranktop ls` lists them")
+    return found
+
+
+def find_run(name: str | None) -> RunFolder:
+    """The latest of those that the name fits."""
+    return runs_named(name)[-1]

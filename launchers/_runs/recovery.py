@@ -24,12 +24,12 @@ _PASSING = (
     "infiniband-failure", "collective-timeout", "collective-hang", "rank-stalled",
     "rendezvous-failure", "port-in-use", "ssh-failure", "host-out-of-memory",
 )  # fmt: skip
-_PASSING_EXCEPTION = re.compile(
-    r" raised (?:\w*(?:Connection|Timeout|BrokenPipe|HTTP|SSL)\w*|IncompleteRead\w*"
-    r"|OSError\b.*\[Errno (?:5|107|110|116)\])"  # Those of a file server that is away.
-)
-_PASSING_IN_SLURM = ("NODE_FAIL", "PREEMPTED", "TIME LIMIT")
+_PASSING_EXCEPTION = re.compile(r"Connection|Timeout|BrokenPipe|HTTP|SSL|IncompleteRead")
+_FILE_SERVER_IS_AWAY = (5, 107, 110, 116)  # Linux's EIO, ENOTCONN, ETIMEDOUT and ESTALE.
+_PASSING_IN_SLURM = ("NODE_FAIL", "PREEMPTED", "TIMEOUT")
 _MUCH_LONGER = 60.0
+_QUICK = 300.0  # Seconds. A large job takes minutes to reach the place where it fails.
+_FIRST_WAIT, _LONGEST_WAIT = 5, 300
 
 
 class Past(NamedTuple):
@@ -190,19 +190,36 @@ def _restart(history: Sequence[Past]) -> Request | Declined:
     elif last.unconfirmed:
         return Declined(f"{name_some(last.unconfirmed)} is out of reach, and there is no --spare")
     request = next_request(base.request, job, [], None)
+    wait = _back_off(history) if job.hosts == base.job.hosts else 0
+    if wait:
+        reason += f". The last restart failed quickly, so this one waits {wait} s"
     # A node that has been replaced can't confirm that its ranks are gone.
-    return replace(request, by="restart", reason=undone + reason, force=bool(last.unconfirmed))
+    force = bool(last.unconfirmed)
+    return replace(request, by="restart", reason=undone + reason, force=force, wait=wait)
+
+
+def _back_off(history: Sequence[Past]) -> int:
+    """Or a short outage would use up all the restarts. The first comes at once."""
+    wait = 0
+    for past in history:
+        if past.request.by == "user" or past.seconds >= _QUICK:
+            wait = 0
+        elif past.request.by == "restart":
+            wait = min(2 * wait or _FIRST_WAIT, _LONGEST_WAIT)
+    return wait
 
 
 def _may_pass(cause: Finding, last: Past) -> bool:
     if cause.id == "killed-by-slurm":  # A new allocation can be asked for, unless it was cancelled.
         is_ours = last.job.slurm and not last.job.slurm.borrowed
-        return bool(is_ours) and any(state in cause.summary.upper() for state in _PASSING_IN_SLURM)
+        return bool(is_ours) and cause.scheduler_state in _PASSING_IN_SLURM
     if cause.id == "not-started":  # At first it is the user's mistake, and the run is removed.
         is_mended = cause.kind == "gpu-fault" and 0 < len(cause.hosts) <= len(last.job.spares)
         return last.request.by != "user" and (cause.kind == "ssh-failure" or is_mended)
     if cause.kind == "user-exception":
-        return bool(_PASSING_EXCEPTION.search(cause.summary))
+        name = (cause.exception or "").rpartition(".")[2]
+        is_of_files = name == "OSError" and cause.errno in _FILE_SERVER_IS_AWAY
+        return is_of_files or bool(_PASSING_EXCEPTION.search(name))
     return cause.kind in _PASSING
 
 

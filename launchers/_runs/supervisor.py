@@ -158,6 +158,9 @@ class Supervisor:
         return None
 
     async def _carry_out(self, folder: AttemptFolder) -> None:
+        begins_at = time.monotonic() + folder.wait_left()
+        while time.monotonic() < begins_at and not folder.stop_requested():
+            await asyncio.sleep(0.1)
         earlier = self._run.attempts()[: folder.number - 1]
         first_seq = AttemptState.load(earlier[-1]).seq + 1 if earlier else 1
         self._use_latest_ssh_agent()

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from ranktop.launchers._hosts import Host
-from ranktop.launchers._job import Job, describe_changes
+from ranktop.launchers._job import Job, Slurm, describe_changes
 from ranktop.launchers._plan import Master
 from ranktop.launchers._planner import make_plan
 from ranktop.launchers._runs.folder import Request
@@ -104,9 +104,10 @@ def test_each_budget_is_its_own_and_arguments_are_added_once():
     [
         (fault("killed"), True),
         (fault("rank-stalled"), True),
-        (fault("user-exception", summary="Rank 1 raised KeyError at t.py:3: 'Timeout'"), False),
-        (fault("user-exception", summary="Rank 1 raised ReadTimeout at t.py:3"), True),
-        (fault("user-exception", summary="Rank 1 raised OSError: [Errno 116] Stale file"), True),
+        (fault("user-exception", summary="x raised TimeoutError", exception="ValueError"), False),
+        (fault("user-exception", exception="requests.exceptions.ReadTimeout"), True),
+        (fault("user-exception", exception="OSError", errno=116), True),
+        (fault("user-exception", exception="OSError", errno=22), False),
         (fault("gpu-out-of-memory"), False),
         (fault("collective-mismatch"), False),
     ],
@@ -115,6 +116,19 @@ def test_only_a_passing_fault_is_restarted(cause, passes):
     job = replace(JOB, auto_fix=0, max_restarts=3)
     (decision,) = play(job, cause)
     assert (decision.job == job) if passes else isinstance(decision, Declined)
+
+
+@pytest.mark.parametrize(("state", "passes"), [("PREEMPTED", True), ("CANCELLED", False)])
+def test_slurms_state_decides_and_not_the_words_about_it(state, passes):
+    job = replace(JOB, auto_fix=0, max_restarts=1, slurm=Slurm())
+    cause = Finding(id="killed-by-slurm", kind="killed", summary="NODE_FAIL", scheduler_state=state)
+    assert isinstance(play(job, cause)[0], Request) == passes
+
+
+def test_restarts_that_fail_quickly_wait_longer_until_one_lasts():
+    job, quick = replace(JOB, auto_fix=0, max_restarts=20), fault("killed")
+    decisions = play(job, *[quick] * 9, (quick, {"seconds": 3600}), quick)
+    assert [request.wait for request in decisions] == [0, 5, 10, 20, 40, 80, 160, 300, 300, 0, 5]
 
 
 def test_a_spare_takes_a_dead_hosts_ranks_and_variables():
