@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from textual import events
+
 from ..launchers._errors import ContactLost
 from ..launchers._questions import Inbox
 from ..launchers._runs.folder import RunFolder
 from ._base_app import BaseApp
 from ._screens.run import RunScreen
+from ._typing import Typing
 
 
 class RanktopApp(BaseApp[ContactLost]):
@@ -16,6 +19,13 @@ class RanktopApp(BaseApp[ContactLost]):
         super().__init__()
         self._run = run
         self._inbox = inbox
+        self.typing = Typing()
+
+    async def on_event(self, event: events.Event) -> None:
+        # Here, because the keys of a burst may go to a screen that is about to be covered.
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            self.typing.add(event.character, event.time)
+        await super().on_event(event)
 
     def get_default_screen(self) -> RunScreen:
         return RunScreen(self._run)

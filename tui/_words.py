@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from math import ceil
 
 from ..launchers._runs.state import AttemptState, Record
 from ..probes._text import count, name_ranks, ranges, visible, visible_lines
@@ -32,7 +33,12 @@ HANGS = (
     "rendezvous-failure",
     "launcher-mismatch",
 )
-OVERWRITE_WARNING = "The same command runs again, so the job may overwrite its own checkpoints."
+
+
+def is_trouble(finding: Record) -> bool:
+    """An error or a hang. What a check only foresaw is neither."""
+    is_hang = finding["kind"] in HANGS and not finding["id"].startswith("check-")
+    return bool(finding["severity"] == "error" or (is_hang and finding["severity"] == "warning"))
 
 
 def duration(seconds: float) -> str:
@@ -115,6 +121,11 @@ def preparation(record: Record) -> str | None:
     """For the events that tell of a wait before the launch."""
     tell = {"allocation": allocation, "sync": sync, "drain": drain}.get(record["type"])
     return tell(record) if tell else None
+
+
+def restart_wait(state: AttemptState) -> str | None:
+    left = state.folder.wait_left()
+    return f"waiting {ceil(left)} s more before the restart" if left else None
 
 
 def shape(plan: Record) -> str:

@@ -20,23 +20,14 @@ from .json_output import print_json
 from .plain_output import explanation, prefixed, verdict
 
 
-def _latest_states(patience: float) -> list[AttemptState]:
+def latest_states(runs: list[RunFolder], patience: float) -> list[AttemptState]:
     states = []
-    for run in all_runs():
+    for run in runs:
         try:
             states.append(control.present_state(run.latest(), patience))
         except UserError as error:  # One damaged folder must not hide the others.
             print(f"ranktop: {error}", file=sys.stderr)
     return states
-
-
-def run_to_act_on(name: str | None) -> RunFolder:
-    """Without a name: the one live run, else the latest."""
-    live = [] if name else [s.folder.run for s in _latest_states(patience=0) if not s.end]
-    if len(live) > 1:
-        names = name_some((run.id for run in live), most=8)
-        raise UserError(f"several runs are live, so name one: {names}")
-    return live[0] if live else find_run(name)
 
 
 def chosen_attempt(options: Namespace) -> AttemptFolder:
@@ -51,6 +42,9 @@ def chosen_attempt(options: Namespace) -> AttemptFolder:
 
 def _summary(state: AttemptState) -> Record:
     began, plan = state.get("run") or {}, state.get("plan") or {}
+    if not began and state.folder.request.wait:  # It has yet to begin, as the last one did.
+        last = AttemptState.load(AttemptFolder(state.folder.run, state.folder.number - 1))
+        began = {**(last.get("run") or {}), "time": None}
     return {
         "type": "summary",
         "state": state.phase,
@@ -76,6 +70,7 @@ def _state_in_brief(state: AttemptState) -> str:
     if not state.end:
         away = state.unreachable_hosts()
         notes += [f"{name_some(away, most=1)} out of reach"] if away else []
+        notes += filter(None, [words.restart_wait(state)])
         notes = ["disk full here"] if state.folder.run.trouble() else notes
     return state.phase + (f" ({notes[0]})" if notes else "")
 
@@ -88,7 +83,7 @@ def _present_gpus(state: AttemptState) -> list[Record]:
 
 def ls(options: Namespace) -> int:
     rows: list[tuple[str, ...]] = []
-    for state in _latest_states(patience=2):
+    for state in latest_states(all_runs(), patience=2):
         run = _summary(state)
         if options.json:
             print_json(run, state)
@@ -126,6 +121,8 @@ def status(options: Namespace) -> int:
         return 0
     took = words.duration(state.elapsed(time.time()))
     print(f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}, {took}")
+    if waiting := words.restart_wait(state):
+        print(f"{waiting}; `ranktop retry` starts at once, and `ranktop stop` calls it off")
     if git := (state.get("run") or {}).get("git"):
         print(visible(f"commit {git['commit'][:12]}" + ", with uncommitted changes" * git["dirty"]))
     for allocation in state.all("allocation")[-1:]:

@@ -25,7 +25,7 @@ from ...probes._findings import Finding
 from ...probes._text import visible
 from .. import _canary_words as canary_words
 from .. import _words as words
-from .asking import run_to_act_on
+from .choosing import run_to_act_on
 from .json_output import JsonOutput, print_json
 from .plain_output import PlainOutput, explanation
 from .terminal import answer_waiting, ask, can_ask, inbox_for

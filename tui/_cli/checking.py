@@ -22,11 +22,13 @@ from .canary import canary
 from .check_table import table
 from .job_options import job_from
 from .json_output import print_json
+from .shell_gpus import refuse_ignored_gpus
 from .terminal import ask, can_ask
 
 
 def check(options: Namespace) -> int:
     job = job_from(options)
+    refuse_ignored_gpus(job)
     report = check_nodes(job, ask, partial(_may_clear, options.clear))
     findings, cells = report.findings(), report.cells()
     width = shutil.get_terminal_size().columns

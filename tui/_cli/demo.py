@@ -11,7 +11,7 @@ from ...launchers._runs import control
 from ...launchers._runs.folder import AttemptFolder
 from ...launchers._runs.state import AttemptState
 from .._demo.scenarios import SCENARIOS, Scenario, staged
-from .following import follow, wants_screen
+from .following import LEFT_EARLY, follow, wants_screen
 from .json_output import JsonOutput, print_json
 from .plain_output import PlainOutput
 
@@ -44,7 +44,11 @@ def _unattended(first: AttemptFolder, scenario: Scenario, story: str, options: N
     out.note(f"demo: {story}")
     status = follow(first, options, ours=True)
     state = AttemptState.load(first)
-    if not state.end or (state.phase == "stopped" and not state.end["cause"]):
+    if (
+        status == LEFT_EARLY
+        or not state.end
+        or (state.phase == "stopped" and not state.end["cause"])
+    ):
         return status  # The user has left, or stopped it.
     fix = next((fix for fix in state.fixes() if fix["applicable"]), None)
     if not scenario.is_mendable:

@@ -25,6 +25,7 @@ from .plain_output import PlainOutput, verdict
 from .terminal import answer_waiting, inbox_for
 
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "stopped": 1, "unknown": 3}
+LEFT_EARLY = 3  # Or `timeout 1h ranktop run … && deploy` would deploy a job that still runs.
 
 
 def wants_screen(options: Namespace) -> bool:
@@ -44,7 +45,7 @@ def follow(attempt: AttemptFolder, options: Namespace, ours: bool) -> int:
                     attempt = AttemptFolder(attempt.run, attempt.number + 1)
             return status
         launched = not ours or _await_launch(attempt, inbox)
-        return _on_screen(attempt, inbox) if launched else 1
+        return _on_screen(attempt, inbox, ours) if launched else LEFT_EARLY
 
 
 class _Signals:
@@ -55,6 +56,7 @@ class _Signals:
         self.ours = ours
         self.stopping = self.told = False
         self.leave_by: int | None = None
+        self.leaving_status = LEFT_EARLY if ours else 0
 
     def _handle(self, number: int, _frame: object) -> None:
         if number in (signal.SIGUSR1, signal.SIGUSR2):  # As from `sbatch --signal=B:USR1`.
@@ -107,8 +109,8 @@ def _as_lines(
             out.note(trouble or "there is room on the disk again")
         sys.stdout.flush()
         answer_waiting(inbox)
-        if signals.leave_by == signal.SIGHUP or _reader_has_left():
-            return int(signals.stopping)
+        if not state.end and (signals.leave_by == signal.SIGHUP or _reader_has_left()):
+            return signals.leaving_status
         if signals.stopping and not signals.told and not state.end:
             signals.told = True
             out.note("stopping the job; press Ctrl-C again to leave it to that")
@@ -116,11 +118,12 @@ def _as_lines(
         if not state.end and (signals.leave_by or (detach and under_way)):
             if not signals.stopping:
                 out.note(how_to_attach(attempt.run.id))
-            return int(signals.stopping)
+            is_asked_for = detach and under_way and not signals.stopping
+            return 0 if is_asked_for else signals.leaving_status
     if "next" in (state.end or {}):
         if signals.leave_by and not signals.stopping:
             out.note(how_to_attach(attempt.run.id))
-        return int(signals.stopping) if signals.leave_by else None
+        return signals.leaving_status if signals.leave_by else None
     if signals.ours and attempt.request.by == "user":
         _raise_if_refused(state)
     return EXIT_STATUS[state.phase]
@@ -157,7 +160,7 @@ def _await_launch(attempt: AttemptFolder, inbox: Inbox | None) -> bool:
     return True
 
 
-def _on_screen(attempt: AttemptFolder, inbox: Inbox | None) -> int:
+def _on_screen(attempt: AttemptFolder, inbox: Inbox | None, ours: bool) -> int:
     gc.disable()  # Until the screen is up: starting makes many objects, and no garbage.
     from .._app import RanktopApp
 
@@ -166,4 +169,6 @@ def _on_screen(attempt: AttemptFolder, inbox: Inbox | None) -> int:
         raise lost
     state = AttemptState.load(attempt.run.latest())
     print("\n".join(verdict(state)) if state.end else how_to_attach(attempt.run.id))
-    return EXIT_STATUS[state.phase] if state.end else 3 if app.return_code else 0
+    if state.end:
+        return EXIT_STATUS[state.phase]
+    return LEFT_EARLY if ours or app.return_code else 0

@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import sys
+from argparse import Namespace
 from importlib import import_module
 
 from ...launchers._errors import ContactLost, UserError
@@ -31,6 +32,9 @@ _MODULES = {
     "watch": "watching",
     "completion": "completion",
 }
+# These only show something, so a reader that leaves has had what it wanted. For the others, status
+# 0 says that a job succeeded or an order was carried out.
+_SHOWING = ("attach", "ls", "status", "logs", "attempts", "report", "completion")
 
 
 def _carry_out(arguments: list[str]) -> int:
@@ -40,15 +44,31 @@ def _carry_out(arguments: list[str]) -> int:
 
         start_ahead()
     if options.command:
-        module = import_module(f"{__package__}.{_MODULES[options.command]}")
-        status: int = getattr(module, getattr(options, "function", options.command))(options)
-        return status
+        return _run_command(options)
     if os.isatty(0) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from .picking import pick
 
         return pick(_carry_out)
     build_parser().print_help()
     return 0
+
+
+def _run_command(options: Namespace) -> int:
+    module = import_module(f"{__package__}.{_MODULES[options.command]}")
+    is_viewer = options.command == "watch" and not options.once
+    only_shows = options.command in _SHOWING or is_viewer or getattr(options, "dry_run", False)
+    status = 0 if only_shows else 3
+    try:
+        status = getattr(module, getattr(options, "function", options.command))(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        _drop_output()
+    return status
+
+
+def _drop_output() -> None:
+    """Python would try to flush once more at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -74,9 +94,8 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"ranktop: {error}. The job itself was left alone", file=sys.stderr)
         return 3
     except OSError as error:
-        # Python would try to flush once more at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):  # The reader has left, which detaches.
+        _drop_output()
+        if isinstance(error, BrokenPipeError):  # The reader of the help has left.
             return 0
         print(f"ranktop: {error}. Any job that was started keeps running", file=sys.stderr)
         return 3

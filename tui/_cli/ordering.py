@@ -13,7 +13,7 @@ from ...launchers._runs import canary_orders, control
 from ...launchers._runs.folder import RunFolder
 from ...launchers._runs.state import AttemptState
 from ...probes._text import name_some
-from .asking import run_to_act_on
+from .choosing import run_to_act_on
 from .json_output import print_json
 from .terminal import answer_waiting, inbox_for
 

@@ -119,7 +119,9 @@ def build_parser() -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=text, description=text, allow_abbrev=False, **more)
         if takes_run:
-            added.add_argument("run", nargs="?", metavar="RUN", help="default: the latest")
+            acts = name in ("stop", "retry", "canary")
+            default = "the live one, else the latest" if acts else "the latest"
+            added.add_argument("run", nargs="?", metavar="RUN", help=f"default: {default}")
         if name not in ("logs", "report", "signal", "completion"):
             _add_output(added)
         return added

@@ -8,9 +8,10 @@ from argparse import Namespace
 
 from ...launchers._errors import UserError
 from ...launchers._runs import removal
-from ...launchers._runs.folder import RunFolder, all_runs, find_run
+from ...launchers._runs.folder import RunFolder, all_runs
 from ...probes._text import visible
 from .._words import size
+from .choosing import only_run
 from .json_output import print_json
 
 _DAY = 24 * 3600
@@ -19,7 +20,7 @@ _DAY = 24 * 3600
 def _chosen(options: Namespace) -> list[RunFolder]:
     if not options.runs and options.older_than is None:
         raise UserError("name the runs to remove, or give --older-than DAYS")
-    named = {run.id: run for run in map(find_run, options.runs)}
+    named = {run.id: run for run in map(only_run, options.runs)}
     runs = list(named.values()) or all_runs()
     if options.older_than is None:
         return runs

@@ -16,12 +16,13 @@ from ...launchers._runs.folder import all_runs
 from ...launchers._runs.state import AttemptState
 from ...probes._text import visible
 from .._variables import parse_variables
-from .._words import OVERWRITE_WARNING, retry_command
-from .asking import run_to_act_on
+from .._words import retry_command
+from .choosing import run_to_act_on
 from .following import follow
 from .job_options import recovery_fields, refuse_idle_spares
 from .json_output import print_json
 from .own_arguments import hide_from_ps
+from .shell_gpus import refuse_ignored_gpus
 
 
 def retry(options: Namespace) -> int:
@@ -37,13 +38,14 @@ def retry(options: Namespace) -> int:
         settings["check"] = False
     request = replace(request, job=replace(request.job, **settings), force=options.force)
     validate(request.job)
+    refuse_ignored_gpus(request.job, last.run.info.environment or {})
     if "spares" in settings:
         refuse_idle_spares(request.job)
     changes = describe_changes(last.job, request.job)
     if options.dry_run and options.json:
         print_json({"type": "retry", "run": last.run.id, "changes": changes})
     elif options.dry_run:
-        print("\n".join(map(visible, [*(changes or ["nothing changes"]), OVERWRITE_WARNING])))
+        print("\n".join(map(visible, changes or ["nothing changes"])))
     if options.dry_run:
         return 0
     state = AttemptState.load(last)

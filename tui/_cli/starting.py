@@ -12,15 +12,24 @@ from .._words import command_line
 from .following import follow
 from .json_output import print_json
 from .plain_output import plan_lines
+from .shell_gpus import refuse_ignored_gpus
 from .terminal import ask
 
 
 def run(options: Namespace) -> int:
     from .job_options import job_from  # `attach` has a second for its first paint.
 
-    job, fixes = _with_remembered(job_from(options), options.fix)
-    if not options.dry_run:
-        return follow(control.start(job, fixes), options, ours=True)
+    try:
+        job, fixes = _with_remembered(job_from(options), options.fix)
+        refuse_ignored_gpus(job)
+        if not options.dry_run:
+            return follow(control.start(job, fixes), options, ours=True)
+    except UserError:
+        from .choosing import note_refusal
+
+        if not options.dry_run:
+            note_refusal()
+        raise
     from ...launchers._runs.preview import preview
 
     plan = preview(job, ask).to_event()

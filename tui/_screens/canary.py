@@ -16,22 +16,16 @@ from .. import _words as words
 from .._widgets.marks import MUTED, mark, text
 from .dialog import WAYS_OUT, Body, Dialog
 from .findings import fix_lines
+from .stop import StopQuestion, stop_keys
 
 _REFRESH = 0.2
 
 
-class StopForCanaryDialog(Dialog[bool]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y,enter", "dismiss(True)", "stop the job, and test", key_display="y/enter"),
-        Binding("n", "dismiss(False)", show=False),
-        *WAYS_OUT,
-    ]
+class StopForCanaryDialog(StopQuestion):
+    BINDINGS: ClassVar[list[BindingType]] = stop_keys("stop the job, and test")
 
     def __init__(self, state: AttemptState) -> None:
-        super().__init__(f"Stop {state.folder.run.id} for the canary?")
-
-    def lines(self) -> list[Content]:
-        return [
+        lines = [
             text(canary_words.STOP_WARNING),
             text(""),
             text(
@@ -40,6 +34,7 @@ class StopForCanaryDialog(Dialog[bool]):
                 MUTED,
             ),
         ]
+        super().__init__(f"Stop {state.folder.run.id} for the canary?", state, lines)
 
 
 class CanaryDialog(Dialog[str]):

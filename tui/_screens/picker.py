@@ -23,6 +23,7 @@ from ...launchers._hosts import parse_hosts
 from ...launchers._inventory import SlurmIsSilent, SlurmNode, slurm_nodes
 from ...launchers._runs.lookout import Lookout
 from ...probes._text import count, name_some
+from .._cli.shell_gpus import refuse_ignored_gpus
 from .._picker_choices import arguments_for, job_of
 from .._picker_free import take_free
 from .._picker_hosts import Entry, Found, Group, arrange, find
@@ -32,7 +33,7 @@ from .._widgets.host_list import HostList
 from .._widgets.job_form import JobForm
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.recent_runs import RecentRuns
-from .._words import OVERWRITE_WARNING, command_line
+from .._words import command_line
 from .picker_dialogs import Confirmation, Prompt, keys
 from .picker_review import ReviewDialog
 
@@ -211,6 +212,7 @@ class PickerScreen(Screen[None]):
         try:
             arguments = self._arguments()
             job = job_of(arguments)
+            refuse_ignored_gpus(job)
         except UserError as error:
             self.notify(str(error), severity="error", markup=False)
             return
@@ -290,7 +292,7 @@ class PickerScreen(Screen[None]):
         elif not run.has_ended:
             self.notify(f"{run.id} has not ended. Enter attaches to it.", markup=False)
         else:
-            lines = (f"{run.command}, on {run.hosts}", OVERWRITE_WARNING)
+            lines = [f"{run.command}, on {run.hosts}"]
             self._confirm(f"Run {run.id} again", ["retry", run.id], lines)
 
     def action_demo(self) -> None:

@@ -7,10 +7,10 @@ from typing import ClassVar, TypeVar
 
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widgets import Input
 
 from ...launchers._errors import UserError
 from .._widgets.marks import MUTED, mark, text
+from .._widgets.text_field import TextField
 from .dialog import Body, Dialog
 from .help import key_line
 
@@ -41,7 +41,7 @@ class Prompt(_Telling[None]):
         """`accept` raises UserError for what it can't take."""
         super().__init__(heading, [text(hint, MUTED)])
         self._accept = accept
-        self._field = Input(value, select_on_focus=False)
+        self._field = TextField(value, compact=False)
 
     async def on_mount(self) -> None:
         await self.query_one(Body).mount(self._field)
@@ -49,7 +49,7 @@ class Prompt(_Telling[None]):
 
     def action_accept(self) -> None:
         try:
-            self._accept(self._field.value.strip())
+            self._accept(self._field.text.strip())
         except UserError as error:
             self._lines[1:] = [mark("error", f" {error}")]
             self.redraw()

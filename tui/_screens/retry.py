@@ -20,9 +20,9 @@ from ...probes._text import name_some
 from .. import _keeping as keeping
 from .._variables import beyond, folded
 from .._widgets.marks import MUTED, text
-from .._words import OVERWRITE_WARNING
 from .dialog import WAYS_OUT, Body, Dialog
 from .retry_form import RetryForm
+from .stop import RestartDialog, is_healthy
 
 _MOST_CHANGES = 64
 _CHANGES_IN_BRIEF = 2
@@ -71,13 +71,15 @@ class RetryDialog(Dialog[Request]):
             lines += [text(""), text(f"By hand: {fix.title}", "bold"), text(fix.instructions or "")]
         if len(self._ticked) > 1 or self._edits != Edits() or self._job.retry_args:
             lines += [text(""), text("In all:", "bold"), *self._in_all()]
-        warnings = [OVERWRITE_WARNING]
-        if not self._state.end:
-            running = f"Attempt {self._state.folder.number} is running, and is stopped first."
-            warnings.insert(0, running)
+        if self._state.folder.wait_left():
+            warning = "It takes the place of the restart that is waiting."
+        elif not self._state.end:
+            warning = f"Attempt {self._state.folder.number} is running, and is stopped first."
         elif hosts := self._state.folder.unsettled_hosts():
-            warnings.insert(0, f"It starts only if {name_some(hosts)} can be reached again.")
-        return [*lines, text(""), *(text(warning, "$text-warning") for warning in warnings)]
+            warning = f"It starts only if {name_some(hosts)} can be reached again."
+        else:
+            return lines
+        return [*lines, text(""), text(warning, "$text-warning")]
 
     def _choice(self, position: int) -> list[Content]:
         fix, is_here = self._choices[position], position == self._cursor
@@ -185,9 +187,19 @@ class RetryDialog(Dialog[Request]):
 
     def action_start(self) -> None:
         try:
-            self.dismiss(self._request(self._chosen(), self._edits))
+            request = self._request(self._chosen(), self._edits)
         except UserError as error:
             self.notify(str(error), severity="error", markup=False)
+            return
+
+        def start(is_confirmed: bool | None) -> None:
+            if is_confirmed:
+                self.dismiss(request)
+
+        if is_healthy(self._state) and not self._state.folder.wait_left():
+            self.app.push_screen(RestartDialog(self._state), start)
+        else:
+            self.dismiss(request)
 
 
 def _listed(changes: list[str], most: int) -> list[Content]:

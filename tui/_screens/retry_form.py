@@ -10,7 +10,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.suggester import SuggestFromList
-from textual.widgets import Footer, Input, Label, Static
+from textual.widgets import Footer, Label, Static
 
 from ...launchers._backends import BACKENDS
 from ...launchers._errors import UserError
@@ -19,13 +19,14 @@ from ...launchers._job import Job
 from ...launchers._runs.edits import Edits
 from .._variables import parse_variables, write_variables
 from .._widgets.marks import MUTED, text
+from .._widgets.text_field import TextField
 from .dialog import Body, Dialog
 
 _HINT = "Variables: NAME=VALUE, HOST:NAME=VALUE for one host, -NAME to unset."
 _MOST_RANKS = 1024
 
 
-class _Field(Input):
+class _Field(TextField):
     # Not a priority binding of the form's, which would overtake the letters typed just before it.
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "submit", "accept")]
 
@@ -51,11 +52,11 @@ class RetryForm(Dialog[Edits]):
         hosts = ",".join(host.name for host in edits.hosts or job.hosts)
         ranks = edits.nproc_per_node or job.nproc_per_node or ""
         self._fields = {
-            "Variables": _field(write_variables(edits.env), "such as NCCL_DEBUG=INFO"),
-            "Launcher": _field(edits.launcher or job.launcher),
-            "Ranks a node": _field(str(ranks), "one for each slot or GPU"),
-            "Nodes": _field(hosts, "as Slurm grants them"),
-            "Add arguments": _field(shlex.join(edits.arguments), "such as --resume"),
+            "Variables": _Field(write_variables(edits.env), "such as NCCL_DEBUG=INFO"),
+            "Launcher": _Field(edits.launcher or job.launcher),
+            "Ranks a node": _Field(str(ranks), "one for each slot or GPU"),
+            "Nodes": _Field(hosts, "as Slurm grants them"),
+            "Add arguments": _Field(shlex.join(edits.arguments), "such as --resume"),
         }
         self._fields["Launcher"].suggester = SuggestFromList(BACKENDS)
 
@@ -82,7 +83,7 @@ class RetryForm(Dialog[Edits]):
     def _edits(self) -> Edits:
         job = self._job
         variables, launcher, ranks, nodes, arguments = (
-            field.value.strip() for field in self._fields.values()
+            field.text.strip() for field in self._fields.values()
         )
         if ranks and not (ranks.isdecimal() and 1 <= int(ranks) <= _MOST_RANKS):
             raise UserError(f"{ranks!r} is not a number of ranks from 1 to {_MOST_RANKS}")
@@ -94,10 +95,6 @@ class RetryForm(Dialog[Edits]):
             hosts=None if is_same else parse_hosts(nodes),
             arguments=tuple(_words(arguments)),
         )
-
-
-def _field(value: str, example: str = "") -> Input:
-    return _Field(value, placeholder=example, compact=True, select_on_focus=False)
 
 
 def _words(line: str) -> list[str]:

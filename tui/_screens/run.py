@@ -209,7 +209,8 @@ class RunScreen(PanesScreen):
             has_cause = last.findings() or last.get("canary", None) or last.phase == "failed"
             return self._state is last and bool(has_cause)
         if action == "retry":
-            return self._states[-1].phase not in ("queued", "starting")
+            last = self._states[-1]
+            return last.phase not in ("queued", "starting") or bool(last.folder.wait_left())
         if action == "stacks":
             return bool(self._ranks)
         return action != "findings" or bool(self._state.all("finding"))
@@ -306,7 +307,7 @@ class RunScreen(PanesScreen):
             if confirmed:
                 self._order(lambda: control.stop(self._run))
 
-        self.app.push_screen(StopDialog(self._states[-1].folder), stop)
+        self.app.push_screen(StopDialog(self._states[-1]), stop)
 
     def _order(self, order: Callable[[], object]) -> None:
         try:

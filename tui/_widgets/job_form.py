@@ -10,11 +10,12 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.suggester import SuggestFromList
-from textual.widgets import Input, Label, Select
+from textual.widgets import Label, Select
 
 from ...launchers._launcher_names import LAUNCHERS
 from .._picker_choices import Form
 from .marks import text
+from .text_field import TextField
 
 _EXAMPLES = {
     "command": "such as train.py --lr 3e-4, or a torchrun line",
@@ -28,7 +29,7 @@ _EXAMPLES = {
 _PROCEED = Binding("enter", "screen.proceed", "plan and checks", key_display="enter")
 
 
-class Field(Input):
+class Field(TextField):
     BINDINGS: ClassVar[list[BindingType]] = [_PROCEED]
 
 
@@ -53,7 +54,7 @@ class JobForm(Vertical):
         super().__init__()
         given = asdict(form)
         self._inputs = {
-            name: Field(given[name], example, compact=True, select_on_focus=False, id=name)
+            name: Field(given[name], example, is_script=name == "setup", id=name)
             for name, example in _EXAMPLES.items()
         }
         self._job = form.job
@@ -79,7 +80,7 @@ class JobForm(Vertical):
 
     @property
     def form(self) -> Form:
-        typed = {name: field.value for name, field in self._inputs.items()}
+        typed = {name: field.text for name, field in self._inputs.items()}
         job, launcher = (choice.selection or "" for choice in (self._jobs, self._launcher))
         return Form(job=job, launcher=launcher, **typed)
 

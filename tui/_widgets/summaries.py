@@ -75,6 +75,8 @@ def findings(state: AttemptState, width: int, most: int) -> Content:
         lines.append(mark("info", offer).truncate(width, ellipsis=True))
     if reason := state.folder.request.reason:
         lines.append(mark("info", f" {reason}").truncate(width, ellipsis=True))
+    if waiting := words.restart_wait(state):
+        lines.append(mark("waiting", f" {waiting}; r starts it now").truncate(width, ellipsis=True))
     if state.end and "no_retry" in state.end:
         gave_up = mark("info", f" no automatic retry: {state.end['no_retry']}")
         lines.append(gave_up.truncate(width, ellipsis=True))

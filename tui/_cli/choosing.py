@@ -1,0 +1,75 @@
+"""Which run a command acts on. A guess never falls on a live run that may not be the one meant."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from ...launchers._errors import UserError
+from ...launchers._runs import canary_orders
+from ...launchers._runs.folder import RunFolder, runs_folder, runs_named
+from ...launchers._runs.state import AttemptState
+from ...probes._text import name_some
+from .asking import latest_states
+
+
+def run_to_act_on(name: str | None) -> RunFolder:
+    """Of the runs that the name fits: the live one, else the latest."""
+    runs = runs_named(name)
+    if name and len(runs) == 1:
+        return runs[0]
+    states = latest_states(runs, patience=0)
+    live = [state.folder.run for state in states if not state.end or canary_orders.is_busy(state)]
+    if not live:
+        return runs[-1]
+    if len(live) > 1:
+        names = name_some((run.id for run in live), most=8)
+        raise UserError(f"several runs are live, so name one: {names}")
+    (run,) = live
+    since = run.info.created
+    rivals = [s for s in states if s.folder.run is not run and _is_news(s, since)]
+    if rivals:
+        other, phase = rivals[-1].folder.run.id, rivals[-1].phase
+        raise UserError(
+            f"{run.id} is live, but {other} has run since it was launched ({phase}). "
+            f"Name the one that you mean: {run.id} or {other}"
+        )
+    if not name and _last_refusal() > since:
+        raise UserError(
+            f"the latest launch was refused and left no run. If you mean {run.id}, "
+            "which is live, name it"
+        )
+    return run
+
+
+def only_run(name: str) -> RunFolder:
+    runs = runs_named(name)
+    if len(runs) > 1:
+        names = name_some((run.id for run in runs), most=8)
+        raise UserError(f"several runs are called {name}, so give the id: {names}")
+    return runs[0]
+
+
+def _is_news(state: AttemptState, since: float) -> bool:
+    """Whether it was launched, was retried or failed after that time."""
+    began = state.get("run")
+    has_failed = state.end and state.phase == "failed" and state.end["time"] > since
+    return bool(
+        state.folder.run.info.created > since or has_failed or (began and began["time"] > since)
+    )
+
+
+def _refusal_mark() -> Path:
+    return runs_folder().with_name("last-refusal")
+
+
+def note_refusal() -> None:
+    """A refused launch leaves no run, yet a bare `retry` after it is meant for that launch."""
+    with suppress(OSError, UserError):
+        _refusal_mark().touch(0o600)
+
+
+def _last_refusal() -> float:
+    with suppress(OSError):
+        return _refusal_mark().stat().st_mtime
+    return 0
