@@ -148,7 +148,7 @@ def test_a_closed_pipe_hides_no_failure(alone):
 def test_words_typed_into_the_full_screen_stop_nothing(alone):
     terminal = alone.terminal("run count.py")
     terminal.expect("● running", times=2)
-    for word in ("exit", "clear", "xy"):
+    for word in ("exit", "user", "xy"):
         terminal.type(word)
     terminal.press("Escape", "Escape")
     alone.await_log(0, "line 150")

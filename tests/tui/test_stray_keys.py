@@ -40,7 +40,7 @@ def test_a_lone_y(keys, agrees):
     assert typing.ends_in_a_lone_y() == agrees
 
 
-@pytest.mark.parametrize("word", ["exit", "clear", "error", "sorry", "sexy"])
+@pytest.mark.parametrize("word", ["exit", "user", "error", "sorry", "sexy"])
 async def test_a_word_and_enter_leave_a_healthy_job_alone(recording, word):
     run = recording(1, 2)
     async with RanktopApp(run.run).run_test() as pilot:

@@ -53,7 +53,8 @@ def title(state: AttemptState, attempts: int, now: float, width: int) -> Content
     command = words.command_line(began["command"]) if began else ""
     room = width - left.cell_length - 1
     details = text(
-        f"{command} · {shape}" if len(command) + len(shape) + 3 <= room else shape, MUTED
+        f"{command} · {shape}" if command and len(command) + len(shape) + 3 <= room else shape,
+        MUTED,
     )
     if details.cell_length > room:
         return left
@@ -123,6 +124,8 @@ def ranks_by_node(
         waits = (*state.all("allocation")[-1:], *state.all("sync")[:most_lines])
         if waits and not state.end:
             return Content("\n").join(text(words.preparation(record) or "") for record in waits)
+        if state.folder.wait_left():
+            return Content()
         nodes = (mark(n["state"], f" {n['host']} {n['state']}") for n in state.all("node"))
         return Content("  ").join(nodes) or text("waiting for the last attempt to end…", MUTED)
     states = {rank: name for rank, (name, _) in shown.items()}
