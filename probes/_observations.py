@@ -27,7 +27,10 @@ Stack = tuple[Frame, ...]  # Outermost first.
 class Tool(Struct, frozen=True):
     path: str
     version: str = ""
-    mode: str = ""  # accelerate's distributed_type.
+    mode: str = ""  # accelerate's distributed_type. The rest are from its config too.
+    num_processes: int | None = None
+    num_machines: int | None = None
+    gpu_ids: str = "all"
 
 
 class NodeFacts(Struct, frozen=True):

@@ -150,6 +150,7 @@ def retry(last: AttemptFolder, fix: Record | None) -> AttemptFolder:
 def submit(last: AttemptFolder, request: Request) -> AttemptFolder:
     """Stops `last` if it still runs. The next attempt begins when that is confirmed."""
     is_wanted = last.number > 1 and not request.force and not last.stop_requested()
+    is_wanted = is_wanted and not last.wait_left()
     if is_wanted and AttemptState.load(last).phase == "starting":  # As by a second retry at once.
         raise UserError(f"attempt {last.number} of {last.run.id} has just been started elsewhere")
     attempt = last.run.add_attempt(last.number + 1, request)

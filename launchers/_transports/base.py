@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple
 
+from ...probes._findings import AllocationEnd
+
 
 class Pipe(NamedTuple):
     read: Callable[[int], Awaitable[bytes]]  # Empty at the end.
@@ -30,7 +32,7 @@ class Transport:
         """Why the pipe closed before there was a shell."""
         return f"no shell could be started: {errors}"
 
-    async def why_gone(self) -> str | None:
+    async def why_gone(self) -> AllocationEnd | None:
         """A reason if the node is certainly no longer ours."""
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ...probes._findings import AllocationEnd
 from .._detached import Detached
 from .base import shell_script
 from .prefix import PrefixTransport, output_of
@@ -28,14 +29,15 @@ async def job_state(job_id: str, environment: Mapping[str, str]) -> list[str] | 
     return ["FORGOTTEN", "", "", ""] if status == 0 or "Invalid job id" in text else None
 
 
-async def why_ended(job_id: str, environment: Mapping[str, str]) -> str | None:
+async def why_ended(job_id: str, environment: Mapping[str, str]) -> AllocationEnd | None:
     state = await job_state(job_id, environment)
     if state is None or state[0] in ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "RESIZING"):
         return None
     if state[0] == "TIMEOUT" or state[1] == "TimeLimit":
-        return f"Slurm job {job_id} reached its time limit"
+        return AllocationEnd("TIMEOUT", f"Slurm job {job_id} reached its time limit")
     known = state[0] not in ("FORGOTTEN", "COMPLETING", "COMPLETED")
-    return f"Slurm job {job_id} has ended" + (f" ({state[0]})" if known else "")
+    how = f" ({state[0]})" if known else ""
+    return AllocationEnd(state[0], f"Slurm job {job_id} has ended{how}")
 
 
 def step_command(job_id: str, host: str, name: str) -> list[str]:
@@ -70,7 +72,7 @@ class SlurmTransport(PrefixTransport):
     def explain(self, errors: str) -> str:
         return f"no step could be started in Slurm job {self._job_id}: {errors}"
 
-    async def why_gone(self) -> str | None:
+    async def why_gone(self) -> AllocationEnd | None:
         return await why_ended(self._job_id, self._variables)
 
     def hold(self, argv: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ _LAST_WORDS = 5
 # A traceback with more lines than this after it was survived.
 _LINES_AFTER_FATAL = 40
 _LINES_AFTER_CAUGHT = 8
+# As Python writes it, or as a DataLoader quotes its worker's.
+_ERRNO = re.compile(r"(?:\A|\nOSError: )\[Errno (\d{1,4})\]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +116,7 @@ def _finding(signature: str, deaths: list[Death], scene: Scene) -> Finding:
     earliest = next(death for death in deaths if death.actor is first)
     exception = earliest.exception
     account = _exception(first, exception, earliest.place) if exception else _exit(first)
+    errno = exception and _ERRNO.search(exception.message)
     return Finding(
         id=f"{account.kind}-{zlib.crc32(signature.encode('utf-8', 'replace')) & 0xFFFF:04x}",
         kind=account.kind,
@@ -122,6 +126,8 @@ def _finding(signature: str, deaths: list[Death], scene: Scene) -> Finding:
         summary=capitalised(f"{who([first])}{then} {account.predicate}"),
         evidence=account.evidence,
         fixes=account.fixes,
+        exception=exception.name if exception else None,
+        errno=int(errno[1]) if errno else None,
     )
 
 

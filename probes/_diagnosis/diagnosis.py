@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from .._findings import Finding
+from .._findings import AllocationEnd, Finding
 from .._observations import (
     Exited,
     Hooked,
@@ -115,7 +115,7 @@ class Diagnosis:
         for rank in self._scene.nodes[host].ranks:
             self._scene.ranks[rank].reading = None
 
-    def observe_allocation_end(self, reason: str) -> None:
+    def observe_allocation_end(self, reason: AllocationEnd) -> None:
         self._scene.allocation_end = reason
 
     def observe_lost(self, host: str, reason: str) -> None:

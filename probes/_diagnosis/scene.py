@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from .._findings import Evidence
+from .._findings import AllocationEnd, Evidence
 from .._observations import Exited, NodeSetting, Raised, RankReading, Readings, Started
 from .._text import name_ranks, name_some, one_line
 from .rules import Role
@@ -63,7 +63,7 @@ class Scene:
         self.stopping_at: dict[str, float] = {}
         self.lost: dict[str, str] = {}  # Why each node that is gone for good is known to be.
         self.silent: dict[str, str] = {}  # The same for those that may yet come back.
-        self.allocation_end: str | None = None
+        self.allocation_end: AllocationEnd | None = None
         self.stopped_by_user = False
         self.ended = False
         self.got_further = False  # A saved log goes on well past NCCL's start.

@@ -26,7 +26,8 @@ def _allocation_end(scene: Scene) -> Finding | None:
         id="killed-by-slurm",
         kind="killed",
         summary=f"The job was ended with its allocation: {scene.allocation_end}",
-        evidence=(Evidence("slurm", None, None, scene.allocation_end),),
+        evidence=(Evidence("slurm", None, None, scene.allocation_end.reason),),
+        scheduler_state=scene.allocation_end.state,
         fixes=(manual_fix("more-time", "Outlast or expect the allocation's end", advice),),
     )
 

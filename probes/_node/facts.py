@@ -58,26 +58,37 @@ def _can_import(cwd: str, name: str, path: str | None) -> bool:
     )
 
 
-def _find_tool(name: str, cwd: str, about: dict[str, Any]) -> dict[str, str] | None:
+def _find_tool(name: str, cwd: str, about: dict[str, Any]) -> dict[str, Any] | None:
     """A launcher is looked for beside the job's Python first."""
     folders = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
     path = shutil.which(name, path=folders)
     if not path:
         return None
-    found = {"path": path}
+    found: dict[str, Any] = {"path": path}
     if "version" in about:
         asked = subprocess.run([path, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
         found["version"] = os.fsdecode(asked.stdout + asked.stderr)[:200]
     if "config" in about:
-        found["mode"] = _accelerate_mode(cwd, about["config"], about["home"])
+        found.update(_accelerate_config(cwd, about["config"], about["home"]))
     return found
 
 
-def _accelerate_mode(cwd: str, config: str, home: str | None) -> str:
+def _accelerate_config(cwd: str, config: str, home: str | None) -> dict[str, Any]:
     cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = home or os.environ.get("HF_HOME", f"{cache}/huggingface")
     path = os.path.expanduser(config or f"{home}/accelerate/default_config.yaml")
+    text = ""
     with suppress(OSError), open(_within(cwd, path), errors="replace") as file:
-        mode = re.search(r'(?m)^[ "]*distributed_type\W+(\w+)', file.read())
-        return mode[1] if mode else ""
-    return ""
+        text = file.read()
+
+    def value(key: str) -> str:
+        """In YAML or in JSON."""
+        found = re.search(rf"""(?m)(?:^|[{{,]) *"?{key}"? *: *("[^"]*"|'[^']*'|[^#\n}}]*)""", text)
+        return re.sub(r"""[\s"'\[\]]|,\s*(".*)?$""", "", found[1]) if found else ""
+
+    counts = {key: value(key) for key in ("num_processes", "num_machines")}
+    return {
+        "mode": value("distributed_type"),
+        "gpu_ids": "all" if value("gpu_ids") in ("", "null") else value("gpu_ids"),
+        **{key: int(number) for key, number in counts.items() if number.isdecimal()},
+    }

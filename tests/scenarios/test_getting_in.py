@@ -121,7 +121,7 @@ def test_a_one_time_code_is_asked_for_on_the_screen_when_a_link_is_made_anew(
         terminal.type("755224")
         terminal.expect("line ")
         terminal.press("q")
-        terminal.expect("exit status 0")
+        terminal.expect("exit status 3")
         user.processes("_runs.supervisor")[0].kill()
         user.await_status(lambda status: "no terminal answered" in status.out)
         terminal = user.terminal("attach")

@@ -135,7 +135,7 @@ def test_a_job_that_ends_unwatched_is_collected_by_the_next_command(user):
 
 @pytest.mark.parametrize(
     ("number", "status", "state"),
-    [(signal.SIGINT, 1, "stopped"), (signal.SIGHUP, 0, "running"), (signal.SIGTERM, 0, "running")],
+    [(signal.SIGINT, 1, "stopped"), (signal.SIGHUP, 3, "running"), (signal.SIGTERM, 3, "running")],
 )
 def test_ctrl_c_stops_and_a_hang_up_detaches(user, number, status, state):
     viewer = user.spawn("run -H n1 count.py")
@@ -149,7 +149,7 @@ def test_ctrl_c_in_attach_and_a_closed_pipe_detach(alone):
     viewer = alone.spawn("run sleep 600")
     viewer.stdout.readline()
     viewer.stdout.close()
-    assert (viewer.wait(), viewer.stderr.read()) == (0, b"")
+    assert (viewer.wait(), viewer.stderr.read()) == (3, b"")
     viewer = alone.spawn("attach")
     viewer.stdout.readline()
     viewer.send_signal(signal.SIGINT)
@@ -178,7 +178,7 @@ def test_q_detaches_and_x_stops_after_asking(alone):
     terminal.expect("● running", times=3)
     terminal.press("q")
     terminal.expect("ranktop attach count-1")
-    terminal.expect("exit status 0")
+    terminal.expect("exit status 3")
     terminal = alone.terminal("attach")
     terminal.expect("● running", times=3)
     terminal.press("x")

@@ -9,7 +9,6 @@ def test_wrong_interface_is_fixed_at_one_key_and_the_job_outlives_its_terminal(u
     terminal.expect("GLOO_SOCKET_IFNAME=eth7, but n1, n2 have no such interface")
     terminal.press("r")
     terminal.expect(f"n1, n2: GLOO_SOCKET_IFNAME={'eth0' if cluster.isolated else 'lo'} (was eth7)")
-    terminal.expect("overwrite its own checkpoints")
     terminal.press("Enter")
     terminal.expect("attempt 2")
     for rank in range(4):

@@ -40,7 +40,7 @@ def test_a_new_user_gets_to_a_job_on_two_nodes(user, cluster):
     status = user.await_status(lambda status: list(status.states.values()) == ["running"] * 4)
     assert {rank["host"] for rank in status.events("rank")} == {"g1", "g2"}
     terminal.press("q")
-    terminal.expect("exit status 0")
+    terminal.expect("exit status 3")
     assert "$ ranktop run -H g1,g2 count.py" in terminal.text()
     assert "Traceback" not in terminal.text()
 

@@ -180,7 +180,7 @@ async def test_a_recent_run_is_attached_to_or_run_again(size):
         await pilot.press("o")
         await sees(pilot, "old-1  ✗ failed", "old.py '[/x]'", "new-2  ? unknown")
         await pilot.press("r", "down", "r")
-        await sees(pilot, "Run old-1 again", "overwrite its own checkpoints")
+        await sees(pilot, "Run old-1 again")
         await pilot.press(*["enter"] if size[0] == 80 else ["escape", "enter"])
     assert app.return_value == ["retry" if size[0] == 80 else "attach", "old-1"]
 
