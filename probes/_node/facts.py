@@ -79,33 +79,39 @@ def _can_import(cwd: str, name: str, path: str | None) -> bool:
     return not answer_or_exit(what, subprocess.call, command, **options)
 
 
-def _find_tool(name: str, cwd: str, about: dict[str, Any]) -> dict[str, str] | None:
+def _find_tool(name: str, cwd: str, about: dict[str, Any]) -> dict[str, Any] | None:
     """A launcher is looked for beside the job's Python first."""
     folders = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
     path = answer_or_exit(f"the search for {name} on PATH", shutil.which, name, path=folders)
     if not path:
         return None
-    found = {"path": path}
+    found: dict[str, Any] = {"path": path}
     if "version" in about:
         options = {"stdin": subprocess.DEVNULL, "capture_output": True}
         asked = answer_or_exit(f"{path} --version", subprocess.run, [path, "--version"], **options)
         found["version"] = os.fsdecode(asked.stdout + asked.stderr)[:200]
     if "config" in about:
-        found["mode"] = answer_or_exit(
-            "the file system of accelerate's config",
-            _accelerate_mode,
-            cwd,
-            about["config"],
-            about["home"],
-        )
+        what, named = "the file system of accelerate's config", (about["config"], about["home"])
+        found.update(answer_or_exit(what, _accelerate_config, cwd, *named))
     return found
 
 
-def _accelerate_mode(cwd: str, config: str, home: str | None) -> str:
+def _accelerate_config(cwd: str, config: str, home: str | None) -> dict[str, Any]:
     cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = home or os.environ.get("HF_HOME", f"{cache}/huggingface")
     path = os.path.expanduser(config or f"{home}/accelerate/default_config.yaml")
+    text = ""
     with suppress(OSError), open(_within(cwd, path), errors="replace") as file:
-        mode = re.search(r'(?m)^[ "]*distributed_type\W+(\w+)', file.read())
-        return mode[1] if mode else ""
-    return ""
+        text = file.read()
+
+    def value(key: str) -> str:
+        """In YAML or in JSON."""
+        found = re.search(rf"""(?m)(?:^|[{{,]) *"?{key}"? *: *("[^"]*"|'[^']*'|[^#\n}}]*)""", text)
+        return re.sub(r"""[\s"'\[\]]|,\s*(".*)?$""", "", found[1]) if found else ""
+
+    counts = {key: value(key) for key in ("num_processes", "num_machines")}
+    return {
+        "mode": value("distributed_type"),
+        "gpu_ids": "all" if value("gpu_ids") in ("", "null") else value("gpu_ids"),
+        **{key: int(number) for key, number in counts.items() if number.isdecimal()},
+    }

@@ -15,7 +15,7 @@ from ...launchers._runs.state import AttemptState
 from ...launchers._runs.stop_order import StopOrder
 from ...probes._text import name_some, visible
 from .._stop_words import Saving, killed
-from .asking import run_to_act_on
+from .choosing import run_to_act_on
 from .json_output import print_json
 from .terminal import answer_waiting, inbox_for
 
