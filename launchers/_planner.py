@@ -134,7 +134,7 @@ def _gpu_choice(job: Job) -> Variables:
 
 def visible_gpus(job: Job, host: Host, facts: NodeFacts) -> tuple[Device, ...]:
     asked = facts.gpus or facts.no_gpu  # Neither in a preview that did not log in.
-    if not facts.gpus_are_counted and not _count_given(job, host):
+    if not facts.gpus_are_counted and not job.ranks_on(host):
         why = "its GPU driver doesn't answer" if facts.nvml_blocks_on else facts.no_gpu
         problem = f"its GPUs can't be counted ({why}), and each was to get a rank"
         advice = "Try `nvidia-smi` there, or give the number of ranks with -n"
