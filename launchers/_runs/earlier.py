@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from msgspec.structs import replace
 
 from ...probes._node.entry import EARLIER
@@ -10,6 +12,7 @@ from .folder import AttemptFolder
 from .state import AttemptState
 
 _MOST_ATTEMPTS = 20
+_CLOCKS_APART = 3600  # Before a login, the node's clock is unknown.
 
 
 def with_earlier_attempts(plan: Plan, folder: AttemptFolder) -> Plan:
@@ -26,3 +29,15 @@ def with_earlier_attempts(plan: Plan, folder: AttemptFolder) -> Plan:
         return replace(node, env={**node.env, EARLIER: value})
 
     return replace(plan, nodes=tuple(map(told, plan.nodes)))
+
+
+def guard_for_shell(folder: AttemptFolder) -> str:
+    """A canary's trials run `--setup` too. Their own run lies in the attempt that they test."""
+    run, number = folder.run.path, folder.number
+    if tested := re.fullmatch(r"attempt-(\d+)", run.parent.name):
+        run, number = run.parent.parent, int(tested[1]) + 1
+    if number == 1:
+        return ""
+    from ...probes._node import shell_guard
+
+    return shell_guard.script(run.name, number, folder.run.info.created - _CLOCKS_APART)

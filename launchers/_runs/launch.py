@@ -25,7 +25,7 @@ from .._transports.channel import Channel
 from . import checks, code_record, code_snapshot, known_fingerprints
 from .code_snapshot import Code
 from .drain import drain
-from .earlier import with_earlier_attempts
+from .earlier import guard_for_shell, with_earlier_attempts
 from .folder import AttemptFolder
 from .journal import Journal
 from .recovery import changes_of_size
@@ -83,7 +83,8 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
         host = job.hosts[index]
         with _connecting(journal, host):
             transport = await access.transport(job, host)
-            channel = await Channel.open(transport, job, host.name, folder.spool_name(index))
+            spool, prelude = folder.spool_name(index), guard_for_shell(folder)
+            channel = await Channel.open(transport, job, host.name, spool, prelude=prelude)
         opened[index] = channel
         journal.add("node", host=host.name, state="connected")
         if sent:  # Before the facts, with which the node saves its environment.

@@ -38,7 +38,9 @@ class Resumed(NamedTuple):
     library_path: str | None
 
 
-def script(job: Job, host: str, spool: str, marker: str, resumed: Resumed | None) -> bytes:
+def script(
+    job: Job, host: str, spool: str, marker: str, resumed: Resumed | None, prelude: str = ""
+) -> bytes:
     """On a reconnect the job runs already, so nothing may hold us back."""
     fail = ":" if resumed else "ranktop_fail"
     lines = [
@@ -47,6 +49,7 @@ def script(job: Job, host: str, spool: str, marker: str, resumed: Resumed | None
         f"cd -- {_path(job.cwd)} 2>/dev/null || {fail} no-folder",
         f"export {OWNER}={quote(spool)}",
         "ranktop_before=$(command -v python3)",
+        prelude,
     ]
     if resumed:
         lines.append(f"export {CHOSEN_BASE}={quote(dirname(dirname(resumed.spool)))}")

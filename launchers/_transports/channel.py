@@ -80,7 +80,13 @@ class Channel:
 
     @classmethod
     async def open(
-        cls, transport: Transport, job: Job, host: str, spool: str, resumed: Resumed | None = None
+        cls,
+        transport: Transport,
+        job: Job,
+        host: str,
+        spool: str,
+        resumed: Resumed | None = None,
+        prelude: str = "",
     ) -> Channel:
         job, marker = job.on(host), f"ranktop-{secrets.token_hex(8)}"
         channel = None
@@ -93,7 +99,8 @@ class Channel:
                     raise NodeError(host, problem, "ssh-failure")
             if job.exec_prefix:
                 await channel._enter(job.exec_prefix, marker, login=bool(job.setup))
-            await channel._bootstrap(job, spool, resumed, marker)
+            script = bootstrap.script(job, host, spool, marker, resumed, prelude)
+            await channel._bootstrap(job, script, marker)
         except BaseException:
             if channel:
                 await channel.close()
@@ -126,8 +133,7 @@ class Channel:
             said = await self._last_errors() or "it passes no input on; docker exec needs -i"
             raise NodeError(self.host, f"--exec-prefix gave no shell: {said}")
 
-    async def _bootstrap(self, job: Job, spool: str, resumed: Resumed | None, marker: str) -> None:
-        script = bootstrap.script(job, self.host, spool, marker, resumed)
+    async def _bootstrap(self, job: Job, script: bytes, marker: str) -> None:
         word, _, detail = (await self._say(script, marker)).partition(" ")
         if word != "ready":
             problem = bootstrap.explain(job, word, one_line(detail), await self._last_errors())

@@ -190,6 +190,10 @@ class Link:
                 with open(self._spool.path(name), "wb") as file:
                     file.write(raw(text))
             begin(self._spool, json.dumps(spec).encode())
+            if "RANKTOP_KEEP_IN" in os.environ:
+                from .shell_guard import report
+
+                report(self._spool)
         self._spool = spool = GuardedSpool(self._spool.root)
         self._send("start")
         if spec["in_slurm"]:

@@ -78,3 +78,26 @@ def test_a_bashrc_that_reads_its_input_only_delays_the_launch(user, isolated, ea
         user.write("known_hosts", f"[n1]:2299 {key}")
         user.write("config", f"Port 2299\nUserKnownHostsFile {user.project}/known_hosts\n")
         assert user("run --json -F config -H n1 echo up").lines(0) == ["up"]
+
+
+@pytest.mark.parametrize("where", ["--setup", "a bash script"])
+def test_its_rm_does_not_destroy_an_earlier_attempts_checkpoint(user, where):
+    clear, train = (
+        "rm -rf 'my out' old.log; mkdir 'my out'",
+        "echo $RANKTOP_ATTEMPT | tee old.log 'my out/config' >'my out/best.pt'",
+    )
+    user.write(
+        "run.sh",
+        f"set -eu; {clear if where != '--setup' else ':'}; {train}; touch own.pt; rm own.pt",
+    )
+    assert (
+        user("run -H n1 --setup", clear if where == "--setup" else ":", "bash", "run.sh").status
+        == 0
+    )
+    assert not (user.project / ".ranktop-kept").exists()
+    retry = user("retry")
+    kept = user.project / ".ranktop-kept/bash-1/before-attempt-2"
+    files = {str(p.relative_to(kept)): p.read_text() for p in kept.rglob("*") if p.is_file()}
+    assert files == {"my out/best.pt": "1\n", "my out/config": "1\n"}
+    assert (retry.status, f"is kept as {kept}/my out" in retry.out) == (0, True), retry
+    assert (user.project / "my out/best.pt").read_text() == "2\n"
