@@ -74,9 +74,13 @@ def test_a_real_shell_gets_the_folder_the_setup_and_the_variables_unchanged(
     python.write_text('#!/bin/sh\nprintf "%s\\0" "$8" "$SAID" "$LD_LIBRARY_PATH"\n')
     python.chmod(0o700)
     setup = "export SAID='{}'".format(said.replace("'", "'\\''"))
-    job = Job(("t.py",), str(folder), env={"LD_LIBRARY_PATH": value}, setup=setup)
-    script = bootstrap.script(job, "localhost", "spool", "marker", str(python))
-    heard = subprocess.run(["sh", "-s"], input=script, capture_output=True, check=True).stdout
+    job = Job(
+        ("t.py",), str(folder), env={"LD_LIBRARY_PATH": value}, setup=setup, python=str(python)
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(["sh", "-s"], **pipes, start_new_session=True) as shell:
+        shell.stdin.write(bootstrap.script(job, "localhost", "spool", "marker", None))
+        heard = shell.stdout.read()
     assert os.fsdecode(heard).split("\0") == [str(folder), said, value, ""]
 
 
