@@ -112,7 +112,8 @@ def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
     state = AttemptState.load(attempt)
     if state.end:
         shell_secrets.remove_once_ended(attempt.run)
-    if (not state.end or attempt.run.holds_allocation()) and _revive(attempt.run, patience > 0):
+    has_duty = not state.end or ("left_running" in state.end and attempt.unsettled_hosts())
+    if (has_duty or attempt.run.holds_allocation()) and _revive(attempt.run, patience > 0):
         revived_at = time.time()
         while not state.end and time.time() < revived_at + patience:
             time.sleep(0.05)

@@ -33,6 +33,8 @@ class Feed:
         for record in self.read_new():
             idle = False
             yield record
+            if self.state.end:
+                return
         if self.state.end:
             return
         if idle:
@@ -50,8 +52,6 @@ class Feed:
                 yield from self._gap(record, record["removed"], self._journaled[record["removed"]])
             elif "seq" in record:
                 yield record
-            if self.state.end:
-                return
 
     def _output(self, output: Record) -> Iterator[Record]:
         file, start, end = output["file"], output["start"], output["end"]

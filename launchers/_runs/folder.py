@@ -48,12 +48,17 @@ class Request(Struct, frozen=True):
 
 
 def runs_folder() -> Path:
+    return guarded(runs_path())
+
+
+def runs_path() -> Path:
+    """Neither made nor checked."""
     home = os.environ.get("RANKTOP_HOME")
     if not home:
         from platformdirs import user_state_dir
 
         home = user_state_dir("ranktop")
-    return guarded(Path(home).expanduser().absolute() / "runs")
+    return Path(home).expanduser().absolute() / "runs"
 
 
 def write_json(path: Path, value: object, durable: bool = True) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._errors import UserError
 from .._transports.channel import Channel
-from .folder import all_runs, runs_folder
+from .folder import all_runs, runs_path
 
 
 def home_name(machine: str, runs: Path) -> str:
@@ -17,6 +17,7 @@ def home_name(machine: str, runs: Path) -> str:
 
 def tell(channel: Channel) -> Channel:
     with suppress(UserError):  # A run that can't be read may well be a job's.
-        tokens = [run.info.token for run in all_runs()]
-        channel.send("runs", home=home_name(os.uname().nodename, runs_folder()), tokens=tokens)
+        runs = runs_path()
+        tokens = [run.info.token for run in all_runs()] if runs.exists() else []
+        channel.send("runs", home=home_name(os.uname().nodename, runs), tokens=tokens)
     return channel

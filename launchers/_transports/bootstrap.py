@@ -74,7 +74,9 @@ def script(
 def _setting_up(setup: str) -> list[str]:
     run = f"eval {quote(setup)} </dev/null"
     # What it starts in the background must not die of SIGPIPE when the connection goes.
-    outlasting = f"{run} > >({{ trap '' PIPE HUP; cat; exec cat >/dev/null 2>&1; }} <&0 >&2 &) 2>&1"
+    outlasting = (
+        f"{run} > >({{ trap '' PIPE HUP TERM; cat; exec cat >/dev/null 2>&1; }} <&0 >&2 &) 2>&1"
+    )
     return [
         *_shell_functions(setup),
         # Nothing is sent until it has finished, so the end of our input means a stop.

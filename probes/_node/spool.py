@@ -11,9 +11,9 @@ from .quick_json import dumps, loads
 
 TYPE_CHECKING = False  # Importing typing would slow every rank's start.
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, TypeVar
 
-    from typing_extensions import Self
+    _Own = TypeVar("_Own", bound="Spool")
 
 EVENTS = "events"
 LAUNCHER = "launcher"
@@ -56,7 +56,7 @@ class Spool:
         self.root = root
 
     @classmethod
-    def around_this_code(cls) -> Self:
+    def around_this_code(cls: type[_Own]) -> _Own:
         package = os.path.dirname(os.path.abspath(__file__))
         return cls(os.path.dirname(os.path.dirname(package)))
 

@@ -17,7 +17,7 @@ LINES = 3000  # A step, while the disk is full: more than a pipe bridges.
 def undisturbed(user, gates):
     folder = shutil.copytree(user.project, gates / "reference")
     (folder / "out").mkdir()
-    command = [BIN / "torchrun", "--standalone", "--nproc-per-node", "2", "checkpointing.py"]
+    command = [BIN / "torchrun", "--standalone", "--nproc-per-node", "2", "long_run.py"]
     env = {**user.env, "GATES": str(folder), "LINES": str(LINES)}
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=True)
     lines = done.stdout.splitlines()
@@ -46,7 +46,7 @@ def test_the_weights_and_the_log_are_those_of_an_undisturbed_run(user, isolated,
         options = f"-H n1,n2 -n 1 --sync --cwd /run/work/job -e GATES={gates} -e LINES={LINES}"
         options += f" --stall-after 3600 --setup 'SMALL={tmp}; {setup}'"
         out = (gates / "out").open("w")
-        viewer = user.spawn(f"run --name long {options} checkpointing.py", stdout=out)
+        viewer = user.spawn(f"run --name long {options} long_run.py", stdout=out)
         train_to(10)
 
         with isolated.cut("n2"):

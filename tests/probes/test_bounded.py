@@ -130,7 +130,7 @@ def test_a_pulse_that_makes_no_sense_costs_no_reading(spool):
 
 def test_a_sampler_that_raises_is_reported_and_goes_on(spool, monkeypatch):
     monkeypatch.setattr(relay, "_STOPPED_AFTER", 2)
-    spool.emit("launched")
+    spool.mark("events")
     link, faults = relay.Relay(spool), [ValueError("no table")]
 
     def running():

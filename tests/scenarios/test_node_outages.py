@@ -115,6 +115,8 @@ def test_a_job_that_ended_unwatched_is_collected_although_tmp_was_cleaned(user, 
     assert_all_is_well(user, 1, ["n1"])
 
 
+@pytest.mark.slow
+@pytest.mark.waits
 def test_ranks_run_on_and_can_be_stopped_with_neither_a_spool_nor_a_process_of_ours(
     user, isolated, tmp
 ):
@@ -135,7 +137,7 @@ def test_a_job_is_ended_if_another_user_takes_its_spools_name(user, isolated, tm
     until(lambda: not user.processes("count.py"))
 
 
-@pytest.mark.parametrize("python", ["python3", "oldest"])
+@pytest.mark.parametrize("python", ["python3", pytest.param("oldest", marks=pytest.mark.slow)])
 def test_no_rank_blocks_and_no_line_is_lost_whichever_of_our_processes_fail(user, python):
     """With no connection: the node mends itself."""
     user.write("job.py", BURSTS)

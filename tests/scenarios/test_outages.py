@@ -227,7 +227,8 @@ def test_a_stranger_with_a_ranks_pid_is_left_alone(user, isolated):
     pid = user.await_status(lambda s: s.states == {0: "running"}).events("rank")[0]["pid"]
     for role in ("_runs.supervisor", "ranktop_node.link", "ranktop_agent", "_keeper", "count.py"):
         for process in user.processes(role):
-            process.kill()
+            with suppress(psutil.Error):
+                process.kill()
     isolated.sh(
         f"while [ -e /proc/{pid} ]; do sleep .02; done\n"
         f"echo {pid - 1} >/proc/sys/kernel/ns_last_pid\n"

@@ -216,6 +216,7 @@ def test_a_dry_run_lists_the_files_and_writes_nothing(user, isolated, baseline, 
     for name in ("local.yaml", "other.yaml"):
         user.write(name, "")
     line = f"-H g1 --sync --cwd {there} --sync-include other.yaml --setup 'touch ran' job.py"
+    user("trust")
     planned = user(f"run --dry-run {line}").out
     assert "send: other.yaml" in planned and "train.py" not in planned and "2 ranks" in planned
     assert not isolated.seen_from_outside(there, "g1").exists()

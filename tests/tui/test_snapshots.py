@@ -126,7 +126,7 @@ async def test_a_run(recording, size):
         await shoot("edit", "Add arguments", "e")
         await shoot("attempts", "Got to", "escape", "escape", "a")
         await shoot("help", "Keys", "escape", "?")
-        await shoot("stop", "SIGTERM", "escape", "x")
+        await shoot("stop", "interrupted", "escape", "x")
         await shoot("stop-for-canary", "for the canary?", "escape", "c")
         run.journal.add("end", state="stopped", cause=None)
         order = canary_orders.place(run.folder)
