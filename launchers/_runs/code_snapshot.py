@@ -23,7 +23,7 @@ from ...probes._text import visible
 from .._errors import UserError
 from .._job import Job
 from . import project_files as project
-from .folder import FORMAT, AttemptFolder, runs_folder, write_json
+from .folder import FORMAT, AttemptFolder, runs_folder, runs_path, write_json
 
 _STORED = "sync.json"
 _COPIES = "code"
@@ -149,10 +149,12 @@ def _used(folder: str, command: Sequence[str], tracked: set[str]) -> list[str]:
 def hash_files(code: Code, paths: Iterable[str]) -> Iterator[None]:
     """Yields after each piece, so that Ctrl-C need not wait for a large file."""
     name = hashlib.sha256(os.fsencode(code.folder)).hexdigest()[:32]
-    cache = runs_folder().with_name("digests") / f"{name}.json"
+    # `check` leaves no file behind, and a launch has made the folder.
+    runs = runs_folder() if runs_path().exists() else None
+    cache = runs and runs.with_name("digests") / f"{name}.json"
     known: dict[str, list[str]] = {}  # Each path's stamp and digest.
     with suppress(OSError, ValueError):
-        known = dict(json.loads(cache.read_bytes()))
+        known = dict(json.loads(cache.read_bytes())) if cache else {}
     learnt, settled_before = {}, time.time_ns() - _SETTLED_NS
     for path in paths:
         file, (seen, digest) = code.files[path], known.get(path, ("", ""))
@@ -163,7 +165,7 @@ def hash_files(code: Code, paths: Iterable[str]) -> Iterator[None]:
             file.digest = hasher.hexdigest()
         if seen != file.stamp and int(file.stamp.rpartition(":")[2]) < settled_before:
             learnt[path] = [file.stamp, file.digest]
-    if learnt:
+    if learnt and cache:
         with suppress(OSError):  # It only saves time.
             cache.parent.mkdir(0o700, exist_ok=True)
             write_json(cache, known | learnt, durable=False)

@@ -74,14 +74,13 @@ def script(
 def _setting_up(setup: str) -> list[str]:
     run = f"eval {quote(setup)} </dev/null"
     # What it starts in the background must not die of SIGPIPE when the connection goes.
-    outlasting = (
-        f"{run} > >({{ trap '' PIPE HUP TERM; cat; exec cat >/dev/null 2>&1; }} <&0 >&2 &) 2>&1"
-    )
+    outlasting = f"{run} > >({{ trap '' PIPE HUP; cat; exec cat >/dev/null 2>&1; }} <&0 >&2 &) 2>&1"
     return [
         *_shell_functions(setup),
         # Nothing is sent until it has finished, so the end of our input means a stop.
+        # The second is for its last words, where the end means that it has failed.
         "exec 9<&0",
-        "ranktop_guard=$({ read -r _ <&9; kill 0; } >/dev/null 2>&1 & echo $!)",
+        "ranktop_guard=$({ read -r _ <&9; sleep 1; kill 0; } >/dev/null 2>&1 & echo $!)",
         "exec 9<&-",
         f'if [ -n "$BASH_VERSION" ] && [ -e /dev/fd/0 ]; then ranktop_setup={quote(outlasting)}',
         f"else ranktop_setup={quote(run + ' >&2')}; fi",

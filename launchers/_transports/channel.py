@@ -73,6 +73,7 @@ class Channel:
         self._decoder = wire.Decoder()
         self._frames: deque[tuple[dict[str, Any], bytes]] = deque()
         self._errors = self._seen = b""
+        self._error_bytes = 0
         self._job: Job | None = None  # Whose secrets a failing --setup may print.
         self._has_sent_spy = False
         self._error_reader = asyncio.create_task(self._keep_errors())
@@ -156,10 +157,20 @@ class Channel:
                 self._seen = rest
                 if line != passing:
                     return line.decode("utf-8", "replace")
-            elif received := await self._read(_SETUP_LIMIT):
+            elif received := await self._read_while_it_talks():
                 self._seen = self._seen[-_LOGIN_NOISE_LIMIT:] + received
             else:
                 return ""
+
+    async def _read_while_it_talks(self) -> bytes:
+        """`--setup` prints to the errors' stream."""
+        while True:
+            before = self._error_bytes
+            try:
+                return await self._read(_SETUP_LIMIT)
+            except _Silent:
+                if self._error_bytes == before:
+                    raise
 
     def send(self, kind: str, data: bytes = b"", **fields: object) -> None:
         self._write(wire.encode({"type": kind, **fields}, data))
@@ -233,6 +244,7 @@ class Channel:
         with suppress(OSError, NodeError):
             while received := await self._pipe.read_errors(1 << 16):
                 self._errors = (self._errors + received)[-2000:]
+                self._error_bytes += len(received)
 
     async def _last_errors(self) -> str:
         await asyncio.wait([self._error_reader], timeout=1)

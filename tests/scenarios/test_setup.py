@@ -101,3 +101,10 @@ def test_its_rm_does_not_destroy_an_earlier_attempts_checkpoint(user, where):
     assert files == {"my out/best.pt": "1\n", "my out/config": "1\n"}
     assert (retry.status, f"is kept as {kept}/my out" in retry.out) == (0, True), retry
     assert (user.project / "my out/best.pt").read_text() == "2\n"
+
+
+@pytest.mark.parametrize("where", ["-H n1", "-H n1 --transport ssh", ""])
+@pytest.mark.parametrize("ending", ["false", "exit 3", "sleep 60 & set -e; false"])
+def test_its_last_words_are_shown_however_it_fails(user, where, ending):
+    result = user(f"run {where} --setup", f"echo why; {ending}", "true")
+    assert (result.status, "It said: why" in result.err) == (2, True), result
