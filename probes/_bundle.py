@@ -75,6 +75,10 @@ def _bundle(with_bytecode: bool) -> bytes:
     paths["pynvml.py"] = Path(pynvml.origin)
     files = {name: path.read_text("utf-8") for name, path in paths.items()}
     compiled = dict(_compiled(n, paths[n], files[n]) for n in paths) if with_bytecode else {}
+    if compiled:  # It is a quarter of all, and unlike the hook's modules no other Python loads it.
+        del files["pynvml.py"]
+        alone = compiled.pop(next(name for name in compiled if "/pynvml." in name))
+        compiled = {"pynvml.pyc": alone, **compiled}
     files |= {f"ranktop_{role}.py": _ENTRY.format(role=role) for role in _ROLES}
     return zlib.compress(marshal.dumps((files, compiled), _MARSHAL_VERSION), 1)
 

@@ -6,20 +6,17 @@ over from one that was killed.
 
 from __future__ import annotations
 
-import json
 import os
 import select
-import signal
-import subprocess
 import threading
 import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 from . import trim
 from .holder import ignore_ending_signals, wake_on_child_exit
 from .keeper import AS, TAKEN, adopt_orphans, may_ask
+from .light import suppress
 from .processes import Process, ProcessTable
+from .quick_json import loads
 from .restore import GuardedSpool
 from .spool import (
     CLAIMS,
@@ -37,8 +34,14 @@ from .spool import (
 )
 from .standby import Standby
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
+    from typing import Any
+
     from .stopping import Stop
+else:
+    import _signal as signal
 
 _TICK = 0.1
 # Time for a launcher to report, and for a rank's helpers to end by themselves.
@@ -70,7 +73,6 @@ class Agent:
         # Those whose end is this node's end.
         self._awaited: list[int | None] = [None] if spec["launcher"] else list(self._ranks)
         self._keepers: dict[int, int | None] = {}
-        self._children: list[subprocess.Popen[bytes]] = []
         self._live: dict[int | None, Kept] = {}
         self._exited: set[int | None] = set()
         self._strays: set[Process] = set()  # Of the job, but perhaps neither marked nor below us.
@@ -153,15 +155,10 @@ class Agent:
             return
         errors = self._spool.open_for_append(log_name(None))
         for rank in (r for r in self._awaited if r not in self._live and r not in self._exited):
-            keeper = subprocess.Popen(
-                [*self._spool.command("keeper"), AS, LAUNCHER if rank is None else str(rank)],
-                stdout=errors,
-                stderr=errors,
-                env={**os.environ, VARIABLE: self._spool.root},
-                start_new_session=True,
+            command = [*self._spool.command("keeper"), AS, LAUNCHER if rank is None else str(rank)]
+            self._keepers[_start(command, {**os.environ, VARIABLE: self._spool.root}, errors)] = (
+                rank
             )
-            self._children.append(keeper)  # Or subprocess would reap it behind our back.
-            self._keepers[keeper.pid] = rank
         os.close(errors)
 
     def _logs(self) -> list[str]:
@@ -182,9 +179,9 @@ class Agent:
             file.seek(self._events_read)
             lines = file.read().rpartition(b"\n")[0]
             self._events_read += len(lines)
-            for line in lines.split(b"\n"):
+            for line in filter(None, lines.split(b"\n")):
                 with suppress(ValueError):
-                    self._apply(json.loads(line))
+                    self._apply(loads(line))
 
     def _apply(self, event: dict[str, Any]) -> None:
         kind, rank = event["type"], event.get("rank")
@@ -447,6 +444,22 @@ class Agent:
             if not has_heard and process.pid not in asked and not stop.must_wait(None, [process]):
                 asked.add(process.pid)
                 self._table.send(process, signal.SIGTERM)
+
+
+def _start(command: list[str], environment: dict[str, str], output: int) -> int:
+    """In a session of its own, and without the agent's lock."""
+    pid = os.fork()
+    if not pid:
+        try:
+            os.setsid()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            for descriptor in map(int, os.listdir("/dev/fd")):
+                os.closerange(max(3, descriptor), descriptor + 1)
+            os.execve(command[0], command, environment)
+        finally:
+            os._exit(127)
+    return pid
 
 
 def main() -> None:

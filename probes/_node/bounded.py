@@ -8,13 +8,20 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterable
 from functools import partial
-from typing import Any, Callable, Generic, TypeVar
 
 from .spool import now
 
-_T = TypeVar("_T")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Hashable, Iterable
+    from typing import Any, Callable, Generic, TypeVar
+
+    _T = TypeVar("_T")
+else:  # The agent starts the ranks sooner without `typing`.
+    _T = None
+    Generic = {_T: object}
+
 PROC_LIMIT = 2.0  # For one process's files in /proc.
 _LAUNCH_LIMIT = 30.0  # A Python on a cold network file system is slow to start.
 

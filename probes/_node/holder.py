@@ -8,9 +8,9 @@ from __future__ import annotations
 import fcntl
 import os
 import time
-from contextlib import suppress
 
 from . import login
+from .light import suppress
 from .restore import GuardedSpool
 from .spool import DONE, EVENTS, SPEC, Spool, now
 

@@ -10,10 +10,10 @@ import os
 import resource
 import sys
 import time
-from contextlib import suppress
 
 from . import login, output
 from .holder import wake_on_child_exit
+from .light import suppress
 from .pumping import pump_to_the_end, pump_until
 from .restore import GuardedSpool
 from .spool import CLAIMS, FAILED, LAUNCHER, SPEC, STOP, VARIABLE, Spool, asked_note, raw

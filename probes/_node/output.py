@@ -12,8 +12,8 @@ import os
 import select
 import sys
 import time
-from contextlib import suppress
 
+from .light import suppress
 from .restore import GrowingFile
 from .spool import Spool, log_name, now
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Container, Iterable
-from contextlib import suppress
-from typing import NamedTuple
 
 from .bounded import PROC_LIMIT, of_each_process, within
+from .light import NamedTuple, suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterable
 
 _MASKS = (b"SigCgt", b"SigBlk", b"SigIgn")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import select
 import sys
-from contextlib import suppress
 
 from .holder import Holder, ignore_ending_signals
+from .light import suppress
 from .output import Pump
 from .restore import GuardedSpool
 from .spool import now

@@ -10,8 +10,8 @@ import fcntl
 import marshal
 import os
 import time
-from contextlib import suppress
 
+from .light import suppress
 from .spool import BACKUP, CLAIMS, EVENTS, PULSES, SIGNALS, SPEC, Spool
 from .trim import floor
 from .unpack import claim, is_private

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import time
-from contextlib import suppress
 
+from .light import suppress
 from .quick_json import dumps, loads
 
 TYPE_CHECKING = False  # Importing typing would slow every rank's start.

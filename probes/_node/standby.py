@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 import select
-import signal
 from collections import deque
-from contextlib import suppress
-from typing import Any
 
 from . import trim
 from .holder import lock_for_agent
+from .light import suppress
 from .output import Pump
 from .processes import Process, ProcessTable
 from .restore import GrowingFile, GuardedSpool
 from .spool import EVENTS, PULSES, SPEC, VARIABLE, log_name, now
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from typing import Any
+else:
+    import _signal as signal
 
 _LOOK_EVERY = 0.5
 _FULL_LOOK_EVERY = 5.0  # At every file, for a cleaner that takes only some.

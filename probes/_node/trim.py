@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import time
-from contextlib import suppress
 
+from .light import suppress
 from .spool import Spool
 
 TYPE_CHECKING = False

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import stat
-from contextlib import suppress
 
 # Not TMPDIR: it can differ between two logins, and is often on a network file system.
 BASES = ("/tmp", "/var/tmp", "/dev/shm")
@@ -58,8 +57,10 @@ def make_private(folder: str) -> None:
     """Its missing parents too, which `makedirs` would leave to the umask."""
     if not os.path.lexists(folder):
         make_private(os.path.dirname(os.path.abspath(folder)))
-        with suppress(FileExistsError):
+        try:
             os.mkdir(folder, 0o700)
+        except FileExistsError:  # Without `contextlib`, which is slow to load into each keeper.
+            return
 
 
 def exposure(path: str, is_filled: bool = False, links: int = 0) -> str | None:

@@ -123,8 +123,9 @@ def test_quick_json_is_json(value, torn_at):
         quick_json.loads(f"[{text}"[:torn_at])
 
 
-def test_a_keeper_starts_without_the_slow_modules():
-    code = "import sys, _node.keeper; print({'json', 're', 'enum'} & {*sys.modules})"
+def test_an_agent_and_a_keeper_start_without_the_slow_modules():
+    slow = {"json", "re", "enum", "typing", "contextlib", "subprocess"}
+    code = f"import sys, _node.agent; print({slow} & {{*sys.modules}})"
     for python in (sys.executable, oldest_python()):
         command = [python, "-BS", "-c", code + "; assert _node.quick_json._encode"]
         assert subprocess.check_output(command, cwd=CHECKOUT / "probes") == b"set()\n"
