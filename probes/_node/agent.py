@@ -13,9 +13,9 @@ import time
 
 from . import trim
 from .holder import ignore_ending_signals, wake_on_child_exit
-from .keeper import AS, TAKEN, adopt_orphans, may_ask
+from .keeper import AS, TAKEN, adopt_orphans
 from .light import suppress
-from .processes import Process, ProcessTable
+from .processes import Kept, Process, ProcessTable
 from .quick_json import loads
 from .restore import GuardedSpool
 from .spool import (
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     import signal
     from typing import Any
 
-    from .stopping import Stop
+    from .signalling import Signaller
 else:
     import _signal as signal
 
@@ -50,17 +50,6 @@ _HEAD_START = 0.5  # The ranks have the cores to themselves, before the sampler 
 _ROUND = 0.5
 _MOST_LISTED = 20
 _AWAIT_COLLECTION = 7 * 24 * 3600
-
-
-class Kept:
-    """A rank, or the launcher, with its keeper."""
-
-    def __init__(self, pid: int, process: Process | None, keeper: Process | None) -> None:
-        self.pid = pid
-        self.process = process
-        self.keeper = keeper
-        self.asked = False
-        self.missed = 0
 
 
 class Agent:
@@ -77,15 +66,13 @@ class Agent:
         self._exited: set[int | None] = set()
         self._strays: set[Process] = set()  # Of the job, but perhaps neither marked nor below us.
         self._asked_groups: dict[int, int | None] = {}  # With the rank of each.
-        self._spared: dict[Process, Process] = {}  # Workers, and the rank that is to end them.
-        self._killed: set[int | None] = set()
         self._pumps: set[Process] = set()
         self._standby = Standby(spool, len(self._ranks))
         self._events_read = 0
         self._launched = False
         self._stop_at: float | None = None
         self._stopping_at: float | None = None
-        self._stop: Stop | None = None
+        self._stop: Signaller | None = None
         self._next_round = 0.0
         self._last_exit = now()
 
@@ -137,7 +124,7 @@ class Agent:
         with suppress(OSError):
             os.utime(self._spool.path(SPEC))
         if self._stop:
-            self._review_stop(self._stop)
+            self._stop.review(self._job_processes(), has_lost_rank=bool(self._exited))
         self._notice_the_vanished()
         self._deliver_signals()
         if self._started_by == "remote":
@@ -156,9 +143,8 @@ class Agent:
         errors = self._spool.open_for_append(log_name(None))
         for rank in (r for r in self._awaited if r not in self._live and r not in self._exited):
             command = [*self._spool.command("keeper"), AS, LAUNCHER if rank is None else str(rank)]
-            self._keepers[_start(command, {**os.environ, VARIABLE: self._spool.root}, errors)] = (
-                rank
-            )
+            keeper = _start(command, {**os.environ, VARIABLE: self._spool.root}, errors)
+            self._keepers[keeper] = rank
         os.close(errors)
 
     def _logs(self) -> list[str]:
@@ -298,11 +284,12 @@ class Agent:
         reason, *_ = self._spool.noted(STOP) or ("failure",)
         return reason != "finished" or not self._exited.issuperset(self._awaited)
 
-    def _begin_stop(self, at: float) -> Stop:
-        from .stopping import Stop
+    def _begin_stop(self, at: float) -> Signaller:
+        from .signalling import Signaller
 
-        self._stop = Stop(self._spool, self._table, self._spec, at)
-        self._stop.read_order()
+        self._stop = Signaller(
+            self._spool, self._table, self._spec, at, self._live, self._asked_groups
+        )
         return self._stop
 
     def _stop_if_due(self) -> None:
@@ -316,13 +303,13 @@ class Agent:
             self._spool.emit("stopping")
         self._spool.mark(FAILED)  # The keepers leave the signals to us.
         stop = self._stop or self._begin_stop(self._stopping_at)
-        stop.read_order()
+        stop.rules.read_order()
         self._table.refresh()
         for rank, kept in self._live.items():
-            if not kept.asked and (stop.is_overdue or self._may_ask(rank)):
-                self._ask(stop, rank, kept)
-            elif stop.is_overdue:
-                self._kill(rank, [kept.process] if kept.process else [])
+            if not kept.asked and (stop.rules.is_overdue or self._may_ask(rank)):
+                stop.ask(rank, kept)
+            elif stop.rules.is_overdue:
+                stop.kill(rank, [kept.process] if kept.process else [])
 
     def _may_ask(self, rank: int | None) -> bool:
         """A launcher is left to report its ranks' end, unless it would start them again."""
@@ -330,50 +317,6 @@ class Agent:
             return rank is None or None not in self._live
         quiet = len(self._live) == 1 and now() >= self._last_exit + _SETTLE
         return bool(rank is not None or quiet or self._spec["restarts"])
-
-    def _ask(self, stop: Stop, rank: int | None, kept: Kept) -> None:
-        """Its whole process group, so that the signal gets past a shell script."""
-        family = self._table.family([kept.pid]) if self._table.is_alive(kept.process) else []
-        is_launcher = rank is None and self._started_by != "command"
-        if not family or (not is_launcher and stop.must_wait(rank, family)):
-            return
-        below = [k.process for r, k in self._live.items() if rank is None and r is not None]
-        mains = list(filter(None, below)) or [stop.main_of(family)]
-        number = signal.SIGTERM if is_launcher else stop.choose_signal(mains)
-        spared = [] if rank is None else stop.workers_to_spare(mains[0], family, number)
-        self._spared.update(dict.fromkeys(spared, mains[0]))
-        kept.asked = True
-        if rank is None and not is_launcher:
-            for other, child in self._live.items():
-                child.asked = True
-                if child.pid != kept.pid:
-                    may_ask(self._spool, other, child.pid, number)
-        if not may_ask(self._spool, rank, kept.pid, number):
-            return
-        self._asked_groups[kept.pid] = rank
-        for sent in (number, signal.SIGCONT):
-            if spared or family[0].group != kept.pid:
-                for process in family:
-                    if process.group == family[0].group and process not in spared:
-                        self._table.send(process, sent)
-            else:
-                with suppress(OSError):
-                    os.killpg(kept.pid, sent)
-
-    def _kill(self, rank: int | None, processes: list[Process]) -> None:
-        if rank not in self._killed and any(map(self._table.is_alive, processes)):
-            self._killed.add(rank)
-            self._spool.emit("killed", rank=rank)
-        for process in processes:
-            self._table.send(process, signal.SIGKILL)
-
-    def _review_stop(self, stop: Stop) -> None:
-        families = self._by_rank(self._job_processes())
-        stop.watch(families)
-        for rank, family in families.items():
-            main = None if rank is None else stop.main_of(family)
-            if main and stop.waits_for_dead_peer(rank, main, bool(self._exited)):
-                self._table.send(main, signal.SIGKILL)
 
     def _job_processes(self) -> list[Process]:
         """Without our own."""
@@ -387,16 +330,6 @@ class Agent:
         last = self._table.source.arguments(process.pid)[-2:]
         return process.group == os.getpid() or self._spool.script("pumping") in last
 
-    def _by_rank(self, processes: list[Process]) -> dict[int | None, list[Process]]:
-        """The oldest first. Behind a shell script that has died, a rank may still be saving."""
-        tops = {kept.pid: rank for rank, kept in self._live.items() if rank is not None}
-        ranks = {p.pid: rank for top, rank in tops.items() for p in self._table.family([top], tops)}
-        families: dict[int | None, list[Process]] = {}
-        for process in sorted(processes, key=lambda process: (process.born, process.pid)):
-            rank = ranks.get(process.pid, self._asked_groups.get(process.group))
-            families.setdefault(rank, []).append(process)
-        return families
-
     def _is_over(self) -> bool:
         if self._live or self._keepers:
             if self._live and None in self._exited and self._started_by != "command":
@@ -407,7 +340,6 @@ class Agent:
     def _see_off_leftovers(self, wakeup: int) -> None:
         """Returns once nothing of the attempt lives. After a success that is up to the job."""
         settled_at = now() + _SETTLE
-        asked: set[int] = set()
         while left := self._job_processes():
             if not self._stop and now() >= settled_at:
                 if self._spec["in_slurm"] or self._stop_at:  # Slurm ends them with the step anyway.
@@ -417,7 +349,7 @@ class Agent:
                     while not self._stop and any(map(self._table.is_alive, left)):
                         self._tick(wakeup, _ROUND)
             if self._stop:
-                self._end_leftovers(self._stop, left, asked)
+                self._stop.end_leftovers(left)
             self._tick(wakeup, _TICK / 2)
         until = now() + _SETTLE  # A process that we can't see may hold a pipe.
         while now() < until and any(map(self._table.is_alive, self._pumps)):
@@ -432,18 +364,6 @@ class Agent:
         commands = ((p.pid, describe_process(p.pid).get("command")) for p in tops)
         listed = [{"pid": pid, "command": command or "?"} for pid, command in commands]
         self._spool.emit("leftrunning", processes=listed)
-
-    def _end_leftovers(self, stop: Stop, left: list[Process], asked: set[int]) -> None:
-        if stop.is_overdue:
-            for rank, family in self._by_rank(left).items():
-                self._kill(rank, family)
-            return
-        released = {w.pid for w, main in self._spared.items() if not self._table.is_alive(main)}
-        for process in left:
-            has_heard = process.group in self._asked_groups and process.pid not in released
-            if not has_heard and process.pid not in asked and not stop.must_wait(None, [process]):
-                asked.add(process.pid)
-                self._table.send(process, signal.SIGTERM)
 
 
 def _start(command: list[str], environment: dict[str, str], output: int) -> int:

@@ -32,6 +32,17 @@ class MainThread(NamedTuple):
     io_bytes: int
 
 
+class Kept:
+    """A rank, or the launcher, with its keeper."""
+
+    def __init__(self, pid: int, process: Process | None, keeper: Process | None) -> None:
+        self.pid = pid
+        self.process = process
+        self.keeper = keeper
+        self.asked = False
+        self.missed = 0
+
+
 class ProcSource:
     _TICK = os.sysconf("SC_CLK_TCK")
     _PAGE = os.sysconf("SC_PAGE_SIZE")
