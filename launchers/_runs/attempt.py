@@ -228,6 +228,8 @@ class Attempt:
     def _reason_to_stop(self) -> str | None:
         if known := self._state.get("stopping"):
             return str(known["reason"])
+        if self._state.phase == "succeeded":  # Only what it left running is still followed.
+            return "request" if self._folder.stop_requested() else None
         for session in self._sessions:
             session.notice_lingering()
         failures = [session.failed_at for session in self._sessions if session.failed_at]

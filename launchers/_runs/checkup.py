@@ -18,6 +18,7 @@ from ...probes._diagnosis.checks.report import Level, Report
 from ...probes._findings import manual_fix
 from ...probes._inspection import Inspection, Leftover, Script
 from ...probes._node import script
+from ...probes._node.shell_guard import for_a_look
 from ...probes._observations import NodeFacts
 from ...probes._text import name_some
 from .._errors import NodeError, UserError
@@ -28,7 +29,7 @@ from .._planner import make_plan, visible_gpus
 from .._questions import Question
 from .._transports.access import Access
 from .._transports.channel import Channel, NoFolder, NoPython
-from . import checks, code_record, code_snapshot, known_runs
+from . import checks, code_record, code_snapshot, known_runs, live_runs
 from .survey import NodesError, ask_facts, choose_master, name_peers, what_is_lacking
 
 Left = Mapping[str, Sequence[Leftover]]
@@ -121,13 +122,14 @@ class Checkup:
 
             if await sync.is_in_use(self._access, job, host):  # --setup might change its files.
                 job = sync.environment_only(job, host)
+        prelude = for_a_look(may_change_code=not any(live_runs.of_this_user(self._job, "")))
         try:
-            return await Channel.open(transport, job, host.name, spool)
+            return await Channel.open(transport, job, host.name, spool, prelude=prelude)
         except NoFolder:
             if not self._job.sync:
                 raise
         at_home = replace(job, hosts=(replace(host, cwd="~"),))
-        return await Channel.open(transport, at_home, host.name, spool)
+        return await Channel.open(transport, at_home, host.name, spool, prelude=prelude)
 
     async def _look(self, host: str) -> None:
         job, channel, note = self._job, self._channels[host], self._report.note

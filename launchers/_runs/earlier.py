@@ -36,8 +36,17 @@ def guard_for_shell(folder: AttemptFolder) -> str:
     run, number = folder.run.path, folder.number
     if tested := re.fullmatch(r"attempt-(\d+)", run.parent.name):
         run, number = run.parent.parent, int(tested[1]) + 1
-    if number == 1:
-        return ""
+    since = folder.run.info.created
+    if number == 1:  # Its --setup may still meet the checkpoints of a run that is live beside it.
+        job = folder.request.job
+        if not any(job.on(host.name).setup for host in job.hosts):
+            return ""
+        from .live_runs import of_this_user
+
+        ages = [other.age for other in of_this_user(job, folder.run.info.token)]
+        if not ages:
+            return ""
+        since -= max(ages)
     from ...probes._node import shell_guard
 
-    return shell_guard.script(run.name, number, folder.run.info.created - _CLOCKS_APART)
+    return shell_guard.script(run.name, number, since - _CLOCKS_APART)

@@ -22,6 +22,7 @@ from .._plan import Plan
 from .home import guarded
 
 FORMAT = 1
+_LAST_LAUNCHED = "last-launched"
 _T = TypeVar("_T")
 
 
@@ -226,6 +227,14 @@ class RunFolder:
         self.allocation_mark = path / "allocation-held"
         self.disk_full_mark = path / "disk-full"
 
+    def reserve_number(self) -> None:
+        """If its folder is deleted while the job runs, no new run takes its place."""
+        mark = self.path.parent.with_name(_LAST_LAUNCHED)
+        with suppress(OSError):
+            if not mark.is_symlink() or _number(os.readlink(mark)) < _number(self.id):
+                mark.unlink(missing_ok=True)
+                mark.symlink_to(self.id)
+
     def holds_allocation(self) -> bool:
         return self.allocation_mark.exists()
 
@@ -302,6 +311,8 @@ def _number(name: str) -> int:
 
 def _make_numbered_folder(root: Path, stem: str) -> Path:
     number = max(map(_number, os.listdir(root)), default=0)
+    with suppress(OSError):
+        number = max(number, _number(os.readlink(root.with_name(_LAST_LAUNCHED))))
     while True:
         number += 1
         try:

@@ -79,11 +79,13 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
     elif not any(job.on(host.name).setup for host in job.hosts):  # Which might `git pull` here.
         looking = asyncio.create_task(asyncio.to_thread(code_snapshot.look, job))
 
+    prelude = guard_for_shell(folder)
+
     async def visit(index: int) -> NodeFacts:
         host = job.hosts[index]
         with _connecting(journal, host):
             transport = await access.transport(job, host)
-            spool, prelude = folder.spool_name(index), guard_for_shell(folder)
+            spool = folder.spool_name(index)
             channel = await Channel.open(transport, job, host.name, spool, prelude=prelude)
         opened[index] = channel
         journal.add("node", host=host.name, state="connected")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._errors import UserError
 from .._job import Job
-from .folder import RunFolder, runs_folder
+from .folder import RunFolder, runs_folder, runs_path
 from .state import AttemptState
 from .sync_messages import Reply, Run
 
@@ -46,7 +46,7 @@ def _is_live(run: RunFolder) -> bool:
 def of_this_user(job: Job, token: str) -> Iterator[Run]:
     """Also those that no manifest names: launched without --sync, or by an earlier release."""
     places = {(host.name, job.on(host.name).cwd) for host in job.hosts}
-    for heartbeat in runs_folder().glob("*/heartbeat"):
+    for heartbeat in runs_folder().glob("*/heartbeat") if runs_path().exists() else ():
         run = RunFolder(heartbeat.parent)
         with suppress(UserError, OSError):
             launched = [attempt.job for attempt in run.attempts() if attempt.plan()][-1:]

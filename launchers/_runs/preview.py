@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ...probes._node.shell_guard import for_a_look
 from ...probes._observations import NodeFacts
 from .._errors import UserError
 from .._hosts import Host, share_out
@@ -83,7 +84,8 @@ async def _learn(job: Job, host: Host, access: Access) -> NodeFacts:
     if job.sync:
         return await _learn_before_sync(job, host, access)
     transport = await access.transport(job, host)
-    channel = await Channel.open(transport, job, host.name, f"preview-{os.urandom(8).hex()}")
+    spool, prelude = f"preview-{os.urandom(8).hex()}", for_a_look(may_change_code=False)
+    channel = await Channel.open(transport, job, host.name, spool, prelude=prelude)
     try:
         return replace(await learn_facts(channel, job), spool=_SPOOL)
     finally:

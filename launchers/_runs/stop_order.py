@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from .folder import AttemptFolder, write_whole
+from .folder import AttemptFolder, RunFolder, write_whole
 
 
 class StopOrder(msgspec.Struct, frozen=True):
@@ -15,10 +15,13 @@ class StopOrder(msgspec.Struct, frozen=True):
     grace: float | None = None
 
 
-def place(attempt: AttemptFolder, order: StopOrder) -> None:
+def place(run: RunFolder, order: StopOrder) -> None:
     """Before the stop itself is requested, which works even if a full disk refuses this."""
-    with suppress(OSError):
-        write_whole(attempt.path / "stop.json", msgspec.json.encode(order), durable=False)
+    with suppress(OSError, ValueError):
+        *earlier, last = run.attempts()
+        # A retry may be waiting for the attempt before it to stop.
+        for attempt in (*(a for a in earlier if a.unsettled_hosts()), last):
+            write_whole(attempt.path / "stop.json", msgspec.json.encode(order), durable=False)
 
 
 def read(attempt: AttemptFolder) -> StopOrder:

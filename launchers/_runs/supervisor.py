@@ -177,6 +177,7 @@ class Supervisor:
             await launch.announce(journal)
             channels = [] if folder.plan() else await self._launch(journal, earlier)
             if plan := folder.plan():
+                self._run.reserve_number()
                 self.essentials.keep(journal.state)
                 await Attempt(journal, plan, self._access).run(channels)
                 self.essentials = Essentials(self._run)  # An attempt that has ended may be deleted.

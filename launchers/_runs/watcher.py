@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from ...probes._diagnosis import kinship
 from ...probes._diagnosis.kinship import Member
+from ...probes._node.shell_guard import for_a_look
 from ...probes._sightings import Sighting
 from ...probes._vetting import MAX_RANKS
 from .._errors import NodeError, UserError
@@ -117,7 +118,10 @@ class Watcher:
         job = replace(own, sync=False, hosts=(replace(host, cwd=cwd),))
         transport = await self._access.transport(self._options, host)
         spool = f"watch-{os.urandom(8).hex()}"
-        return known_runs.tell(await Channel.open(transport, job, host.name, spool))
+        prelude = for_a_look(may_change_code=False)
+        return known_runs.tell(
+            await Channel.open(transport, job, host.name, spool, prelude=prelude)
+        )
 
     async def _look(self, channel: Channel) -> None:
         host, began = channel.host, time.monotonic()

@@ -28,7 +28,6 @@ from .spool import (
     SPEC,
     STOP,
     VARIABLE,
-    asked_note,
     log_name,
     now,
 )
@@ -99,7 +98,7 @@ class Agent:
     def await_collection(self) -> None:
         """A cleaner may come before a sleeping laptop does. Removing the spool ends this wait."""
         until = now() + _AWAIT_COLLECTION * (not self._spec["in_slurm"])
-        while now() < until and not self._is_spool_taken():
+        while now() < until and not self._spool.is_taken():
             time.sleep(_ROUND)
             self._standby.guard_spool()
             self._spool.mark(DONE)
@@ -113,11 +112,8 @@ class Agent:
             self._next_round = now() + _ROUND
             self._make_round()
 
-    def _is_spool_taken(self) -> bool:
-        return not self._spool.is_ours() and os.path.lexists(os.path.dirname(self._spool.root))
-
     def _make_round(self) -> None:
-        if self._is_spool_taken():  # Each Python of the job would load that other user's hook.
+        if self._spool.is_taken():  # Each Python of the job would load that other user's hook.
             for process in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
                 self._table.send(process, signal.SIGTERM)
             os._exit(1)
@@ -257,9 +253,7 @@ class Agent:
 
     def _record_exit(self, rank: int | None, status: int | None) -> None:
         kept = self._live.get(rank)
-        asked_by = (
-            kept and kept.asked and (self._spool.noted(asked_note(kept.pid)) or signal.SIGTERM)
-        )
+        asked_by = kept and kept.asked and (self._spool.asked_by(kept.pid) or signal.SIGTERM)
         self._spool.emit_exit(rank, status, asked_by or None)
         self._read_events()
         self._live.pop(rank, None)  # Even if a full disk dropped the record.
@@ -304,6 +298,7 @@ class Agent:
         self._spool.mark(FAILED)  # The keepers leave the signals to us.
         stop = self._stop or self._begin_stop(self._stopping_at)
         stop.rules.read_order()
+        stop.release_the_spared()
         self._table.refresh()
         for rank, kept in self._live.items():
             if not kept.asked and (stop.rules.is_overdue or self._may_ask(rank)):

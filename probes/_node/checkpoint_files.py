@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".metadata", ".pth.tar")
+_OTHER_FORMATS = (".pkl", ".pickle", ".npz", ".msgpack", ".bin", ".tar")
 _ZIP, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _OLD_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # Its magic number, pickled.
 _PROGRESS = (b"step", b"global_step", b"epoch", b"iter_num", b"iteration", b"param_groups")
@@ -17,9 +18,16 @@ def is_checkpoint(path: str) -> bool:
         head = file.read(512)
         if head.startswith(_ZIP):
             file.seek(max(0, os.fstat(file.fileno()).st_size - 512))
-            return _ZIP_END in file.read() and (b"/data.pkl" in head or path.endswith(SUFFIXES))
+            return _ZIP_END in file.read() and (b"/data.pkl" in head or _is_named_so(path))
     is_safetensors = head[4:10] == b'\0\0\0\0{"'
-    return bool(head) and (path.endswith(SUFFIXES) or is_safetensors or _OLD_TORCH in head[:32])
+    return bool(head) and (_is_named_so(path) or is_safetensors or _OLD_TORCH in head[:32])
+
+
+def _is_named_so(path: str) -> bool:
+    """The other formats also hold cached data, so their ending alone doesn't tell."""
+    name = os.path.basename(path).lower()
+    says_so = any(word in name for word in ("ckpt", "checkpoint"))
+    return name.endswith(SUFFIXES) or (says_so and name.endswith(_OTHER_FORMATS))
 
 
 def records_progress(path: str) -> bool:

@@ -77,7 +77,7 @@ class Keeper:
         status = self._wait(pump)
         left = _children() if remote else []
         self._leave_output(pump)
-        asked_by = self._spool.noted(asked_note(self._child))
+        asked_by = self._spool.asked_by(self._child)
         if status and not asked_by and not self._spec["restarts"]:
             self._spool.mark(FAILED)
         self._spool.emit_exit(self._rank, status, asked_by, left, pump.last_dropped)
@@ -164,7 +164,11 @@ class Keeper:
         if number in _WARNINGS:
             if not self._spec["in_slurm"]:  # Slurm signals every process itself.
                 self._send(number)
-        elif not is_ending and may_ask(spool, self._rank, self._child, number):
+        elif is_ending:
+            return
+        elif self._spec["started_by"] == "remote" and not self._spec["in_slurm"]:
+            spool.note(STOP, ["failure", None, None, True])  # mpirun has seen one on another node.
+        elif may_ask(spool, self._rank, self._child, number):
             self._send(number)
             self._send(signal.SIGCONT)
 
@@ -177,7 +181,7 @@ def may_ask(spool: Spool, rank: int | None, pid: int, number: int) -> bool:
     """Only once: a second signal would cut into the handler that is saving a checkpoint."""
     is_first = spool.note(asked_note(pid), int(number))
     if is_first:
-        spool.emit("asked", rank=rank, signal=int(number))
+        spool.emit("asked", rank=rank, pid=pid, signal=int(number))
     return is_first
 
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import fcntl
 import marshal
 import os
+import stat
 import time
 
 from .light import suppress
 from .spool import BACKUP, CLAIMS, EVENTS, PULSES, SIGNALS, SPEC, Spool
 from .trim import floor
-from .unpack import claim, is_private
+from .unpack import claim, is_private, make_private
 
 _BLOCK = 1 << 20
 _MARSHAL_VERSION = 4
@@ -42,7 +43,7 @@ class GuardedSpool(Spool):
             self._backup.restore()
             for name, content in self._unchanging().items() if missing else ():
                 if name in missing:
-                    os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+                    make_private(os.path.dirname(self.path(name)))
                     with Draft(self.path(name)) as draft, open(draft, "wb", closefd=False) as file:
                         file.write(content)
 
@@ -52,14 +53,22 @@ class GuardedSpool(Spool):
 
     def make_folders(self) -> None:
         if not self.is_ours():
-            claim(os.path.dirname(self.root))
+            base = os.path.dirname(self.root)
+            if os.path.lexists(base) and not self.is_taken():
+                os.chmod(base, 0o700)
+            claim(base)
         for folder in (PULSES, CLAIMS, SIGNALS):
-            if not self.has(folder):
-                os.makedirs(self.path(folder), exist_ok=True)
+            make_private(self.path(folder))
 
     def is_ours(self) -> bool:
-        """Once the folder is deleted, any user can make one of its name."""
         return is_private(os.path.dirname(self.root))
+
+    def is_taken(self) -> bool:
+        """Once the folder is deleted, any user can make one of its name."""
+        with suppress(OSError):
+            info = os.lstat(os.path.dirname(self.root))
+            return info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode)
+        return False
 
     def _unchanging(self) -> dict[str, bytes]:
         backup = self._backup.descriptor

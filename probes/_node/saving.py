@@ -13,9 +13,10 @@ from .processes import Process, ProcessTable
 from .spool import Spool, log_name, now
 
 _BYTES_PER_SECOND = 32 << 10  # Far above the hook's own writes.
+# Also with a draft's ending after it. Not the formats that a job streams its results into.
 _CHECKPOINT = re.compile(
-    r"(?i)\.(pt|pth|ckpt|safetensors|bin|distcp|npz|npy|pkl|pickle|msgpack|h5|tar)(\W\w*)*$"
-    r"|(ckpt|checkpoint)[^/]*$(?<!\.log)(?<!\.txt)(?<!\.csv)(?<!\.json)(?<!\.jsonl)"
+    r"(?i)(\.(pt|pth|safetensors|bin|distcp|npz|pkl|pickle|msgpack)\b|ckpt|checkpoint)[^/]*$"
+    r"(?<!\.log)(?<!\.txt)(?<!\.out)(?<!\.err)(?<!\.csv)(?<!\.json)(?<!\.jsonl)"
 )
 _STAT_LIMIT = 0.5
 _IN_PROGRESS_FOR = 10.0  # Since a checkpoint's last write.

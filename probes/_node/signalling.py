@@ -27,7 +27,8 @@ class Signaller:
         self.rules = Stop(spool, table, spec, began)
         self._spool, self._table, self._spec = spool, table, spec
         self._live, self._asked_groups = live, asked_groups
-        self._spared: dict[Process, Process] = {}  # Workers, and the rank that is to end them.
+        self._spared: dict[Process, list[Process]] = {}  # With the ranks that they outlast.
+        self._readers: set[Process] = set()  # They end with their input.
         self._asked: set[int] = set()  # Of what the ranks left behind.
         self._killed: set[int | None] = set()
 
@@ -45,28 +46,63 @@ class Signaller:
         is_launcher = rank is None and self._spec["started_by"] != "command"
         if not family or (not is_launcher and self.rules.must_wait(rank, family)):
             return
-        below = [k.process for r, k in self._live.items() if rank is None and r is not None]
-        mains = list(filter(None, below)) or [self.rules.main_of(family)]
-        number = signal.SIGTERM if is_launcher else self.rules.choose_signal(mains)
-        spared = [] if rank is None else self.rules.workers_to_spare(mains[0], family, number)
-        self._spared.update(dict.fromkeys(spared, mains[0]))
+        group, number = family[0].group, int(signal.SIGTERM)
+        if not is_launcher:
+            ranks = {r: k for r, k in self._live.items() if rank is None and r is not None}
+            own = [each.process for each in ranks.values() if each.process]
+            mains = own or [self.rules.main_of(family)]
+            number = self.rules.choose_signal(mains)
+            self._spare(mains, family, number)
+            for other, each in ranks.items():
+                if each.pid == kept.pid:
+                    each.asked = True
+                elif self._will_hear(each.pid, family, number):
+                    each.asked = True
+                    may_ask(self._spool, other, each.pid, number)
         kept.asked = True
-        if rank is None and not is_launcher:
-            for other, child in self._live.items():
-                child.asked = True
-                if child.pid != kept.pid:
-                    may_ask(self._spool, other, child.pid, number)
-        if not may_ask(self._spool, rank, kept.pid, number):
-            return
-        self._asked_groups[kept.pid] = rank
-        for sent in (number, signal.SIGCONT):
-            if spared or family[0].group != kept.pid:
-                for process in family:
-                    if process.group == family[0].group and process not in spared:
-                        self._table.send(process, sent)
-            else:
+        if may_ask(self._spool, rank, kept.pid, number):
+            self._asked_groups[kept.pid] = rank
+            spared = {p for p in family if p in self._spared or p in self._readers}
+            told = [p for p in family if p.group == group and p not in spared]
+            if group == kept.pid and not spared:
                 with suppress(OSError):
-                    os.killpg(kept.pid, sent)
+                    os.killpg(group, number)
+            else:
+                for process in told:
+                    self._table.send(process, number)
+            for process in (process for process in told if process.stopped):
+                self._table.send(process, signal.SIGCONT)
+
+    def _spare(self, mains: list[Process], family: list[Process], number: int) -> None:
+        """Those whose death would cut into a rank's save get their signal when it has ended."""
+        pids = {main.pid for main in mains}
+        for main in mains:
+            workers = self.rules.workers_to_spare(main, family, number)
+            self._spared.update({worker: [main] for worker in workers if worker.pid not in pids})
+            self._readers.update(self.rules.readers_of(main, family))
+        for parent in family:
+            savers = [m for m in mains if m.parent == parent.pid and self.rules.handles(m, number)]
+            spawned = [main for main in savers if self.rules.was_spawned(main, parent)]
+            # mp.spawn's ranks get SIGINT when their parent dies.
+            if spawned and not self.rules.handles(parent, number):
+                self._spared[parent] = spawned
+
+    def _will_hear(self, pid: int, family: list[Process], number: int) -> bool:
+        """With the command's group, or from a launcher in it. Else it is asked afterwards."""
+        by_pid = {process.pid: process for process in family}
+        process = by_pid.get(pid)
+        while process:
+            passes_it_on = process.pid == pid or self.rules.handles(process, number)
+            if process.group == family[0].group and passes_it_on:
+                return True
+            process = by_pid.get(process.parent)
+        return False
+
+    def release_the_spared(self) -> None:
+        for process, ranks in list(self._spared.items()):
+            if not any(map(self._table.is_alive, ranks)):
+                del self._spared[process]
+                self._table.send(process, signal.SIGTERM)
 
     def kill(self, rank: int | None, processes: list[Process]) -> None:
         if rank not in self._killed and any(map(self._table.is_alive, processes)):
@@ -90,9 +126,8 @@ class Signaller:
             for rank, family in self._by_rank(left).items():
                 self.kill(rank, family)
             return
-        released = {w.pid for w, main in self._spared.items() if not self._table.is_alive(main)}
         for process in left:
-            has_heard = process.group in self._asked_groups and process.pid not in released
+            has_heard = process.group in self._asked_groups
             if (
                 not has_heard
                 and process.pid not in self._asked

@@ -15,7 +15,7 @@ from functools import wraps
 
 from .after_import import after_import
 from .entry import CLAIMED
-from .spool import CLAIMS, SPEC, VARIABLE, Spool, asked_note
+from .spool import CLAIMS, SPEC, VARIABLE, Spool
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ class Spawned:
                 if rank is not None:
                     # That is how a parent ends the siblings of a rank that failed.
                     asked = os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGTERM
-                    asked_by = self._spool.noted(asked_note(found))
+                    asked_by = self._spool.asked_by(found)
                     time.sleep(_PUMP_TIME * bool(status))  # Its last words go into the record.
                     self._spool.emit_exit(
                         rank, status, asked_by or (_signal.SIGTERM if asked else None)

@@ -114,6 +114,16 @@ class Spool:
         except OSError:
             return None
 
+    def asked_by(self, pid: int) -> int | None:
+        """The signal by which that process was asked to end. A cleaner may have taken its note."""
+        number: int | None = self.noted(asked_note(pid))
+        if not number and not self.has(EVENTS):
+            self.restore()
+        with suppress(OSError, ValueError), open(self.path(EVENTS), "rb") as file:
+            asked = (loads(line.strip()) for line in file if line.startswith(b'{"type":"asked"'))
+            return number or next((e["signal"] for e in asked if e["pid"] == pid), None)
+        return number
+
     def follow(self) -> None:
         """For one that holds files open: takes up those that another process has restored."""
 

@@ -21,7 +21,7 @@ class Stop:
     def __init__(self, spool: Spool, table: ProcessTable, spec: Any, began: float) -> None:
         self._spool, self._table, self._spec = spool, table, spec
         self._began = began
-        self._active_at = began  # The latest signal, or write on any node.
+        self._active_at = now()  # The latest signal, or write on any node.
         self._writes: dict[int | None, saving.Writes] = {}
         self._wrote_at: dict[int | None, float] = {}
         self._told_at: dict[int | None, float] = {}
@@ -49,7 +49,8 @@ class Stop:
 
     def must_wait(self, rank: int | None, family: list[Process]) -> bool:
         """A signal in the middle of a checkpoint would leave half of it."""
-        if self._grace is not None or self.is_overdue:
+        spec = self._spec
+        if self._grace is not None or now() >= self._began + spec["longest_grace"] - spec["grace"]:
             return False
         file = saving.checkpoint_in_progress(saving.written_files(self._table, self._spool, family))
         if file:
@@ -75,14 +76,31 @@ class Stop:
         wants_term = any(_has(own, signal.SIGTERM) or _has(ig, signal.SIGINT) for own, ig in masks)
         return signal.SIGTERM if wants_term else signal.SIGINT
 
+    def handles(self, process: Process, number: int) -> bool:
+        return _has(self._table.source.dispositions(process.pid)[0], number)
+
     def workers_to_spare(self, main: Process, family: list[Process], number: int) -> list[Process]:
         """torch raises in a rank whose DataLoader worker is killed, even while it saves."""
-        source = self._table.source
-        if number != signal.SIGTERM or not _has(source.dispositions(main.pid)[0], number):
+        if number != signal.SIGTERM or not self.handles(main, number):
             return []
-        own = source.arguments(main.pid)
-        children = ((p, source.arguments(p.pid)) for p in family if p.parent == main.pid)
-        return [child for child, argv in children if argv == own or _WORKER_FLAG in argv]
+        return [p for p in family if p.parent == main.pid and self.was_spawned(p, main)]
+
+    def readers_of(self, main: Process, family: list[Process]) -> list[Process]:
+        """As in `python train.py | tee log`: without them the rank's next print would raise."""
+        streams = {}
+        for process in family:
+            files = self._table.source.open_files(process.pid)
+            streams[process] = [files.get(f"/proc/{process.pid}/fd/{n}", "") for n in range(3)]
+        writers = [process for process in family if process.pid == main.pid]
+        for writer in writers:
+            pipes = [name for name in streams[writer][1:] if name.startswith("pipe:")]
+            writers += (p for p in family if streams[p][0] in pipes and p not in writers)
+        return writers[1:]
+
+    def was_spawned(self, child: Process, parent: Process) -> bool:
+        """By a fork, or by `multiprocessing`."""
+        argv = self._table.source.arguments(child.pid)
+        return _WORKER_FLAG in argv or argv == self._table.source.arguments(parent.pid)
 
     def watch(self, families: dict[int | None, list[Process]]) -> None:
         """Twice a second."""

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Any, Dict, Iterable
 
 from . import sync_own_folder as own_folder
 from .spool import now, raw
-from .sync_folder import OWN_PREFIX, Folder, Refused
+from .sync_folder import OWN_PREFIX, Folder, Refused, parents
 from .unpack import BASES, exposure
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class Receiver:
 
     def _runs(self) -> _Message:
         """Those that have not said that they ended, and those that have processes here."""
-        known = self._folder.runs
+        known = {**self._runs_above(), **self._folder.runs}
         runs = {
             token: {**run, "token": token, "age": time.time() - run["since"]}
             for token, run in known.items()
@@ -119,6 +119,16 @@ class Receiver:
                 run = runs.setdefault(token, {"token": token, "id": name, "age": age})
                 run.update(has_processes=True, age=max(age, run["age"]))
         return {"path": self._folder.root, "runs": list(runs.values())}
+
+    def _runs_above(self) -> dict[str, Any]:
+        """Those of a synced folder whose code reaches into this one."""
+        root, found = self._folder.root, {}
+        for above in () if self._folder.origin else parents(root.lstrip("/")):
+            with suppress(Refused, OSError):
+                folder, prefix = Folder(f"/{above}").load(), root[len(above) + 2 :] + "/"
+                if any(path.startswith(prefix) for path in folder.files):
+                    found.update(folder.runs)
+        return found
 
     def _on_claim(self, message: _Message, _data: bytes) -> _Message:
         """Says who else is there: two launches may both have found the folder free."""

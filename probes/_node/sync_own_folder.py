@@ -17,7 +17,7 @@ from .spool import VARIABLE
 from .sync_folder import OWN_PREFIX, Folder, parents
 
 _INSIDE = "ranktop-runs"
-_LARGEST_COPIED = 1 << 20
+_LARGEST_COPIED = 64 << 20
 _MANY = 2000  # A tree with more entries is taken for a data set or an environment.
 _DATA = re.compile(r"(?i)(^|/)data(sets?)?([-_.][^/]*)?/")
 _CHECKPOINT = re.compile(r"(\.(pth?|safetensors|distcp|pth\.tar)|model[^/]*\.bin)$|ckpt|checkpoint")
@@ -139,7 +139,9 @@ class Filling:
             self.links.append(path)
         if path in self._offered and not (record and self._usual.digest(path) in record["digests"]):
             return
-        if entry.is_symlink() or (entry.is_file() and entry.stat().st_size <= _LARGEST_COPIED):
+        # A job writes a checkpoint over the last, which through a link would be the other run's.
+        is_small = entry.is_file() and entry.stat().st_size <= _LARGEST_COPIED
+        if entry.is_symlink() or is_small or (entry.is_file() and _CHECKPOINT.search(entry.name)):
             with suppress(PermissionError):
                 shutil.copy2(entry.path, target, follow_symlinks=False)
         else:

@@ -340,7 +340,8 @@ class IsolatedCluster(Cluster):
 @contextmanager
 def suspended(processes):
     for process in processes:
-        process.suspend()
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
     try:
         yield
     finally:

@@ -199,3 +199,37 @@ def test_ranks_whose_run_folder_and_supervisor_are_both_gone_are_found_and_ended
     until(lambda: not any(process.is_running() for process in (*ranks, *agents)))
     user.touch("finish")
     assert user("attach kept").status == 0
+
+
+def test_a_cleaner_that_comes_during_a_restore_or_a_stop_costs_nothing(user, isolated, tmp):
+    user.write(
+        "job.py",
+        """
+        import signal, sys
+        from holding import wait_for
+        signal.signal(signal.SIGTERM, lambda *_: (print("asked"), wait_for("go"), sys.exit()))
+        print("ready")
+        wait_for("never")
+    """,
+    )
+    user.start("-H n1 job.py")
+    user.await_log(0, "ready")
+    isolated.sh(
+        f"for n in $(seq 40); do rm -rf {tmp}/* 2>&- || :; sleep 0.0$((n % 10)); done", "n1"
+    )
+    spool = isolated.seen_from_outside(tmp, "n1")
+    until(lambda: list(spool.glob("*/*/spec.json")))
+    isolated.sh(f"chmod g+rx {tmp}/ranktop-0", "n1")
+    stop = user.spawn("stop")
+    user.await_log(0, "asked")
+    isolated.sh(f"rm -rf {tmp}/* 2>&- || :", "n1")
+    user.touch("go")
+    assert (user.finish(stop).status, user("attach --json").end["state"]) == (0, "stopped")
+
+
+def test_a_new_run_does_not_take_the_id_of_one_that_was_deleted_while_live(alone):
+    alone.start("count.py")
+    with suspended(alone.processes("_runs.supervisor")):
+        shutil.rmtree(alone.home / "runs")
+        alone.start("count.py")
+    until(lambda: [run["run"] for run in alone("ls --json").events()] == ["count-1", "count-2"])

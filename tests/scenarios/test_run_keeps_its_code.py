@@ -302,3 +302,21 @@ def test_under_slurm_a_restart_has_the_code_of_the_launch(user, slurm, baseline,
     user.write("conf.py", "LR = 0.5")
     user.touch("go")
     assert "0.001 ['0.001', '0.001']" in log_of(user, "")
+
+
+def test_a_launch_from_a_subfolder_or_a_save_in_place_leaves_a_live_run_its_files(user, isolated):
+    top = f"/tmp/nested-{user.home.parent.name}"
+    user.write("sub/m.py", "V = 1")
+    isolated.sh(f"mkdir {top}; truncate -s 65M {top}/latest.pt", "n1")
+    user.start(f"-H n1 --sync --cwd {top} count.py")
+    user.await_log(0, "line 1")
+    assert user(f"run -H n1 --sync --cwd {top} -- sh -c 'echo new >latest.pt'").status == 0
+    user.project /= "sub"
+    for value in (1, 2):
+        user.write("m.py", f"V = {value}")
+        assert user(f"run --json -H n1 --sync --cwd {top}/sub cat m.py").lines(0) == [
+            f"V = {value}"
+        ]
+    assert (
+        isolated.sh(f"cat {top}/sub/m.py; stat -c %s {top}/latest.pt", "n1") == f"V = 1{65 << 20}\n"
+    )

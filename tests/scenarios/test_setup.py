@@ -108,3 +108,27 @@ def test_its_rm_does_not_destroy_an_earlier_attempts_checkpoint(user, where):
 def test_its_last_words_are_shown_however_it_fails(user, where, ending):
     result = user(f"run {where} --setup", f"echo why; {ending}", "true")
     assert (result.status, "It said: why" in result.err) == (2, True), result
+
+
+def test_a_command_that_only_looks_destroys_nothing_with_it(user):
+    user.write("ranktop.toml", "[defaults]\nhosts = 'n1'\nsetup = 'rm -rf out; mkdir out'")
+    user.start("count.py")
+    checkpoint = user.write("out/best.pt", "weights")
+    for line in ("watch --once", "check", "run --dry-run count.py"):
+        assert (user(line).status, checkpoint.exists()) == (0, True), line
+    user("run true")  # A launch does as it is told, but keeps the live run's checkpoint.
+    assert (
+        user.project / ".ranktop-kept/true-2/before-attempt-1/out/best.pt"
+    ).read_text() == "weights"
+
+
+def test_a_bash_scripts_cp_and_mv_keep_the_checkpoint_that_they_replace(alone):
+    alone.write(
+        "run.sh",
+        "set -eu; mkdir -p out; echo $RANKTOP_ATTEMPT | tee new >ckpt.npz.new\n"
+        "cp new best.pt; mv new final.pt; cp final.pt out; mv ckpt.npz.new ckpt.npz",
+    )
+    assert alone("run bash run.sh").status == alone("retry").status == 0
+    kept = alone.project / ".ranktop-kept/bash-1/before-attempt-2"
+    files = {str(p.relative_to(kept)): p.read_text() for p in kept.rglob("*") if p.is_file()}
+    assert files == dict.fromkeys(("best.pt", "final.pt", "out/final.pt", "ckpt.npz"), "1\n")

@@ -1,11 +1,18 @@
 """A stop keeps the work, and a success leaves alone what the job left running."""
 
 import signal
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
+from ranktop.probes._node.saving import checkpoint_in_progress
+from ranktop.probes._node.spool import Spool, now
+from ranktop.probes._node.stopping import Stop
+from tests.cluster.hosts import suspended
 from tests.cluster.needs import until
-from tests.scenarios.test_lifecycle import ranktop_behind
+from tests.scenarios.test_lifecycle import ranktop_behind, spools_of
 
 INTERRUPTIBLE = """
     import os, signal, sys, time
@@ -261,3 +268,139 @@ def test_ctrl_c_reaches_a_job_on_ssh_hosts_as_an_interrupt(user):
     await_ready(user, 1)
     ranktop_behind(viewer).send_signal(signal.SIGINT)
     assert user.finish(viewer).lines(0) == ["ready", "saved"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python3 job.py fork",
+        pytest.param("python3 job.py torch", marks=pytest.mark.slow),
+        "bash -c 'LOCAL_RANK=0 timeout 1h python3 job.py own; :'",
+    ],
+)
+def test_a_rank_that_its_command_started_gets_one_signal_and_saves(alone, line):
+    alone.write(
+        "job.py",
+        """
+        import multiprocessing, os, signal, sys, time
+        forking = multiprocessing.get_context("fork")
+        def train(_=0):
+            worker = forking.Process(target=time.sleep, args=(600,))
+            worker.start()
+            def save(*_):
+                worker.join(1)
+                open("saved", "w").write(f"worker lives: {worker.is_alive()}")
+                os._exit(0)
+            signal.signal(signal.SIGTERM, save)
+            open("ready", "w")
+            time.sleep(600)
+        if __name__ == "__main__" and sys.argv[1] == "torch":
+            import torch.multiprocessing
+            torch.multiprocessing.spawn(train)
+        elif __name__ == "__main__" and "LOCAL_RANK" not in os.environ:
+            os.environ["LOCAL_RANK"] = "0"
+            os.execv(sys.executable, [sys.executable, *sys.argv])
+        elif __name__ == "__main__":
+            train()
+    """,
+    )
+    alone.start(f"--launcher none -n 1 -- {line}")
+    until((alone.project / "ready").exists)
+    assert "SIGKILL" not in alone("stop").out
+    saved = (alone.project / "saved").read_text()
+    # `timeout` itself passes the signal to the whole group.
+    assert saved == "worker lives: True" or "timeout" in line
+    assert alone("ls --json").events()[0]["state"] == "stopped"
+    alone.await_nothing_left()
+
+
+def test_a_stop_can_hurry_the_attempt_that_a_retry_waits_for(alone):
+    alone.write("job.py", SAVING)
+    alone.start("job.py 600")
+    await_ready(alone, 1)
+    retry = alone.spawn("retry")
+    until((alone.project / "last.pt").exists)
+    assert (alone("stop --grace 0").status, alone.finish(retry).status) == (0, 1)
+    alone.await_nothing_left()
+
+
+@pytest.mark.parametrize(
+    ("name", "is_checkpoint"),
+    [
+        ("out/last.pt", True),
+        ("out/model-00001.safetensors.tmp", True),
+        ("out/__0_0.distcp", True),
+        ("out/checkpoint_300", True),
+        ("model.pt-lr3/train.log", False),
+        ("checkpoints/events.out.tfevents.17", False),
+        ("model.ckpt.log", False),
+        ("metrics.h5", False),
+    ],
+)
+def test_only_a_checkpoint_holds_the_signal_back(name, is_checkpoint):
+    assert bool(checkpoint_in_progress({name: time.time()})) == is_checkpoint
+
+
+def test_an_agent_that_takes_over_late_in_a_stop_gives_the_ranks_their_time(tmp_path):
+    spec = {"grace": 30, "longest_grace": 900}
+    late, too_late = (Stop(Spool(str(tmp_path)), None, spec, now() - ago) for ago in (100, 901))
+    assert (late.is_overdue, too_late.is_overdue) == (False, True)
+
+
+def test_a_lost_node_leaves_alone_what_a_success_left_running_on_the_others(user, isolated):
+    user.write("job.py", UPLOADING)
+    assert user("run -H n1,n2 job.py").status == 0
+    on_n2 = [p for p in user.processes() if p.environ().get("TEST_HOST") == "n2"]
+    with suspended(on_n2):
+        isolated.sh("rm -r /tmp/ranktop-0/job-1-*", "n2")
+        for process in on_n2:
+            with suppress(psutil.Error):
+                process.kill()
+    until((user.home / "runs/job-1/attempt-1/node-1.settled").exists)
+    user.touch("go")
+    user.await_nothing_left()
+    assert (user.project / "uploaded0").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.waits
+def test_mpirun_does_not_cut_a_checkpoint_on_a_node_that_ranktop_cannot_reach(user, isolated):
+    user.write(
+        "job.py",
+        """
+        import os, time
+        from holding import wait_for
+        if os.environ["RANK"] == "0":
+            print("ready")
+            wait_for("fail")
+            raise KeyError("labels")
+        with open("last.pt", "wb", 0) as file:
+            print("ready")
+            while not os.path.exists("go"):
+                file.write(b"w")
+                time.sleep(0.05)
+            file.write(b"end")
+        time.sleep(600)
+    """,
+    )
+    user.start("-H n1,n2 --launcher mpirun job.py")
+    await_ready(user, 2)
+    with isolated.cut("n2"):
+        user.touch("fail")
+        (spool,) = spools_of(user, "n2")
+        events = isolated.seen_from_outside(f"/tmp/ranktop-0/{spool}/events", "n2")
+        until(lambda: '"saving"' in events.read_text() or not user.processes("job.py"))
+        user.touch("go")
+        until(lambda: not user.processes("job.py"))
+    assert (user.project / "last.pt").read_bytes().endswith(b"wend")
+
+
+@pytest.mark.parametrize(
+    "line", ["python3 job.py 0 2>&1 | cat | tee log", "exec > >(tee log); exec python3 job.py 0"]
+)
+def test_a_rank_can_print_through_tee_while_it_saves(alone, line):
+    alone.write("job.py", SAVING.replace("def save(*_):", "def save(*_):\n        time.sleep(0.5)"))
+    alone.start("-- bash -c", line)
+    await_ready(alone, 1)
+    assert alone("stop").out.endswith("bash-1 stopped\n")
+    assert alone("logs --rank 0").out == (alone.project / "log").read_text() == "ready\nsaved\n"

@@ -65,7 +65,7 @@ class _Signals:
             self._attempt.run.latest().request_signal(signal.Signals(number).name, None)
         elif number == signal.SIGINT and self.ours and not self.stopping:
             self.stopping = True
-            stop_order.place(self._attempt.run.latest(), stop_order.StopOrder(is_interrupt=True))
+            stop_order.place(self._attempt.run, stop_order.StopOrder(is_interrupt=True))
             stop_from(self._attempt)
         elif number != signal.SIGTERM or not self._ends_with_allocation():
             self.leave_by = number

@@ -44,7 +44,7 @@ def stop(options: Namespace) -> int:
     had_ended, held = bool(state.end), run.holds_allocation()
     was_tested = canary_orders.is_busy(state)
     if options.signal or options.grace is not None:
-        stop_order.place(state.folder, StopOrder(signal=options.signal, grace=options.grace))
+        stop_order.place(run, StopOrder(signal=options.signal, grace=options.grace))
     had_left = "left_running" in (state.end or {}) and bool(_unsettled(run))
     control.stop(run)
     asked_at, saving = time.monotonic(), Saving()

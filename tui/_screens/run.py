@@ -305,7 +305,7 @@ class RunScreen(PanesScreen):
 
         def stop(confirmed: bool | None) -> None:
             if confirmed:
-                stop_order.place(self._run.latest(), stop_order.StopOrder(is_interrupt=True))
+                stop_order.place(self._run, stop_order.StopOrder(is_interrupt=True))
                 self._order(lambda: control.stop(self._run))
 
         self.app.push_screen(StopDialog(self._states[-1]), stop)

@@ -20,6 +20,12 @@ _OUTLAST_LOGOUT = manual_fix(
     "Run `loginctl enable-linger` there, and ranktop will keep the job outside the login. "
     "Or ask the admin to add you to KillExcludeUsers.",
 )
+_MOVE_SPOOL = manual_fix(
+    fixes.MORE_DISK.id,
+    "Make room for the logs on the node",
+    "The job runs regardless, but output is dropped while that disk is full. Free some space there, "
+    "or export RANKTOP_SPOOL_DIR in --setup to name another of the node's own disks.",
+)
 _MEND_PORT = manual_fix(
     fixes.CHECK_FABRIC.id,
     "Bring the port up",
@@ -102,6 +108,7 @@ def _limits(site: Site, report: Report, with_infiniband: set[str]) -> None:
 
 def _disk(site: Site, report: Report) -> None:
     short: list[tuple[int, str, str]] = []
+    of_spools = []
     facts = {node.host: node.facts for node in site.nodes}
     for host, folder in site.each("folder", "disk", report):
         report.note(
@@ -112,17 +119,20 @@ def _disk(site: Site, report: Report) -> None:
             (facts[host].cwd, folder, _LITTLE_DISK),
             (spools, site.found[host].spool, _NO_DISK),
         ):
+            known = len(short)
             if space and space.is_writable and not space.has_inodes:
                 short.append((0, host, f"no inode is free for {path}"))
             elif space and space.is_writable and space.free < least:
                 short.append((space.free, host, f"{size(space.free)} are free for {path}"))
+            of_spools += short[known:] if path == spools else []
     if short:
         free, _, worst = min(short)
         hosts = dict.fromkeys(host for _, host, _ in short)
         summary = f"The disk on {name_some(hosts)} is nearly full: {worst}"
         level = Level.DOUBT if free < _NO_DISK else Level.ASIDE
         evidence = (item[1:] for item in short)
-        report.fault("disk", level, "resource-limit", hosts, summary, [fixes.MORE_DISK], evidence)
+        remedy = _MOVE_SPOOL if min(short) in of_spools else fixes.MORE_DISK
+        report.fault("disk", level, "resource-limit", hosts, summary, [remedy], evidence)
 
 
 def _logout(site: Site, report: Report) -> None:
