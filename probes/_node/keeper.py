@@ -14,7 +14,7 @@ import time
 from . import login, output
 from .holder import wake_on_child_exit
 from .light import suppress
-from .pumping import pump_to_the_end, pump_until
+from .pumping import let_go_of_inherited, pump_to_the_end, pump_until
 from .restore import GuardedSpool
 from .spool import CLAIMS, FAILED, LAUNCHER, SPEC, STOP, VARIABLE, Spool, asked_note, raw
 
@@ -91,7 +91,9 @@ class Keeper:
         if pid := os.fork():
             pump.announce(pid)
             return
-        _let_go_of_launcher()
+        let_go_of_inherited()
+        for descriptor in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
         signal.set_wakeup_fd(-1)
         pump_to_the_end(self._spool, pump)
 
@@ -183,16 +185,6 @@ def may_ask(spool: Spool, rank: int | None, pid: int, number: int) -> bool:
     if is_first:
         spool.emit("asked", rank=rank, pid=pid, signal=int(number))
     return is_first
-
-
-def _let_go_of_launcher() -> None:
-    """mpirun waits until every descriptor that it gave us is closed."""
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):
-            if descriptor > 2 and os.get_inheritable(descriptor):
-                os.close(descriptor)
-    for descriptor in range(3):
-        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
 
 
 def _claim(spool: Spool, role: str) -> None:

@@ -54,8 +54,17 @@ def pump_to_the_end(spool: GuardedSpool, pump: Pump) -> NoReturn:
         os._exit(0)
 
 
+def let_go_of_inherited() -> None:
+    """mpirun and `multiprocessing` wait until every descriptor that they gave a rank is closed."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)
+
+
 def main() -> None:
     """For a rank that has no keeper. The pipe is standard input."""
+    let_go_of_inherited()
     spool = GuardedSpool.around_this_code()
     pump = Pump(spool, int(sys.argv[1]), 0)
     if pid := os.fork():

@@ -198,6 +198,7 @@ def test_a_hung_trial_ends_although_ranktop_is_killed(user):
     for ours in (command_in(process), *user.processes("supervisor")):
         ours.kill()
     user.finish(process)
-    user.await_nothing_left()
+    until(lambda: not user.processes("ranktop_node/canary.py"), "the rank's own alarm")
     assert user("stop").status == 0  # The next supervisor removes what the node has spooled.
+    user.await_nothing_left()
     assert_clean(user, "n1")

@@ -154,7 +154,8 @@ async def test_a_run(recording, size):
 
 async def test_a_watched_job(tmp_path, monkeypatch, size):
     frozen = SimpleNamespace(time=time.time, monotonic=lambda: 1000.0)  # Or the sightings age.
-    monkeypatch.setattr("ranktop.launchers._runs.watched.time", frozen)
+    for module in ("watched", "stale"):
+        monkeypatch.setattr(f"ranktop.launchers._runs.{module}.time", frozen)
     watcher = Watcher(Job(("-",), "/", (Host("a"), Host("b"))), None, tmp_path, once=True)
     log = {"out": LogPiece("/w/out.log", 0, "step 1 loss 2.5\nstep 2 loss 2.25\n", True, 9)}
     stacks = {"a": {0: IN_ALL_REDUCE, 1: IN_ALL_REDUCE}, "b": {2: IN_ALL_REDUCE, 3: AT_LOCK}}

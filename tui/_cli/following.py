@@ -119,7 +119,7 @@ def _as_lines(
             return signals.leaving_status
         if signals.stopping and not signals.told and not state.end:
             signals.told = True
-            out.note("stopping the job; press Ctrl-C again to leave it to that")
+            out.note("stopping the job. Press Ctrl-C again to leave; the stop goes on")
         under_way = state.get("plan") or state.phase == "queued"
         if not state.end and (signals.leave_by or (detach and under_way)):
             if not signals.stopping:

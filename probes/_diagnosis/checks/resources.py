@@ -23,7 +23,7 @@ _OUTLAST_LOGOUT = manual_fix(
 _MOVE_SPOOL = manual_fix(
     fixes.MORE_DISK.id,
     "Make room for the logs on the node",
-    "The job runs regardless, but output is dropped while that disk is full. Free some space there, "
+    "The job runs regardless, but output is dropped while that disk is full. Free some space, "
     "or export RANKTOP_SPOOL_DIR in --setup to name another of the node's own disks.",
 )
 _MEND_PORT = manual_fix(
