@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import marshal
+import os
 import sys
 import threading
 import zlib
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import SourceFileLoader
-from importlib.util import MAGIC_NUMBER, find_spec, source_hash
+from importlib.util import MAGIC_NUMBER, cache_from_source, find_spec, source_hash
 from pathlib import Path
 
 from ._node import spy
@@ -66,6 +68,7 @@ def bundle(magic: str) -> bytes:
 
 @cache
 def _bundle(with_bytecode: bool) -> bytes:
+    """Packing is a tenth of the supervisor's work in a launch, so it is cached like bytecode."""
     root = Path(__file__).with_name("_node")
     paths = {
         f"ranktop_node/{path.relative_to(root).as_posix()}": path for path in root.rglob("*.py")
@@ -73,6 +76,25 @@ def _bundle(with_bytecode: bool) -> bytes:
     pynvml = find_spec("pynvml")
     assert pynvml and pynvml.origin, "nvidia-ml-py is a dependency"
     paths["pynvml.py"] = Path(pynvml.origin)
+    stats = (path.stat() for path in (*paths.values(), Path(__file__)))
+    key = source_hash(repr([*paths, *((s.st_ctime_ns, s.st_size) for s in stats)]).encode())
+    cached = Path(cache_from_source(__file__)).with_suffix(f".packed-{with_bytecode:d}")
+    with suppress(OSError):
+        stored = cached.read_bytes()
+        if stored[: len(key) + 4] == key + _checksum(packed := stored[len(key) + 4 :]):
+            return packed
+    packed, draft = _pack(paths, with_bytecode), Path(f"{cached}.{os.getpid()}")
+    with suppress(OSError):
+        draft.write_bytes(key + _checksum(packed) + packed)
+        draft.replace(cached)
+    return packed
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def _pack(paths: dict[str, Path], with_bytecode: bool) -> bytes:
     files = {name: path.read_text("utf-8") for name, path in paths.items()}
     compiled = dict(_compiled(n, paths[n], files[n]) for n in paths) if with_bytecode else {}
     if compiled:  # It is a quarter of all, and unlike the hook's modules no other Python loads it.

@@ -68,7 +68,7 @@ class Agent:
         self._pumps: set[Process] = set()
         self._standby = Standby(spool, len(self._ranks))
         self._events_read = 0
-        self._launched = False
+        self._launched = self._has_ended = False
         self._stop_at: float | None = None
         self._stopping_at: float | None = None
         self._stop: Signaller | None = None
@@ -89,6 +89,7 @@ class Agent:
         while not self._is_over():
             self._tick(wakeup)
         self._see_off_leftovers(wakeup)
+        self._has_ended = True
         self._standby.finish()
         standby.join()
         self._spool.mark(DONE)
@@ -148,10 +149,14 @@ class Agent:
 
     def _sample(self) -> None:
         time.sleep(_HEAD_START)
+        if self._has_ended:
+            return
         self._spool.restore()  # The code that is about to be loaded.
         from .readings import sample_forever
 
         def running() -> dict[int, int]:
+            if self._has_ended:
+                raise SystemExit  # Of this thread.
             return {rank: kept.pid for rank, kept in self._live.copy().items() if rank is not None}
 
         sample_forever(self._spool, running)

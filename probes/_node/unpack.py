@@ -96,11 +96,11 @@ def exposure(path: str, is_filled: bool = False, links: int = 0) -> str | None:
 def _write(root: str, name: str, files: dict[str, str]) -> str:
     claim(root)
     staging = os.path.join(root, name, f"code.{os.getpid()}")
+    for folder in {os.path.dirname(path) for path in files}:
+        os.makedirs(os.path.join(staging, folder), exist_ok=True)
     for path, source in files.items():
-        target = os.path.join(staging, path)
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        with open(target, "w", encoding="utf-8") as file:
-            file.write(source)
+        with open(f"{staging}/{path}", "wb") as file:
+            file.write(source.encode())
     code = os.path.join(root, name, "code")
     os.rename(staging, code)
     return code
