@@ -148,11 +148,14 @@ class Agent:
         return [log_name(rank) for rank in {None, *self._live.copy(), *self._ranks}]
 
     def _sample(self) -> None:
-        time.sleep(_HEAD_START)
-        if self._has_ended:
-            return
-        self._spool.restore()  # The code that is about to be loaded.
-        from .readings import sample_forever
+        while True:
+            time.sleep(_HEAD_START)
+            if self._has_ended:
+                return
+            with suppress(ImportError, OSError):  # A cleaner has just taken the code.
+                from .readings import sample_forever
+
+                break
 
         def running() -> dict[int, int]:
             if self._has_ended:

@@ -61,7 +61,7 @@ class Pump:
         self.last_dropped = b""
         self._spool = spool
         self._rank = rank
-        self.log = GrowingFile(spool, log_name(rank), os.O_CREAT)
+        self.log = GrowingFile(spool, log_name(rank), is_writer=True)
         self._capacity = _SMALLEST
         with suppress(OSError):
             self._capacity = fcntl.fcntl(pipe, _GET_SIZE)

@@ -97,9 +97,10 @@ def begin(spool: Spool, spec: bytes) -> None:
 class GrowingFile:
     """An open file of the spool, which follows its name when another process has restored it."""
 
-    def __init__(self, spool: Spool, name: str, flags: int = 0) -> None:
+    def __init__(self, spool: Spool, name: str, is_writer: bool = False) -> None:
         self._path = spool.path(name)
-        self.descriptor = os.open(self._path, os.O_RDWR | flags, 0o600)
+        self._is_writer = is_writer
+        self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT * is_writer, 0o600)
 
     def is_deleted(self) -> bool:
         return not os.fstat(self.descriptor).st_nlink
@@ -118,10 +119,16 @@ class GrowingFile:
 
     def follow(self) -> None:
         if self.is_deleted() and is_private(os.path.dirname(os.path.dirname(self._path))):
-            with suppress(FileNotFoundError):
-                restored = os.open(self._path, os.O_RDWR)
-                os.dup2(restored, self.descriptor, inheritable=False)
-                os.close(restored)
+            with suppress(OSError), open(self._path, "r+b", buffering=0) as restored:
+                if self._is_writer:  # It may have been restored from an older copy than ours.
+                    self._copy_to(restored.fileno())
+                os.dup2(restored.fileno(), self.descriptor, inheritable=False)
+
+    def _copy_to(self, other: int) -> None:
+        """What that one lacks at its end."""
+        offset = max(floor(self.descriptor), os.fstat(other).st_size)
+        while block := os.pread(self.descriptor, _BLOCK, offset):
+            offset += os.pwrite(other, block, offset)
 
     def restore(self) -> None:
         """Every byte keeps its offset."""
@@ -130,10 +137,8 @@ class GrowingFile:
             return
         try:
             with Draft(self._path) as draft:
-                offset = floor(self.descriptor)
-                os.ftruncate(draft, offset)
-                while block := os.pread(self.descriptor, _BLOCK, offset):
-                    offset += os.pwrite(draft, block, offset)
+                os.ftruncate(draft, floor(self.descriptor))
+                self._copy_to(draft)
         finally:
             self.unlock()
         self.follow()

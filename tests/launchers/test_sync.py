@@ -281,6 +281,7 @@ async def test_a_folder_that_is_shared_is_not_touched(here):
 
 async def test_unchanged_files_are_not_read_again(here, there, monkeypatch):
     monkeypatch.setattr(code_snapshot, "_SETTLED_NS", -(10**9))
+    code_snapshot.runs_folder()  # As a launch makes it.
     put(here, {"a": "1"})
     await send(here, there)
     for module in (code_snapshot, sync_folder):

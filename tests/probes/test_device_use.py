@@ -91,6 +91,7 @@ def test_torchs_set_device_is_heard_even_if_it_fails(tmp_path):
     assert use["chosen_at"]["line"] == 7
 
 
+@pytest.mark.slow
 def test_what_is_wrapped_still_pickles_and_compiles_quietly(tmp_path):
     script = """
         import os, pickle, warnings, torch

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from ranktop.probes._node import network, quick_json, trim, wire
 from ranktop.probes._node.mirror import Mirror
 from ranktop.probes._node.processes import ProcessTable, ProcSource, PsutilSource
+from ranktop.probes._node.restore import GrowingFile
 from ranktop.probes._node.spool import Spool
-from ranktop.probes._node.unpack import unpack
+from ranktop.probes._node.unpack import make_private, unpack
 from tests.cluster.hosts import CHECKOUT
 from tests.cluster.needs import oldest_python
 
@@ -129,3 +130,14 @@ def test_an_agent_and_a_keeper_start_without_the_slow_modules():
     for python in (sys.executable, oldest_python()):
         command = [python, "-BS", "-c", code + "; assert _node.quick_json._encode"]
         assert subprocess.check_output(command, cwd=CHECKOUT / "probes") == b"set()\n"
+
+
+def test_a_log_that_is_restored_from_an_older_copy_loses_nothing(tmp_path):
+    root = tmp_path / "private/spool"
+    make_private(str(root))
+    writer = GrowingFile(Spool(str(root)), "log", is_writer=True)
+    os.write(writer.descriptor, b"old\nnew\n")
+    (root / "log").unlink()
+    (root / "log").write_bytes(b"old\n")
+    writer.follow()
+    assert ((root / "log").read_bytes(), writer.is_deleted()) == (b"old\nnew\n", False)

@@ -23,6 +23,7 @@ def test_an_exception_names_its_rank_and_folds_the_others(user, launcher):
     user.await_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_killed_rank_is_named_with_its_signal(user, launcher):
     result = user(f"run -H n1,n2 -n 2 --json --launcher {launcher} train.py --fault kill --rank 1")

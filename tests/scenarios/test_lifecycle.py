@@ -2,11 +2,13 @@
 
 import json
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from ranktop.launchers._runs.folder import RunFolder
+from tests.cluster.hosts import suspended
 from tests.cluster.needs import until
 
 
@@ -42,6 +44,7 @@ STUBBORN = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["direct", "torchrun"])
 @pytest.mark.parametrize("ending", ["stop", "fail"])
 def test_nothing_is_left_and_no_other_run_is_touched(user, launcher, ending):
@@ -223,11 +226,11 @@ def test_a_node_that_lost_its_spool_is_lost(user, isolated):
     user.await_log(1, "line 5")
     (spool,) = spools_of(user, "n2")
     on_n2 = [p for p in user.processes() if p.environ().get("TEST_HOST") == "n2"]
-    for process in on_n2:
-        process.suspend()
-    isolated.sh(f"rm -r /tmp/ranktop-0/{spool}", "n2")
-    for process in on_n2:
-        process.kill()
+    with suspended(on_n2):
+        isolated.sh(f"rm -r /tmp/ranktop-0/{spool}", "n2")
+        for process in on_n2:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
     result = user("attach --json")
     assert (result.end["cause"]["kind"], result.states) == (
         "node-lost",

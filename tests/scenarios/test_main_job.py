@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 
 def test_wrong_interface_is_fixed_at_one_key_and_the_job_outlives_its_terminal(user, cluster):
     terminal = user.terminal("run -H n1,n2 -n 2 --no-check -e GLOO_SOCKET_IFNAME=eth7 train.py")
@@ -28,6 +30,7 @@ def test_wrong_interface_is_fixed_at_one_key_and_the_job_outlives_its_terminal(u
     user.await_nothing_left()
 
 
+@pytest.mark.slow
 def test_demo_without_a_terminal_fixes_its_fault_and_learns(alone):
     result = alone("demo")
     assert result.status == 0, result

@@ -59,6 +59,7 @@ def test_a_script_that_reopens_its_output_loses_no_line(user):
     assert result.lines(0) == [str(n) for n in range(1, 401) for _ in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("python", ["python3", "oldest"])
 def test_a_full_tmp_costs_whole_lines_and_they_are_reported(user, isolated, tmp, python):
     user.write("job.py", BURSTS)
@@ -89,6 +90,7 @@ def test_a_short_time_of_full_tmp_costs_nothing_and_a_stop_gets_through_it(user,
     user.await_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cleaner", ["rm -rf {}/*", "find {} -type f ! -name '*.log' -delete"], ids=["all", "old"]
 )
@@ -137,6 +139,7 @@ def test_a_job_is_ended_if_another_user_takes_its_spools_name(user, isolated, tm
     until(lambda: not user.processes("count.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("python", ["python3", pytest.param("oldest", marks=pytest.mark.slow)])
 def test_no_rank_blocks_and_no_line_is_lost_whichever_of_our_processes_fail(user, python):
     """With no connection: the node mends itself."""
@@ -181,6 +184,7 @@ def test_a_deleted_run_folder_comes_back_while_its_job_runs(user, what):
     user.await_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_torch", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_ranks_whose_run_folder_and_supervisor_are_both_gone_are_found_and_ended(user, has_torch):
     user.write("count.py", "import torch\n" * has_torch + (user.project / "count.py").read_text())

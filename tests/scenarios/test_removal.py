@@ -24,7 +24,7 @@ def test_ended_runs_are_removed_by_name_or_by_age_and_a_live_one_is_not(alone):
     result = alone("rm --force count-3 new")
     assert (result.status, "count-3 is kept: it is live" in result.err) == (1, True)
     assert runs() == ["count-3"]
-    assert [path.name for path in alone.home.glob("*-*")] == []
+    assert [path.name for path in alone.home.glob(".removed-*")] == []
 
 
 def test_a_damaged_run_is_removed_only_with_force(alone):

@@ -54,6 +54,7 @@ def log_of(user, run):
     return user(f"logs --rank 0 {run}").out
 
 
+@pytest.mark.slow
 def test_a_second_launch_gets_its_own_folder_and_retries_there(user, isolated, baseline, there):
     isolated.sh(f"mkdir -p {there}/corpus; echo words > {there}/corpus/a", "n1")
     setup = "echo $PWD >> ../setups; rm -f out/stale"
@@ -128,6 +129,7 @@ def test_a_spare_gets_the_code_of_the_launch(user, isolated, baseline, there):
     assert (summary["hosts"], summary["git"]) == (["g2"], baseline)
 
 
+@pytest.mark.slow
 def test_a_run_between_two_attempts_is_live(user, isolated, baseline, there, tmp_path):
     # The restart waits in --setup, and so no process of the job exists.
     setup = "if [ -e out ]; then touch ../between; until [ -e ../go ]; do sleep 0.1; done; fi"
@@ -191,6 +193,7 @@ def test_a_restart_without_sync_says_what_it_ran(user, baseline):
     assert recorded(user) == later
 
 
+@pytest.mark.slow
 def test_a_forgotten_sync_is_refused_and_records_no_commit(user, isolated, baseline):
     isolated.sh(f"mount -t tmpfs none {user.project}", "n1")
     try:

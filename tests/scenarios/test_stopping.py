@@ -241,6 +241,7 @@ def test_a_failure_on_another_node_ends_what_was_left_running(user):
     user.await_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [0, 4])
 def test_a_command_that_outlives_a_failed_rank_decides_the_outcome_itself(alone, status):
     alone.write(
@@ -270,6 +271,7 @@ def test_ctrl_c_reaches_a_job_on_ssh_hosts_as_an_interrupt(user):
     assert user.finish(viewer).lines(0) == ["ready", "saved"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -347,6 +349,7 @@ def test_an_agent_that_takes_over_late_in_a_stop_gives_the_ranks_their_time(tmp_
     assert (late.is_overdue, too_late.is_overdue) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_lost_node_leaves_alone_what_a_success_left_running_on_the_others(user, isolated):
     user.write("job.py", UPLOADING)
     assert user("run -H n1,n2 job.py").status == 0

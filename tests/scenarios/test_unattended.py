@@ -85,6 +85,7 @@ def test_a_stop_ends_the_restarts(alone):
     assert len(alone("attempts --json").events()) < 1000
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_restarts_from_a_viewer_that_is_behind(alone):
     script = "[ $RANKTOP_ATTEMPT = 3 ] && exec sleep 600; seq 50000; exit 3"
     viewer = alone.spawn("run --json --max-restarts 5 sh -c", script)  # Its pipe fills up.
@@ -103,6 +104,7 @@ def test_a_restart_does_not_go_on_with_a_gpu_less_but_takes_a_spare(user):
     assert "world size would go from 2 to 1" in result.events("end")[1]["cause"]["summary"]
 
 
+@pytest.mark.slow
 def test_a_retry_combines_a_fix_with_edits(user):
     user.write("job.py", PICKY)
     assert user(f"run {WRONG} job.py").status == 1
