@@ -13,14 +13,14 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER, cache_from_source, find_spec, source_hash
 from pathlib import Path
 
-from ._node import spy
+from ._node.system import pyspy
 
-_ROLES = ("agent", "holder", "keeper", "pumping")
+_ROLES = {"agent": "agent", "holder": "agent_host", "keeper": "keeper", "pumping": "pumping"}
 _ENTRY = """\
 import gc, os, sys
 gc.set_threshold(10000)
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))
-from ranktop_node.{role} import main
+from ranktop_node.agent.{module} import main
 main()
 """
 
@@ -42,7 +42,7 @@ unzip, packed = zlib.decompressobj(), b""
 while not unzip.eof:
     packed += unzip.decompress(os.read(0, 1 << 20) or sys.exit(1))
 (files, compiled), scope = marshal.loads(packed), {}
-exec(files["ranktop_node/unpack.py"], scope)
+exec(files["ranktop_node/common/unpack.py"], scope)
 exec(files["ranktop_node/precompiled.py"], scope)
 sys.path.insert(0, scope["unpack"](name, files))
 scope["install"](sys.path[0], compiled)
@@ -101,7 +101,7 @@ def _pack(paths: dict[str, Path], with_bytecode: bool) -> bytes:
         del files["pynvml.py"]
         alone = compiled.pop(next(name for name in compiled if "/pynvml." in name))
         compiled = {"pynvml.pyc": alone, **compiled}
-    files |= {f"ranktop_{role}.py": _ENTRY.format(role=role) for role in _ROLES}
+    files |= {f"ranktop_{role}.py": _ENTRY.format(module=name) for role, name in _ROLES.items()}
     return zlib.compress(marshal.dumps((files, compiled), _MARSHAL_VERSION), 1)
 
 
@@ -119,10 +119,10 @@ def spy_for(platform: str) -> tuple[bytes, str | None]:
     import sysconfig
 
     advice = "`pip install py-spy` in the job's Python"
-    if platform != spy.platform():
-        return b"", f"the node has no py-spy, and ours is for {spy.platform()}: {advice}"
+    if platform != pyspy.platform():
+        return b"", f"the node has no py-spy, and ours is for {pyspy.platform()}: {advice}"
     beside = Path(sysconfig.get_path("scripts"), "py-spy")
-    program = beside if beside.is_file() else spy.installed()
+    program = beside if beside.is_file() else pyspy.installed()
     if not program:
         return b"", f"neither the node nor this machine has py-spy: {advice}"
     return zlib.compress(Path(program).read_bytes(), 1), None

@@ -11,8 +11,8 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from ._node.fingerprints import SHORTEST, Fingerprint, printed_forms, raw
-from ._node.secret_names import KNOWN_KEY, names_secret, suggests_secret
+from ._node.common.fingerprints import SHORTEST, Fingerprint, printed_forms, raw
+from ._node.common.secret_names import KNOWN_KEY, names_secret, suggests_secret
 
 MASK = "***"
 _LONG_VALUE = 128

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from hypothesis import settings
 
-from ranktop.probes._node.gpus import Gpus
+from ranktop.probes._node.system.nvml import Gpus
 from tests.cluster.hosts import running_cluster
 from tests.cluster.needs import lacks
 from tests.cluster.slurm import Slurm

@@ -14,19 +14,19 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["ranktop"]):
+    from ranktop.launchers._config.command_layer import from_command
+    from ranktop.launchers._config.pasted import understand
+    from ranktop.launchers._config.settings import Settings
     from ranktop.launchers._errors import UserError
-    from ranktop.launchers._hostfile import read_hostfile
-    from ranktop.launchers._hosts import parse_hosts
-    from ranktop.launchers._pasted import understand
+    from ranktop.launchers._spec.hostfile import read_hostfile
+    from ranktop.launchers._spec.hosts import parse_hosts
     from ranktop.launchers._transports import bootstrap
-    from ranktop.probes._logs import explaining, files
+    from ranktop.probes._logs import explain, files
     from ranktop.probes._logs.reader import Reader
-    from ranktop.probes._node import wire
+    from ranktop.probes._node.common import wire
     from ranktop.probes._observations import Readings
-    from ranktop.probes._vetting import Gate, Malformed, vetted
-    from ranktop.tui._cli.command_layer import from_command
-    from ranktop.tui._cli.settings import Settings
-    from ranktop.tui._logfile import LogFile
+    from ranktop.probes._validation import Gate, Malformed, vetted
+    from ranktop.tui._logs.logfile import LogFile
 
 SCRATCH = tempfile.TemporaryDirectory()
 FILE = Path(SCRATCH.name, "input")
@@ -78,7 +78,7 @@ def logs(data):
     with suppress(files.Truncated, files.Unreadable):
         for chunk in files.chunks(io.BufferedReader(io.BytesIO(data))):
             reader.feed(chunk)
-    explaining.explain(reader.finish())
+    explain.explain(reader.finish())
     log = LogFile(saved(data))
     assert list(log.after(0)) == list(log.before(len(data)))[::-1]
 

@@ -13,14 +13,14 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from ranktop.launchers._runs.folder import RunFolder
+from ranktop.launchers._store.folder import RunFolder
 from ranktop.tui._app import RanktopApp
-from ranktop.tui._picker_app import PickerApp
-from ranktop.tui._picker_choices import Form
-from ranktop.tui._picker_memory import Choices
+from ranktop.tui._picker.app import PickerApp
+from ranktop.tui._picker.choices import Form
+from ranktop.tui._picker.last_choices import Choices
 from tests.cluster.hosts import CHECKOUT, running_cluster
 from tests.cluster.user import User
-from tests.tui.test_picker import sees
+from tests.tui.picker.test_picker import sees
 
 REAL = "real gloo ranks on two SSH hosts"
 STAND_INS = f"{REAL}; the GPUs are stand-ins"

@@ -53,8 +53,12 @@ def test_node_code_stands_alone():
 
 
 def test_node_code_loads_in_an_old_python():
-    modules = [path.stem for path in (CHECKOUT / "probes/_node").glob("[a-z]*.py")]
-    script = "; ".join(f"import probes._node.{module}" for module in modules)
+    modules = [
+        ".".join(path.relative_to(CHECKOUT).with_suffix("").parts)
+        for path in (CHECKOUT / "probes/_node").rglob("[a-z]*.py")
+        if path.stem != "sitecustomize"
+    ]
+    script = "; ".join(f"import {module}" for module in modules)
     subprocess.run([oldest_python(), "-B", "-S", "-c", script], cwd=CHECKOUT, check=True)
 
 

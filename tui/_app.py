@@ -5,11 +5,11 @@ from __future__ import annotations
 from textual import events
 
 from ..launchers._errors import ContactLost
-from ..launchers._questions import Inbox
-from ..launchers._runs.folder import RunFolder
+from ..launchers._prompts import Inbox
+from ..launchers._store.folder import RunFolder
 from ._base_app import BaseApp
+from ._dialogs.typed_keys import Typing
 from ._screens.run import RunScreen
-from ._typing import Typing
 
 
 class RanktopApp(BaseApp[ContactLost]):
@@ -35,7 +35,7 @@ class RanktopApp(BaseApp[ContactLost]):
 
     def _answer_login(self) -> None:
         if self._inbox and (asked := self._inbox.take()):
-            from ._screens.question import QuestionDialog
+            from ._dialogs.question import QuestionDialog
 
             self.push_screen(QuestionDialog(asked.question), asked.answer)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 
-from ..launchers._questions import Question
-from ..launchers._runs.watcher import Watcher
+from ..launchers._prompts import Question
+from ..launchers._watch.watcher import Watcher
 from ._base_app import BaseApp
-from ._screens.question import QuestionDialog
+from ._dialogs.question import QuestionDialog
 from ._screens.watch import WatchScreen
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ...probes._observations import NodeFacts
 from .._errors import UserError
-from .._job import Job
-from .._plan import Master, Process, StartedBy
+from .._spec.job import Job
+from .._spec.plan import Master, Process, StartedBy
 
 
 class Seat(NamedTuple):

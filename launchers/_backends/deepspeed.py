@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._plan import Process
+from .._spec.plan import Process
 from .base import Backend, Layout, Seat
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from .._errors import UserError
-from .._job import Job
-from .._plan import Process, StartedBy
+from .._spec.job import Job
+from .._spec.plan import Process, StartedBy
 from .base import Backend, Layout, Seat
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .._job import Job
-from .._plan import Process
+from .._spec.job import Job
+from .._spec.plan import Process
 from .base import Backend, Layout, Seat
 
 

@@ -6,7 +6,7 @@ and pass it to the ranks a second time.
 
 from __future__ import annotations
 
-from .._plan import Process
+from .._spec.plan import Process
 from .base import Backend, Layout
 
 _PICK_THIS_NODES_KEEPER = 'shift "$SLURM_PROCID"; exec /bin/sh "$1"'

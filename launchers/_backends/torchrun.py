@@ -15,9 +15,9 @@ from ...probes._devices import VISIBLE
 from ...probes._observations import NodeFacts
 from ...probes._text import count
 from .._errors import NodeError, UserError
-from .._hosts import Host
-from .._job import Job
-from .._plan import LONGEST_GRACE, Process
+from .._spec.hosts import Host
+from .._spec.job import Job
+from .._spec.plan import LONGEST_GRACE, Process
 from .base import Backend, Layout, Seat
 
 _SHARDING = ("DEEPSPEED", "FSDP", "MEGATRON_LM")

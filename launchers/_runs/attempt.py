@@ -10,20 +10,22 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...probes._diagnosis import stack_groups
-from ...probes._diagnosis.diagnosis import Diagnosis
-from ...probes._diagnosis.stalls import is_hang
+from ...probes._diagnosis.engine import Diagnosis
+from ...probes._diagnosis.stalls import stack_groups
+from ...probes._diagnosis.stalls.detector import is_hang
 from ...probes._findings import Evidence, Finding
 from ...probes._observations import Exited
 from .._detached import Detached
-from .._plan import Plan
-from .._transports.access import Access
+from .._retry import known_fixes
+from .._spec.plan import Plan
+from .._store import secrets, stop_request
+from .._store.journal import Journal
 from .._transports.channel import Channel
+from .._transports.connections import Access
 from .._transports.slurm import for_ranks
-from . import ending, notify, remembered, secrets, stop_order
-from .journal import Journal
+from . import ending, notify
+from .liveness import Silences
 from .node_session import NodeSession
-from .silence import Silences
 
 _TICK = 0.2
 # Time for ranks that fail for the same reason to say so before they are stopped.
@@ -60,7 +62,7 @@ class Attempt:
         self._findings: list[Finding] = []
         self._hang_saved: Finding | None = None
         self._is_stalled_out = False
-        self._fixes_are_due = remembered.due_at(self._state)
+        self._fixes_are_due = known_fixes.due_at(self._state)
         self._stopping_since: float | None = None
         self._stop_reason = ""
         self._saving_told_at = 0.0
@@ -154,8 +156,8 @@ class Attempt:
 
     def _stop_nodes(self) -> None:
         has_lost_rank = any(session.has_lost_rank for session in self._sessions)
-        order = stop_order.for_node(
-            stop_order.read(self._folder),
+        order = stop_request.for_node(
+            stop_request.read(self._folder),
             self._stop_reason,
             has_lost_rank or self._stop_reason == "failure",
         )
@@ -203,7 +205,7 @@ class Attempt:
         if self._fixes_are_due and time.time() >= self._fixes_are_due and not self._state.end:
             self._fixes_are_due = None
             if not any(f.status == "open" and f.severity == "error" for f in self._findings):
-                remembered.record(self._folder)
+                known_fixes.record(self._folder)
 
     def _follow_sole_launcher(self) -> None:
         """Once the one launcher of all nodes has ended, no node need wait for ranks to come."""
@@ -216,7 +218,7 @@ class Attempt:
         is_ending = self._stopping_since or any(session.failed_at for session in self._sessions)
         if has_ended and not is_ending:
             for session in self._sessions:
-                session.stop(stop_order.for_node(stop_order.StopOrder(), "finished"))
+                session.stop(stop_request.for_node(stop_request.StopOrder(), "finished"))
 
     def _pass_signals_on(self) -> None:
         for request in self._folder.signal_requests():
@@ -242,7 +244,7 @@ class Attempt:
 
     def _report(self) -> None:
         findings = self._findings if self._state.end else self._diagnosis.conclude(time.monotonic())
-        findings = [remembered.put_first(finding, self._state) for finding in findings]
+        findings = [known_fixes.put_first(finding, self._state) for finding in findings]
         for session in self._sessions:
             session.show_progress()
             session.report_ranks()

@@ -13,20 +13,20 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from ...probes._diagnosis.canary_search import ROUNDS, search
-from ...probes._diagnosis.canary_trials import Outcome, Trial
-from ...probes._diagnosis.canary_verdicts import ID, Verdict
+from ...probes._diagnosis.canary.search import ROUNDS, search
+from ...probes._diagnosis.canary.trials import Outcome, Trial
+from ...probes._diagnosis.canary.verdicts import ID, Verdict
 from ...probes._findings import Finding
 from ...probes._text import name_some, one_line
 from .._errors import HeldBack, UserError
-from .._job import Job
-from .._transports.access import Access
-from . import canary_orders
-from .allocation import Allocation
-from .canary_orders import Order
+from .._schedulers.slurm import Allocation
+from .._spec.job import Job
+from .._store import canary_requests
+from .._store.canary_requests import Order
+from .._store.folder import AttemptFolder, RunFolder
+from .._store.journal import Journal
+from .._transports.connections import Access
 from .canary_trial import Trials, clear, job_for
-from .folder import AttemptFolder, RunFolder
-from .journal import Journal
 
 # Tries to have the nodes confirm the attempts' end, and returns those that don't.
 Settle = Callable[[list[AttemptFolder]], Awaitable[list[str]]]
@@ -42,9 +42,9 @@ class Canary:
         """For an attempt that has ended. Returns once nothing of the canary is on the nodes."""
         with closing(Journal(folder, 1)) as journal:
             await self._clear(journal)  # A supervisor before this one may have died in a trial.
-            if order := canary_orders.pending(folder):
+            if order := canary_requests.pending(folder):
                 await self._obey(journal, order)
-                canary_orders.fulfil(folder, order)
+                canary_requests.fulfil(folder, order)
 
     async def _obey(self, journal: Journal, order: Order) -> None:
         folder = journal.state.folder
@@ -124,7 +124,7 @@ def _scratch(folder: AttemptFolder, order_id: str) -> RunFolder:
 
 def _is_wanted(folder: AttemptFolder, order: Order) -> bool:
     is_retried = AttemptFolder(folder.run, folder.number + 1).path.exists()
-    return canary_orders.pending(folder) == order and not is_retried
+    return canary_requests.pending(folder) == order and not is_retried
 
 
 def _call_off(journal: Journal, whole_too: bool) -> None:

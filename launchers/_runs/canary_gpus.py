@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ...probes._devices import VISIBLE, Device, visible_devices
 from .._errors import UserError
-from .._plan import NodePlan, Plan
-from .folder import all_runs
-from .state import AttemptState
+from .._spec.plan import NodePlan, Plan
+from .._store.folder import all_runs
+from .._store.state import AttemptState
 
 
 class Occupant(NamedTuple):

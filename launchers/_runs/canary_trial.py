@@ -13,20 +13,20 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...probes._diagnosis.canary_trials import STAGES, Outcome, Trial
+from ...probes._diagnosis.canary.trials import STAGES, Outcome, Trial
 from ...probes._findings import Evidence, Finding, manual_fix
 from ...probes._node.canary import LOAD_LIMIT, MARK, MOST_STEPS
 from ...probes._text import name_some
 from .._errors import HeldBack, UserError
-from .._job import Job, apply_fix, with_hosts
-from .._plan import NodePlan, Plan
-from .._transports.access import Access
+from .._spec.job import Job, apply_fix, with_hosts
+from .._spec.plan import NodePlan, Plan
+from .._store.folder import AttemptFolder, Request, RunFolder
+from .._store.journal import Journal
+from .._store.state import AttemptState
 from .._transports.channel import Channel
+from .._transports.connections import Access
 from . import canary_gpus, launch
 from .attempt import Attempt
-from .folder import AttemptFolder, Request, RunFolder
-from .journal import Journal
-from .state import AttemptState
 
 _LIMIT = 30
 _RANKS_A_SECOND = 8  # NCCL takes longer to connect more ranks.

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from ...probes._devices import Device
 from ...probes._observations import NodeFacts
-from .._plan import NodePlan
+from .._spec.plan import NodePlan
+from .._store.journal import Journal
 from .._transports.channel import Channel
-from .journal import Journal
 
 _PATIENCE = 20
 _POLL = 0.25

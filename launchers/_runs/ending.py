@@ -10,10 +10,12 @@ import msgspec
 
 from ...probes._findings import Finding
 from .._errors import UserError
-from . import notify, recovery, remembered, secrets, shell_secrets
-from .folder import AttemptFolder, Request
-from .journal import Journal
-from .state import AttemptState, Record
+from .._retry import known_fixes, policy
+from .._store import secrets, shell_secrets
+from .._store.folder import AttemptFolder, Request
+from .._store.journal import Journal
+from .._store.state import AttemptState, Record
+from . import notify
 
 
 def was_stalled_out(state: AttemptState) -> bool:
@@ -28,7 +30,7 @@ def end(journal: Journal, outcome: str, cause: Record | None, **more: Any) -> No
     if has_failed and not state.folder.stop_requested():
         fields |= _recover(state, fields)
     if state.folder.request.fixes and _have_worked(state, fields):
-        remembered.record(state.folder)
+        known_fixes.record(state.folder)
     secrets.wipe_events(state.folder)
     if "next" not in fields:
         shell_secrets.remove(state.folder)
@@ -37,9 +39,9 @@ def end(journal: Journal, outcome: str, cause: Record | None, **more: Any) -> No
         notify.of_end(journal, has_failed)
 
 
-def _past(state: AttemptState, fields: Record) -> recovery.Past:
+def _past(state: AttemptState, fields: Record) -> policy.Past:
     folder, cause = state.folder, fields["cause"]
-    return recovery.Past(
+    return policy.Past(
         folder.request,
         folder.job,
         folder.plan(),
@@ -50,7 +52,7 @@ def _past(state: AttemptState, fields: Record) -> recovery.Past:
     )
 
 
-def _earlier(folder: AttemptFolder) -> list[recovery.Past]:
+def _earlier(folder: AttemptFolder) -> list[policy.Past]:
     states = map(AttemptState.load, folder.run.attempts()[: folder.number - 1])
     return [_past(state, state.end) for state in states if state.end]
 
@@ -59,7 +61,7 @@ def _recover(state: AttemptState, fields: Record) -> Record:
     folder = state.folder
     if not folder.job.auto_fix and not folder.job.max_restarts:
         return {}
-    decision = recovery.decide([*_earlier(folder), _past(state, fields)])
+    decision = policy.decide([*_earlier(folder), _past(state, fields)])
     if isinstance(decision, Request):
         with suppress(UserError):  # It was asked for already, by the user or before a crash.
             folder.run.add_attempt(folder.number + 1, decision)
@@ -77,4 +79,4 @@ def _have_worked(state: AttemptState, fields: Record) -> bool:
     earlier, now = _earlier(state.folder), _past(state, fields)
     mended = {applied.against for applied in state.folder.request.fixes}
     has_returned = now.cause and now.cause.kind in mended
-    return bool(earlier) and not has_returned and recovery.got_further(earlier[-1], now)
+    return bool(earlier) and not has_returned and policy.got_further(earlier[-1], now)

@@ -15,22 +15,24 @@ from ...probes._diagnosis.checks.report import Level, Report
 from ...probes._findings import Evidence, Finding
 from ...probes._inspection import Inspection, Packages
 from ...probes._observations import NodeFacts
+from .._backends.planner import make_plan
 from .._errors import HeldBack, NodeError, UserError
-from .._hosts import Host
-from .._job import Job, describe_changes
-from .._plan import Plan
-from .._planner import make_plan
-from .._transports.access import Access
+from .._preflight import checks
+from .._preflight.node_facts import NodesError, choose_master, learn_facts, name_peers, on_all_nodes
+from .._retry.earlier import guard_for_shell, with_earlier_attempts
+from .._retry.policy import changes_of_size
+from .._spec.hosts import Host
+from .._spec.job import Job, describe_changes
+from .._spec.plan import Plan
+from .._store import known_fingerprints
+from .._store.folder import AttemptFolder
+from .._store.journal import Journal
+from .._store.state import AttemptState, Record
+from .._sync import code_record, code_snapshot
+from .._sync.code_snapshot import Code
 from .._transports.channel import Channel
-from . import checks, code_record, code_snapshot, known_fingerprints
-from .code_snapshot import Code
+from .._transports.connections import Access
 from .drain import drain
-from .earlier import guard_for_shell, with_earlier_attempts
-from .folder import AttemptFolder
-from .journal import Journal
-from .recovery import changes_of_size
-from .state import AttemptState, Record
-from .survey import NodesError, choose_master, learn_facts, name_peers, on_all_nodes
 
 _WAY_PAST = Evidence("check", None, None, "No rank was started. --no-check goes ahead regardless.")
 
@@ -140,22 +142,22 @@ def _connecting(journal: Journal, host: Host) -> Iterator[None]:
 
 
 async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job:
-    from . import sync
+    from .._sync import sender
 
     channels: list[Channel] = []
 
     async def connect(host: Host) -> None:
         with _connecting(journal, host):
-            channels.append(await sync.connect(access, job, host))
+            channels.append(await sender.connect(access, job, host))
 
     try:
         await on_all_nodes(map(connect, job.hosts))
         channels.sort(key=lambda channel: channel.host)
-        return await sync.Delivery(journal, job, code).carry_out(channels)
+        return await sender.Delivery(journal, job, code).carry_out(channels)
     finally:
         await asyncio.gather(*(channel.discard() for channel in channels))
         if not journal.state.get("run"):  # A canary's trial, which needs none of the files.
-            await sync.release(journal.state, access)
+            await sender.release(journal.state, access)
 
 
 async def keep_code(folder: AttemptFolder) -> Code | None:
@@ -166,9 +168,9 @@ async def keep_code(folder: AttemptFolder) -> Code | None:
 async def leave_folders(state: AttemptState, access: Access) -> None:
     folder = state.folder
     if folder.job.sync and state.end and len(folder.run.attempts()) <= folder.number:
-        from . import sync
+        from .._sync import sender
 
-        await sync.release(state, access)
+        await sender.release(state, access)
 
 
 def _versions(found: Inspection | None) -> dict[str, str | None]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from ...probes._diagnosis.diagnosis import Diagnosis
-from ...probes._diagnosis.seats import with_ranks_placed
-from ...probes._node.spool import EVENTS, log_name
+from ...probes._diagnosis.engine import Diagnosis
+from ...probes._diagnosis.gpus.bindings import with_ranks_placed
+from ...probes._node.common.spool import EVENTS, log_name
 from ...probes._observations import (
     Command,
     Dropped,
@@ -25,12 +25,12 @@ from ...probes._observations import (
     Saving,
     Started,
 )
-from ...probes._vetting import MAX_EVENT_BYTES, Gate, own_readings
+from ...probes._validation import MAX_EVENT_BYTES, Gate, own_readings
 from .._errors import NodeError
-from .._plan import Plan
-from .journal import Journal
-from .stale import ReadingsAge
-from .streams import EventStream, LogStream, put_on_disk
+from .._spec.plan import Plan
+from .._store.journal import Journal
+from .._store.stale import ReadingsAge
+from .._store.streams import EventStream, LogStream, put_on_disk
 
 _MOST_RANKS = 1024
 _MOST_REPLAYED = 512 << 20  # Of all logs: the nodes go unheard meanwhile.

@@ -11,18 +11,18 @@ from typing import Any
 
 import msgspec
 
-from ...probes._diagnosis.diagnosis import Diagnosis
-from ...probes._node.spool import EVENTS
+from ...probes._diagnosis.engine import Diagnosis
+from ...probes._node.common.spool import EVENTS
 from ...probes._observations import Readings, Stack
 from .._errors import NodeError
-from .._plan import NodePlan, Plan
-from .._questions import viewer_socket
-from .._transports.access import Access
+from .._preflight.known_runs import home_name
+from .._prompts import viewer_socket
+from .._spec.plan import NodePlan, Plan
+from .._store.journal import Journal
 from .._transports.base import Transport
 from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
-from .journal import Journal
-from .known_runs import home_name
+from .._transports.connections import Access
 from .node_record import NodeRecord
 
 # sshd penalises an address that keeps failing to log in.

@@ -10,9 +10,9 @@ import time
 
 from ...probes._findings import Finding
 from ...probes._text import one_line
-from . import secrets
-from .journal import Journal
-from .state import Record
+from .._store import secrets
+from .._store.journal import Journal
+from .._store.state import Record
 
 _QUIET_AFTER_STALL = 600  # A job that pauses every minute must not ring every minute.
 # It is not waited for, so its own shell leaves word of a failure.

@@ -9,9 +9,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ...probes._node.unpack import make_private
-from .folder import RunFolder, write_whole
-from .state import AttemptState
+from ...probes._node.common.unpack import make_private
+from .._store.folder import RunFolder, write_whole
+from .._store.state import AttemptState
 
 # What the nodes send again, or a new supervisor makes anew.
 _NOT_KEPT = re.compile(

@@ -16,20 +16,22 @@ from pathlib import Path
 
 from ...probes._findings import Finding
 from ...probes._text import name_some
-from .. import _questions
+from .. import _prompts, _spawning
 from .._errors import HeldBack, NodeError, UserError
-from .._transports.access import Access
+from .._preflight.node_facts import NodesError
+from .._retry import known_fixes
+from .._schedulers.slurm import Allocation
+from .._store import canary_requests, disk_space, shell_secrets, stop_request
+from .._store.folder import AttemptFolder, RunFolder, write_json
+from .._store.journal import Journal
+from .._store.state import AttemptState
 from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
-from . import canary_orders, ending, launch, remembered, room, shell_secrets, spawning, stop_order
-from .allocation import Allocation
+from .._transports.connections import Access
+from . import ending, launch
 from .attempt import Attempt
-from .folder import AttemptFolder, RunFolder, write_json
-from .journal import Journal
 from .node_session import resumed
 from .rebuilding import Essentials
-from .state import AttemptState
-from .survey import NodesError
 
 _DELIVER_STOP_FOR = 24 * 3600
 _DELIVER_STOP_EVERY = 30
@@ -62,7 +64,7 @@ class Supervisor:
         try:
             return await self._next_duty()
         except OSError as error:
-            if not room.means_full(error):
+            if not disk_space.means_full(error):
                 raise
         with suppress(OSError):
             self._run.disk_full_mark.touch()
@@ -70,7 +72,7 @@ class Supervisor:
         while True:
             await self._pass_on_stops(told)
             await asyncio.sleep(2)
-            if room.is_back(self._run.path):
+            if disk_space.is_back(self._run.path):
                 return True
 
     async def _pass_on_stops(self, told: set[str]) -> None:
@@ -83,7 +85,7 @@ class Supervisor:
                 channel = await Channel.open(transport, job, job.hosts[node].name, spool, known)
                 try:
                     channel.send(
-                        "stop", b"", **stop_order.for_node(stop_order.read(folder), "request")
+                        "stop", b"", **stop_request.for_node(stop_request.read(folder), "request")
                     )
                     told.add(spool)
                     await channel.receive()
@@ -103,7 +105,7 @@ class Supervisor:
     async def _next_duty(self) -> bool:
         attempts = self._run.attempts()
         states = [AttemptState.load(attempt) for attempt in attempts]
-        if tested := next((s.folder for s in states if s.end and canary_orders.is_busy(s)), None):
+        if tested := next((s.folder for s in states if s.end and canary_requests.is_busy(s)), None):
             from .canary import Canary
 
             await Canary(self._access, self._allocation, self._settle).carry_out(tested)
@@ -120,7 +122,7 @@ class Supervisor:
         keep = _KEEP_LOGINS_FOR if self._access.prompter.has_answered else 0
         if last.job.slurm and self._run.holds_allocation():
             keep = last.job.slurm.keep
-        tested_at = canary_orders.fulfilled_at(last)
+        tested_at = canary_requests.fulfilled_at(last)
         until = (tested_at or end["time"]) + keep
         if (may_retry or tested_at) and await self._rest(len(attempts), until, heed_stop=True):
             return True
@@ -133,10 +135,10 @@ class Supervisor:
     async def _rest(self, attempts: int, until: float, heed_stop: bool) -> bool:
         """True if another attempt, or the canary, was asked for."""
         while len(present := self._run.attempts()) == attempts:
-            if canary_orders.pending(present[-1]):
+            if canary_requests.pending(present[-1]):
                 return True
             last = present[-1]
-            is_stopped = last.stop_requested() and not canary_orders.fulfilled_at(last)
+            is_stopped = last.stop_requested() and not canary_requests.fulfilled_at(last)
             if time.time() >= until or (heed_stop and is_stopped):
                 # A retry asks for its attempt before it stops the last one.
                 return len(self._run.attempts()) > attempts
@@ -155,12 +157,12 @@ class Supervisor:
         with suppress(OSError):
             os.environ["SSH_AUTH_SOCK"] = self._run.ssh_agent.read_text()
 
-    async def _ask_viewer(self, question: _questions.Question) -> str | None:
-        path = _questions.viewer_socket(self._run.info.token)
+    async def _ask_viewer(self, question: _prompts.Question) -> str | None:
+        path = _prompts.viewer_socket(self._run.info.token)
         with suppress(OSError, ValueError):
             reader, writer = await asyncio.open_unix_connection(path or "")
             with closing(writer):
-                writer.write(_questions.encode(question))
+                writer.write(_prompts.encode(question))
                 answer: str | None = json.loads(await reader.readline())
                 return answer
         return None
@@ -202,7 +204,7 @@ class Supervisor:
         except UserError as error:
             refusal = error
         except Exception as error:
-            if isinstance(error, OSError) and room.means_full(error):
+            if isinstance(error, OSError) and disk_space.means_full(error):
                 raise
             traceback.print_exc()
             refusal = UserError(f"the launch met a fault in ranktop itself: {error!r}")
@@ -227,7 +229,7 @@ class Supervisor:
         if job.slurm:
             job = await self._allocation.place(job, journal)
         if not earlier:
-            remembered.offer(journal, job)
+            known_fixes.offer(journal, job)
         return await launch.prepare(journal, job, self._access)
 
     async def _settle(self, attempts: list[AttemptFolder]) -> list[str]:
@@ -253,7 +255,7 @@ def _finding_for(error: UserError) -> Finding:
 def main() -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warning, inside a batch job.
         signal.signal(number, lambda *_: None)
-    run = RunFolder(Path(spawning.receive_run()))
+    run = RunFolder(Path(_spawning.receive_run()))
     supervisor = None
     try:
         os.chdir(run.path)
@@ -266,6 +268,6 @@ def main() -> None:
         if (run.path / "run.json").exists():
             raise
         if supervisor and supervisor.essentials.rebuild():
-            from .control import ensure_supervisor
+            from .._client.control import ensure_supervisor
 
             ensure_supervisor(RunFolder(run.path))

@@ -8,10 +8,10 @@ from shlex import quote
 from typing import NamedTuple
 
 from ...probes._bundle import STUB
-from ...probes._node.login import SET_UP
-from ...probes._node.spool import OWNER
-from ...probes._node.unpack import CHOSEN_BASE
-from .._job import Job
+from ...probes._node.common.saved_env import SET_UP
+from ...probes._node.common.spool import OWNER
+from ...probes._node.common.unpack import CHOSEN_BASE
+from .._spec.job import Job
 from .base import shell_script
 
 # They decide which Python is found, and whether it and NVML can load.

@@ -13,11 +13,11 @@ import msgspec
 
 from ...probes._bundle import bundle, spy_for
 from ...probes._masking import Secrets, mask_by_look
-from ...probes._node import wire
+from ...probes._node.common import wire
 from ...probes._text import one_line, visible
-from ...probes._vetting import Malformed, vetted
+from ...probes._validation import Malformed, vetted
 from .._errors import NodeError
-from .._job import Job
+from .._spec.job import Job
 from . import bootstrap
 from .base import Pipe, Transport
 from .bootstrap import Resumed

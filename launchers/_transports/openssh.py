@@ -16,10 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import _questions
-from .._hosts import Address
+from .. import _prompts
+from .._spec.hosts import Address
 from .base import shell_script
-from .prefix import PrefixTransport, output_of
+from .command import PrefixTransport, output_of
 from .prompter import Login, Prompter
 
 _OFF = (None, "none", "no", "false")
@@ -119,7 +119,7 @@ class Askpass:
         }
 
     async def _serve(self, folder: Path) -> asyncio.Server:
-        code = f"import sys; del sys.path[0]; from {_questions.__name__} import askpass; askpass()"
+        code = f"import sys; del sys.path[0]; from {_prompts.__name__} import askpass; askpass()"
         ask = shlex.join([sys.executable, "-c", code])
         scripts = {"askpass": f'RANKTOP_LOGIN="$PPID $RANKTOP_LOGIN"\nexec {ask}'}
         if ssh := shutil.which("ssh"):
@@ -135,7 +135,7 @@ class Askpass:
             who, text = json.loads(await reader.readline())
             pid, _, host = who.partition(" ")
             answer = await self._askers[host](text, int(pid))
-            writer.write(_questions.encode(answer))
+            writer.write(_prompts.encode(answer))
         writer.close()
 
     async def close(self) -> None:

@@ -6,9 +6,9 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 
-from .._hosts import Host
-from .._job import Job
-from .._questions import Question
+from .._prompts import Question
+from .._spec.hosts import Host
+from .._spec.job import Job
 
 Ask = Callable[[Question], Awaitable[str | None]]
 _Tried = set[tuple[Hashable, str]]

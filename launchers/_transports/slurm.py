@@ -8,7 +8,7 @@ from pathlib import Path
 from ...probes._findings import AllocationEnd
 from .._detached import Detached
 from .base import shell_script
-from .prefix import PrefixTransport, output_of
+from .command import PrefixTransport, output_of
 
 # srun takes these as options, and they describe the user's job, not our steps.
 _SIZES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_DISTRIBUTION", "SLURM_HOSTFILE")

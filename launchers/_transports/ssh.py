@@ -11,8 +11,8 @@ from typing import Any
 import asyncssh
 
 from .._errors import NodeError
-from .._hosts import Address, Host, parse_address
-from .._job import Job
+from .._spec.hosts import Address, Host, parse_address
+from .._spec.job import Job
 from . import openssh
 from .base import Pipe, Transport, shell_script
 from .prompter import Login, Prompter, node_account

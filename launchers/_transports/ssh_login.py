@@ -13,7 +13,7 @@ import asyncssh
 from asyncssh.config import SSHConfig
 
 from .._errors import NodeError
-from .._hosts import Address
+from .._spec.hosts import Address
 from .known_hosts import KnownHosts
 from .prompter import Login
 

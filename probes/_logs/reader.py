@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterator
 from functools import cache
 
-from .._diagnosis.scan import REACH, Place, Sieve, around
+from .._diagnosis.rules.scan import REACH, Place, Sieve, around
 from .._text import visible
-from . import speakers, tracebacks
-from .listener import Listener
-from .stretch import Stretch
-from .verdicts import Verdicts
+from . import prefixes, tracebacks
+from .line_parser import Listener
+from .own_output import Verdicts
+from .segment import Stretch
 
 # After a traceback's line, so many of other processes' may come before its next.
 _CLOSE_READING = 40
@@ -26,7 +26,7 @@ class Reader:
     def __init__(self, name: str, order: Iterator[int]) -> None:
         self.lines = 0
         self._name = name
-        self._default = speakers.of_file(name)
+        self._default = prefixes.of_file(name)
         self._listener = Listener(name, order)
         self._verdicts = Verdicts(name)
         self._to_read = 0
@@ -69,7 +69,7 @@ class Reader:
             position = end
             text = line[start:end].replace(b"\0", b"").decode("utf-8", "replace")
             for number, state in enumerate(text.rstrip("\r").split("\r")):
-                parts = list(speakers.split(visible(state), speaker))
+                parts = list(prefixes.split(visible(state), speaker))
                 if not start and not number:  # A launcher tags a line once, whatever it holds.
                     speaker = parts[0][0]._replace(rank=self._default.rank)
                 if any([self._listener.hear(*part, place) for part in parts]):  # noqa: C419

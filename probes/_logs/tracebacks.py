@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from .._diagnosis.scan import Clue
-from .._diagnosis.stacks import is_own_elsewhere
+from .._diagnosis.facts.stacks import is_own_elsewhere
+from .._diagnosis.rules.scan import Clue
 from .._observations import Frame, Raised
 
 HEADER = "Traceback (most recent call last)"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .after_import import after_import
+from .inrank.after_import import after_import
 
 HOOKED = "RANKTOP_HOOKED"  # The pid of the first Python in a rank.
 CLAIMED = "RANKTOP_CLAIMED"  # The rank that a process of the command has turned out to be.
@@ -16,12 +16,12 @@ def install() -> None:
     is_top, pid = os.getppid() == int(keeper), str(os.getpid())
     keep_compiler_out()
     if EARLIER in os.environ:
-        from .checkpoints import Guard
+        from .checkpoints.guard import Guard
 
         Guard(*map(float, os.environ[EARLIER].split(":"))).install()
     if not role.isdigit():
         if CLAIMED not in os.environ:
-            from .spawned import Spawned
+            from .inrank.spawned import Spawned
 
             Spawned().install()
     elif is_top or os.environ.get(HOOKED, pid) == pid:
@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def _watch(rank: int, is_top: bool = False, is_first: bool = False) -> None:
-    from .kept_rank import KeptRank
+    from .inrank.kept_rank import KeptRank
 
     KeptRank(rank, is_top, is_first).install()
 

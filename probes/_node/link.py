@@ -16,27 +16,18 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from . import facts, login, network, spy, wire
-from .gpus import Gpus
-from .holder import Holder, ignore_ending_signals, wake_on_child_exit
-from .holdings import devices
-from .mirror import Mirror
-from .processes import ProcessTable
-from .relay import Relay
-from .removal import job_processes, remove
-from .restore import GuardedSpool, begin
-from .spool import (
-    DONE,
-    EVENTS,
-    PULSES,
-    SAVING,
-    SIGNALS,
-    SPEC,
-    STOP,
-    Spool,
-    now,
-    raw,
-)
+from .agent.agent_host import Holder, ignore_ending_signals, wake_on_child_exit
+from .agent.relay import Relay
+from .checks import facts
+from .common import saved_env, wire
+from .common.mirror import Mirror
+from .common.restore import GuardedSpool, begin
+from .common.spool import DONE, EVENTS, PULSES, SAVING, SIGNALS, SPEC, STOP, Spool, now, raw
+from .system import network, pyspy
+from .system.gpu_processes import devices
+from .system.nvml import Gpus
+from .system.processes import ProcessTable
+from .system.removal import job_processes, remove
 
 # The supervisor pings. Without that the connection is dead, even if sshd has not noticed.
 _SILENCE_LIMIT = 120
@@ -71,7 +62,7 @@ class Link:
 
     def serve(self) -> None:
         started = self._spool.has(SPEC)
-        known: dict[str, Any] = {"started": started, "has_login": login.is_saved(self._spool)}
+        known: dict[str, Any] = {"started": started, "has_login": saved_env.is_saved(self._spool)}
         self._send("hello", version=wire.VERSION, level=_LEVEL, **known, now=now())
         decoder = wire.Decoder()
         signal.alarm(_SILENCE_LIMIT)
@@ -99,8 +90,8 @@ class Link:
         self._send("pong", sent=message["sent"], now=now())
 
     def _on_facts(self, message: dict[str, Any]) -> None:
-        login.save(self._spool)
-        self.has_run_setup = login.has_run_setup()
+        saved_env.save(self._spool)
+        self.has_run_setup = saved_env.has_run_setup()
         # A Python that a module loaded needs them to start, and a reconnect runs no --setup.
         libraries = os.environ.get("LD_LIBRARY_PATH")
         found = facts.gather(self._cwd, self._gpus, message)
@@ -110,27 +101,27 @@ class Link:
         self._send("gpus", gpus=devices(self._gpus))
 
     def _on_usage(self, _message: dict[str, Any]) -> None:
-        from .usage import usage
+        from .system.gpu_usage import usage
 
         self._send("usage", **usage(self._gpus))
 
     def _on_inspect(self, message: dict[str, Any]) -> None:
-        from .inspection import inspect
+        from .checks.inspection import inspect
 
         self._send("inspect", **inspect(self._cwd, self._spool.root, self._gpus, message))
 
     def _on_runs(self, message: dict[str, Any]) -> None:
-        from .abandoned import learn_runs
+        from .system.abandoned import learn_runs
 
         learn_runs(self._spool, message["home"], message["tokens"])
 
     def _on_clear(self, message: dict[str, Any]) -> None:
-        from .leftovers import end
+        from .checks.leftovers import end
 
         self._send("clear", alive=end(message["leftovers"]))
 
     def _on_logins(self, message: dict[str, Any]) -> None:
-        from .logins import attempt
+        from .checks.ssh_logins import attempt
 
         self._send("logins", problems=attempt(message["names"]))
 
@@ -159,13 +150,13 @@ class Link:
         self._send("names", names=[network.name_for(**peer) for peer in message["peers"]])
 
     def _on_sync(self, message: dict[str, Any]) -> None:
-        from .sync import Receiver
+        from .sync.receiver import Receiver
 
         self._receiver = self._receiver or Receiver(self._cwd)
         self._send("sync", **self._receiver.handle(message, message["data"]))
 
     def _on_look(self, message: dict[str, Any]) -> None:
-        from .lookout import Lookout
+        from .watch.scanner import Lookout
 
         if not self._lookout:
             self._lookout = Lookout(self._spool)
@@ -177,21 +168,21 @@ class Link:
         self._send("look", **sighting)
 
     def _ask_for_spy(self) -> None:
-        if not self._asked_for_spy and self._spool.has(spy.WANTED):
+        if not self._asked_for_spy and self._spool.has(pyspy.WANTED):
             self._asked_for_spy = True
-            self._send("spy", platform=spy.platform())
+            self._send("spy", platform=pyspy.platform())
 
     def _on_start(self, message: dict[str, Any]) -> None:
         spec = message["spec"]
         if not self._spool.has(SPEC):
-            if not login.is_saved(self._spool):  # The spool went with an earlier connection.
-                login.save(self._spool)
+            if not saved_env.is_saved(self._spool):  # The spool went with an earlier connection.
+                saved_env.save(self._spool)
             for name, text in spec["files"].items():
                 with open(self._spool.path(name), "wb") as file:
                     file.write(raw(text))
             begin(self._spool, json.dumps(spec).encode())
             if "RANKTOP_KEEP_IN" in os.environ:
-                from .shell_guard import report
+                from .checkpoints.shell_guard import report
 
                 report(self._spool)
         self._spool = spool = GuardedSpool(self._spool.root)
@@ -228,7 +219,7 @@ class Link:
     def _on_knock(self, message: dict[str, Any]) -> None:
         from threading import Thread
 
-        from .knock import silent_ones
+        from .checks.peer_probe import silent_ones
 
         def knock() -> None:
             self._silent_peers.append(silent_ones(message["addresses"]))
@@ -236,7 +227,7 @@ class Link:
         Thread(target=knock, daemon=True).start()
 
     def _on_spy(self, message: dict[str, Any]) -> None:
-        spy.receive(self._spool, message["data"], message["problem"])
+        pyspy.receive(self._spool, message["data"], message["problem"])
 
     def _on_stored(self, message: dict[str, Any]) -> None:
         self._mirrors[message["name"]].release(message["offset"])

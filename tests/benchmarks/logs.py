@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.probes.job import EXAMPLE
+from tests.probes.diagnosis.job import EXAMPLE
 
 EXPLAIN = [sys.executable, "-m", "ranktop.tui", "explain", "--json"]
 

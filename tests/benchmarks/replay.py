@@ -7,19 +7,19 @@ import time
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from ranktop.launchers._hosts import Host
-from ranktop.launchers._job import Job
-from ranktop.launchers._plan import Master
-from ranktop.launchers._planner import make_plan
+from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._runs.attempt import Attempt
-from ranktop.launchers._runs.folder import RunFolder
-from ranktop.launchers._runs.journal import Journal
-from ranktop.launchers._runs.state import AttemptState
-from ranktop.launchers._transports.access import Access
+from ranktop.launchers._spec.hosts import Host
+from ranktop.launchers._spec.job import Job
+from ranktop.launchers._spec.plan import Master
+from ranktop.launchers._store.folder import RunFolder
+from ranktop.launchers._store.journal import Journal
+from ranktop.launchers._store.state import AttemptState
 from ranktop.launchers._transports.base import Pipe
 from ranktop.launchers._transports.channel import Channel
+from ranktop.launchers._transports.connections import Access
 from ranktop.probes._devices import Device
-from ranktop.probes._node import wire
+from ranktop.probes._node.common import wire
 from ranktop.probes._observations import NodeFacts
 
 _C10D = "/site-packages/torch/distributed/distributed_c10d.py"
@@ -139,6 +139,13 @@ def replaying(nodes, per_node):
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp"))
         stack.enter_context(patch.dict(os.environ, RANKTOP_HOME=home))
-        for module in ("attempt", "journal", "node_record", "node_session", "silence", "streams"):
-            stack.enter_context(patch(f"ranktop.launchers._runs.{module}.time", _Time()))
+        for module in (
+            "_runs.attempt",
+            "_runs.node_record",
+            "_runs.node_session",
+            "_runs.liveness",
+            "_store.journal",
+            "_store.streams",
+        ):
+            stack.enter_context(patch(f"ranktop.launchers.{module}.time", _Time()))
         yield Replay(nodes, per_node)

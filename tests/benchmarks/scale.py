@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from ranktop.launchers._runs.removal import size_of
+from ranktop.launchers._client.removal import size_of
 from tests.benchmarks.lab import cpu_seconds, user_with_hosts
 from tests.benchmarks.replay import replaying
 from tests.cluster.needs import peak_memory

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranktop.launchers._job import Job
-from ranktop.launchers._secrets import is_secret
+from ranktop.launchers._spec.job import Job
+from ranktop.launchers._spec.secrets import is_secret
 from ranktop.probes._masking import Secrets
 from ranktop.probes._text import one_line
 

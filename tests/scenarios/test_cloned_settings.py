@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from ranktop.launchers._job import Job
+from ranktop.launchers._config import save_fix as keeping
+from ranktop.launchers._spec.job import Job
 from ranktop.probes._findings import Fix
-from ranktop.tui import _keeping as keeping
 from tests.cluster.needs import until
 
 PREFIX = '[defaults]\nexec_prefix = "sh {0}/prefix.sh"'

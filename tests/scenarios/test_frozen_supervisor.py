@@ -9,9 +9,9 @@ import time
 import psutil
 import pytest
 
-from ranktop.launchers._job import Job
-from ranktop.launchers._runs import heartbeat
-from ranktop.launchers._runs.folder import RunFolder
+from ranktop.launchers._spec.job import Job
+from ranktop.launchers._store import heartbeat
+from ranktop.launchers._store.folder import RunFolder
 from tests.cluster.needs import until
 
 

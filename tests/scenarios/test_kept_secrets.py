@@ -140,7 +140,7 @@ def test_a_live_run_keeps_them_for_a_restart_by_another_supervisor(alone):
 @pytest.mark.parametrize("command", ["ls", "attempts"])
 def test_a_released_run_loses_them_when_it_is_opened(alone, command):
     run = shutil.copytree(
-        CHECKOUT / "tests/launchers/released/format-1/job-1", alone.home / "runs/job-1"
+        CHECKOUT / "tests/launchers/store/released/format-1/job-1", alone.home / "runs/job-1"
     )
     info = json.loads((run / "run.json").read_text())
     printed = max((run / "attempt-1/rank-0.log").read_text().split("\n"), key=len).strip()

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ranktop.launchers._runs.folder import RunFolder
+from ranktop.launchers._store.folder import RunFolder
 from tests.cluster.hosts import suspended
 from tests.cluster.needs import until
 

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from ranktop.launchers._pasted import understand
-from ranktop.launchers._pasted.options import GRAMMARS, _find
+from ranktop.launchers._config.pasted import understand
+from ranktop.launchers._config.pasted.options import GRAMMARS, _find
 from tests.cluster.needs import lacks, program
 
 WHERE = """\

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ranktop.probes._node.gpus import Gpus
+from ranktop.probes._node.system.nvml import Gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu_count")]
 

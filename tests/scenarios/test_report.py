@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 from markdown_it import MarkdownIt
 
-from ranktop.tui._secrets import Masker
+from ranktop.tui._render.secrets import Masker
 
 HOSTILE = "<img src=x> [a](http://e.invalid/) ``` | **b** @someone #12 \x1b[31m"
 JOB = f"""

@@ -219,8 +219,8 @@ def test_a_stranger_in_the_shared_tmp_gains_nothing(isolated, user):
 
 def test_a_taken_name_in_tmp_leads_to_the_next_folder(isolated):
     script = (
-        "from ranktop.launchers._questions import viewer_socket\n"
-        "from ranktop.probes._node.unpack import unpack\n"
+        "from ranktop.launchers._prompts import viewer_socket\n"
+        "from ranktop.probes._node.common.unpack import unpack\n"
         "import os\n"
         "os.system('mount -t tmpfs none /tmp; mount -t tmpfs none /var/tmp')\n"
         "os.mkdir('/tmp/ranktop-0', 0o700)\n"

@@ -7,9 +7,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ranktop.probes._node.saving import checkpoint_in_progress
-from ranktop.probes._node.spool import Spool, now
-from ranktop.probes._node.stopping import Stop
+from ranktop.probes._node.agent.saving import checkpoint_in_progress
+from ranktop.probes._node.agent.stopping import Stop
+from ranktop.probes._node.common.spool import Spool, now
 from tests.cluster.hosts import suspended
 from tests.cluster.needs import until
 from tests.scenarios.test_lifecycle import ranktop_behind, spools_of

@@ -4,12 +4,12 @@ import math
 
 from textual._context import visible_screen_stack
 
-from ranktop.launchers._hosts import Host
-from ranktop.launchers._job import Job
-from ranktop.launchers._plan import Master
-from ranktop.launchers._planner import make_plan
-from ranktop.launchers._runs.folder import RunFolder
-from ranktop.launchers._runs.journal import Journal
+from ranktop.launchers._backends.planner import make_plan
+from ranktop.launchers._spec.hosts import Host
+from ranktop.launchers._spec.job import Job
+from ranktop.launchers._spec.plan import Master
+from ranktop.launchers._store.folder import RunFolder
+from ranktop.launchers._store.journal import Journal
 from ranktop.probes._findings import Evidence, Finding, manual_fix
 from ranktop.probes._observations import NodeFacts
 

@@ -14,34 +14,34 @@ from types import SimpleNamespace
 
 import pytest
 
-from ranktop.launchers._hosts import Host
-from ranktop.launchers._inventory import parse_slurm
-from ranktop.launchers._job import Job
-from ranktop.launchers._plan import Master
-from ranktop.launchers._planner import make_plan
-from ranktop.launchers._questions import Question
-from ranktop.launchers._runs import canary_orders
-from ranktop.launchers._runs.folder import RunFolder
-from ranktop.launchers._runs.journal import Journal
-from ranktop.launchers._runs.lookout import Lookout, Sight
-from ranktop.launchers._runs.watcher import Watcher
+from ranktop.launchers._backends.planner import make_plan
+from ranktop.launchers._preflight.host_monitor import Lookout, Sight
+from ranktop.launchers._preflight.inventory import parse_slurm
+from ranktop.launchers._prompts import Question
+from ranktop.launchers._spec.hosts import Host
+from ranktop.launchers._spec.job import Job
+from ranktop.launchers._spec.plan import Master
+from ranktop.launchers._store import canary_requests
+from ranktop.launchers._store.folder import RunFolder
+from ranktop.launchers._store.journal import Journal
+from ranktop.launchers._watch.watcher import Watcher
 from ranktop.probes._devices import GpuReading, Holder
-from ranktop.probes._diagnosis import fixes
 from ranktop.probes._diagnosis.checks.report import Level, Report
+from ranktop.probes._diagnosis.rules import fixes
 from ranktop.probes._findings import Finding
 from ranktop.probes._observations import NodeFacts
-from ranktop.probes._sightings import LogPiece, Sighting
+from ranktop.probes._watched import LogPiece, Sighting
 from ranktop.tui._app import RanktopApp
-from ranktop.tui._cli import agreement
-from ranktop.tui._picker_app import PickerApp
-from ranktop.tui._picker_choices import Form
-from ranktop.tui._picker_memory import Choices
-from ranktop.tui._screens import picker
-from ranktop.tui._screens.question import QuestionDialog
+from ranktop.tui._cli.commands import trust
+from ranktop.tui._dialogs.question import QuestionDialog
+from ranktop.tui._picker import screen
+from ranktop.tui._picker.app import PickerApp
+from ranktop.tui._picker.choices import Form
+from ranktop.tui._picker.last_choices import Choices
 from ranktop.tui._watch_app import WatchApp
-from tests.probes.test_onlooker import AT_LOCK, IN_ALL_REDUCE, seen
+from tests.probes.diagnosis.test_external_job import AT_LOCK, IN_ALL_REDUCE, seen
+from tests.tui.picker.test_picker import SINFO
 from tests.tui.runs import failing, text_of
-from tests.tui.test_picker import SINFO
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 UPDATES = bool(os.environ.get("UPDATE_SNAPSHOTS"))
@@ -129,7 +129,7 @@ async def test_a_run(recording, size):
         await shoot("stop", "interrupted", "escape", "x")
         await shoot("stop-for-canary", "for the canary?", "escape", "c")
         run.journal.add("end", state="stopped", cause=None)
-        order = canary_orders.place(run.folder)
+        order = canary_requests.place(run.folder)
         whole = {"trial": None, "canary": order.id, "disproved": []}
         run.journal.add("canary", **whole, state="running")
         for number, (change, state) in enumerate((("as is", "failed"), ("no P2P", "passed")), 1):
@@ -142,7 +142,7 @@ async def test_a_run(recording, size):
         )
         run.journal.add("finding", **found.to_json(), order=1)
         run.journal.add("canary", **whole, state="finished")
-        canary_orders.cancel(run.folder)
+        canary_requests.cancel(run.folder)
         await shoot("ended", "■ stopped", "escape")
         run.folder.store_stacks(STACKS.replace("lock.acquire", "barrier.wait"))
         await shoot("saved-stacks", "barrier.wait()", "p")
@@ -154,8 +154,8 @@ async def test_a_run(recording, size):
 
 async def test_a_watched_job(tmp_path, monkeypatch, size):
     frozen = SimpleNamespace(time=time.time, monotonic=lambda: 1000.0)  # Or the sightings age.
-    for module in ("watched", "stale"):
-        monkeypatch.setattr(f"ranktop.launchers._runs.{module}.time", frozen)
+    for module in ("_watch.watched", "_store.stale"):
+        monkeypatch.setattr(f"ranktop.launchers.{module}.time", frozen)
     watcher = Watcher(Job(("-",), "/", (Host("a"), Host("b"))), None, tmp_path, once=True)
     log = {"out": LogPiece("/w/out.log", 0, "step 1 loss 2.5\nstep 2 loss 2.25\n", True, 9)}
     stacks = {"a": {0: IN_ALL_REDUCE, 1: IN_ALL_REDUCE}, "b": {2: IN_ALL_REDUCE, 3: AT_LOCK}}
@@ -222,9 +222,9 @@ def made_up_hosts(monkeypatch):
 
     for method in (watch, plan, check):
         monkeypatch.setattr(Lookout, method.__name__, method)
-    monkeypatch.setattr(picker, "slurm_nodes", slurm_nodes)
+    monkeypatch.setattr(screen, "slurm_nodes", slurm_nodes)
     Path("ranktop.toml").write_text('[clusters.lab]\nhosts = "a,b"')
-    agreement.agree_to_all()
+    trust.agree_to_all()
     Path("train.py").touch()
 
 

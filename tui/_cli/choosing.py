@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...launchers._errors import UserError
-from ...launchers._runs import canary_orders
-from ...launchers._runs.folder import RunFolder, runs_folder, runs_named
-from ...launchers._runs.state import AttemptState
+from ...launchers._store import canary_requests
+from ...launchers._store.folder import RunFolder, runs_folder, runs_named
+from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
-from .asking import latest_states
+from .commands.status import latest_states
 
 
 def run_to_act_on(name: str | None) -> RunFolder:
@@ -19,7 +19,7 @@ def run_to_act_on(name: str | None) -> RunFolder:
     if name and len(runs) == 1:
         return runs[0]
     states = latest_states(runs, patience=0)
-    live = [state.folder.run for state in states if not state.end or canary_orders.is_busy(state)]
+    live = [state.folder.run for state in states if not state.end or canary_requests.is_busy(state)]
     if not live:
         return runs[-1]
     if len(live) > 1:

@@ -11,12 +11,12 @@ from typing import Any
 
 import argcomplete
 
+from ...launchers._client.control import offered_fixes
+from ...launchers._config.settings import Settings
 from ...launchers._errors import UserError
 from ...launchers._launcher_names import LAUNCHERS
-from ...launchers._runs.control import offered_fixes
-from ...launchers._runs.folder import all_runs, find_run
+from ...launchers._store.folder import all_runs, find_run
 from .parser import build_parser
-from .settings import Settings
 
 
 def completion(options: argparse.Namespace) -> int:

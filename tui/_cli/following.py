@@ -11,19 +11,19 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...launchers._client.control import stop_from
+from ...launchers._client.events import Feed
 from ...launchers._errors import UserError
-from ...launchers._questions import Inbox
-from ...launchers._runs import stop_order
-from ...launchers._runs.control import stop_from
-from ...launchers._runs.feed import Feed
-from ...launchers._runs.folder import AttemptFolder
-from ...launchers._runs.state import AttemptState
+from ...launchers._prompts import Inbox
+from ...launchers._store import stop_request
+from ...launchers._store.folder import AttemptFolder
+from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
-from .._bell import Bell
-from .._outdated import silent_supervisor
-from .._words import how_to_attach, preparation
-from .json_output import JsonOutput
-from .plain_output import PlainOutput, verdict
+from .._render.bell import Bell
+from .._render.json_output import JsonOutput
+from .._render.outdated import silent_supervisor
+from .._render.plain_output import PlainOutput, verdict
+from .._render.words import how_to_attach, preparation
 from .terminal import answer_waiting, inbox_for
 
 EXIT_STATUS = {"succeeded": 0, "failed": 1, "stopped": 1, "unknown": 3}
@@ -65,7 +65,7 @@ class _Signals:
             self._attempt.run.latest().request_signal(signal.Signals(number).name, None)
         elif number == signal.SIGINT and self.ours and not self.stopping:
             self.stopping = True
-            stop_order.place(self._attempt.run, stop_order.StopOrder(is_interrupt=True))
+            stop_request.place(self._attempt.run, stop_request.StopOrder(is_interrupt=True))
             stop_from(self._attempt)
         elif number != signal.SIGTERM or not self._ends_with_allocation():
             self.leave_by = number

@@ -13,24 +13,24 @@ from ...launchers._errors import ContactLost, UserError
 from .parser import build_parser, parse
 
 _MODULES = {
-    "run": "starting",
-    "retry": "retrying",
-    "attach": "starting",
-    "canary": "canary",
-    "check": "checking",
-    "demo": "demo",
-    "ls": "asking",
-    "status": "asking",
-    "logs": "asking",
-    "attempts": "history",
-    "fixes": "history",
-    "report": "reporting",
-    "stop": "ordering",
-    "signal": "ordering",
-    "rm": "removing",
-    "explain": "explaining",
-    "watch": "watching",
-    "trust": "agreement",
+    "run": "commands.run",
+    "retry": "commands.retry",
+    "attach": "commands.run",
+    "canary": "commands.canary",
+    "check": "commands.check",
+    "demo": "commands.demo",
+    "ls": "commands.status",
+    "status": "commands.status",
+    "logs": "commands.status",
+    "attempts": "commands.history",
+    "fixes": "commands.history",
+    "report": "commands.report",
+    "stop": "commands.stop",
+    "signal": "commands.stop",
+    "rm": "commands.rm",
+    "explain": "commands.explain",
+    "watch": "commands.watch",
+    "trust": "commands.trust",
     "completion": "completion",
 }
 # These only show something, so a reader that leaves has had what it wanted. For the others, status
@@ -41,13 +41,13 @@ _SHOWING = ("attach", "ls", "status", "logs", "attempts", "report", "completion"
 def _carry_out(arguments: list[str]) -> int:
     options = parse(arguments)
     if options.command == "run" and not options.dry_run:
-        from ...launchers._runs.spawning import start_ahead
+        from ...launchers._spawning import start_ahead
 
         start_ahead()
     if options.command:
         return _run_command(options)
     if os.isatty(0) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
-        from .picking import pick
+        from .commands.pick import pick
 
         return pick(_carry_out)
     build_parser().print_help()

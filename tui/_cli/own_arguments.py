@@ -6,7 +6,7 @@ import os
 import sys
 from contextlib import suppress
 
-from ...launchers._secrets import secrets_in_words
+from ...launchers._spec.secrets import secrets_in_words
 from ...probes._masking import Secrets
 
 _ARG_START = 45  # In /proc/self/stat, counted from the field after the program's name.

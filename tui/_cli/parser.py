@@ -6,8 +6,8 @@ import argparse
 from functools import partial
 from typing import Any
 
-from . import values
-from .job_parser import Parser, add_recovery, job_option_parser
+from ...launchers._config import values
+from ...launchers._config.job_parser import Parser, add_recovery, job_option_parser
 
 
 class _Version(argparse.Action):

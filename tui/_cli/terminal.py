@@ -7,8 +7,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from ...launchers._questions import Inbox, Question
-from ...launchers._runs.folder import RunFolder
+from ...launchers._prompts import Inbox, Question
+from ...launchers._store.folder import RunFolder
 from ...probes._text import visible_lines
 
 

@@ -14,8 +14,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from ...launchers._job import Job
-from ...probes._node.gpus import Gpus
+from ...launchers._spec.job import Job
+from ...probes._node.system.nvml import Gpus
 
 RANKS = 4
 

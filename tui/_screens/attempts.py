@@ -8,10 +8,10 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._runs.state import AttemptState
-from .._side_by_side import side_by_side
+from ...launchers._store.state import AttemptState
+from .._dialogs.dialog import WAYS_OUT, Dialog
+from .._render.side_by_side import side_by_side
 from .._widgets.marks import text
-from .dialog import WAYS_OUT, Dialog
 
 _INNER_WIDTH = 105
 

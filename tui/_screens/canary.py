@@ -8,15 +8,14 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._runs import canary_orders
-from ...launchers._runs.state import AttemptState, Record
-from ...probes._diagnosis.canary_verdicts import ID
-from .. import _canary_words as canary_words
-from .. import _words as words
+from ...launchers._store import canary_requests
+from ...launchers._store.state import AttemptState, Record
+from ...probes._diagnosis.canary.verdicts import ID
+from .._dialogs.dialog import WAYS_OUT, Body, Dialog
+from .._dialogs.stop import StopQuestion, stop_keys
+from .._render import canary_words, words
 from .._widgets.marks import MUTED, mark, text
-from .dialog import WAYS_OUT, Body, Dialog
 from .findings import fix_lines
-from .stop import StopQuestion, stop_keys
 
 _REFRESH = 0.2
 
@@ -51,14 +50,14 @@ class CanaryDialog(Dialog[str]):
         """The run screen keeps the state up to date."""
         super().__init__(f"Canary of attempt {state.folder.number}")
         self._state = state
-        self._is_busy = canary_orders.is_busy(state)
+        self._is_busy = canary_requests.is_busy(state)
         self._seen = state.offset
 
     def on_mount(self) -> None:
         self.set_interval(_REFRESH, self._refresh)
 
     def _refresh(self) -> None:
-        was_busy, self._is_busy = self._is_busy, canary_orders.is_busy(self._state)
+        was_busy, self._is_busy = self._is_busy, canary_requests.is_busy(self._state)
         self.redraw()
         if self._seen != self._state.offset:
             self._seen = self._state.offset
@@ -68,7 +67,7 @@ class CanaryDialog(Dialog[str]):
 
     def lines(self) -> list[Content]:
         state = self._state
-        whole, order = state.get("canary", None) or {}, canary_orders.pending(state.folder)
+        whole, order = state.get("canary", None) or {}, canary_requests.pending(state.folder)
         if order and order.id != whole.get("canary"):
             return [mark("starting", " starting…" if state.end else " stopping the job…")]
         trials = canary_words.trials(state)
@@ -90,7 +89,7 @@ class CanaryDialog(Dialog[str]):
 
     def action_call_off(self) -> None:
         try:
-            canary_orders.cancel(self._state.folder)
+            canary_requests.cancel(self._state.folder)
         except OSError as error:
             self.notify(str(error), severity="error", markup=False)
 

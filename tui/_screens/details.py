@@ -11,16 +11,16 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.widgets import Static
 
-from ...launchers._runs.state import AttemptState, Record
-from ...launchers._secrets import masked
+from ...launchers._spec.secrets import masked
+from ...launchers._store.state import AttemptState, Record
 from ...probes._text import name_some
-from .. import _words as words
-from .._commands import commands
-from .._outdated import old_readings
-from .._training import Training
+from .._dialogs.dialog import WAYS_OUT, Body, copy
+from .._logs.metrics import Training
+from .._render import words
+from .._render.commands import commands
+from .._render.outdated import old_readings
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.plots import plot, training_line
-from .dialog import WAYS_OUT, Body, copy
 from .page import Page, tabs
 
 _TABS = ("GPU", "training", "placement", "variables", "commands")

@@ -8,8 +8,8 @@ from pathlib import Path
 from textual.widget import Widget
 from textual.worker import get_current_worker
 
-from .. import _search as search
-from .._search import Hit, Matcher
+from .._logs import search
+from .._logs.search import Hit, Matcher
 
 
 class Finder:

@@ -7,11 +7,11 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._runs.state import AttemptState, Record
-from ...probes._diagnosis.canary_verdicts import PROVEN
-from .. import _words as words
+from ...launchers._store.state import AttemptState, Record
+from ...probes._diagnosis.canary.verdicts import PROVEN
+from .._dialogs.dialog import WAYS_OUT, Dialog, copy
+from .._render import words
 from .._widgets.marks import MUTED, mark, text
-from .dialog import WAYS_OUT, Dialog, copy
 from .page import is_watched
 
 _MOST_STACK_LINES = 500

@@ -9,12 +9,12 @@ from textual.binding import Binding, BindingType
 from textual.content import Content, Span
 from textual.widgets import Static
 
-from ...launchers._runs.state import AttemptState, Record
+from ...launchers._store.state import AttemptState, Record
 from ...probes._text import count, visible
-from .. import _words as words
-from .._outdated import old_readings
+from .._dialogs.dialog import WAYS_OUT
+from .._render import words
+from .._render.outdated import old_readings
 from .._widgets.marks import MUTED, style_of, text
-from .dialog import WAYS_OUT
 from .page import Page, tabs
 
 _MEASURES = ("state", "utilisation", "memory", "lag")

@@ -12,15 +12,15 @@ from textual.content import Content
 from textual.widgets import Static
 from textual.worker import get_current_worker
 
-from ...launchers._runs.state import AttemptState
+from ...launchers._store.state import AttemptState
 from ...probes._text import ranges, visible
-from .._merging import Merger, Row
-from .._merging import Page as LogPage
-from .._search import look_of
+from .._dialogs.dialog import WAYS_OUT, copy
+from .._dialogs.prompt import Prompt
+from .._logs.merging import Merger, Row
+from .._logs.merging import Page as LogPage
+from .._logs.search import look_of
 from .._widgets.marks import MUTED, text
-from .dialog import WAYS_OUT, copy
 from .page import Page
-from .prompt import Prompt
 
 _REFRESH = 0.5
 _TAG = 14

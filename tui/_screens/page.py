@@ -10,7 +10,7 @@ from textual.screen import Screen
 from textual.widget import Widget
 from textual.widgets import Footer
 
-from ...launchers._runs.state import AttemptState
+from ...launchers._store.state import AttemptState
 from .._widgets import summaries
 from .._widgets.marks import MUTED, mark, text
 

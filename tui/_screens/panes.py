@@ -6,18 +6,18 @@ from pathlib import Path
 
 from textual.screen import Screen
 
-from ...launchers._runs.state import AttemptState, Record
+from ...launchers._store.state import AttemptState, Record
 from ...probes._text import count, one_line
-from .. import _search as search
-from .._logfile import LogFile
-from .._merging import Row
-from .._outdated import missing_output
-from .._search import Hit, Matcher
+from .._dialogs.dialog import copy
+from .._logs import search
+from .._logs.logfile import LogFile
+from .._logs.merging import Row
+from .._logs.search import Hit, Matcher
+from .._render.outdated import missing_output
 from .._widgets.gauge import gauge_for
 from .._widgets.log_view import Place, Viewpoint
 from .._widgets.pane import PaneContent
 from .._widgets.pane_grid import PaneGrid
-from .dialog import copy
 from .finder import Finder
 
 _SIDEWAYS = 16
@@ -235,7 +235,7 @@ class PanesScreen(Screen[None]):
         return [*((rank, 0) for rank in sorted(self._ranks)), *((None, node) for node in nodes)]
 
     def action_search(self) -> None:
-        from .prompt import Prompt
+        from .._dialogs.prompt import Prompt
 
         # At the end of a log, the latest match is the nearest.
         forwards = self._selected_view().top is not None

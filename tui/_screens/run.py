@@ -14,13 +14,14 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.widgets import Footer
 
+from ...launchers._client import control
 from ...launchers._errors import ContactLost, UserError
-from ...launchers._runs import canary_orders, control, stop_order
-from ...launchers._runs.folder import AttemptFolder, Request, RunFolder
-from ...launchers._runs.state import AttemptState
-from .. import _words as words
-from .._bell import Bell
-from .._training import Training
+from ...launchers._store import canary_requests, stop_request
+from ...launchers._store.folder import AttemptFolder, Request, RunFolder
+from ...launchers._store.state import AttemptState
+from .._logs.metrics import Training
+from .._render import words
+from .._render.bell import Bell
 from .._widgets import summaries
 from .._widgets.marks import text
 from .._widgets.plots import training_line
@@ -45,7 +46,7 @@ def key(keys: str, action: str, label: str = "", shown_as: str = "", help: str =
 
 
 def _is_live(state: AttemptState) -> bool:
-    return not state.end or canary_orders.is_busy(state)
+    return not state.end or canary_requests.is_busy(state)
 
 
 class RunScreen(PanesScreen):
@@ -248,7 +249,7 @@ class RunScreen(PanesScreen):
     def action_canary(self) -> None:
         last = self._states[-1]
         whole = last.get("canary", None) or {}
-        if whole.get("state") == "finished" or canary_orders.is_busy(last):
+        if whole.get("state") == "finished" or canary_requests.is_busy(last):
             self._show_canary()
         else:
             self.action_start_canary()
@@ -260,8 +261,8 @@ class RunScreen(PanesScreen):
 
         def start(confirmed: bool | None) -> None:
             if confirmed:
-                self._order(lambda: canary_orders.place(last.folder))
-                if canary_orders.pending(last.folder):
+                self._order(lambda: canary_requests.place(last.folder))
+                if canary_requests.pending(last.folder):
                     self._show_canary()
 
         if last.end:
@@ -284,12 +285,12 @@ class RunScreen(PanesScreen):
         self.app.push_screen(AttemptsDialog(self._states))
 
     def action_help(self) -> None:
-        from .help import HelpDialog
+        from .._dialogs.help import HelpDialog
 
         self.app.push_screen(HelpDialog(self.BINDINGS))
 
     def action_retry(self) -> None:
-        from .retry import RetryDialog
+        from .._dialogs.retry import RetryDialog
 
         last = self._states[-1]
 
@@ -301,11 +302,11 @@ class RunScreen(PanesScreen):
         self.app.push_screen(RetryDialog(last), start)
 
     def action_stop(self) -> None:
-        from .stop import StopDialog
+        from .._dialogs.stop import StopDialog
 
         def stop(confirmed: bool | None) -> None:
             if confirmed:
-                stop_order.place(self._run, stop_order.StopOrder(is_interrupt=True))
+                stop_request.place(self._run, stop_request.StopOrder(is_interrupt=True))
                 self._order(lambda: control.stop(self._run))
 
         self.app.push_screen(StopDialog(self._states[-1]), stop)

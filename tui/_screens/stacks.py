@@ -9,9 +9,9 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.widgets import Static
 
-from ...launchers._runs.state import AttemptState
+from ...launchers._store.state import AttemptState
+from .._dialogs.dialog import WAYS_OUT, Body, copy
 from .._widgets.marks import MUTED, text
-from .dialog import WAYS_OUT, Body, copy
 from .page import Page, tabs
 
 _TABS = ("now", "latest hang")

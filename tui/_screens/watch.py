@@ -8,9 +8,9 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._runs.watcher import Watcher
+from ...launchers._watch.watcher import Watcher
 from ...probes._text import name_some
-from .. import _words as words
+from .._render import words
 from .._widgets.log_view import Viewpoint
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.pane import PaneContent

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from textual.content import Content
 
-from ...launchers._runs.state import AttemptState, Record
-from .._outdated import old_readings
-from .._words import size
+from ...launchers._store.state import AttemptState, Record
+from .._render.outdated import old_readings
+from .._render.words import size
 from .marks import MUTED, text
 
 _BARS = "▁▂▃▄▅▆▇█"

@@ -14,8 +14,8 @@ from textual.geometry import Size
 from textual.strip import Strip
 
 from ...probes._text import visible
-from .._logfile import LogFile
-from .._search import look_of
+from .._logs.logfile import LogFile
+from .._logs.search import look_of
 from .looks import Looks, Row
 
 _CACHED = 120  # Lines. A row is several objects, which the garbage collector must walk.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from textual.content import Content
 
 from ...probes._text import visible
-from .._words import GLYPHS
+from .._render.words import GLYPHS
 
 MUTED = "$foreground 65%"
 _STYLES = {

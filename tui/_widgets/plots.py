@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from textual.content import Content
 
-from .._training import Training
+from .._logs.metrics import Training
 from .gauge import sparkline
 from .marks import MUTED, mark, text
 

@@ -7,11 +7,9 @@ import time
 from textual.content import Content
 from textual.widgets import Static
 
-from ...launchers._runs.state import AttemptState, Record
+from ...launchers._store.state import AttemptState, Record
 from ...probes._text import name_ranks, name_some, ranges
-from .. import _canary_words as canary_words
-from .. import _outdated as outdated
-from .. import _words as words
+from .._render import canary_words, outdated, words
 from .marks import MUTED, mark, text
 
 _FOR_THE_CANARY = ("collective-hang", "collective-timeout", "nccl-error", "infiniband-failure")

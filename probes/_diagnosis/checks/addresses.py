@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from ..._inspection import Address, Inspection, Network
-from ..network import GLOO, NCCL, nccl_lists
+from ..failures.network import GLOO, NCCL, nccl_lists
 
 _NEWEST = (99,)
 _SEARCH = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")

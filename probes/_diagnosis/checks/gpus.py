@@ -8,9 +8,10 @@ from ..._devices import VISIBLE, Device, Holder
 from ..._findings import Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_some, one_line
-from .. import blind_spots, fixes
-from ..allotment import allot, device_names
-from ..sharing_causes import fewer_ranks
+from ..failures import unreadable
+from ..gpus.reassignment import allot, device_names
+from ..gpus.sharing_causes import fewer_ranks
+from ..rules import fixes
 from .report import Level, Report, has, odd_ones, size
 from .site import Site
 
@@ -45,9 +46,9 @@ def judge(site: Site, report: Report) -> None:
 
 def _unresponsive(site: Site, report: Report) -> None:
     asked = {node.host: node.facts.nvml_blocks_on for node in site.nodes}
-    if calls := {host: blind_spots.blocked_call(what) for host, what in asked.items() if what}:
+    if calls := {host: unreadable.blocked_call(what) for host, what in asked.items() if what}:
         summary = f"The GPU driver on {name_some(calls)} doesn't answer"
-        kind, remedies = blind_spots.UNRESPONSIVE, [blind_spots.CHECK_DRIVER]
+        kind, remedies = unreadable.UNRESPONSIVE, [unreadable.CHECK_DRIVER]
         report.fault("gpus", Level.LIKELY, kind, calls, summary, remedies, calls.items())
 
 

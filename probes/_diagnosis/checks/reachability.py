@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from ..._findings import Fix, manual_fix
 from ..._inspection import Address, Call
 from ..._text import name_some
-from .. import fixes
-from ..network import GLOO, NCCL, is_behind_bridge
+from ..failures.network import GLOO, NCCL, is_behind_bridge
+from ..rules import fixes
 from .addresses import Choice, choose, is_link_local, nccl_settings, on_interface
 from .report import Level, Report, has
 from .site import Site

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._findings import manual_fix
 from ..._text import name_some
-from .. import fixes
+from ..rules import fixes
 from .addresses import nccl_settings
 from .report import Level, Report, has, size
 from .site import Site

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ..._findings import manual_fix
 from ..._text import name_some, one_line
-from .. import fixes
+from ..rules import fixes
 from .report import Level, Report, has, odd_ones
 from .site import Site
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import fixes
+from . import fixes
 from .base import Role, Rule, Weight
 
 RULES = (

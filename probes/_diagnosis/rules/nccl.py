@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import fixes
+from . import fixes
 from .base import Role, Rule, Weight
 
 _WARN = "[2026-01-05 10:00:00] n1:71:90 [0] {} NCCL WARN {}".format

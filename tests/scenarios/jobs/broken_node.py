@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 
-from ranktop.probes._node import wire
+from ranktop.probes._node.common import wire
 
 fault, host, *command = sys.argv[1:]
 if host != "bad":

@@ -1,0 +1,147 @@
+"""Makes a plan from a job and the nodes' facts. Pure: it touches no node."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ...probes._devices import Device, visible_devices
+from ...probes._findings import Variables
+from ...probes._observations import NodeFacts
+from ...probes._text import count
+from .._errors import NodeError, UserError
+from .._spec import limits
+from .._spec.hosts import Host, parse_hosts
+from .._spec.job import Job
+from .._spec.plan import GRACE, LONGEST_GRACE, Master, NodePlan, Plan, Process
+from . import backend_for
+from .base import Backend, Layout, Seat
+
+_SET_FOR_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def validate(job: Job) -> None:
+    """Refuses what is wrong whatever the nodes are like."""
+    backend_for(job.launcher).validate(job)
+    limits.check_job(job)
+    limits.check_ranks(job, [job.ranks_on(host) or 1 for host in job.hosts])
+    if job.slurm and (job.exec_prefix or any(host.exec_prefix for host in job.hosts)):
+        raise UserError("--exec-prefix does not work under Slurm. Put the prefix in the command")
+    for name in _SET_FOR_EACH_RANK:
+        if name in job.env and job.launcher != "none":
+            raise UserError(f"-e {name}: ranktop sets it for each rank, from -H and -n")
+    _refuse_one_place_for_all(job, len(job.hosts) or (job.slurm and job.slurm.nodes) or 1)
+
+
+def _refuse_one_place_for_all(job: Job, nodes: int) -> None:
+    for name in ("NODE_RANK", "GROUP_RANK", "RANK") if nodes > 1 else ():
+        if (value := job.env.get(name)) is not None:
+            raise UserError(
+                f"{name}={value} would be the same on all {nodes} nodes. "
+                "Leave it out: ranktop tells each node its place"
+            )
+    if nodes > 1 and job.launcher == "none" and job.env.get("NNODES") not in (None, str(nodes)):
+        raise UserError(f"NNODES={job.env['NNODES']}, but the job has {nodes} nodes. Leave it out")
+
+
+def needs_facts(job: Job) -> bool:
+    """Whether the number of ranks depends on the nodes' GPUs."""
+    return not all(job.ranks_on(host) for host in job.hosts)
+
+
+def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, attempt: int) -> Plan:
+    _refuse_one_place_for_all(job, len(job.hosts))  # Slurm may only now have named them.
+    job = backend_for(job.launcher).configured(job, facts)
+    seats: list[Seat] = []
+    gpus = []
+    for host, known in zip(job.hosts, facts, strict=True):
+        gpus.append(visible_gpus(job.on(host.name), host, known))
+        first = seats[-1].ranks.stop if seats else 0
+        size = job.ranks_on(host) or len(gpus[-1]) or 1
+        seats.append(Seat(host.name, known, len(seats), range(first, first + size)))
+    limits.check_ranks(job, [len(seat.ranks) for seat in seats])
+    if _starts_its_own_ranks(seats):
+        job = replace(job, launcher="none")
+    backend = backend_for(job.launcher)
+    layout = Layout(job, master, tuple(seats))
+    marks = {"RANKTOP_RUN": run, "RANKTOP_ATTEMPT": str(attempt)}
+    if job.slurm and (nodes := job.slurm.nodes_granted):
+        # Inside the steps that carry our agents, Slurm has each of these describe one node.
+        marks |= {"SLURM_JOB_NODELIST": nodes, "SLURM_NODELIST": nodes}
+        marks["SLURM_JOB_NUM_NODES"] = str(len(parse_hosts(nodes)))
+    if job.slurm and not job.slurm.borrowed:  # As salloc would set them for a command of its own.
+        name = job.slurm.option("--job-name", "-J") or run
+        marks |= {"SLURM_JOB_NAME": name, "SLURM_SUBMIT_DIR": job.source or job.cwd}
+    return Plan(
+        job.launcher,
+        master,
+        tuple(_plan_node(backend, layout, seat, gpus[seat.node_rank], marks) for seat in seats),
+        job.hook,
+        GRACE if job.grace is None else job.grace,
+        restarts=backend.restarts(job),
+        started_by=backend.started_by,
+        rank_variable=backend.rank_variable(layout),
+        files=backend.files(layout),
+        client=backend.client(layout),
+        in_slurm=job.slurm is not None,
+        counts_are_guessed=needs_facts(job),
+        longest_grace=LONGEST_GRACE if job.grace is None else None,
+    )
+
+
+def _starts_its_own_ranks(seats: Sequence[Seat]) -> bool:
+    """One copy on each node is right as it is. Nodes that would stay apart are stopped later."""
+    found = (seat.facts.own_launcher for seat in seats)
+    is_certain = all(own and (own.spans_nodes or len(seats) == 1) for own in found)
+    return is_certain and any(len(seat.ranks) > 1 for seat in seats)
+
+
+def _plan_node(
+    backend: Backend, layout: Layout, seat: Seat, gpus: tuple[Device, ...], marks: Variables
+) -> NodePlan:
+    job = layout.job
+    argv = () if backend.started_by == "command" else job.argv(seat.facts.python)
+    defaults = {"PYTHONUNBUFFERED": "1", "NCCL_DEBUG": "WARN"}
+    if len(seat.ranks) > 1:  # As torchrun does: or each rank would start a thread for every core.
+        defaults["OMP_NUM_THREADS"] = "1"
+    processes = []
+    for rank in seat.ranks:
+        own = {**backend.rank_env(layout, seat, rank), **job.rank_env.get(str(rank), {})}
+        processes.append(Process(rank, argv, own, _after_script(argv)))
+    env = {**_gpu_choice(job.on(seat.host)), **job.env_on(seat.host), **marks}
+    launcher = backend.launcher(layout, seat)
+    return NodePlan(
+        seat.host, seat.facts, gpus, env, defaults, tuple(processes), launcher, job.launcher
+    )
+
+
+def _after_script(argv: Sequence[str]) -> int:
+    """0 for a command that is no script, and would not know what to do with --local-rank."""
+    for position, word in enumerate(argv[:4]):
+        if word.endswith((".py", ".sh")) or (position and argv[position - 1] == "-m"):
+            return position + 1
+    return 0
+
+
+def _gpu_choice(job: Job) -> Variables:
+    if job.gpus is None:
+        return {}
+    # --gpus counts as nvidia-smi does, and CUDA does so only in this order.
+    chosen = ",".join(map(str, job.gpus))
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": chosen}
+
+
+def visible_gpus(job: Job, host: Host, facts: NodeFacts) -> tuple[Device, ...]:
+    asked = facts.gpus or facts.no_gpu  # Neither in a preview that did not log in.
+    if not facts.gpus_are_counted and not job.ranks_on(host):
+        why = "its GPU driver doesn't answer" if facts.nvml_blocks_on else facts.no_gpu
+        problem = f"its GPUs can't be counted ({why}), and each was to get a rank"
+        advice = "Try `nvidia-smi` there, or give the number of ranks with -n"
+        raise NodeError(host.name, f"{problem}. {advice}", "gpu-fault")
+    for index in job.gpus or ():
+        if asked and facts.gpus_are_counted and index >= len(facts.gpus):
+            has = facts.no_gpu or f"it has {count(len(facts.gpus), 'GPU')}, counted from 0"
+            raise NodeError(host.name, f"there is no GPU {index} ({has}). Change --gpus")
+    value = {**facts.env, **_gpu_choice(job), **job.env_on(host.name)}.get("CUDA_VISIBLE_DEVICES")
+    return visible_devices(value, facts.gpus)

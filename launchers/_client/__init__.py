@@ -1,0 +1,1 @@
+"""Acts on a run from any terminal or program."""

@@ -1,0 +1,190 @@
+"""What any terminal can do to a run: start, revive, stop and retry. All goes through its folder."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+import msgspec
+
+from ...probes._findings import Fix
+from .._errors import ContactLost, UserError
+from .._retry.edits import Edits, next_request
+from .._spec.hosts import LOCAL
+from .._spec.job import Job
+from .._store import canary_requests, shell_secrets
+from .._store.folder import Applied, AttemptFolder, Request, RunFolder
+from .._store.heartbeat import FreezeWatch, last_beat
+from .._store.state import AttemptState, Record
+
+_MOST_REVIVALS = 5
+_REVIVAL_WINDOW = 30
+_FREEZE_WATCH_LIMIT = 7  # One that is stuck in the kernel outlasts even a kill.
+
+
+def start(job: Job, fixes: tuple[Applied, ...] = ()) -> AttemptFolder:
+    """Whoever follows it starts its supervisor, once there is somebody to answer its logins."""
+    return RunFolder.create(job, fixes).latest()
+
+
+def ensure_supervisor(run: RunFolder) -> bool:
+    """True if one had to be started."""
+    if _is_anothers(run):
+        return False
+    _offer_ssh_agent(run)
+    lock = os.open(run.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    else:
+        _spawn(run, lock)
+        return True
+    finally:
+        os.close(lock)
+
+
+def _is_anothers(run: RunFolder) -> bool:
+    """Whether another machine has the run, for not every shared file system shares its locks."""
+    here = os.uname().nodename
+    if run.info.machine != here and any(host.name == LOCAL for host in run.latest().job.hosts):
+        return True
+    beat = last_beat(run)
+    return bool(beat and not beat.is_here and not beat.is_old)
+
+
+def _offer_ssh_agent(run: RunFolder) -> None:
+    agent = os.environ.get("SSH_AUTH_SOCK", "")
+    with suppress(OSError):
+        known = run.ssh_agent.read_text() if run.ssh_agent.exists() else ""
+        if agent != known and os.path.exists(agent):
+            run.ssh_agent.write_text(agent)
+
+
+def _spawn(run: RunFolder, lock: int) -> None:
+    from .. import _spawning
+
+    with open(run.supervisor_log, "ab") as log:
+        _spawning.start(str(run.path), lock, log.fileno())
+
+
+class Watchdog:
+    """Lets a viewer replace a supervisor that died or froze, but not one that keeps dying."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._freeze_watch = FreezeWatch(run)
+        self._checked_at = 0.0
+        self._revivals: list[float] = []
+
+    def check(self) -> None:
+        now = time.monotonic()
+        if now < self._checked_at + 1:
+            return
+        self._checked_at = now
+        self._revivals = [at for at in self._revivals if at > now - _REVIVAL_WINDOW]
+        if len(self._revivals) >= _MOST_REVIVALS:
+            raise ContactLost(f"the supervisor keeps dying: see {self._run.supervisor_log}")
+        try:
+            if ensure_supervisor(self._run):
+                self._revivals.append(now)
+            else:
+                self._freeze_watch.end_if_frozen()
+        except OSError as error:
+            raise ContactLost(f"no supervisor can be started: {error}") from None
+
+
+def _revive(run: RunFolder, may_wait: bool) -> bool:
+    """True if a supervisor had to be started, for the last one was dead or frozen."""
+    if ensure_supervisor(run):
+        return True
+    watch, deadline, had_suspect = FreezeWatch(run), time.monotonic() + _FREEZE_WATCH_LIMIT, False
+    while may_wait and time.monotonic() < deadline and watch.end_if_frozen():
+        had_suspect = True
+        time.sleep(0.1)
+    return had_suspect and ensure_supervisor(run)
+
+
+def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
+    """If the supervisor was dead or frozen, gives a new one a moment to hear from the nodes."""
+    state = AttemptState.load(attempt)
+    if state.end:
+        shell_secrets.remove_once_ended(attempt.run)
+    has_duty = not state.end or ("left_running" in state.end and attempt.unsettled_hosts())
+    if (has_duty or attempt.run.holds_allocation()) and _revive(attempt.run, patience > 0):
+        revived_at = time.time()
+        while not state.end and time.time() < revived_at + patience:
+            time.sleep(0.05)
+            state.catch_up()
+            heard = [
+                n
+                for n in state.all("node")
+                if n["time"] > revived_at and n["state"] != "connecting"
+            ]
+            if len(heard) == len(attempt.job.hosts):
+                patience = min(patience, max(n["time"] for n in heard) + 0.5 - revived_at)
+    return state
+
+
+def offered_fixes(run: RunFolder) -> list[Record]:
+    """Fix ids stay usable. The latest attempt comes first, and so has the say."""
+    return [
+        fix
+        for state in map(AttemptState.load, reversed(run.attempts()))
+        for fix in (*state.fixes(), *(fix for f in state.all("finding") for fix in f["fixes"]))
+    ]
+
+
+def find_fix(run: RunFolder, fix_id: str) -> Record:
+    offered = offered_fixes(run)
+    for fix in offered:
+        if fix["id"] == fix_id and fix["applicable"]:
+            return fix
+        if fix["id"] == fix_id:
+            raise UserError(f"a retry can't carry out {fix_id}. {fix.get('instructions', '')}")
+    usable = ", ".join(dict.fromkeys(fix["id"] for fix in offered if fix["applicable"]))
+    advice = f"It has: {usable}" if usable else "Leave out --fix to run it again unchanged"
+    raise UserError(f"{run.id} has no fix {fix_id!r}. {advice}")
+
+
+def next_job(attempt: AttemptFolder, fix: Record | None) -> Job:
+    chosen = [msgspec.convert(fix, Fix)] if fix else []
+    return next_request(attempt.request, attempt.job, chosen, None).job
+
+
+def request_after(last: AttemptFolder, fixes: list[Record], edits: Edits | None = None) -> Request:
+    chosen = [msgspec.convert(fix, Fix) for fix in fixes]
+    return next_request(last.request, last.job, chosen, AttemptState.load(last).root_kind, edits)
+
+
+def retry(last: AttemptFolder, fix: Record | None) -> AttemptFolder:
+    return submit(last, request_after(last, [fix] if fix else []))
+
+
+def submit(last: AttemptFolder, request: Request) -> AttemptFolder:
+    """Stops `last` if it still runs. The next attempt begins when that is confirmed."""
+    is_wanted = last.number > 1 and not request.force and not last.stop_requested()
+    is_wanted = is_wanted and not last.wait_left()
+    if is_wanted and AttemptState.load(last).phase == "starting":  # As by a second retry at once.
+        raise UserError(f"attempt {last.number} of {last.run.id} has just been started elsewhere")
+    shell_secrets.supply(last)
+    attempt = last.run.add_attempt(last.number + 1, request)
+    last.request_stop()
+    return attempt
+
+
+def stop_from(attempt: AttemptFolder) -> None:
+    """With those that ranktop itself has begun since: a viewer may be several attempts behind."""
+    attempt.request_stop()
+    for later in attempt.run.attempts()[attempt.number :]:
+        if later.request.by == "user":
+            return
+        later.request_stop()
+
+
+def stop(run: RunFolder) -> None:
+    for attempt in run.attempts():
+        attempt.request_stop()
+        canary_requests.cancel(attempt)

@@ -1,0 +1,76 @@
+"""Removes a run's folder, but not while it is the only record of ranks or of an allocation."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import time
+from contextlib import suppress
+
+from ...probes._text import name_some
+from .._errors import UserError
+from .._store import canary_requests
+from .._store.folder import RunFolder
+from .._store.state import AttemptState
+from . import control
+
+_WAIT_FOR_SUPERVISOR = 30
+
+
+def obstacle(run: RunFolder, force: bool) -> str | None:
+    """`force` passes over nodes that never confirmed an end, and over a folder that is damaged."""
+    try:
+        states = [AttemptState.load(attempt) for attempt in run.attempts()]
+        hosts = [host for state in states for host in state.folder.unsettled_hosts()]
+    except UserError as error:
+        return None if force else f"{error}. Remove it with --force"
+    if any(not state.end or canary_requests.is_busy(state) for state in states):
+        return f"it is live. End it first: ranktop stop {run.id}"
+    if run.holds_allocation():
+        return f"it holds a Slurm allocation. Free that first: ranktop stop {run.id}"
+    if hosts and states[-1].end and "left_running" in states[-1].end and not force:
+        return (
+            f"it has left processes running on {name_some(hosts)}. End them: ranktop stop {run.id}"
+        )
+    if hosts and not force:
+        return f"ranks may be left on {name_some(hosts)}. If you know that none is, use --force"
+    return None
+
+
+def ended_at(run: RunFolder) -> float | None:
+    attempts = run.attempts()
+    end = AttemptState.load(attempts[-1]).end if attempts else None
+    return float(end["time"]) if end else None
+
+
+def size_of(run: RunFolder) -> int:
+    total = 0
+    for folder, _, names in os.walk(run.path):
+        for name in names:
+            with suppress(OSError):
+                total += os.lstat(os.path.join(folder, name)).st_size
+    return total
+
+
+def remove(run: RunFolder, force: bool) -> None:
+    with open(run.lock, "a") as lock:
+        deadline = time.monotonic() + _WAIT_FOR_SUPERVISOR
+        while not (problem := obstacle(run, force)):
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if force or time.monotonic() >= deadline:
+                break  # A supervisor leaves when its folder has gone.
+            control.stop(run)  # It only waits for a retry.
+            time.sleep(0.1)
+        if problem:
+            raise UserError(f"{run.id} is kept: {problem}")
+        # At one stroke, so that no command finds half a run.
+        doomed = run.path.parent.with_name(f".removed-{run.id}-{os.getpid()}")
+        try:
+            run.path.rename(doomed)
+        except OSError as error:
+            raise UserError(f"{run.path} can't be removed: {error.strerror}") from None
+    for path in doomed.parent.glob(".removed-*"):
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Turns options and ranktop.toml into a job."""

@@ -1,0 +1,1 @@
+"""Asks the nodes about themselves before a launch."""

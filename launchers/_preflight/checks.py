@@ -1,0 +1,99 @@
+"""Asks the nodes what the checks need to know, and has them call each other."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...probes._diagnosis import checks
+from ...probes._diagnosis.checks import reachability
+from ...probes._diagnosis.checks.report import Report
+from ...probes._diagnosis.checks.site import Site
+from ...probes._inspection import Call, Inspection
+from .._spec.job import Job
+from .._spec.plan import NO_COMMAND, Plan
+from .._transports.channel import Channel
+from .node_facts import Listening, Reached, on_all_nodes
+
+_CALL_TIMEOUT = 1.5  # Enough for a lost SYN to be sent again.
+
+
+class _Logins(Struct):
+    problems: dict[str, str | None]
+
+
+async def inspect(channel: Channel, job: Job) -> Inspection:
+    return await channel.ask(
+        "inspect",
+        Inspection,
+        command=job.command[:2],
+        env=job.env_on(channel.host),
+        has_peers=len(job.hosts) > 1,
+    )
+
+
+async def examine(
+    job: Job, plan: Plan, channels: Sequence[Channel], found: Sequence[Inspection], report: Report
+) -> None:
+    site = Site(
+        [node.setting() for node in plan.nodes],
+        {node.host: own for node, own in zip(plan.nodes, found, strict=True)},
+        () if job.command == NO_COMMAND else job.command,
+        in_slurm=plan.in_slurm,
+        has_launcher_args=bool(job.launcher_args) or not _is_stock(job.launcher_program),
+    )
+    if len(channels) > 1:
+        await _try_addresses(site, {channel.host: channel for channel in channels})
+        if job.launcher == "mpirun" and not job.slurm:
+            await _try_logins(site, channels[0], report)
+    checks.judge(site, report)
+
+
+def _is_stock(program: str | None) -> bool:
+    """A wrapper may log in by other means. MPICH's own would hang at a refused login."""
+    return not program or bool(
+        re.fullmatch(r"(.*/)?mpi(run|exec)(\.(mpich|hydra|openmpi))?", program)
+    )
+
+
+async def _try_addresses(site: Site, channels: Mapping[str, Channel]) -> None:
+    tokens = {host: secrets.token_hex(8) for host in channels}
+    listening = await on_all_nodes(
+        channel.ask("listen", Listening, port=0, token=tokens[host], loopback=False)
+        for host, channel in channels.items()
+    )
+    beacons = dict(zip(channels, listening, strict=True))
+    site.unheard = {host: beacon.problem for host, beacon in beacons.items() if beacon.problem}
+
+    async def make(caller: str, calls: list[Call]) -> None:
+        asked = [(call.ip, beacons[call.host].port, tokens[call.host]) for call in calls]
+        reached = await channels[caller].ask("reach", Reached, calls=asked, timeout=_CALL_TIMEOUT)
+        answered[caller] = [
+            replace(call, problem=problem)
+            for call, problem in zip(calls, reached.problems, strict=True)
+        ]
+
+    for wanted in reachability.ROUNDS:
+        answered: dict[str, list[Call]] = {host: [] for host in channels}
+        for call in wanted(site):
+            answered[call.caller].append(call)
+        await on_all_nodes([make(caller, calls) for caller, calls in answered.items() if calls])
+        site.calls += (call for calls in answered.values() for call in calls)
+    for channel in channels.values():
+        channel.send("unlisten")
+
+
+async def _try_logins(site: Site, first: Channel, report: Report) -> None:
+    names = {n.host: n.facts.peer_name or n.facts.address or n.host for n in site.nodes[1:]}
+    problems = (await first.ask("logins", _Logins, names=list(names.values()))).problems
+    for host, name in names.items():
+        if name in problems:
+            site.logins[host] = problems[name]
+        else:
+            report.note(
+                host, "launcher", f"ssh from {first.host} did not answer in time", "unknown"
+            )

@@ -1,0 +1,167 @@
+"""Reads hosts' GPUs before there is a run, and previews and checks a job over the same logins.
+
+It all happens on a thread of its own, so that no login can hold up a screen.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Hashable, Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...probes._devices import GpuReading
+from ...probes._diagnosis.checks.report import Report
+from .._errors import NodeError
+from .._prompts import Question
+from .._spec.hosts import Host
+from .._spec.job import Job
+from .._spec.plan import Plan
+from .._transports.channel import Channel, NoPython
+from .._transports.connections import Access
+from .._transports.prompter import Prompter, node_account
+from .check_only import Checkup
+from .preview import preview_through
+
+_T = TypeVar("_T")
+_PERIOD = 1
+_STALE_AFTER = 4
+_LOST_AFTER = 20
+_RECONNECT_AFTER = 15
+_LEAVING_LIMIT = 4
+
+
+class Sight(Struct, frozen=True):
+    state: Literal["connecting", "connected", "unreachable"] = "connected"
+    gpus: tuple[GpuReading, ...] = ()
+    no_gpu: str | None = None
+    problem: str | None = None
+
+
+class _KeptAccess(Access):
+    """Its logins outlast the preview or the check that borrows them."""
+
+    def _share_passwords(self, job: Job) -> None:
+        """Hosts that are read together need not belong together."""
+
+    async def close(self) -> None:
+        pass
+
+    async def release(self) -> None:
+        await super().close()
+
+
+class Lookout:
+    def __init__(self, ask: Callable[[Question], Future[str | None]]) -> None:
+        self.sights: dict[Hashable, Sight] = {}
+        self._ask = ask
+        self._prompter = Prompter(self._answer)
+        self._accesses: dict[Hashable, _KeptAccess] = {}
+        self._watches: dict[Hashable, Future[None]] = {}
+        self._clusters: dict[str, set[Hashable]] = {}
+        self._work: list[Future[Any]] = []
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def watch(self, key: Hashable, job: Job, host: Host) -> None:
+        """Keeps `sights[key]` up to date. Called again, it gives a failed login another try."""
+        if key not in self._watches or self._watches[key].done():
+            self.sights[key] = Sight("connecting")
+            self._watches[key] = self.submit(self._watch(key, job, host))
+
+    def share_passwords(self, job: Job, hosts: Iterable[Host], cluster: str | None = None) -> None:
+        """Among the hosts of one job, or among these and the cluster's earlier ones."""
+        accounts = self._clusters.setdefault(cluster, set()) if cluster else set()
+        accounts.update(node_account(job, host) for host in hosts)
+        self._loop.call_soon_threadsafe(self._prompter.share, tuple(accounts))
+
+    def plan(self, job: Job) -> Future[Plan]:
+        self.share_passwords(job, job.hosts)
+        return self.submit(preview_through(self._access(job), job))
+
+    def check(self, job: Job) -> Future[Report]:
+        self.share_passwords(job, job.hosts)
+        return self.submit(Checkup(job, self._access(job)).run(may_clear=lambda _: {}))
+
+    def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        self._work = [*(earlier for earlier in self._work if not earlier.done()), future]
+        return future
+
+    def close(self) -> None:
+        """A node that doesn't answer in time clears up by itself, when its connection ends.
+
+        The loop is left running, to reap the programs that are slow to end.
+        """
+        for work in self._work:
+            work.cancel()
+        self.submit(self._leave()).result()
+
+    async def _leave(self) -> None:
+        for access in list(self._accesses.values()):
+            await access.release()
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(tasks, timeout=_LEAVING_LIMIT)
+
+    async def _answer(self, question: Question) -> str | None:
+        return await asyncio.wrap_future(self._ask(question))
+
+    def _access(self, job: Job) -> _KeptAccess:
+        way = (job.ssh_config, job.jump, job.transport, job.table)
+        access = self._accesses.setdefault(way, _KeptAccess(None, Path(), self._answer))
+        access.prompter = self._prompter  # One question at a time, and one for each passphrase.
+        return access
+
+    async def _watch(self, key: Hashable, job: Job, host: Host) -> None:
+        has_worked = False
+        while True:
+            try:
+                channel = await self._open(job, host)
+                has_worked = True
+                try:
+                    await self._read(key, channel)
+                finally:
+                    await channel.close()  # At the end of its input the link removes its spool.
+            except Exception as error:  # Whatever it is, the last reading must not stay.
+                self.sights[key] = Sight("unreachable", problem=_problem(error))
+            # A login that is refused again and again can lock an account.
+            if not has_worked or self._prompter.has_answered:
+                return
+            await asyncio.sleep(_RECONNECT_AFTER)
+
+    async def _open(self, job: Job, host: Host) -> Channel:
+        """Any Python can read the GPUs, so the job's setup runs only where there is no other."""
+        job, spool = replace(job, sync=False), f"look-{os.urandom(8).hex()}"
+        transport = await self._access(job).transport(job, host)
+        plain = replace(host, cwd="/", python=None, setup=None)
+        try:
+            bare = replace(job, hosts=(plain,), python=None, setup=None)
+            return await Channel.open(transport, bare, host.name, spool)
+        except NoPython:
+            if not job.on(host.name).setup and not job.on(host.name).python:
+                raise
+        return await Channel.open(transport, job, host.name, spool)
+
+    async def _read(self, key: Hashable, channel: Channel) -> None:
+        stale = Sight("unreachable", problem="it has stopped answering")
+        while True:
+            expiry = self._loop.call_later(_STALE_AFTER, self.sights.update, {key: stale})
+            try:
+                self.sights[key] = await asyncio.wait_for(channel.ask("usage", Sight), _LOST_AFTER)
+            except asyncio.TimeoutError:
+                raise NodeError(channel.host, f"it has been silent for {_LOST_AFTER} s") from None
+            finally:
+                expiry.cancel()
+            await asyncio.sleep(_PERIOD)
+
+
+def _problem(error: Exception) -> str:
+    problem = error.problem if isinstance(error, NodeError) else str(error) or repr(error)
+    asked, unanswered, _ = problem.partition(", and no terminal answered")
+    return f"{asked}, and got no answer" if unanswered else problem

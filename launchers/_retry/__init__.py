@@ -1,0 +1,1 @@
+"""Decides on the next attempt, and what it changes."""

@@ -1,0 +1,139 @@
+"""Fixes that worked, kept for their nodes. They are offered at the next launch, never applied."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from ...probes._devices import VISIBLE
+from ...probes._findings import Finding, Fix
+from .._errors import UserError
+from .._spec.job import Job, apply_fix, describe_changes
+from .._spec.secrets import is_secret
+from .._store.folder import AttemptFolder, runs_folder, write_json
+from .._store.home import open_private
+from .._store.journal import Journal
+from .._store.state import AttemptState
+
+FORMAT = 1
+_MOST = 200
+_PROOF = 60.0  # Seconds, beyond twice the time that the attempt before it lasted.
+
+
+class Memory(Struct, frozen=True):
+    fix: Fix
+    against: str | None
+    hosts: tuple[str, ...]
+    script: str
+    run: str
+    time: float
+
+    def suits(self, job: Job) -> bool:
+        """A variable goes with the nodes. A placement or a launcher goes with the script too."""
+        names, fix = tuple(host.name for host in job.hosts), self.fix
+        picks_gpus = any(VISIBLE in variables for variables in (fix.env or {}).values())
+        if picks_gpus or fix.rank_env or fix.launcher or fix.nproc_per_node or fix.without_hosts:
+            return names == self.hosts and _script(job) == self.script
+        return set(names) <= set(self.hosts)
+
+
+class _Stored(Struct):
+    format: int
+    fixes: list[Memory] = []
+
+
+def _path() -> Path:
+    return runs_folder().parent / "fixes.json"
+
+
+def _script(job: Job) -> str:
+    return next((word for word in job.command if word.endswith(".py")), job.command[0])
+
+
+def load() -> list[Memory]:
+    """The latest first."""
+    try:
+        document = json.loads(_path().read_bytes())
+        if document["format"] > FORMAT:
+            raise UserError(f"{_path()} was written by a newer ranktop. Upgrade this one")
+        return msgspec.convert(document, _Stored).fixes
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
+        raise UserError(f"{_path()} can't be read ({error}). Mend or delete it") from None
+
+
+def change(edit: Callable[[list[Memory]], list[Memory]]) -> None:
+    with open(_path().with_suffix(".lock"), "ab", opener=open_private) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        write_json(_path(), msgspec.to_builtins(_Stored(FORMAT, edit(load())[:_MOST])))
+
+
+def due_at(state: AttemptState) -> float | None:
+    """When an attempt that still runs has shown that its fixes work."""
+    folder, began = state.folder, state.get("run")
+    if not folder.request.fixes or folder.number == 1 or not began:
+        return None
+    before = AttemptState.load(AttemptFolder(folder.run, folder.number - 1))
+    return float(began["time"]) + 2 * before.elapsed(time.time()) + _PROOF
+
+
+def record(folder: AttemptFolder) -> None:
+    hosts = tuple(host.name for host in folder.job.hosts)
+    new = [
+        Memory(
+            applied.fix,
+            applied.against,
+            tuple(dict.fromkeys((*hosts, *(applied.fix.without_hosts or ())))),
+            _script(folder.job),
+            folder.run.id,
+            time.time(),
+        )
+        for applied in folder.request.fixes
+        if applied.against and _is_worth_keeping(applied.fix, folder.job)
+    ]
+    replaced = {(memory.fix.id, memory.hosts) for memory in new}
+    if new:
+        with suppress(UserError, OSError):  # It must not cost the run anything.
+            change(lambda old: [*new, *(m for m in old if (m.fix.id, m.hosts) not in replaced)])
+
+
+def _is_worth_keeping(fix: Fix, job: Job) -> bool:
+    """Not one that a later change has overridden."""
+    secret = any(is_secret(*item) for env in (fix.env or {}).values() for item in env.items())
+    return fix.class_ != "diagnostic" and not secret and not _changes(job, fix)
+
+
+def _changes(job: Job, fix: Fix) -> list[str]:
+    return describe_changes(job, apply_fix(job, fix))
+
+
+def for_job(job: Job) -> list[Memory]:
+    """Those that it doesn't have in force, one for each id."""
+    found: dict[str, Memory] = {}
+    for memory in load():
+        if memory.suits(job) and _changes(job, memory.fix):
+            found.setdefault(memory.fix.id, memory)
+    return list(found.values())
+
+
+def put_first(finding: Finding, state: AttemptState) -> Finding:
+    """Of its fixes, one that has mended its kind on these nodes is the best."""
+    worked = {known["id"] for known in state.all("remembered") if known["against"] == finding.kind}
+    fixes = tuple(sorted(finding.fixes, key=lambda fix: fix.id not in worked))
+    return msgspec.structs.replace(finding, fixes=fixes) if worked else finding
+
+
+def offer(journal: Journal, job: Job) -> None:
+    with suppress(UserError):
+        for memory in for_job(job):
+            fix = msgspec.to_builtins(memory.fix)
+            told = {"id": memory.fix.id, "against": memory.against, "worked_in": memory.run}
+            journal.update("remembered", memory.fix.id, **told, fix=fix)

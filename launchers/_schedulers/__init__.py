@@ -1,0 +1,1 @@
+"""Gets nodes from a scheduler."""

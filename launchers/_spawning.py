@@ -1,0 +1,74 @@
+"""Starts a supervisor. It is handed its run afterwards, and so can load while a job is read."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from ..probes._node.system.logout import way_out
+
+SUPERVISOR = "ranktop.launchers._runs.supervisor"
+# The first process ends at once, so that a viewer neither waits for imports nor keeps a zombie.
+# Python's own threshold would have it look for garbage all through those imports.
+_DETACH = (
+    "import gc, os, sys; os.fork() and os._exit(0); del sys.path[0]; gc.set_threshold(20_000); "
+    f"from {SUPERVISOR} import main; main()"
+)
+
+
+class _Starting:
+    def __init__(self, label: str, errors: int) -> None:
+        """The label is only for `ps`."""
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._first = subprocess.Popen(
+                [*way_out(), sys.executable, "-c", _DETACH, label],
+                cwd="/",
+                stdin=theirs.fileno(),
+                stdout=errors,
+                stderr=errors,
+                start_new_session=True,
+            )
+
+    def hand_over(self, run: str, lock: int, log: int) -> None:
+        """A lock that is on its way is held. If the supervisor has died, it is free again."""
+        with suppress(ConnectionError):
+            socket.send_fds(self._socket, [os.fsencode(run)], [lock, log])
+        self.let_go()
+
+    def let_go(self) -> None:
+        self._socket.close()
+        self._first.wait()
+
+
+_ahead: list[_Starting] = []
+
+
+def start_ahead() -> None:
+    """For the next run of this process. Without one it ends when this process does."""
+    while _ahead:
+        _ahead.pop().let_go()
+    with suppress(OSError):
+        _ahead.append(_Starting(os.environ.get("RANKTOP_HOME", ""), subprocess.DEVNULL))
+
+
+def start(run: str, lock: int, log: int) -> None:
+    (_ahead.pop() if _ahead else _Starting(run, log)).hand_over(run, lock, log)
+
+
+def receive_run() -> str:
+    """In the supervisor, which from then on holds the run's lock and writes to its log."""
+    with socket.socket(fileno=os.dup(0)) as starter:
+        run, descriptors, _, _ = socket.recv_fds(starter, 1 << 16, 2)
+    if not run:
+        sys.exit(0)
+    lock, log = descriptors
+    os.set_inheritable(lock, False)
+    with open(os.devnull) as nothing:
+        for source, target in ((nothing.fileno(), 0), (log, 1), (log, 2)):
+            os.dup2(source, target)
+    os.close(log)
+    return os.fsdecode(run)

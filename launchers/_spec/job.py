@@ -1,0 +1,276 @@
+"""What the user asked for. A fix makes a new job from the last."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...probes._findings import Fix, Variables
+from ...probes._masking import Secrets
+from ...probes._text import name_some
+from .._errors import UserError
+from .hosts import LOCAL, Host
+from .secrets import masked, secrets_in_line, secrets_in_variables, secrets_in_words
+
+DEFAULT_KEEP = 300.0
+
+
+class Slurm(Struct, frozen=True, omit_defaults=True):
+    job_id: str | None = None
+    nodes_granted: str | None = None  # As Slurm writes them.
+    borrowed: bool = False  # The user's own allocation, which ranktop never releases.
+    hosts_given: bool = False
+    nodes: int | None = None
+    tasks: int | None = None  # In all, to be shared out among the nodes that are granted.
+    own_settings: tuple[Host, ...] = ()  # For those that may be among them.
+    args: tuple[str, ...] = ()
+    keep: float = DEFAULT_KEEP
+
+    def option(self, long: str, short: str) -> str | None:
+        """Its last value among `args`, in any of the ways that it can be written."""
+        value = None
+        for word, following in zip(self.args, (*self.args[1:], None), strict=False):
+            if word in (long, short):
+                value = following
+            elif word.startswith((f"{long}=", short)):
+                value = word.removeprefix(f"{long}=").removeprefix(short)
+        return value
+
+
+class Job(Struct, frozen=True, omit_defaults=True, dict=True):
+    command: tuple[str, ...]
+    cwd: str
+    hosts: tuple[Host, ...] = (Host(LOCAL),)
+    launcher: str = "direct"
+    launcher_args: tuple[str, ...] = ()
+    launcher_program: str | None = None
+    nproc_per_node: int | None = None
+    gpus: tuple[int, ...] | None = None
+    env: Variables = {}
+    host_env: Mapping[str, Variables] = {}
+    rank_env: Mapping[str, Variables] = {}
+    python: str | None = None
+    shell_python: str | None = None  # The launching shell's, for the nodes that have it.
+    setup: str | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    ssh_config: str | None = None
+    hook: bool = True
+    grace: float | None = None
+    stall_after: float | None = None
+    on_stall: Literal["wait", "stop"] = "wait"
+    name: str | None = None
+    source: str | None = None  # The folder on this machine from which it was launched.
+    cwd_given: bool = False
+    sync: bool = False
+    sync_include: tuple[str, ...] = ()
+    sync_exclude: tuple[str, ...] = ()
+    sync_overwrite: bool = False
+    transport: Literal["auto", "asyncssh", "ssh"] = "auto"
+    jump: str | None = None
+    exec_prefix: str | None = None
+    slurm: Slurm | None = None
+    check: bool = True
+    auto_fix: int = 0
+    max_restarts: int = 0
+    spares: tuple[Host, ...] = ()
+    retry_args: tuple[str, ...] = ()  # Yet to be added to the command.
+    notify: str | None = None
+    table: tuple[str, ...] = ()  # The one in ranktop.toml that it was named by.
+
+    @property
+    def is_script(self) -> bool:
+        return self.command[0].endswith(".py") or self.command[0] == "-m"
+
+    def argv(self, python: str) -> tuple[str, ...]:
+        return (python, *self.command) if self.is_script else self.command
+
+    @cached_property
+    def _by_name(self) -> dict[str, Host]:
+        return {host.name: host for host in self.hosts}
+
+    def on(self, name: str) -> Job:
+        """The job with one node's own settings in place."""
+        host = self._by_name[name]
+        own = {
+            field: getattr(host, field)
+            for field in ("gpus", "python", "cwd", "setup", "exec_prefix")
+        }
+        return replace(self, **{field: value for field, value in own.items() if value is not None})
+
+    def ranks_on(self, host: Host) -> int | None:
+        """None if the node's GPUs decide."""
+        return self.nproc_per_node or host.slots or len(host.gpus or self.gpus or ()) or None
+
+    def uses_ssh(self, host: Host) -> bool:
+        """A prefix that names the host reaches it by itself."""
+        by_prefix = "{host}" in (host.exec_prefix or self.exec_prefix or "")
+        return (host.address or host.name) != LOCAL and not by_prefix and not self.slurm
+
+    def env_on(self, host: str) -> Variables:
+        return {**self.env, **self.host_env.get(host, {})}
+
+    def secret_values(self) -> Iterator[str]:
+        """Those of its variables, and those that its commands spell out."""
+        for variables in (self.env, *self.host_env.values(), *self.rank_env.values()):
+            yield from secrets_in_variables(variables)
+        slurm = self.slurm or Slurm()
+        places: tuple[Job | Host, ...] = (self, *self.hosts, *self.spares, *slurm.own_settings)
+        shell = {self.notify, *(text for own in places for text in (own.setup, own.exec_prefix))}
+        for text in filter(None, shell):
+            yield from secrets_in_line(text)
+        yield from secrets_in_words(
+            (*self.command, *self.retry_args, *self.launcher_args, *slurm.args)
+        )
+
+
+def salloc_arguments(job: Job, run: str) -> list[str]:
+    """The user's come last, and so win."""
+    slurm = job.slurm
+    assert slurm
+    arguments = ["--no-shell", f"--job-name={run}"]
+    if slurm.hosts_given:
+        arguments.append(f"--nodelist={','.join(host.name for host in job.hosts)}")
+    if nodes := len(job.hosts) if slurm.hosts_given else slurm.nodes:
+        arguments.append(f"--nodes={nodes}")
+    if job.nproc_per_node and not any(word.startswith(("--ntasks", "-n")) for word in slurm.args):
+        arguments.append(f"--ntasks-per-node={job.nproc_per_node}")
+    elif slurm.tasks and nodes and slurm.tasks % nodes == 0:  # Or Slurm might grant 15 and 1.
+        arguments.append(f"--ntasks-per-node={slurm.tasks // nodes}")
+    elif slurm.tasks:
+        arguments.append(f"--ntasks={slurm.tasks}")
+    return [*arguments, *slurm.args]
+
+
+def apply_fix(job: Job, fix: Fix) -> Job:
+    by_host = dict(fix.env or {})
+    everywhere = by_host.pop("*", {})
+    host_env = {
+        host: {name: value for name, value in variables.items() if name not in everywhere}
+        for host, variables in job.host_env.items()
+    }
+    if fix.launcher not in (None, job.launcher):  # Its options would mean nothing to another.
+        job = replace(job, launcher_args=(), launcher_program=None)
+    if fix.without_hosts:
+        job = with_hosts(job, tuple(h for h in job.hosts if h.name not in fix.without_hosts))
+    return replace(
+        job,
+        env={**job.env, **everywhere},
+        host_env=_merged(host_env, by_host),
+        # Rank numbers mean other things once their count changes.
+        rank_env=_merged({} if fix.nproc_per_node else job.rank_env, fix.rank_env or {}),
+        launcher=fix.launcher or job.launcher,
+        nproc_per_node=fix.nproc_per_node or job.nproc_per_node,
+    )
+
+
+def with_hosts(job: Job, hosts: tuple[Host, ...]) -> Job:
+    """What was pinned to the first host, or to ranks by their numbers, holds no longer."""
+    if not hosts:
+        raise UserError("that would leave the job no host")
+    if hosts == job.hosts:
+        return job
+    is_same_master = bool(job.hosts) and hosts[0].name == job.hosts[0].name
+    return replace(
+        job,
+        hosts=hosts,
+        rank_env={},
+        master_addr=job.master_addr if is_same_master else None,
+        slurm=job.slurm and replace(job.slurm, hosts_given=True),
+    )
+
+
+def with_arguments(job: Job, arguments: tuple[str, ...]) -> Job:
+    """Unless they end the command already. Further up, a later argument may override them."""
+    if job.command[1:][-len(arguments) :] == arguments:
+        return job
+    return replace(job, command=(*job.command, *arguments))
+
+
+def _merged(old: Mapping[str, Variables], new: Mapping[str, Variables]) -> dict[str, Variables]:
+    return {key: {**old.get(key, {}), **new.get(key, {})} for key in {**old, **new}}
+
+
+def describe_changes(before: Job, after: Job) -> list[str]:
+    """One line for each difference, with the hosts that change alike on one line."""
+    lines = []
+    if after.launcher != before.launcher:
+        lines.append(f"launcher: {before.launcher} → {after.launcher}")
+    if before.launcher_args and not after.launcher_args:
+        lines.append(f"dropped: {shlex.join(before.launcher_args)}")
+    lines += _size_changes(before, after)
+    if added := after.command[len(before.command) :]:
+        lines.append(f"arguments: {shlex.join(added)}")
+    if before.check != after.check:
+        lines.append(f"checks: {'on' if after.check else 'off'}")
+    names, earlier = ([host.name for host in job.hosts] for job in (after, before))
+    if earlier and names != earlier:
+        gone, new = [n for n in earlier if n not in names], [n for n in names if n not in earlier]
+        parts = [
+            f"{how} {name_some(some)}" for how, some in (("without", gone), ("with", new)) if some
+        ]
+        lines.append(f"nodes: {'; '.join(parts) or 'in another order'}")
+    lines += _setting_changes(before, after)
+    hosts_by_change: dict[str, list[str]] = {}
+    for name in names or ["all nodes"]:  # Slurm may be yet to name them.
+        for change in _env_changes(before.env_on(name), after.env_on(name)):
+            hosts_by_change.setdefault(change, []).append(name)
+    lines += (f"{', '.join(hosts)}: {change}" for change, hosts in hosts_by_change.items())
+    for rank in {**before.rank_env, **after.rank_env}:
+        changes = _env_changes(before.rank_env.get(rank, {}), after.rank_env.get(rank, {}))
+        lines += (f"rank {rank}: {change}" for change in changes)
+    secrets = Secrets((*before.secret_values(), *after.secret_values()) if lines else ())
+    return list(map(secrets.mask, lines))
+
+
+def _size_changes(before: Job, after: Job) -> Iterator[str]:
+    if after.nproc_per_node and after.nproc_per_node != before.nproc_per_node:
+        yield f"ranks per node: {before.nproc_per_node or 'default'} → {after.nproc_per_node}"
+    else:
+        had = {host.name: before.ranks_on(host) for host in before.hosts}
+        hosts_by_change: dict[str, list[str]] = {}
+        for host in after.hosts:
+            if (old := had.get(host.name, now := after.ranks_on(host))) != now:
+                change = f"{old or 'default'} → {now or 'default'}"
+                hosts_by_change.setdefault(change, []).append(host.name)
+        for change, hosts in hosts_by_change.items():
+            yield f"ranks on {name_some(hosts)}: {change}"
+    old, new = _world_size(before), _world_size(after)
+    if old and new and old != new:
+        yield f"world size: {old} → {new}"
+
+
+def _world_size(job: Job) -> int | None:
+    counts = [job.ranks_on(host) for host in job.hosts]
+    return sum(filter(None, counts)) if all(counts) else None
+
+
+def _setting_changes(before: Job, after: Job) -> Iterator[str]:
+    def settings(job: Job) -> dict[str, object]:
+        return {
+            "--launcher-program": job.launcher_program,
+            "--master-addr": job.master_addr,
+            "--auto-fix": job.auto_fix,
+            "--max-restarts": job.max_restarts,
+            "--spare": ",".join(host.name for host in job.spares),
+            "--notify": job.notify,
+        }
+
+    for (option, old), new in zip(settings(before).items(), settings(after).values(), strict=True):
+        if old != new:
+            yield f"{option}: {old or 'none'} → {new or 'none'}"
+
+
+def _env_changes(before: Variables, after: Variables) -> Iterable[str]:
+    for name in {**before, **after}:
+        old, new = before.get(name), after.get(name)
+        if name not in after:
+            yield f"{name} is no longer {'unset' if old is None else 'set'}"
+        elif old != new or name not in before:
+            change = f"unset {name}" if new is None else f"{name}={shlex.quote(masked(name, new))}"
+            yield change + ("" if old is None else f" (was {shlex.quote(masked(name, old))})")

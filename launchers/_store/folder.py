@@ -1,0 +1,352 @@
+"""Where runs are kept, and the files in a run's folder. docs/architecture.md has the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import time
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ...probes._findings import Fix
+from .._errors import UserError
+from .._spec.job import Job
+from .._spec.plan import Plan
+from .home import guarded
+
+FORMAT = 1
+_LAST_LAUNCHED = "last-launched"
+_T = TypeVar("_T")
+
+
+class RunInfo(Struct, frozen=True):
+    created: float
+    machine: str
+    token: str  # Tells this run's spools from those of a namesake on another machine.
+    environment: dict[str, str] | None = None  # The launching shell's, if ranks inherit it.
+
+
+class Applied(Struct, frozen=True):
+    fix: Fix
+    against: str | None  # The kind of the finding that it answered.
+
+
+class Request(Struct, frozen=True):
+    job: Job
+    fix: str | None = None  # The first of those that are new in this attempt.
+    force: bool = False
+    fixes: tuple[Applied, ...] = ()  # All that are in force.
+    by: Literal["user", "auto-fix", "restart"] = "user"
+    reason: str | None = None  # Why ranktop began it.
+    wait: int = 0  # Seconds before it begins.
+
+
+def runs_folder() -> Path:
+    return guarded(runs_path())
+
+
+def runs_path() -> Path:
+    """Neither made nor checked."""
+    home = os.environ.get("RANKTOP_HOME")
+    if not home:
+        from platformdirs import user_state_dir
+
+        home = user_state_dir("ranktop")
+    return Path(home).expanduser().absolute() / "runs"
+
+
+def write_json(path: Path, value: object, durable: bool = True) -> None:
+    write_whole(path, json.dumps(value).encode(), durable)
+
+
+def write_whole(path: Path, data: bytes, durable: bool) -> None:
+    """Readers see the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def _lines_of(path: Path) -> list[str]:
+    try:
+        return path.read_text("utf-8", "replace").rstrip("\n").split("\n")
+    except OSError:
+        return []
+
+
+def _store(path: Path, value: Struct) -> None:
+    # Through the standard library, whose JSON can carry the bytes that are not UTF-8.
+    write_json(path, {"format": FORMAT, **msgspec.to_builtins(value)})
+
+
+def _load(path: Path, shape: type[_T]) -> _T:
+    try:
+        stored: dict[str, Any] = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise UserError(f"{path} was written by a newer ranktop. Upgrade this one")
+        return msgspec.convert(stored, shape)
+    except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
+        raise UserError(f"{path} can't be read: {error}") from None
+
+
+class AttemptFolder:
+    def __init__(self, run: RunFolder, number: int) -> None:
+        self.run = run
+        self.number = number
+        self.path = run.path / f"attempt-{number}"
+        self.journal = self.path / "journal.jsonl"
+        self.snapshot = self.path / "snapshot.json"
+        self.stacks = self.path / "stacks.txt"
+        self._launched: Job | None = None
+
+    @cached_property
+    def request(self) -> Request:
+        return _load(self.path / "request.json", Request)
+
+    def wait_left(self) -> float:
+        """Seconds until a restart that backs off begins."""
+        if not self.request.wait or self.journal.exists() or self.stop_requested():
+            return 0
+        waited = time.time() - (self.path / "request.json").stat().st_mtime
+        return max(0, self.request.wait - max(0, waited))
+
+    def plan(self) -> Plan | None:
+        path = self.path / "plan.json"
+        return _load(path, Plan) if path.exists() else None
+
+    @property
+    def job(self) -> Job:
+        """As it was launched: under Slurm, only then does it have its hosts."""
+        if self._launched is None and (self.path / "job.json").exists():
+            self._launched = _load(self.path / "job.json", Job)
+        return self._launched or self.request.job
+
+    def store_plan(self, job: Job, plan: Plan) -> None:
+        _store(self.path / "job.json", job)
+        _store(self.path / "plan.json", plan)
+
+    def store_stacks(self, text: str) -> None:
+        write_whole(self.stacks, text.encode("utf-8", "replace"), durable=False)
+
+    def saved_stacks(self) -> list[str]:
+        """The lines of all ranks' stacks in the latest hang, if there was one."""
+        return _lines_of(self.stacks)
+
+    def request_stacks(self) -> None:
+        """For the next few seconds, the supervisor writes down where the ranks stand."""
+        with suppress(OSError):
+            (self.path / "stacks-wanted").touch()
+
+    def take_stacks_request(self) -> bool:
+        with suppress(FileNotFoundError):
+            (self.path / "stacks-wanted").unlink()
+            return True
+        return False
+
+    def store_present_stacks(self, text: str) -> None:
+        write_whole(self.path / "stacks-now.txt", text.encode("utf-8", "replace"), durable=False)
+
+    def present_stacks(self) -> list[str]:
+        """None are left from an earlier request."""
+        return _lines_of(self.path / "stacks-now.txt")
+
+    def drop_present_stacks(self) -> None:
+        (self.path / "stacks-now.txt").unlink(missing_ok=True)
+
+    def log(self, rank: int | None, node: int) -> Path:
+        return self.path / (f"node-{node}.log" if rank is None else f"rank-{rank}.log")
+
+    def node_events(self, node: int) -> Path:
+        return self.path / f"node-{node}.events"
+
+    def spool_name(self, node: int) -> str:
+        return f"{self.run.id}-{self.run.info.token}-{self.number}-{node}"
+
+    def request_stop(self) -> None:
+        (self.path / "stop").touch()
+
+    def stop_requested(self) -> bool:
+        """A stop that was meant for the attempt before may just have missed an automatic one."""
+        if (self.path / "stop").exists():
+            return True
+        earlier = self.run.path / f"attempt-{self.number - 1}"
+        return self.request.by != "user" and (earlier / "stop").exists()
+
+    def request_signal(self, name: str, rank: int | None) -> Path:
+        """The file goes when the signal has been passed to the nodes."""
+        path = self.path / f"signal-{time.time_ns()}.json"
+        write_json(path, {"signal": name, "rank": rank}, durable=False)
+        return path
+
+    def signal_requests(self) -> list[Path]:
+        return [self.path / n for n in sorted(os.listdir(self.path)) if n.startswith("signal-")]
+
+    def mark_settled(self, node: int) -> None:
+        (self.path / f"node-{node}.settled").touch()
+
+    def is_settled(self, node: int) -> bool:
+        """Whether the node has confirmed that nothing of this attempt runs there."""
+        return (self.path / f"node-{node}.settled").exists()
+
+    def spool_mark(self, node: int) -> Path:
+        """It exists from when a node is settled until its spool is known to be removed."""
+        return self.path / f"node-{node}.spool"
+
+    def has_spools_left(self) -> bool:
+        return any(self.path.glob("node-*.spool"))
+
+    def unsettled_hosts(self) -> list[str]:
+        if not (self.path / "plan.json").exists():
+            return []
+        hosts = self.job.hosts
+        return [host.name for node, host in enumerate(hosts) if not self.is_settled(node)]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.lock = path / "lock"
+        self.supervisor_log = path / "supervisor.log"
+        self.heartbeat = path / "heartbeat"
+        self.ssh_agent = path / "ssh-agent"
+        self.allocation_mark = path / "allocation-held"
+        self.disk_full_mark = path / "disk-full"
+
+    def reserve_number(self) -> None:
+        """If its folder is deleted while the job runs, no new run takes its place."""
+        mark = self.path.parent.with_name(_LAST_LAUNCHED)
+        with suppress(OSError):
+            if not mark.is_symlink() or _number(os.readlink(mark)) < _number(self.id):
+                mark.unlink(missing_ok=True)
+                mark.symlink_to(self.id)
+
+    def holds_allocation(self) -> bool:
+        return self.allocation_mark.exists()
+
+    def trouble(self) -> str | None:
+        """Why what the folder tells is not the present."""
+        if self.disk_full_mark.exists():
+            return "the disk here is full. The job runs on, and its nodes keep the new output"
+        return None
+
+    @classmethod
+    def create(
+        cls, job: Job, fixes: tuple[Applied, ...] = (), root: Path | None = None
+    ) -> RunFolder:
+        root = root or runs_folder()
+        inherits = job.slurm or not all(map(job.uses_ssh, job.hosts))
+        environment = dict(os.environ) if inherits else None
+        info = RunInfo(time.time(), os.uname().nodename, os.urandom(4).hex(), environment)
+        try:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            run = cls(_make_numbered_folder(root, _stem(job)))
+            run.add_attempt(1, Request(job, fixes=fixes))
+            _store(run.path / "run.json", info)
+        except OSError as error:
+            problem = f"runs can't be kept in {root}: {error.strerror}"
+            raise UserError(f"{problem}. Name another folder in RANKTOP_HOME") from None
+        return run
+
+    @cached_property
+    def info(self) -> RunInfo:
+        return _load(self.path / "run.json", RunInfo)
+
+    def attempts(self) -> list[AttemptFolder]:
+        found: list[AttemptFolder] = []
+        while (attempt := AttemptFolder(self, len(found) + 1)).path.is_dir():
+            found.append(attempt)
+        return found
+
+    def latest(self) -> AttemptFolder:
+        attempts = self.attempts()
+        if not attempts:
+            raise UserError(f"{self.path} holds no attempt. Was it removed?")
+        return attempts[-1]
+
+    def add_attempt(self, number: int, request: Request) -> AttemptFolder:
+        """Of two callers with the same number, one wins."""
+        attempt = AttemptFolder(self, number)
+        draft = self.path / f".attempt-{number}.{os.urandom(4).hex()}"
+        draft.mkdir(0o700)
+        _store(draft / "request.json", request)
+        try:
+            draft.rename(attempt.path)
+        except OSError:
+            shutil.rmtree(draft)
+            raise UserError(
+                f"attempt {number} of {self.id} has just been started elsewhere"
+            ) from None
+        return attempt
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _stem(job: Job) -> str:
+    named = next((word for word in job.command if word.endswith(".py")), job.command[0])
+    if job.command[0] == "-m":
+        named = job.command[1].rpartition(".")[2]
+    return re.sub(r"[^A-Za-z0-9_]+", "-", job.name or Path(named).stem).strip("-")[:40] or "run"
+
+
+def _number(name: str) -> int:
+    digits = name.rpartition("-")[2]
+    return int(digits) if digits.isdecimal() else 0
+
+
+def _make_numbered_folder(root: Path, stem: str) -> Path:
+    number = max(map(_number, os.listdir(root)), default=0)
+    with suppress(OSError):
+        number = max(number, _number(os.readlink(root.with_name(_LAST_LAUNCHED))))
+    while True:
+        number += 1
+        try:
+            (root / f"{stem}-{number}").mkdir(0o700)
+        except FileExistsError:
+            continue
+        return root / f"{stem}-{number}"
+
+
+def all_runs() -> list[RunFolder]:
+    """Oldest first."""
+    paths = (path.parent for path in runs_folder().glob("*/run.json"))
+    return [RunFolder(path) for path in sorted(paths, key=lambda path: _number(path.name))]
+
+
+def runs_named(name: str | None) -> list[RunFolder]:
+    """By an id, such as train-12, else by a number alone, else by a name. Oldest first."""
+    runs = all_runs()
+    if not runs:
+        raise UserError(f"there is no run in {runs_folder()}. Start one with `ranktop run`")
+    found = (
+        [run for run in runs if name in (None, run.id)]
+        or [run for run in runs if name == str(_number(run.id))]
+        or [run for run in runs if name == run.id.rpartition("-")[0]]
+    )
+    if not found:
+        raise UserError(f"there is no run {name!r}. `ranktop ls` lists them")
+    return found
+
+
+def find_run(name: str | None) -> RunFolder:
+    """The latest of those that the name fits."""
+    from .shell_secrets import remove_once_ended
+
+    run = runs_named(name)[-1]
+    remove_once_ended(run)
+    return run

@@ -1,0 +1,198 @@
+"""Local copies of a node's files. Their sizes are the offsets from which a reconnect resumes."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from . import disk_space
+from .journal import Journal
+from .stored_lines import checksum, size_of
+
+_LONGEST_LINE = 1 << 20
+_PROGRESS_EVERY = 5.0
+_RELEASE_EVERY = 64 << 20
+_BLOCK = 4 << 20
+_FLOOD = 64 << 10
+
+
+def _append(path: Path, data: bytes) -> None:
+    # Opened each time: a thousand ranks would exhaust the usual limit on open files.
+    with open(path, "ab") as file:
+        file.write(data)
+
+
+def put_on_disk(path: Path) -> None:
+    with suppress(FileNotFoundError), open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _ends_mid_line(path: Path) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        return bool(size) and os.pread(file.fileno(), 1, size - 1) != b"\n"
+    return False
+
+
+def _has_rebooted_since(moment: float) -> bool:
+    import psutil
+
+    return psutil.boot_time() > moment
+
+
+class EventStream:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._partial = b""
+        self.offset = size_of(path)
+
+    def stored(self) -> Iterator[bytes]:
+        if self.offset:
+            with open(self._path, "rb") as file:
+                while block := file.read(_BLOCK):
+                    yield from self._lines(block)
+
+    def receive(self, data: bytes) -> list[bytes]:
+        if size_of(self._path) == self.offset:  # What is left of it must stay the node's beginning.
+            _append(self._path, data)
+        self.offset += len(data)
+        return self._lines(data)
+
+    def _lines(self, data: bytes) -> list[bytes]:
+        *lines, partial = (self._partial + data).split(b"\n")
+        self._partial = partial[-_LONGEST_LINE:]
+        return [line for line in lines if line]
+
+
+class LogStream:
+    """Bytes are stored as they come. The journal and the diagnosis hear of whole lines."""
+
+    def __init__(
+        self,
+        path: Path,
+        host: str,
+        rank: int | None,
+        journal: Journal,
+        on_lines: Callable[[bytes], None],
+    ) -> None:
+        self.path = path
+        self._who = {"rank": rank, "host": host}
+        self._journal = journal
+        self._on_lines = on_lines
+        self._size = size_of(path)
+        self._published = journal.state.log_end(path.name)
+        self._shift: int = (journal.state.get("shift", path.name) or {}).get("bytes", 0)
+        self._told_until = 0  # On the node.
+        self._pending = b""
+        self._published_at = time.monotonic()
+        self._released = self._size
+
+    @property
+    def offset(self) -> int:
+        """On the node."""
+        return self._size + self._shift
+
+    def replay(self, most: int = 1 << 30) -> None:
+        """Takes up what an earlier supervisor stored. Of a long log, both ends are read again."""
+        if self._size < self._published and not self._is_torn():
+            self._go_on_after_removal()
+        end = min(self._published, self._size)
+        head, tail = (most // 2, end - most // 2) if end > most else (end, end)
+        for block in chain(self._blocks(0, head), self._blocks(tail, end)):
+            self._on_lines(block)
+        for block in self._blocks(self._published, self._size):
+            self._take(block)
+
+    def _is_torn(self) -> bool:
+        """As by a power cut, and not to win room. Its end is then fetched from the node again."""
+        last = self._journal.state.get("output", self.path.name) or {}
+        return _ends_mid_line(self.path) or _has_rebooted_since(last["time"])
+
+    def _go_on_after_removal(self) -> None:
+        """The file is not as we left it. What comes next is appended to whatever it holds now."""
+        on_node = self._published + self._shift
+        removed = self._published - size_of(self.path)
+        if _ends_mid_line(self.path):
+            _append(self.path, b"\n")
+        if removed > 0:
+            self._journal.add("gap", **self._who, bytes=removed, removed=self.path.name)
+        self._size = self._published = self._released = size_of(self.path)
+        self._note_shift(on_node - self._size, max(0, removed))
+        _append(self.path, self._pending)
+        self._size += len(self._pending)
+
+    def _note_shift(self, shift: int, removed: int = 0) -> None:
+        self._shift, name = shift, self.path.name
+        removed += (self._journal.state.get("shift", name) or {}).get("removed", 0)
+        self._journal.add("shift", file=name, bytes=shift, end=self._published, removed=removed)
+
+    def _blocks(self, start: int, end: int) -> Iterator[bytes]:
+        if start < end:
+            with suppress(FileNotFoundError), open(self.path, "rb") as file:
+                file.seek(start)
+                while block := file.read(min(_BLOCK, end - file.tell())):
+                    yield block + file.readline(min(_LONGEST_LINE, end - file.tell()))
+
+    def receive(self, offset: int, data: bytes) -> None:
+        if len(data) >= _FLOOD:
+            disk_space.require(self.path.parent)
+        is_beyond_mending = self._size < self._published and offset > self.offset
+        if is_beyond_mending or size_of(self.path) != self._size:
+            is_continued = offset >= self.offset
+            self._go_on_after_removal()
+            self._told_until = self.offset if is_continued else 0
+        if offset < self._told_until:  # It was asked for to mend the file, which is given up.
+            skipped = min(len(data), self._told_until - offset)
+            if offset + skipped < self._told_until:
+                return
+            data, offset = data[skipped:], self._told_until
+        self._told_until = 0
+        if offset != self.offset:
+            self.flush()
+            if offset > self.offset:
+                self._journal.add("gap", **self._who, bytes=offset - self.offset)
+            self._note_shift(offset - self._size)
+        told = max(0, self._published - self._size)
+        _append(self.path, data)
+        self._size += len(data)
+        if told:
+            self._on_lines(data[:told])
+        self._take(data[told:])
+
+    def _take(self, data: bytes) -> None:
+        self._pending += data
+        whole = self._pending.rfind(b"\n") + 1
+        self._publish(len(self._pending) if len(self._pending) - whole > _LONGEST_LINE else whole)
+        self.show_progress()
+
+    def show_progress(self) -> None:
+        """A progress bar may never end its line, so now and then its state counts as one."""
+        if time.monotonic() >= self._published_at + _PROGRESS_EVERY:
+            self._publish(max(0, self._pending.rfind(b"\r")))
+
+    def flush(self) -> None:
+        self._publish(len(self._pending))
+
+    def _publish(self, length: int) -> None:
+        if not length:
+            return
+        lines, self._pending = self._pending[:length], self._pending[length:]
+        start, self._published = self._published, self._published + length
+        self._published_at = time.monotonic()
+        count = lines.count(b"\n") + (not lines.endswith(b"\n"))
+        place = {"file": self.path.name, "start": start, "end": self._published}
+        self._journal.add("output", **self._who, **place, lines=count, crc=checksum(lines))
+        self._on_lines(lines)
+
+    @property
+    def is_worth_releasing(self) -> bool:
+        """Every so many bytes the log is put on disk, and the node may then free its copy."""
+        return self._size - self._released >= _RELEASE_EVERY
+
+    def secure(self) -> None:
+        put_on_disk(self.path)
+        self._released = self._size

@@ -1,0 +1,1 @@
+"""Records a job's code, and sends it to the nodes."""

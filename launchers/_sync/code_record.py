@@ -1,0 +1,117 @@
+"""Which code an attempt really ran, and how that differs from the attempt before."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...probes._text import count, name_some, visible
+from .._errors import NodeError
+from .._spec.hosts import LOCAL
+from .._spec.job import Job
+from .._store.folder import FORMAT, AttemptFolder, write_json
+from .._store.journal import Journal
+from .._transports.channel import Channel
+from . import code_snapshot
+from .code_snapshot import Code
+from .messages import ask
+
+_STORED = "code.json"
+_MOST_COMPARED = 20_000
+_MOST_NAMED = 20
+_COMPARE_SECONDS = 3
+
+
+class OnNode(NamedTuple):
+    digests: dict[str, str]  # Empty for a file that is missing. One that was not read is absent.
+    is_shared: bool
+
+
+def runs_in_place(job: Job) -> bool:
+    """Whether it is known without asking that the ranks run the launching folder."""
+    own = [job.on(host.name) for host in job.hosts if (host.address or host.name) == LOCAL]
+    in_place = [o for o in own if o.cwd == job.source and not o.exec_prefix and not o.setup]
+    return bool(in_place) and len(in_place) == len(job.hosts)
+
+
+async def compare(channel: Channel, job: Job, code: Code) -> OnNode:
+    ours = code.digests(only_code=True)
+    if not job.sync and (not (ours or code.git) or runs_in_place(job)):
+        return OnNode(ours, runs_in_place(job))
+    paths = sorted(ours, key=lambda path: path not in code.used)[:_MOST_COMPARED]
+    reply = await ask(
+        channel,
+        "compare",
+        folder=job.on(channel.host).cwd,
+        files=[(path, ours[path]) for path in paths],
+        synced=job.sync,
+        seconds=_COMPARE_SECONDS,
+        **code.identity(),
+    )
+    if reply.shared and not job.sync:
+        return OnNode(ours, True)
+    return OnNode(dict(zip(paths, reply.digests, strict=False)), reply.shared)
+
+
+def refuse_stale(host: str, job: Job, code: Code, node: OnNode, cwd: str) -> None:
+    """Whoever names no other folder means the code that they see. `cwd` is after --setup."""
+    ours = code.digests(only_code=True)
+    stale = [path for path in code.used if node.digests.get(path, "") not in ("", ours.get(path))]
+    if stale and not job.sync and not job.cwd_given and job.on(host).cwd == cwd == job.source:
+        problem = f"its copy of {name_some(map(visible, stale))} differs from the one here"
+        advice = "Send this folder with --sync, or run the node's copy with --no-check"
+        raise NodeError(host, f"{problem}. {advice}", "version-mismatch")
+
+
+def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) -> None:
+    """The commit counts only if every node has its code."""
+    folder, ours = journal.state.folder, code.digests(only_code=True)
+    odd = {host: node.digests for host, node in nodes.items() if node.digests != ours}
+    shared = [host for host, node in nodes.items() if node.is_shared]
+    ran = code.digests(only_code=not job.sync or len(shared) == len(nodes))
+    ran = {path: digest for path, digest in (ran | next(iter(odd.values()), {})).items() if digest}
+    before = _ran_last(folder.run.attempts()[: folder.number - 1])
+    edited = [path for path in ours if before and before.get(path) != ran.get(path)]
+    if job.sync and shared and edited and folder.request.by != "user":
+        names = name_some(map(visible, edited))
+        problem = f"it shares the folder here, where {names} changed after the launch"
+        raise NodeError(shared[0], f"{problem}. `ranktop retry` goes on with the new code")
+    write_json(folder.path / _STORED, {"format": FORMAT, "files": ran}, durable=False)
+    if differing := sorted({p for theirs in odd.values() for p in theirs if theirs[p] != ours[p]}):
+        journal.add("code", differs=differing[:100], differs_on=list(odd))
+    began = journal.state.get("run") or {}
+    changes = list(dict.fromkeys([*began["changes"], *_edits(before, ran)]))
+    is_confirmed = ours or job.sync or len(shared) == len(nodes)
+    git = code.git if is_confirmed and not odd else None
+    if (git, changes) != (began["git"], began["changes"]):
+        journal.add("code", git=git, changes=changes)
+
+
+def edits_since(last: AttemptFolder, job: Job) -> list[str]:
+    """What a retry would run that the last attempt didn't, as far as this machine can tell."""
+    before = _ran_last(last.run.attempts())
+    if before is None or not (job.sync or runs_in_place(job)):
+        return []
+    code = code_snapshot.look(job)
+    paths = [path for path, file in code.files.items() if file.is_code or path in before]
+    list(code_snapshot.hash_files(code, paths))
+    return _edits(before, {path: code.files[path].digest for path in paths})
+
+
+def _ran_last(attempts: list[AttemptFolder]) -> dict[str, str] | None:
+    for attempt in reversed(attempts):
+        with suppress(OSError, ValueError, KeyError):
+            return dict(json.loads((attempt.path / _STORED).read_bytes())["files"])
+    return None
+
+
+def _edits(before: Mapping[str, str] | None, now: Mapping[str, str]) -> list[str]:
+    if before is None:
+        return []
+    how = dict.fromkeys(before.keys() - now.keys(), "is gone")
+    how |= {p: "changed" if p in before else "is new" for p in now if now[p] != before.get(p)}
+    lines = [f"{visible(path)} {how[path]}" for path in sorted(how)]
+    rest = len(lines) - _MOST_NAMED
+    return lines[:_MOST_NAMED] + [f"and {count(rest, 'more file')}"] * (rest > 0)

@@ -1,0 +1,89 @@
+"""How each host of a job is reached."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._spec.hosts import Host
+from .._spec.job import Job
+from .base import Transport
+from .command import PrefixTransport
+from .prompter import Ask, Prompter, node_account
+
+if TYPE_CHECKING:
+    from .ssh import SshHosts
+
+
+class Access:
+    def __init__(self, environment: Mapping[str, str] | None, records: Path, ask: Ask) -> None:
+        """`environment` is the launching shell's; `records` a folder for detached programs."""
+        self._inherited = dict(environment or ())
+        self.environment: Mapping[str, str] = self._inherited or os.environ
+        self.prompter = Prompter(ask)
+        self._records = records
+        self._ssh: SshHosts | None = None
+        self._sharing: tuple[Host, ...] = ()
+        self._nodes: set[Hashable] = set()  # Those of earlier attempts too.
+
+    def inherit(self, environment: Mapping[str, str] | None) -> None:
+        """In place, because others hold it: each attempt has its own shell's secrets."""
+        if environment:
+            self._inherited.clear()
+            self._inherited.update(environment)
+
+    def _share_passwords(self, job: Job) -> None:
+        if job.hosts != self._sharing:
+            self._sharing = job.hosts
+            self._nodes.update(node_account(job, host) for host in job.hosts)
+            self.prompter.share(self._nodes)
+
+    async def transport(self, job: Job, host: Host) -> Transport:
+        if job.slurm and job.slurm.job_id:
+            from .slurm import SlurmTransport
+
+            return SlurmTransport(host.name, job.slurm.job_id, self.environment, self._records)
+        if not job.uses_ssh(host):
+            return PrefixTransport(host.name, self.environment)
+        with _importing_asyncssh():
+            from .ssh import SshHosts
+
+        self._share_passwords(job)
+        self._ssh = self._ssh or SshHosts(job, self.prompter)
+        return await self._ssh.transport(host)
+
+    async def close(self) -> None:
+        if self._ssh:
+            await self._ssh.close()
+
+
+@contextmanager
+def _importing_asyncssh() -> Iterator[None]:
+    """Its deprecations are not the user's concern, and its search for liboqs would run gcc."""
+    import ctypes.util
+
+    search = ctypes.util.find_library
+
+    def find_library(name: str) -> str | None:
+        return None if "oqs" in name and _lacks_liboqs() else search(name)
+
+    ctypes.util.find_library = find_library
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        ctypes.util.find_library = search
+
+
+def _lacks_liboqs() -> bool:
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    if sys.platform == "linux" and not any(os.path.exists(f"{f}/liboqs.so") for f in folders):
+        with suppress(OSError):
+            return b"liboqs" not in Path("/etc/ld.so.cache").read_bytes()
+    return False

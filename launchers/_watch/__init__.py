@@ -1,0 +1,1 @@
+"""Follows jobs that ranktop did not start."""

@@ -1,0 +1,245 @@
+"""`ranktop watch`: has each host look at its processes once a second, and keeps the jobs found."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ...probes._diagnosis import job_grouping
+from ...probes._diagnosis.job_grouping import Member
+from ...probes._node.checkpoints.shell_guard import for_a_look
+from ...probes._validation import MAX_RANKS
+from ...probes._watched import Sighting
+from .._errors import NodeError, UserError
+from .._preflight import known_runs
+from .._prompts import Question
+from .._spec.hosts import Host
+from .._spec.job import Job
+from .._transports.channel import Channel
+from .._transports.connections import Access
+from .._transports.prompter import Ask
+from .watched import WatchedJob
+
+_PERIOD = 1.0
+_SILENCE_LIMIT = 30
+_BACK_OFF = (2, 4, 8, 15, 30)  # sshd penalises an address that keeps failing to log in.
+_PARTING = (1.2, 0.3)  # For the links, and then for their logins.
+_MOST_JOBS = 256  # That live, and as many that have ended. Each holds a file open.
+# For one verdict: how long a stall has to last, and how long a job has to move.
+_BRIEF_STALL = 7.0
+_LEAST_LOOKS = 5
+_SPARE_LOOKS = 3
+_TIME_FOR_VERDICT = 13.0  # With the parting, under 15 s.
+_TIME_FOR_FIRST_SIGHT = 5.0
+
+
+class Watcher:
+    def __init__(self, options: Job, ask: Ask, folder: Path, once: bool) -> None:
+        if options.slurm and not options.slurm.borrowed:
+            raise UserError("watch asks Slurm for no nodes. Name the job's hosts with -H")
+        if once and options.stall_after is None:
+            options = replace(options, stall_after=_BRIEF_STALL)
+        self.ask = ask
+        self.hosts = [host.name for host in options.hosts]
+        self.jobs: list[WatchedJob] = []
+        self.away: dict[str, str] = {}  # Why each host that doesn't answer doesn't.
+        self.glimpsed: dict[str, int] = {}  # For how few seconds each host that came late was seen.
+        self._options = options
+        self._folder = folder
+        self._once = once
+        self._access = Access(None, folder, self._ask)
+        self._sightings: dict[str, Sighting] = {}
+        self._news: set[str] = set()  # Hosts whose sighting or silence the jobs don't know yet.
+        self._looks = dict.fromkeys(self.hosts, 0)
+        self._asked_for = 0.0  # Seconds that the user took to answer logins.
+        self._tasks: list[asyncio.Task[None]] = []
+        self._channels: dict[str, Channel] = {}
+
+    async def _ask(self, question: Question) -> str | None:
+        began = time.monotonic()
+        try:
+            return await self.ask(question)
+        finally:
+            self._asked_for += time.monotonic() - began
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(self._follow(host)) for host in self._options.hosts]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        # A link that doesn't hear in time removes its spool when its connection ends.
+        for step, patience in zip((self._part(), self._access.close()), _PARTING, strict=True):
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(step, patience)
+        for job in self.jobs:
+            job.close()
+
+    async def _part(self) -> None:
+        async def part(host: str, task: asyncio.Task[None]) -> None:
+            await asyncio.gather(task, return_exceptions=True)
+            if host in self._channels:
+                await self._channels[host].discard()
+
+        await asyncio.gather(*map(part, self.hosts, self._tasks))
+
+    async def _follow(self, host: Host) -> None:
+        failures = 0
+        while True:
+            try:
+                self._channels[host.name] = channel = await self._open(host)
+                while True:
+                    await self._look(channel)
+                    failures = 0
+            except NodeError as error:
+                self._make_room(host.name)
+                self.away[host.name] = error.problem
+                self._sightings.pop(host.name, None)
+            if lost := self._channels.pop(host.name, None):
+                await lost.close()
+            if self._once or self._access.prompter.went_unanswered:
+                return
+            await asyncio.sleep(_BACK_OFF[min(failures, len(_BACK_OFF) - 1)])
+            failures += 1
+
+    async def _open(self, host: Host) -> Channel:
+        """The job's folder matters only to a --setup or a Python that is named from there."""
+        own = self._options.on(host.name)
+        is_relative = "/" in (own.python or "") and not (own.python or "").startswith(("/", "~"))
+        cwd = own.cwd if own.setup or is_relative else "/"
+        job = replace(own, sync=False, hosts=(replace(host, cwd=cwd),))
+        transport = await self._access.transport(self._options, host)
+        spool = f"watch-{os.urandom(8).hex()}"
+        prelude = for_a_look(may_change_code=False)
+        return known_runs.tell(
+            await Channel.open(transport, job, host.name, spool, prelude=prelude)
+        )
+
+    async def _look(self, channel: Channel) -> None:
+        host, began = channel.host, time.monotonic()
+        look = channel.ask("look", Sighting, with_glimpses=any(j.wants_stacks() for j in self.jobs))
+        try:
+            sighting = await asyncio.wait_for(look, _SILENCE_LIMIT)
+        except asyncio.TimeoutError:
+            raise NodeError(host, f"it has been silent for {_SILENCE_LIMIT} s") from None
+        self.hear(host, sighting)
+        if not sighting.awaits_spy:
+            await asyncio.sleep(max(0.1, began + _PERIOD - time.monotonic()))
+
+    def hear(self, host: str, sighting: Sighting) -> None:
+        self._make_room(host)
+        self.away.pop(host, None)
+        self._sightings[host] = sighting
+        self._looks[host] += not sighting.awaits_spy
+
+    def _make_room(self, host: str) -> None:
+        """No sighting may be passed over, because each has its own pieces of the logs."""
+        if host in self._news:
+            self._sort_out()
+        self._news.add(host)
+
+    def _sort_out(self) -> None:
+        self._news.clear()
+        sightings = {name: self._sightings[name] for name in self.hosts if name in self._sightings}
+        found: dict[WatchedJob, list[Member]] = {job: [] for job in self.jobs if not job.state.end}
+        room = MAX_RANKS
+        for members in job_grouping.jobs(sightings)[:_MOST_JOBS]:
+            if (size := max(member.seen.world_size for member in members)) > room:
+                continue
+            room -= size
+            job, *same = [job for job in found if job.is_of(members)] or [self._add(members[0])]
+            found.setdefault(job, []).extend(members)
+            for part in same:  # A host that answered late has shown them to be one job.
+                del found[part]
+                self.jobs.remove(part)
+                part.close()
+        for job, members in found.items():
+            job.update(members, sightings, self.away)
+        self._forget_old_jobs()
+
+    def _forget_old_jobs(self) -> None:
+        ranks = 0
+        for age, job in enumerate([job for job in reversed(self.jobs) if job.state.end]):
+            ranks += (job.state.get("plan") or {}).get("world_size", 0)
+            if age >= _MOST_JOBS or ranks > MAX_RANKS:
+                self.jobs.remove(job)
+                job.close()
+
+    def _add(self, first: Member) -> WatchedJob:
+        stem = re.sub(r"\W+", "-", first.seen.script.removesuffix(".py"), flags=re.ASCII)[:40]
+        name = f"{stem}-{first.seen.pid}"
+        while (self._folder / name).exists():
+            name += "+"
+        self.jobs.append(WatchedJob(self._folder / name, self._options, first, self._once))
+        return self.jobs[-1]
+
+    async def pause(self) -> None:
+        """Lets the hosts be heard, and brings the jobs up to date."""
+        await asyncio.sleep(0.1)
+        for task in self._tasks:
+            if task.done():
+                task.result()
+        for job in self.jobs:
+            job.notice_old_readings()
+        # Hosts that are a moment apart should not show half a job first.
+        is_complete = len(self._sightings) + len(self.away) >= len(self.hosts)
+        if self._news and (is_complete or self.jobs):
+            self._sort_out()
+
+    async def first_sight(self) -> None:
+        """Returns once all have answered. Some job to show makes the slow ones not worth it."""
+        began = time.monotonic()
+        while not all(self._looks[host] or host in self.away for host in self.hosts):
+            waited = time.monotonic() - began - self._asked_for
+            if waited >= (_TIME_FOR_FIRST_SIGHT if self.jobs else _SILENCE_LIMIT):
+                break
+            await self.pause()
+        self._name_the_silent()
+
+    async def verdict(self, began: float) -> None:
+        """Returns once each job is seen to move or to be at fault, or when the time is up."""
+        limit = self._options.stall_after or 0
+        while True:
+            await self.pause()
+            here = [host for host in self.hosts if host not in self.away]
+            busy = [h for h in here if h not in self._sightings or self._sightings[h].processes]
+            is_long_enough = all(self._looks[h] >= (_LEAST_LOOKS if self.jobs else 1) for h in busy)
+            is_open = not all(job.is_moving or job.has_error for job in self.jobs)
+            early = [h for h in busy if is_open and 0 < self._looks[h] < limit + _SPARE_LOOKS]
+            # Only a user who asks for more patience than usual waits beyond the time.
+            more = limit if early and limit > _BRIEF_STALL else 0
+            spent = time.monotonic() - began - self._asked_for
+            if spent >= _TIME_FOR_VERDICT + more:
+                break
+            if is_long_enough and not is_open and not self._news:
+                break
+        self._name_the_silent()
+        if not all(job.is_moving or job.has_error for job in self.jobs):
+            # A slow login must not pass a hung job for healthy.
+            seen_for = {host: max(0, self._looks[host] - 1) for host in self._sightings}
+            self.glimpsed = {h: s for h, s in seen_for.items() if h in busy and s <= limit}
+
+    def _name_the_silent(self) -> None:
+        for host in self.hosts:
+            if host not in self._sightings:
+                self.away.setdefault(host, "it gave no answer in time")
+        self._sort_out()
+
+
+@asynccontextmanager
+async def watching(options: Job, ask: Ask, once: bool) -> AsyncIterator[Watcher]:
+    with tempfile.TemporaryDirectory(prefix="ranktop-watch-") as folder:
+        watcher = Watcher(options, ask, Path(folder), once)
+        watcher.start()
+        try:
+            yield watcher
+        finally:
+            await watcher.close()

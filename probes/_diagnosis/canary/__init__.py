@@ -1,0 +1,1 @@
+"""Searches for the settings under which the nodes can communicate."""

@@ -1,0 +1,1 @@
+"""What is known of an attempt. Every detector reads it."""

@@ -1,0 +1,83 @@
+"""What NCCL's INFO lines and its banner say: versions, settings, addresses, communicators."""
+
+from __future__ import annotations
+
+import re
+
+from ..._findings import Finding, Fix, Severity
+from ..._text import name_some
+from ..rules import fixes
+from ..rules.fixes import Version
+from ..rules.scan import Clue
+from .attempt import Actor, Scene, ranks_of
+
+
+def _versions(scene: Scene) -> dict[Version, list[tuple[Actor, Clue]]]:
+    found: dict[Version, list[tuple[Actor, Clue]]] = {}
+    for actor, clue in scene.said("nccl-version"):
+        numbers = re.findall(r"[0-9]{1,4}", clue.fields["version"])[:3]
+        found.setdefault(tuple(map(int, numbers)), []).append((actor, clue))
+    return found
+
+
+def oldest_version(scene: Scene) -> Version | None:
+    """Where no banner shows it, torch's errors name the one that it was built with."""
+    built_with = (
+        tuple(map(int, match.groups()))
+        for _, clue in scene.said("nccl-exception", "nccl-remote-error")
+        if (match := re.search(r"NCCL version ([0-9])\.([0-9]{1,2})\.([0-9]{1,2})", clue.line))
+    )
+    return min(_versions(scene) or built_with, default=None)
+
+
+def in_force(fix: Fix, scene: Scene) -> bool:
+    """Whether the job already ran with all that the fix would set."""
+    wanted = (fix.env or {}).get("*")
+    if not wanted:
+        return False
+    if scene.nodes:
+        return all(
+            node.env.get(name) == value
+            for node in scene.nodes.values()
+            for name, value in wanted.items()
+        )
+    told = {
+        c.fields["variable"]: c.fields["value"].rstrip(".") for _, c in scene.said("nccl-setting")
+    }
+    if scene.said("nccl-bootstrap", "nccl-init", "nccl-setting"):
+        told["NCCL_DEBUG"] = "INFO"
+    return all(name in told and told[name] == value for name, value in wanted.items())
+
+
+def has_connected(scene: Scene) -> bool:
+    return any("Init COMPLETE" in clue.line for _, clue in scene.said("nccl-init"))
+
+
+def world_size(scene: Scene) -> int:
+    """As far as the log shows it."""
+    said = scene.said("nccl-init", "store-timeout", "barrier-waits")
+    sizes = [clue.number("size") or 0 for _, clue in said]
+    return max(*sizes, max(scene.ranks, default=-1) + 1, 0)
+
+
+def version_mismatch(scene: Scene, severity: Severity) -> Finding | None:
+    versions = _versions(scene)
+    hosts = {v: [actor.host for actor, _ in said if actor.host] for v, said in versions.items()}
+    if len(versions) < 2 or len({host for names in hosts.values() for host in names}) < 2:
+        return None
+    fewest_first = sorted(versions, key=lambda version: (len(set(hosts[version])), version))
+    odd = [actor for actor, _ in versions[fewest_first[0]]]
+    is_clear = len(set(hosts[fewest_first[0]])) < len(set(hosts[fewest_first[1]]))
+    parts = (f"{'.'.join(map(str, v))} on {name_some(hosts[v])}" for v in fewest_first[:3])
+    on_odd_hosts = (a for a in scene.ranks.values() if a.host in hosts[fewest_first[0]])
+    return Finding(
+        id="log-nccl-versions",
+        kind="version-mismatch",
+        severity=severity,
+        confidence="likely",
+        ranks=ranks_of([*odd, *on_odd_hosts]) if is_clear else (),
+        hosts=tuple(dict.fromkeys(hosts[fewest_first[0]])),
+        summary=f"The nodes run different versions of NCCL: {'; '.join(parts)}",
+        evidence=tuple(actor.quote(clue) for actor, clue in (versions[v][0] for v in fewest_first)),
+        fixes=(fixes.SAME_VERSIONS,),
+    )

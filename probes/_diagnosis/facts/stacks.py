@@ -1,0 +1,85 @@
+"""Reads stacks: those that the hook sent, and tracebacks in a log."""
+
+from __future__ import annotations
+
+import re
+
+from ..._node.common.frames import is_own
+from ..._observations import Frame, Raised, Stack
+from ..._text import visible
+
+_MARGIN = re.compile(r"^(?:\[rank\d+\]: ?)?(?:  \| )?")  # torch's, and an exception group's.
+_FRAME = re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d{1,9})(?:,? in (?P<function>.+))?')
+_NOT_OWN = re.compile(
+    r"^<|/[Ll]ib(?:64)?/python3\.\d+/|/site-packages/|/bin/(?:torchrun|accelerate|deepspeed)$"
+    r"|/ranktop_node/"
+)
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<name>[A-Za-z_]\w*)(?:: ?(?P<message>.*))?")
+
+
+def own_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's code, else the innermost of all."""
+    return next((frame for frame in reversed(stack) if frame.own), stack[-1] if stack else None)
+
+
+def at_place(stack: Stack, own_only: bool = False) -> str:
+    frame = own_frame(stack)
+    return f" at {frame.place}" if frame and (frame.own or not own_only) else ""
+
+
+def show(stack: Stack, most: int = 6) -> str:
+    """The user's innermost frames, and then where the libraries had got to below them."""
+    own = [position for position, frame in enumerate(stack) if frame.own][-most:]
+    below = range(
+        max(own[-1] + 1, len(stack) - 3) if own else max(0, len(stack) - most), len(stack)
+    )
+    shown = [stack[position] for position in (*own, *below)]
+    return "\n".join(
+        f"{frame.file}:{frame.line} in {frame.function}"
+        + (f"\n    {frame.source}" if frame.source else "")
+        for frame in shown
+    )
+
+
+def last_traceback(tail: str, rank: int, at: float, lines_after: int) -> Raised | None:
+    """The exception with which a log ends, for a rank whose hook did not report one."""
+    lines = _lines(tail)
+    for index in reversed(range(len(lines))):
+        if not _FRAME.match(lines[index]):
+            continue
+        end = next((i for i in range(index, len(lines)) if lines[i][:1].strip()), None)
+        exception = None if end is None else _EXCEPTION.fullmatch(lines[end])
+        if end is None or not exception or len(lines) - end > lines_after:
+            return None
+        start = index
+        while start and lines[start - 1].startswith(" "):
+            start -= 1
+        message = "\n".join([exception["message"] or "", *lines[end + 1 :]]).strip()
+        return Raised(at, rank, exception["name"], message, _frames(lines[start:end]))
+    return None
+
+
+def crash_stack(tail: str) -> Stack:
+    """The stack that faulthandler printed as the process died."""
+    _, found, dump = tail.rpartition("Fatal Python error")
+    return _frames(_lines(dump))[::-1] if found else ()
+
+
+def is_own_elsewhere(file: str) -> bool:
+    """For a path of another machine, whose standard library is not where ours is."""
+    return is_own(file) and not _NOT_OWN.search(file.replace("\\", "/"))
+
+
+def _lines(text: str) -> list[str]:
+    return [_MARGIN.sub("", visible(line)) for line in text.rstrip().split("\n")]
+
+
+def _frames(lines: list[str]) -> Stack:
+    frames = []
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+        if match := _FRAME.match(line):
+            own = is_own_elsewhere(match["file"])
+            source = following.strip() if own and following.startswith("    ") else ""
+            function = match["function"] or "<module>"
+            frames.append(Frame(match["file"], int(match["line"]), function, own, source))
+    return tuple(frames)

@@ -1,0 +1,93 @@
+"""Faults around the ranks: in their nodes, their allocation, their launcher or our hook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..._findings import Evidence, Finding, manual_fix
+from ..._text import name_ranks, one_line
+from ..facts.attempt import Scene, ranks_of
+from ..rules.scan import scan
+from .exits import Death
+
+_READINGS_BEFORE_HOOK_IS_MISSED = 8
+
+
+def overriding_cause(scene: Scene, died: list[Death]) -> Finding | None:
+    """One that makes it beside the point how each process died."""
+    return _allocation_end(scene) or _launchers_login(scene, died)
+
+
+def _allocation_end(scene: Scene) -> Finding | None:
+    if not scene.allocation_end:
+        return None
+    advice = "Ask for more --time, or save on a warning: --slurm-arg=--signal=USR1@300."
+    return Finding(
+        id="killed-by-slurm",
+        kind="killed",
+        summary=f"The job was ended with its allocation: {scene.allocation_end}",
+        evidence=(Evidence("slurm", None, None, scene.allocation_end.reason),),
+        scheduler_state=scene.allocation_end.state,
+        fixes=(manual_fix("more-time", "Outlast or expect the allocation's end", advice),),
+    )
+
+
+def _launchers_login(scene: Scene, died: list[Death]) -> Finding | None:
+    for actor in (death.actor for death in died if death.actor.rank is None):
+        tail = actor.exited.tail.encode("utf-8", "replace") if actor.exited else b""
+        said = next((clue for clue in scan(tail) if clue.rule.name == "ssh-refused"), None)
+        if said and len(scene.nodes) > 1:
+            line = one_line(said.line)
+            advice = (
+                f"Give {actor.host} a key and the host keys for the other nodes, so that `ssh` "
+                "there asks nothing. --launcher direct needs no login between nodes."
+            )
+            return Finding(
+                id="ssh-failure-launcher",
+                kind="ssh-failure",
+                hosts=(actor.host,),
+                summary=f"The launcher on {actor.host} can't log in to a node: {line}",
+                evidence=(actor.evidence("log", line),),
+                fixes=(manual_fix("node-keys", "Let the nodes log in to each other", advice),),
+            )
+    return None
+
+
+def lost_nodes(scene: Scene) -> Iterator[Finding]:
+    for host, reason in {**scene.silent, **scene.lost}.items():
+        ranks, is_gone = scene.nodes[host].ranks, host in scene.lost
+        advice = (
+            f"See whether {host} is up. If only its network is down, the job may yet go on. "
+            f"If not: ranktop retry --force --without {host}"
+        )
+        yield Finding(
+            id=f"node-lost-{host}",
+            kind="node-lost",
+            confidence="certain" if is_gone else "likely",
+            ranks=ranks,
+            hosts=(host,),
+            summary=f"{host} {'has lost' if is_gone else 'is down, with'} {name_ranks(ranks)}: "
+            + reason,
+            evidence=(Evidence("node", None, host, reason),),
+            fixes=() if is_gone else (manual_fix("see-to-node", f"See to {host}", advice),),
+        )
+
+
+def missing_hook(scene: Scene) -> Finding | None:
+    ranks = ranks_of(
+        actor
+        for actor in scene.ranks.values()
+        if not actor.hook_seen and actor.readings_without_hook >= _READINGS_BEFORE_HOOK_IS_MISSED
+    )
+    if not ranks:
+        return None
+    text = "not Python 3.8 or newer, or run with -I, -E or -S, or with PYTHONPATH replaced"
+    return Finding(
+        id="hook-missing",
+        kind="hook-missing",
+        severity="info",
+        ranks=ranks,
+        hosts=scene.hosts_of(ranks),
+        summary=f"No hook in {name_ranks(ranks)}: output shows, but stacks and stalls don't",
+        evidence=(scene.ranks[ranks[0]].evidence("process", text),),
+    )

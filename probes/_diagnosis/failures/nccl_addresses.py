@@ -1,0 +1,85 @@
+"""The addresses that the nodes offered each other, as a saved log shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ..._findings import Evidence, Finding, Fix
+from ..._text import name_some
+from ..facts.attempt import Actor, Scene
+from ..rules import fixes
+from ..rules.scan import Clue
+
+# Interfaces that lead to containers, virtual machines or a tunnel, and not to the other nodes.
+_VIRTUAL = ("docker", "br-", "veth", "virbr", "cni", "flannel", "vmnet", "lxcbr", "lxdbr", "usb")
+_DOCKER_BRIDGE = "172.17.0."
+
+
+def _offers(scene: Scene) -> dict[str, tuple[Actor, Clue]]:
+    found: dict[str, tuple[Actor, Clue]] = {}
+    for actor, clue in scene.said("nccl-bootstrap"):
+        found.setdefault(actor.host, (actor, clue))
+    return found
+
+
+def hosts_by_address(scene: Scene) -> dict[str, str]:
+    return {clue.fields["address"]: host for host, (_, clue) in reversed(_offers(scene).items())}
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith(("127.", "localhost")) or address == "::1"
+
+
+def _why_wrong(offers: dict[str, tuple[Actor, Clue]]) -> tuple[str, list[str]] | None:
+    by_address: dict[str, list[str]] = {}
+    for host, (_, clue) in offers.items():
+        by_address.setdefault(clue.fields["address"], []).append(host)
+    for address, hosts in by_address.items():
+        interface = offers[hosts[0]][1].fields["interface"]
+        if is_loopback(address):
+            return f"offered its loopback address, {address}", hosts
+        if len(hosts) > 1:
+            return f"offered one address, {address} on {interface}", hosts
+        if interface.startswith(_VIRTUAL):
+            return f"offered {address} on {interface}, which is local to that node", hosts
+    return None
+
+
+def wrong_offer(scene: Scene, failures: Iterable[Evidence]) -> Finding | None:
+    """For a job whose NCCL never connected, or failed to."""
+    offers = _offers(scene)
+    wrong = _why_wrong(offers) if len(offers) > 1 else None
+    if not wrong:
+        return None
+    what, hosts = wrong
+    shown = [offers[host] for host in dict.fromkeys([*hosts, *offers])][:3]
+    return Finding(
+        id="log-nccl-unreachable",
+        kind="wrong-interface",
+        confidence="likely",
+        hosts=tuple(hosts),
+        summary=f"NCCL on {name_some(hosts)} {what}, so the other nodes can't reach it",
+        evidence=(*(actor.quote(clue) for actor, clue in shown), *failures),
+        fixes=_fixes((fixes.NAME_NCCL_INTERFACE,), [offers[host][1] for host in hosts]),
+    )
+
+
+def with_offers(finding: Finding, said: Iterable[Clue], scene: Scene) -> Finding:
+    """For a connection that failed."""
+    offers = list(_offers(scene).values())[:3]
+    return replace(
+        finding,
+        evidence=(*finding.evidence, *(actor.quote(clue) for actor, clue in offers)),
+        fixes=_fixes(finding.fixes, [*said, *(clue for _, clue in offers)]),
+    )
+
+
+def _fixes(usual: tuple[Fix, ...], clues: list[Clue]) -> tuple[Fix, ...]:
+    addresses = [clue.fields.get("address") or clue.fields.get("peer", "") for clue in clues]
+    if any(clue.fields.get("interface", "").startswith("docker") for clue in clues):
+        return usual  # The node's own end of the bridge: the job is in no container.
+    if any(address.startswith(_DOCKER_BRIDGE) for address in addresses):
+        return (fixes.HOST_NETWORK, *usual)
+    return (fixes.IPV4_ONLY, *usual) if any(":" in address for address in addresses) else usual

@@ -1,0 +1,179 @@
+"""Network faults: an interface that a node lacks or its peers can't reach, and NCCL's errors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ..._findings import Evidence, Finding, Fix, manual_fix
+from ..._observations import NodeSetting
+from ..._text import name_some, one_line
+from ..facts.attempt import Actor, Scene, quote, ranks_of, who
+from ..rules import Role, Rule, fixes
+from ..rules.scan import Clue
+from . import log_findings
+from .exits import Death
+
+GLOO = "GLOO_SOCKET_IFNAME"
+NCCL = "NCCL_SOCKET_IFNAME"
+_BEFORE_MESSAGE = re.compile(r"^.*(?:NCCL WARN |NCCL error in: \S+ )")
+_LIBRARY = {GLOO: "gloo", NCCL: "NCCL"}
+
+
+def is_usable(variable: str, value: str, interfaces: Iterable[str]) -> bool:
+    """Gloo needs every name, exactly. NCCL needs one match of its list of prefixes."""
+    present = list(interfaces)
+    if variable == GLOO:
+        return len(value) < 2 or all(name in present for name in value.split(",") if name)
+    return len(value) < 2 or any(nccl_lists(value, interface) for interface in present)
+
+
+def nccl_lists(value: str, interface: str) -> bool:
+    exact = value.removeprefix("^").startswith("=")
+    entries = value.removeprefix("^").removeprefix("=").split(",")
+    names = [name for entry in entries if (name := entry.partition(":")[0])]
+    listed = any(interface == name if exact else interface.startswith(name) for name in names)
+    return (listed or not names) != value.startswith("^")
+
+
+def is_behind_bridge(interface: str, address: str) -> bool:
+    """In a container on Docker's default network, and not at the host's own end of it."""
+    return address.startswith("172.17.") and not interface.startswith("docker")
+
+
+def wrong_interfaces(scene: Scene) -> Iterator[Finding]:
+    clues = scene.clues("wrong-interface", Role.CAUSE)
+    lacking = {
+        variable: [
+            node
+            for node in scene.nodes.values()
+            if node.facts.interfaces
+            and not is_usable(variable, node.env.get(variable, ""), node.facts.interfaces)
+        ]
+        for variable in (GLOO, NCCL)
+    }
+    for variable, library in _LIBRARY.items():
+        said = [pair for pair in clues if pair[1].rule.name.startswith(library.lower())]
+        if lacking[variable]:
+            # People set both, and one retry should mend both.
+            variables = [name for name in (GLOO, NCCL) if lacking[name]]
+            yield _missing(
+                variable, lacking[variable], said, _set_interface(scene, variables), scene
+            )
+        elif said:
+            yield _from_log(variable, said, scene)
+
+
+def _missing(
+    variable: str, nodes: list[NodeSetting], said: list[tuple[Actor, Clue]], fix: Fix, scene: Scene
+) -> Finding:
+    hosts = tuple(node.host for node in nodes)
+    # Until the library complains, the job may not be using it at all.
+    failed = bool(said) or (variable == NCCL and bool(scene.clues("nccl-error", Role.SYMPTOM)))
+    verb = "has" if len(hosts) == 1 else "have"
+    summary = (
+        f"{variable}={nodes[0].env[variable]}, but {name_some(hosts)} {verb} no such interface"
+    )
+    return Finding(
+        id=f"wrong-interface-{_LIBRARY[variable].lower()}",
+        kind="wrong-interface",
+        severity="error" if failed else "warning",
+        ranks=tuple(rank for node in nodes for rank in node.ranks),
+        hosts=hosts,
+        summary=summary + ("" if failed else f"; {_LIBRARY[variable]} will fail if it is used"),
+        evidence=(*quote(said, most=1), *map(_interfaces_of, nodes[:4])),
+        fixes=(fix,),
+    )
+
+
+def _from_log(variable: str, said: list[tuple[Actor, Clue]], scene: Scene) -> Finding:
+    actor, clue = said[0]
+    node, library = scene.nodes[actor.host], _LIBRARY[variable]
+    fix = _set_interface(scene, [variable])
+    if clue.rule.name.endswith("-unreachable"):
+        summary = f"{library} on {actor.host} can't reach the address that a peer offered"
+        fix = interface_fix(scene, clue.rule)
+    else:
+        named = clue.fields.get("interface") or "an interface"
+        summary = f"The job sets {variable} itself, to {named} that {actor.host} doesn't have"
+        advice = (
+            f"The script or a configuration file overrides the environment. Change {variable} "
+            f"there to {node.facts.master_interface or 'an interface that reaches the master'}."
+        )
+        by_hand = manual_fix("edit-interface", f"Change {variable} where the job sets it", advice)
+        # NCCL also reads files, which the environment outranks.
+        fix = fix if library == "NCCL" and variable not in node.env else by_hand
+    ranks = ranks_of(actor for actor, _ in said)
+    return Finding(
+        id=f"wrong-interface-{library.lower()}",
+        kind="wrong-interface",
+        confidence="likely",
+        ranks=ranks,
+        hosts=scene.hosts_of(ranks),
+        summary=summary,
+        evidence=(*quote(said, most=1), _interfaces_of(node)),
+        fixes=(fix,),
+    )
+
+
+def _interfaces_of(node: NodeSetting) -> Evidence:
+    listed = (f"{name} ({own[0]})" for name, own in node.facts.interfaces.items() if own)
+    return Evidence("node", None, node.host, f"interfaces: {name_some(listed, most=8)}")
+
+
+def _set_interface(scene: Scene, variables: list[str]) -> Fix:
+    chosen = {host: node.facts.master_interface for host, node in scene.nodes.items()}
+    unknown = [host for host, name in chosen.items() if name is None]
+    if unknown:
+        advice = f"Run `ip route get MASTER_ADDR` on {name_some(unknown)}, and name its device."
+        return manual_fix("choose-interface", f"Set {variables[0]} by hand", advice)
+    # NCCL takes a bare name as a prefix: eth1 would match eth10.
+    env = {
+        host: {variable: f"={name}" if variable == NCCL else name for variable in variables}
+        for host, name in chosen.items()
+    }
+    names = name_some(name for name in chosen.values() if name)
+    cost = "none, unless the nodes also have a faster network"
+    title = f"Use {names}, which reaches the master"
+    return Fix("set-interface", title, "fix", cost, True, env=env)
+
+
+def interface_fix(scene: Scene, rule: Rule) -> Fix:
+    if any(node.facts.is_bridged for node in scene.nodes.values()):
+        return fixes.HOST_NETWORK
+    return _set_interface(scene, [GLOO if rule.name.startswith("gloo") else NCCL])
+
+
+def nccl_error(scene: Scene, deaths: list[Death], has_failed: bool = False) -> Finding | None:
+    """NCCL's complaints whose cause no other finding names. `deaths` were of one of them."""
+    died = [death.actor for death in deaths]
+    warnings = scene.clues("nccl-error", Role.WARNING)
+    errors = scene.clues("nccl-error", Role.SYMPTOM)
+    if not warnings and not errors and not died:
+        return None
+    actors = died or [actor for actor, _ in errors or warnings]
+    clues = sorted(warnings + errors, key=lambda pair: pair[0] is not actors[0])
+    line = clues[0][1].line if clues else "see its log"
+    failed = bool(died or (errors and has_failed))
+    raised = next((death for death in deaths if death.exception), None)
+    return Finding(
+        id="nccl-error",
+        kind="nccl-error",
+        severity="error" if failed else "warning",
+        confidence="certain" if died else "possible",
+        ranks=ranks_of(actors),
+        hosts=tuple(dict.fromkeys(actor.host for actor in actors if actor.host)),
+        summary=f"NCCL {'failed' if died or errors else 'warns'} in {who(actors)}: "
+        + one_line(_BEFORE_MESSAGE.sub("", line), 160),
+        evidence=(*quote(clues), *(log_findings.stack_of(raised) if raised else ())),
+        fixes=log_findings.usable(_ways_to_learn(clues), scene),
+    )
+
+
+def _ways_to_learn(clues: list[tuple[Actor, Clue]]) -> tuple[Fix, ...]:
+    if any("cuMem" in clue.line or "include/alloc.h" in clue.line for _, clue in clues):
+        return (fixes.DISABLE_CUMEM_HOST, fixes.NCCL_DEBUG)
+    # Without NCCL_DEBUG, an older torch says no more than this of two ranks on one GPU.
+    if any("nvalid usage" in clue.line or "InvalidUsage" in clue.line for _, clue in clues):
+        return (fixes.NCCL_DEBUG, fixes.OWN_DEVICE)
+    return (fixes.NCCL_DEBUG,)

@@ -1,0 +1,109 @@
+"""A job that is several trainings: its command starts ranks, or its ranks stay apart."""
+
+from __future__ import annotations
+
+from ..._findings import Evidence, Finding, Fix, manual_fix
+from ..._observations import Nested, NodeEvent, Trains
+from ..._text import name_some
+from ..facts import stacks
+from ..facts.attempt import Scene
+
+_RUN_ONCE = Fix(
+    "use-none",
+    "Run the command once on each node, and let it start the ranks",
+    "fix",
+    "on several nodes, the command has to join them by NODE_RANK, NNODES and MASTER_ADDR",
+    True,
+    launcher="none",
+)
+_NO_LAUNCHER = manual_fix(
+    "remove-launcher",
+    "Let ranktop start the ranks",
+    "Give ranktop the training script itself, and have it take RANK and WORLD_SIZE from its "
+    "environment.",
+)
+_JOIN = manual_fix(
+    "join-one-group",
+    "Make the ranks one training",
+    "Call init_process_group with the RANK, WORLD_SIZE and MASTER_ADDR of the environment, or turn "
+    "on the framework's distributed mode. For a script that needs one process, launch with -n 1.",
+)
+_JOIN_NODES = manual_fix(
+    "join-nodes",
+    "Make the nodes one training",
+    "Pass NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT to the command's own launcher.",
+)
+
+
+class OwnRanks:
+    def __init__(self) -> None:
+        self._nested: dict[int, Nested] = {}
+        self._trainings: dict[tuple[str, int | None], Trains] = {}
+
+    def observe(self, host: str, event: NodeEvent) -> None:
+        if isinstance(event, Nested):
+            self._nested.setdefault(event.rank, event)
+        elif isinstance(event, Trains):
+            self._trainings[host, event.rank] = event
+
+    def cause(self, scene: Scene) -> Finding | None:
+        if not self._nested:
+            return None
+        first = self._nested[min(self._nested)]
+        ranks = tuple(sorted(scene.ranks))
+        how = f" with {first.launcher}" if first.launcher else ""
+        text = f"it was stopped before its ranks could train{stacks.at_place(first.stack)}"
+        if not any(frame.own for frame in first.stack):
+            text = "it was stopped before its ranks could train"
+        return Finding(
+            id="launcher-mismatch-nested",
+            kind="launcher-mismatch",
+            ranks=ranks,
+            hosts=scene.hosts_of(ranks),
+            summary=f"The command starts its own ranks{how}, so its {len(ranks)} copies would be "
+            f"{len(ranks)} trainings. It needs --launcher none",
+            evidence=(scene.ranks[first.rank].evidence("process", text),),
+            fixes=(_RUN_ONCE, _NO_LAUNCHER),
+        )
+
+    def remarks(self, scene: Scene, found: list[Finding]) -> list[Finding]:
+        is_told = any(finding.kind == "launcher-mismatch" for finding in found)
+        return [f for f in (None if is_told else self._apart(scene), _run_once(scene)) if f]
+
+    def _apart(self, scene: Scene) -> Finding | None:
+        seen = self._trainings
+        if len(seen) < 2:
+            return None
+        (host, rank), first = min(seen.items(), key=lambda item: item[1].at)
+        # Where the others have a group, those without one may have another part to play.
+        if rank is not None and any((e.world_size or 0) >= len(scene.ranks) for e in seen.values()):
+            return None
+        hosts = tuple(name for name in scene.nodes if any(name == own for own, _ in seen))
+        why = "each has a rank 0 of its own" if first.world_size else "they joined no process group"
+        text = f"it made an optimizer{stacks.at_place(first.stack)}, "
+        text += f"as rank 0 of {first.world_size}" if first.world_size else "and joined no group"
+        return Finding(
+            id="launcher-mismatch-apart",
+            kind="launcher-mismatch",
+            severity="warning",
+            ranks=tuple(sorted(own for _, own in seen if own is not None)),
+            hosts=hosts,
+            summary=f"The job is {len(seen)} separate trainings on {name_some(hosts)}: {why}",
+            evidence=(Evidence("process", rank, host, text),),
+            fixes=(_JOIN_NODES if rank is None else _JOIN,),
+        )
+
+
+def _run_once(scene: Scene) -> Finding | None:
+    node = next(iter(scene.nodes.values()), None)
+    own = node and node.launcher == "none" and node.facts.own_launcher
+    if not own:
+        return None
+    return Finding(
+        id="own-launcher",
+        kind="own-launcher",
+        severity="info",
+        hosts=tuple(scene.nodes),
+        summary=f"{own.file}:{own.line} starts its own ranks with {own.name}, so the command runs "
+        "once on each node, as with --launcher none",
+    )

@@ -1,0 +1,1 @@
+"""Finds faults in the ranks' choice of GPUs, and in the GPUs themselves."""

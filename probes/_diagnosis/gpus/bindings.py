@@ -1,0 +1,173 @@
+"""Which GPU each of a node's ranks is on: from NVML's pids, or else from what its hook saw."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec.structs import replace
+
+from ..._devices import VISIBLE, Device, DeviceUse, GpuReading, Holder, visible_devices
+from ..._observations import NodeSetting, RankReading, Readings
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int
+    host: str
+    gpu: int  # As nvidia-smi counts.
+    key: str  # The UUID of the GPU or its MIG instance, which is the same in every container.
+    # NVML lists its pid; its hook saw it choose; or the processes are too many for it to be away.
+    known_by: Literal["pid", "choice", "count", "guess"]
+    others: tuple[int, ...] = field(default=(), compare=False)  # GPUs on which it is too.
+
+    @property
+    def where(self) -> str:
+        part = "a MIG instance of " if self.key.startswith("MIG-") else ""
+        return f"{part}GPU {self.gpu} on {self.host}"
+
+
+def all_gpus(node: NodeSetting) -> tuple[Device, ...]:
+    return node.facts.gpus or node.gpus
+
+
+def given_to(node: NodeSetting, rank: int) -> str | None:
+    """CUDA_VISIBLE_DEVICES, as the plan has it for the rank."""
+    return node.rank_env.get(rank, {}).get(VISIBLE, node.env.get(VISIBLE))
+
+
+def visible_to(node: NodeSetting, rank: int, use: DeviceUse) -> tuple[Device, ...]:
+    return visible_devices(use.visible if use.pid else given_to(node, rank), all_gpus(node))
+
+
+def seat_at(node: NodeSetting, rank: int, use: DeviceUse, index: int) -> Seat | None:
+    """Where a rank would be if it used this CUDA index."""
+    visible = visible_to(node, rank, use)
+    # Slurm's cgroups hide the other GPUs, so that 0 is a different one for each task.
+    by_number = not (use.visible or "").startswith(("GPU-", "MIG-"))
+    by_slurm = node.launcher == "srun" and use.started_with not in (None, given_to(node, rank))
+    if not 0 <= index < len(visible) or ((use.confined or by_slurm) and by_number):
+        return None
+    device = visible[index]
+    uuid = device.instances[0] if device.instances else device.uuid
+    return Seat(rank, node.host, device.index, _key(node, device.index, uuid), "choice")
+
+
+def chosen_seat(node: NodeSetting, rank: int, use: DeviceUse) -> Seat | None:
+    if use.chosen is None and len(visible_to(node, rank, use)) != 1:
+        return None
+    return seat_at(node, rank, use, use.chosen or 0)
+
+
+def _key(node: NodeSetting, index: int, uuid: str | None) -> str:
+    return uuid or f"GPU {index} of {node.host}"
+
+
+def key_of(node: NodeSetting, gpu: GpuReading, holder: Holder) -> str:
+    return _key(node, gpu.index, holder.instance or gpu.uuid)
+
+
+def earlier_pids(node: NodeSetting) -> set[int]:
+    """Of those that held a GPU before the launch."""
+    return {holder.pid for gpu in all_gpus(node) for holder in gpu.holders}
+
+
+def nameless(node: NodeSetting, gpu: GpuReading) -> list[Holder]:
+    """Holders that came after the launch with a pid of no rank: in a container, the ranks."""
+    earlier = earlier_pids(node)
+    return [h for h in gpu.holders if h.rank is None and not h.is_ours and h.pid not in earlier]
+
+
+def locate(node: NodeSetting, readings: Readings) -> dict[int, Seat]:
+    gpus = {gpu.index: gpu for gpu in readings.gpus}
+    present = [reading for reading in readings.ranks if reading.rank in node.ranks]
+    seats = {r.rank: _by_pid(node, r, gpus) for r in present if r.gpus and r.gpus[0] in gpus}
+    pids_match = bool(seats)
+    seats |= _by_choice(node, [r for r in present if r.rank not in seats], gpus, pids_match)
+    if not pids_match:
+        seats |= _by_count(node, [r for r in present if r.rank not in seats], gpus, seats)
+    return seats
+
+
+def _by_pid(node: NodeSetting, reading: RankReading, gpus: dict[int, GpuReading]) -> Seat:
+    rank, use = reading.rank, reading.devices
+    held = {i: [h for h in gpus[i].holders if h.rank == rank] for i in reading.gpus if i in gpus}
+    sizes = {i: sum(h.memory or 0 for h in holders) for i, holders in held.items()}
+    chosen = chosen_seat(node, rank, use)
+    by_local_rank = seat_at(node, rank, use, node.ranks.index(rank))
+    index = reading.gpus[0]
+    if chosen and chosen.gpu in held:
+        index = chosen.gpu
+    elif by_local_rank and 2 * sizes.get(by_local_rank.gpu, -1) >= sizes[index]:
+        index = by_local_rank.gpu  # While both hold little, the larger share proves nothing.
+    instance = next((holder.instance for holder in held[index] if holder.instance), None)
+    if not instance and (use.visible or "").startswith("MIG-"):  # NVML does not tell them apart.
+        instance = (use.visible or "").partition(",")[0]
+    key = _key(node, index, instance or gpus[index].uuid)
+    return Seat(rank, node.host, index, key, "pid", tuple(i for i in held if i != index))
+
+
+def _by_choice(
+    node: NodeSetting, ranks: list[RankReading], gpus: dict[int, GpuReading], pids_match: bool
+) -> dict[int, Seat]:
+    """To see a GPU is not to use it, so NVML has to list as many processes there, if it can."""
+    claims = [(r.devices, s) for r in ranks if (s := chosen_seat(node, r.rank, r.devices))]
+    claimed = Counter(seat.key for _, seat in claims)
+    new = Counter(key_of(node, g, h) for g in gpus.values() for h in nameless(node, g))
+    seats = {}
+    for use, seat in claims:
+        gpu = gpus.get(seat.gpu)
+        if not gpu:
+            continue
+        if pids_match or new:
+            holds = new[seat.key] >= claimed[seat.key]
+        else:
+            unlisted = "processes" in gpu.unknown or len(gpu.holders) >= claimed[seat.key]
+            holds = use.chosen is not None or use.cuda_started
+            holds |= use.visible_devices_changed and unlisted
+        if holds:
+            seats[seat.rank] = seat
+    return seats
+
+
+def _by_count(
+    node: NodeSetting, ranks: list[RankReading], gpus: dict[int, GpuReading], taken: dict[int, Seat]
+) -> dict[int, Seat]:
+    """If all the new processes are on one GPU, and are as many as the ranks, the ranks are."""
+    new = Counter(
+        (gpu.index, key_of(node, gpu, holder))
+        for gpu in gpus.values()
+        for holder in nameless(node, gpu)
+        if holder.command is None
+    )
+    new -= Counter((seat.gpu, seat.key) for seat in taken.values())
+    if len(new) != 1 or new.total() < len(ranks):
+        return {}
+    ((index, key),) = new
+    if not all(index in (g.index for g in visible_to(node, r.rank, r.devices)) for r in ranks):
+        return {}
+    return {r.rank: Seat(r.rank, node.host, index, key, "count") for r in ranks}
+
+
+def with_ranks_placed(node: NodeSetting, readings: Readings) -> Readings:
+    """For showing: also the ranks that NVML's pids don't give away."""
+    if all(reading.gpus for reading in readings.ranks):
+        return readings
+    seats = locate(node, readings)
+    some_unplaced = len(seats) < len(readings.ranks)
+
+    def completed(gpu: GpuReading) -> GpuReading:
+        ranks = {*(gpu.ranks or ()), *(s.rank for s in seats.values() if s.gpu == gpu.index)}
+        if ranks:
+            return replace(gpu, ranks=tuple(sorted(ranks)))
+        if some_unplaced and any(holder.command is None for holder in nameless(node, gpu)):
+            reason = {"ranks": "NVML's pids are not this container's"}
+            return replace(gpu, ranks=None, unknown={**gpu.unknown, **reason})
+        return gpu
+
+    ranks = tuple(
+        replace(r, gpus=(seats[r.rank].gpu,)) if r.rank in seats and not r.gpus else r
+        for r in readings.ranks
+    )
+    return replace(readings, ranks=ranks, gpus=tuple(map(completed, readings.gpus)))

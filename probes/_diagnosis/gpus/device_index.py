@@ -1,0 +1,145 @@
+"""Ranks that asked for a GPU which they don't have, told by which ranks failed."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec.structs import replace
+
+from ..._devices import VISIBLE
+from ..._findings import Evidence, Finding, Fix, manual_fix
+from ..._observations import Raised
+from ..._text import capitalised, count, name_ranks, one_line
+from ..facts import stacks
+from ..facts.attempt import Actor, Scene
+from .binding_history import Whereabouts
+from .bindings import all_gpus, visible_to
+from .reassignment import is_overwritten
+from .sharing_causes import fewer_ranks
+
+BAD_INDEX = "bad-device-index"
+_LINES_AFTER_TRACEBACK = 40
+_SAYS_SO = re.compile(
+    r"invalid device (?:ordinal|id|index)|device(?:_count| index| >= 0).*(?:range|num_gpus)"
+    r"|on CUDA device \d+ but torch\.cuda\.device_count",
+    re.IGNORECASE,
+)
+_ABOUT_DEVICES = re.compile(r"device|cuda|gpu|_get_stream", re.IGNORECASE)
+
+
+def as_bad_index(finding: Finding, scene: Scene, known: Whereabouts) -> Finding:
+    """Takes an exception or a CUDA error, and leaves it alone unless the GPU count explains it."""
+    failed = set(finding.ranks)
+    if not failed or not all(_sees(scene, known, rank) for rank in failed):
+        return finding
+    actor = scene.ranks[first := min(failed)]
+    raised = _exception_of(actor)
+    is_named = finding.kind == BAD_INDEX or bool(raised and _SAYS_SO.search(raised.message))
+    # The ranks beyond the count are also all of the later nodes, which may just lack a file.
+    if not is_named and not (raised and _looks_up_a_device(raised)):
+        return finding
+    gpus, chosen = _sees(scene, known, first), known.use(first).chosen
+    asked = chosen if chosen is not None and chosen >= gpus else None
+    seen = f"sees {count(gpus, 'GPU')}" + ("" if asked is None else f", and chose cuda:{asked}")
+    evidence = (*finding.evidence, actor.evidence("gpu", seen))
+    for kind, number in _numberings(scene):
+        beyond = {rank for rank in scene.ranks if 0 < _sees(scene, known, rank) <= number[rank]}
+        if not failed <= beyond or asked not in (None, number[first]):
+            continue
+        # The stop may reach a rank before it gets to the line.
+        if not is_named and any(_got_a_gpu(scene.ranks[rank], known) for rank in beyond - failed):
+            continue
+        at = stacks.at_place(raised.stack) if raised else ""
+        why, fixes = (
+            _use_local(at) if kind == "global" else _too_few_gpus(scene, known, first, gpus)
+        )
+        which = "Exactly the" if failed == beyond else "Only"
+        pattern = f"{which} ranks whose {kind} rank is beyond the GPU count have failed"
+        return replace(
+            finding,
+            kind=BAD_INDEX,
+            confidence="certain" if is_named and failed == beyond else "likely",
+            summary=capitalised(
+                f"{name_ranks(failed)} asked{at} for a GPU that isn't there: {why}"
+            ),
+            evidence=(*evidence, Evidence("gpu", None, None, pattern)),
+            fixes=fixes,
+        )
+    return replace(finding, evidence=evidence) if is_named else finding
+
+
+def _numberings(scene: Scene) -> list[tuple[str, dict[int, int]]]:
+    """The local one is first: on a single node the two are the same, and the script is right."""
+    local = {rank: place for node in scene.nodes.values() for place, rank in enumerate(node.ranks)}
+    return [("local", local), ("global", {rank: rank for rank in local})]
+
+
+def _sees(scene: Scene, known: Whereabouts, rank: int) -> int:
+    return len(visible_to(scene.nodes[scene.ranks[rank].host], rank, known.use(rank)))
+
+
+def _exception_of(actor: Actor) -> Raised | None:
+    if actor.raised or not actor.exited:
+        return actor.raised
+    return stacks.last_traceback(actor.exited.tail, actor.rank or 0, 0, _LINES_AFTER_TRACEBACK)
+
+
+def _got_a_gpu(actor: Actor, known: Whereabouts) -> bool:
+    succeeded = actor.exited and not actor.exited.ends_the_job
+    return bool(succeeded) or (actor.rank in known.seats and not actor.raised)
+
+
+def _looks_up_a_device(raised: Raised) -> bool:
+    return raised.name == "IndexError" and any(
+        _ABOUT_DEVICES.search(f"{frame.function} {frame.source}") or "/torch/cuda/" in frame.file
+        for frame in raised.stack[-1:]
+    )
+
+
+def _use_local(at: str) -> tuple[str, tuple[Fix, ...]]:
+    advice = (
+        "No setting mends this. Use int(os.environ['LOCAL_RANK']) in place of the rank wherever "
+        "a device is named: in set_device, .to() and DDP's device_ids"
+        + (f". It failed{at}." if at else ".")
+    )
+    fix = manual_fix("use-local-rank", "Choose the GPU by LOCAL_RANK", advice)
+    return "the global rank is used as a device index; use LOCAL_RANK", (fix,)
+
+
+def _too_few_gpus(
+    scene: Scene, known: Whereabouts, rank: int, gpus: int
+) -> tuple[str, tuple[Fix, ...]]:
+    node, use = scene.nodes[scene.ranks[rank].host], known.use(rank)
+    sees = f"each sees {count(gpus, 'GPU')}"
+    if use.confined:
+        advice = "Use cuda:0, or ask Slurm for --gpus-per-node in place of GPUs for each task."
+        fix = manual_fix("use-own-gpu", "Use the GPU that Slurm gave the task", advice)
+        return f"{sees}, as Slurm gives each task its own", (fix,)
+    can_count = node.launcher != "none"
+    if is_overwritten(node, rank, known):
+        who = use.changed_at.place if use.changed_at else "a script"
+        advice = (
+            f"Remove the line that sets {VISIBLE} ({who}), or use only the GPUs that it leaves."
+        )
+        by_hand = manual_fix("keep-devices", f"Stop overwriting {VISIBLE}", advice)
+        fewer = (fewer_ranks(gpus),) if gpus > 1 and can_count else ()
+        return f"{sees}, as {who} overwrites {VISIBLE}", (*fewer, by_hand)
+    if node.rank_env.get(rank, {}).get(VISIBLE) and len(node.gpus) >= len(node.ranks):
+        rank_env = {
+            str(rank): {VISIBLE: other.env.get(VISIBLE)}
+            for other in scene.nodes.values()
+            for rank in other.ranks
+        }
+        title = "Show each rank all of its node's GPUs"
+        return f"{sees}, its own", (
+            Fix("show-all-gpus", title, "fix", "none", True, rank_env=rank_env),
+        )
+    why = f"{node.host} has {len(node.ranks)} ranks for {count(gpus, 'GPU')}"
+    if gpus < len(all_gpus(node)):
+        why += f" ({VISIBLE}={one_line(use.visible or node.env.get(VISIBLE, ''), 40)})"
+    fewest = (
+        min(len(other.gpus) for other in scene.nodes.values() if other.gpus) if node.gpus else gpus
+    )
+    advice = f"Have the command start at most {count(gpus, 'rank')} a node."
+    by_hand = manual_fix("start-fewer-ranks", "Start no more ranks than GPUs", advice)
+    return why, (fewer_ranks(min(fewest, gpus)) if can_count else by_hand,)

@@ -1,0 +1,114 @@
+"""Shares the GPUs out anew, for the fixes that move ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..._devices import VISIBLE
+from ..._findings import Fix, Variables
+from ..._observations import NodeSetting
+from ..._text import count
+from ..facts.attempt import Scene
+from .binding_history import Whereabouts
+from .bindings import given_to, visible_to
+
+SMALLER = "a smaller world size, and so a smaller global batch"
+# These set CUDA_VISIBLE_DEVICES themselves, and yield to the job's own settings.
+_SETTING_LAUNCHERS = ("deepspeed", "accelerate", "srun")
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """A device for each rank, as CUDA_VISIBLE_DEVICES names it. No two ranks have the same."""
+
+    nproc: int | None  # The ranks that each node is cut to, if the devices are too few.
+    devices: dict[str, dict[int, str]]  # By host and by rank.
+
+    def by_rank(self) -> dict[str, Variables]:
+        return {
+            str(rank): {VISIBLE: name}
+            for devices in self.devices.values()
+            for rank, name in devices.items()
+        }
+
+    def by_host(self) -> dict[str, Variables]:
+        return {host: {VISIBLE: ",".join(own.values())} for host, own in self.devices.items()}
+
+
+def device_names(node: NodeSetting) -> list[str]:
+    return [name for gpu in node.gpus for name in gpu.instances or (gpu.uuid or str(gpu.index),)]
+
+
+def allot(nodes: Sequence[NodeSetting], without: Collection[str] = ()) -> Allotment | None:
+    """None if not even one rank a node can have a device."""
+    most = max(len(node.ranks) for node in nodes)
+    tries = (_allot(nodes, nproc, without) for nproc in (None, *range(most - 1, 0, -1)))
+    return next(filter(None, tries), None)
+
+
+def _allot(
+    nodes: Sequence[NodeSetting], nproc: int | None, without: Collection[str]
+) -> Allotment | None:
+    numbers = dict(_numbered(nodes, nproc))
+    taken = set(without)
+    devices = {}
+    # Containers on one machine may see the same GPUs: the one with the least choice goes first.
+    for node in sorted((node for node in nodes if node.gpus), key=lambda node: len(node.gpus)):
+        ranks = numbers[node.host]
+        free = [name for name in device_names(node) if name not in taken][: len(ranks)]
+        if len(free) < len(ranks):
+            return None
+        taken.update(name for name in free if not name.isdigit())
+        devices[node.host] = dict(zip(ranks, free, strict=True))
+    return Allotment(nproc, devices) if devices else None
+
+
+def _numbered(
+    nodes: Sequence[NodeSetting], nproc: int | None
+) -> Iterator[tuple[str, Sequence[int]]]:
+    for place, node in enumerate(nodes):
+        yield node.host, range(place * nproc, (place + 1) * nproc) if nproc else node.ranks
+
+
+def is_overwritten(node: NodeSetting, rank: int, whereabouts: Whereabouts) -> bool:
+    """Whether the script, or a shell script above it, undoes what a fix would set."""
+    use = whereabouts.use(rank)
+    if use.visible_devices_changed and not use.changed_by_default and not use.changed_late:
+        return True
+    if not use.pid:  # Without the hook it shows only in a rank on a GPU that was hidden from it.
+        seat = whereabouts.seats.get(rank)
+        shown = [gpu.index for gpu in visible_to(node, rank, use)]
+        return bool(seat and shown and seat.gpu not in shown)
+    given = given_to(node, rank)
+    is_ours = given != node.facts.env.get(VISIBLE)
+    by_launcher = (node.launcher in _SETTING_LAUNCHERS or use.confined) and not is_ours
+    return use.started_with != given and not by_launcher
+
+
+def avoiding(
+    scene: Scene, whereabouts: Whereabouts, bad: Collection[str], id: str, title: str
+) -> tuple[Fix, ...]:
+    """The workaround that keeps the ranks off these devices, where a setting can."""
+    nodes = list(scene.nodes.values())
+    allotment = allot(nodes, bad)
+    if not allotment or any(
+        is_overwritten(node, rank, whereabouts) or whereabouts.use(rank).confined
+        for node in nodes
+        for rank in node.ranks
+    ):
+        return ()
+    nproc = allotment.nproc
+    if nproc and nodes[0].launcher == "none":
+        return ()
+    title += f", with {count(nproc, 'rank')} a node" if nproc else ""
+    env, rank_env = None, None
+    if any(VISIBLE in own for node in nodes for own in node.rank_env.values()):
+        rank_env = allotment.by_rank()
+    else:
+        hosts = {node.host for node in nodes if not set(bad).isdisjoint(device_names(node))}
+        env = {host: own for host, own in allotment.by_host().items() if host in hosts}
+        if not env:
+            return ()
+    cost = SMALLER if nproc else "none"
+    return (Fix(id, title, "workaround", cost, True, env, rank_env, nproc_per_node=nproc),)

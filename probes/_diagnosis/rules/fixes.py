@@ -1,0 +1,463 @@
+"""The fixes that log messages lead to, each with its class, its cost and its version limits."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from ..._findings import Fix, manual_fix
+
+Version = tuple[int, ...]
+
+
+def _setting(
+    id: str,
+    title: str,
+    class_: Literal["fix", "workaround", "diagnostic"],
+    cost: str,
+    **variables: str | None,
+) -> Fix:
+    return Fix(id, title, class_, cost, True, env={"*": variables})
+
+
+NCCL_DEBUG = _setting(
+    "nccl-debug",
+    "Have NCCL say what it was doing",
+    "diagnostic",
+    "a noisy start; it mends nothing",
+    NCCL_DEBUG="INFO",
+)
+DISABLE_P2P = _setting(
+    "disable-p2p",
+    "Turn off direct transfers between GPUs",
+    "workaround",
+    "slower collectives within a node: NVLink is lost too",
+    NCCL_P2P_DISABLE="1",
+)
+P2P_ON_NVLINK = _setting(
+    "p2p-nvlink-only",
+    "Keep direct transfers on NVLink alone",
+    "workaround",
+    "slower collectives between GPUs that have no NVLink",
+    NCCL_P2P_LEVEL="NVL",
+)
+MEND_P2P = manual_fix(
+    "mend-p2p",
+    "Mend peer-to-peer access",
+    "Ask the admin to check PCIe ACS and the IOMMU; `nvidia-smi topo -p2p r` shows what works. "
+    "Let each rank see all of its node's GPUs.",
+)
+DISABLE_NVLS = _setting(
+    "disable-nvls",
+    "Turn off NVLink SHARP",
+    "workaround",
+    "no offload of reductions to the NVSwitch; NCCL 2.17 or newer",
+    NCCL_NVLS_ENABLE="0",
+)
+RESTART_FABRIC = manual_fix(
+    "restart-fabric",
+    "Have the NVSwitch fabric checked",
+    "Ask the admin to restart nvidia-fabricmanager, in the driver's version, and reset the GPUs.",
+)
+DISABLE_CUMEM_HOST = _setting(
+    "disable-cumem-host",
+    "Have NCCL take host memory the older way",
+    "workaround",
+    "it uses /dev/shm instead; for NCCL 2.24 to 2.26.3 in containers without NUMA",
+    NCCL_CUMEM_HOST_ENABLE="0",
+)
+DISABLE_RAS = _setting(
+    "disable-ras",
+    "Turn off NCCL's RAS threads",
+    "workaround",
+    "no RAS reports; NCCL 2.24 or newer",
+    NCCL_RAS_ENABLE="0",
+)
+LARGER_SHM = manual_fix(
+    "larger-shm",
+    "Enlarge /dev/shm",
+    "Start the container with --shm-size=1g or more and --ulimit memlock=-1, or with --ipc=host. "
+    "On Kubernetes, mount an emptyDir of medium Memory on /dev/shm. On a host, see what fills it.",
+)
+DISABLE_SHM = _setting(
+    "disable-shm",
+    "Keep NCCL out of /dev/shm",
+    "workaround",
+    "slower collectives within a node",
+    NCCL_SHM_DISABLE="1",
+)
+KEEP_SHM = manual_fix(
+    "keep-shm",
+    "Stop systemd from emptying /dev/shm",
+    "RemoveIPC=yes deletes a user's shared memory at logout. Run `loginctl enable-linger`, or ask "
+    "the admin for RemoveIPC=no in logind.conf. Containers of one job need --ipc=host.",
+)
+FEWER_WORKERS = manual_fix(
+    "fewer-workers",
+    "Load less data at once",
+    "Lower the DataLoader's num_workers or prefetch_factor. With num_workers=0 it needs no "
+    "shared memory, and a worker's error shows in full.",
+)
+MORE_MEMLOCK = manual_fix(
+    "raise-memlock",
+    "Lift the limit on locked memory",
+    "`ulimit -l` must say unlimited inside the job: set memlock in /etc/security/limits.conf, "
+    "LimitMEMLOCK for slurmd, or --ulimit memlock=-1 for a container.",
+)
+DISABLE_IB = _setting(
+    "disable-ib",
+    "Use TCP in place of InfiniBand",
+    "workaround",
+    "far slower between nodes",
+    NCCL_IB_DISABLE="1",
+)
+LONGER_IB_TIMEOUT = _setting(
+    "ib-timeout",
+    "Wait longer for InfiniBand's acknowledgements",
+    "workaround",
+    "a dead peer is noticed later: 17 s a try",
+    NCCL_IB_TIMEOUT="22",
+)
+CHECK_FABRIC = manual_fix(
+    "check-fabric",
+    "Check the link between the two nodes",
+    "Run `ibstat` on both and `ib_write_bw` between them, and see whether the peer was alive. "
+    "Name the adapters that work in NCCL_IB_HCA, as in NCCL_IB_HCA==mlx5_0:1.",
+)
+UNSET_GID = _setting(
+    "unset-gid-index",
+    "Let NCCL choose the RoCE GID",
+    "fix",
+    "none; NCCL 2.21 or newer",
+    NCCL_IB_GID_INDEX=None,
+)
+CHOOSE_GID = manual_fix(
+    "choose-gid-index",
+    "Name the RoCE GID",
+    "Before NCCL 2.21, set NCCL_IB_GID_INDEX to the RoCE v2 entry that `show_gids` lists.",
+)
+CHOOSE_NETWORK = manual_fix(
+    "choose-network",
+    "Give NCCL a network that the node has",
+    "Unset NCCL_NET, or install its plugin on every node and put it on LD_LIBRARY_PATH.",
+)
+NAME_NCCL_INTERFACE = manual_fix(
+    "choose-interface",
+    "Name the interface that reaches the other nodes",
+    "On each node, `ip route get MASTER_ADDR` names it. Set NCCL_SOCKET_IFNAME==NAME there. A "
+    "firewall must let through every port between the nodes, not only the master's.",
+)
+NAME_GLOO_INTERFACE = manual_fix(
+    "choose-interface",
+    "Name the interface that reaches the other nodes",
+    "On each node, `ip route get MASTER_ADDR` names it. Set GLOO_SOCKET_IFNAME=NAME there. "
+    "Otherwise gloo offers the address that /etc/hosts gives the node's own name.",
+)
+HOST_NETWORK = manual_fix(
+    "host-network",
+    "Put the containers on the hosts' network",
+    "Start them with --network=host. Mapping the master's port is not enough: NCCL and gloo "
+    "listen on ports of their own, at an address inside the container.",
+)
+IPV4_ONLY = _setting(
+    "ipv4-only", "Have NCCL use IPv4", "fix", "no IPv6", NCCL_SOCKET_FAMILY="AF_INET"
+)
+SAME_VERSIONS = manual_fix(
+    "same-versions",
+    "Run the same version on every node",
+    "Use the same environment everywhere. Compare `pip list | grep -iE 'torch|nccl'` and "
+    "LD_LIBRARY_PATH between the nodes.",
+)
+MATCHING_LIBRARIES = manual_fix(
+    "matching-libraries",
+    "Load the libraries that this torch was built for",
+    "Take other copies of libnccl and CUDA off LD_LIBRARY_PATH and LD_PRELOAD. Reinstall torch "
+    "with its own nvidia-nccl package, and rebuild extensions against it.",
+)
+MATCHING_TOOLKIT = manual_fix(
+    "matching-toolkit",
+    "Build with the CUDA version that torch was built with",
+    "Point CUDA_HOME at the toolkit that torch.version.cuda names, or install the torch that was "
+    "built for this one.",
+)
+MATCHING_DRIVER = manual_fix(
+    "matching-driver",
+    "Match torch's CUDA to the driver and the GPU",
+    "`nvidia-smi` shows the newest CUDA that the driver runs. Install a torch built for that and "
+    "for this GPU, or upgrade the driver. After a driver's upgrade, reboot the node.",
+)
+OWN_DEVICE = manual_fix(
+    "set-device",
+    "Have each rank choose its own GPU",
+    "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before any other CUDA call, and "
+    "don't overwrite CUDA_VISIBLE_DEVICES. Start no more ranks on a node (--nproc-per-node) than "
+    "it has GPUs.",
+)
+LOCAL_RANK = manual_fix(
+    "use-local-rank",
+    "Choose the GPU by LOCAL_RANK",
+    "Give set_device, .to() and DDP's device_ids the local rank, int(os.environ['LOCAL_RANK']), "
+    "not the global one. If they have it, the node shows fewer GPUs than it runs ranks: compare "
+    "--nproc-per-node with CUDA_VISIBLE_DEVICES and the GPUs that the job asked for.",
+)
+FIND_GPUS = manual_fix(
+    "find-gpus",
+    "Let the job see the GPUs",
+    "Run `nvidia-smi` where the job runs. Check CUDA_VISIBLE_DEVICES, the container's --gpus and "
+    "the allocation's --gres.",
+)
+LESS_GPU_MEMORY = manual_fix(
+    "less-gpu-memory",
+    "Use less GPU memory",
+    "Lower the batch size or the sequence length, turn on activation checkpointing, or shard or "
+    "offload the model. `nvidia-smi` shows whether another process holds part of the GPU.",
+)
+EXPANDABLE_SEGMENTS = _setting(
+    "expandable-segments",
+    "Let torch's allocator grow its segments",
+    "workaround",
+    "it helps only where much memory is reserved but unallocated; torch 2.1 or newer",
+    PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
+)
+FREE_GPU = manual_fix(
+    "free-gpu",
+    "Find what holds the GPU",
+    "`nvidia-smi` lists its processes and its compute mode. In exclusive mode a GPU takes one "
+    "process, so each rank must call set_device before any other CUDA call.",
+)
+REPLACE_GPU = manual_fix(
+    "replace-gpu",
+    "Take that GPU out of use",
+    "Exclude the node and retry. Its admin should read `nvidia-smi -q` and the Xid lines of "
+    "`dmesg -T`, then reset the GPU or reboot, and replace it if the fault returns.",
+)
+LAUNCH_BLOCKING = _setting(
+    "launch-blocking",
+    "Have the failing CUDA call raise on its own line",
+    "diagnostic",
+    "much slower; it mends nothing",
+    CUDA_LAUNCH_BLOCKING="1",
+)
+SANITIZE = manual_fix(
+    "sanitize",
+    "Find the kernel at fault",
+    "Run one rank under compute-sanitizer. If it is always the same GPU, suspect the GPU.",
+)
+CHECK_INDICES = manual_fix(
+    "check-indices",
+    "Look for an index that is out of range",
+    "Compare the labels with the number of classes, and the token ids and positions with the "
+    "embeddings' sizes. The same batch on the CPU raises a plain error.",
+)
+SAME_COLLECTIVES = manual_fix(
+    "same-collectives",
+    "Make the same collective calls on every rank",
+    "Every rank must make the same calls in the same order, on tensors of one shape. Look for one "
+    "under `if rank == 0`, a skipped batch, loaders of unequal length, or a model that differs.",
+)
+DEBUG_DETAIL = _setting(
+    "debug-detail",
+    "Have torch compare each collective across the ranks",
+    "diagnostic",
+    "slow; it mends nothing; torch 1.9 or newer",
+    TORCH_DISTRIBUTED_DEBUG="DETAIL",
+)
+DESYNC_DEBUG = _setting(
+    "desync-debug",
+    "Have the next timeout name the rank that is behind",
+    "diagnostic",
+    "it times every collective, and mends nothing",
+    TORCH_NCCL_DESYNC_DEBUG="1",
+    NCCL_DESYNC_DEBUG="1",  # Its name before torch 2.2.
+)
+LONGER_TIMEOUT = manual_fix(
+    "longer-timeout",
+    "Allow for the slow rank",
+    "If it was only slow (preprocessing, a checkpoint, an evaluation), do that work beforehand or "
+    "on every rank, or pass timeout= to init_process_group: ddp_timeout in Transformers, "
+    "DEEPSPEED_TIMEOUT in minutes under DeepSpeed. NCCL_TIMEOUT does nothing.",
+)
+LONGER_HEARTBEAT = _setting(
+    "longer-heartbeat",
+    "Give torch's watchdog more time",
+    "workaround",
+    "a real hang is ended later; this is not the collectives' timeout; torch 2.2 or newer",
+    TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC="1800",
+)
+FIND_UNUSED = manual_fix(
+    "find-unused",
+    "Use or declare the unused parameters",
+    "Freeze or remove the parameters that take no part in the loss, or pass "
+    "find_unused_parameters=True to DDP, which makes each step slower.",
+)
+MARK_ONCE = manual_fix(
+    "mark-once",
+    "Let each parameter's gradient be ready once",
+    "Checkpoint with use_reentrant=False, or pass static_graph=True to DDP. With reentrant "
+    "checkpoints, set find_unused_parameters=False.",
+)
+CHECK_RENDEZVOUS = manual_fix(
+    "check-rendezvous",
+    "Check that every node starts, and reaches the master",
+    "All nodes need the same MASTER_ADDR and MASTER_PORT (or --rdzv-endpoint), the same --nnodes "
+    "and world size, and each its own --node-rank. The master must know that name as its own, "
+    "and no firewall may block the port: try `nc -z ADDRESS PORT` from another node.",
+)
+CHECK_NAME = manual_fix(
+    "check-name",
+    "Use a name that every node can resolve",
+    "Give MASTER_ADDR (or --rdzv-endpoint) as an IP address, and --local-addr too; or add the "
+    "nodes' names to /etc/hosts.",
+)
+FREE_PORT = manual_fix(
+    "free-port",
+    "Use another port",
+    "Choose a free port with --master-port or MASTER_PORT. `ss -ltnp` shows what holds this one: "
+    "often another job, ranks left from the last run, or a launcher that was started once for "
+    "each GPU in place of once for each node.",
+)
+USE_LAUNCHER = manual_fix(
+    "use-launcher",
+    "Start the script with a launcher",
+    "Start it with torchrun or `ranktop run`, which set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR "
+    "and MASTER_PORT. Plain python, mpirun and srun set none of them.",
+)
+READ_LOCAL_RANK = manual_fix(
+    "read-local-rank",
+    "Take the local rank from the environment",
+    "Read os.environ['LOCAL_RANK'] and start with torchrun, or accept both --local-rank and "
+    "--local_rank. torch.distributed.launch passes the first (before torch 2.0 the second) unless "
+    "it has --use-env, DeepSpeed passes the second, and torchrun passes neither.",
+)
+INIT_GROUP = manual_fix(
+    "init-group",
+    "Make the process group first",
+    "Start the script with torchrun, and call init_process_group before any distributed call.",
+)
+MATCH_TASKS = manual_fix(
+    "match-tasks",
+    "Give the launcher and the script the same numbers",
+    "Under Slurm, ask for --nodes and --ntasks-per-node (not --ntasks) to equal the script's "
+    "nodes and devices, and start it with srun. For torchrun, use --ntasks-per-node=1. Under "
+    "mpirun, give each host enough slots. The world size must be a multiple of the product of "
+    "the model's parallel sizes.",
+)
+LAUNCHER_OPTIONS = manual_fix(
+    "launcher-options",
+    "Correct the launcher's options",
+    "Give it a real master address and port (for accelerate, --main_process_ip and "
+    "--main_process_port). Look for a shell variable that was empty.",
+)
+CORRECT_COMMAND = manual_fix(
+    "correct-command",
+    "Correct the command line",
+    "Check the script's path on every node, and its arguments against its --help.",
+)
+INSTALL_LAUNCHER = manual_fix(
+    "install-launcher",
+    "Have the launcher's programs on every node",
+    "Install it at the same path on each node, and on the PATH of a login that isn't interactive.",
+)
+MATCHING_MPI = manual_fix(
+    "matching-mpi",
+    "Start the job the way its MPI expects",
+    "Use the mpirun of the MPI that the job was built with, or give srun --mpi=pmix.",
+)
+NODE_KEYS = manual_fix(
+    "node-keys",
+    "Let the nodes log in to each other",
+    "`ssh HOST hostname` must ask nothing, from the first node to each one and to itself. Set up "
+    "passwordless logins with ssh-copy-id (authorized_keys) and known_hosts. Check that sshd runs "
+    "there, and name any other SSH port in ~/.ssh/config.",
+)
+MORE_RAM = manual_fix(
+    "more-ram",
+    "Use less host RAM, or ask for more",
+    "Ask for more (--mem under Slurm, or the container's limit), or lower num_workers and "
+    "num_proc. Each rank holds its own copy of the data and of a checkpoint that it loads.",
+)
+MORE_FILES = manual_fix(
+    "more-files",
+    "Allow more open files",
+    "Raise `ulimit -n` in the job, lower num_workers, or call "
+    "torch.multiprocessing.set_sharing_strategy('file_system').",
+)
+MORE_THREADS = manual_fix(
+    "more-threads",
+    "Start fewer threads, or allow more",
+    "Lower OMP_NUM_THREADS and num_workers, or raise `ulimit -u` (nproc) or the container's "
+    "--pids-limit.",
+)
+MORE_DISK = manual_fix(
+    "more-disk",
+    "Make room on the disk",
+    "See `df -h`, `df -i` and your quota for the output folder, TMPDIR and the caches. Keep fewer "
+    "checkpoints.",
+)
+MORE_TIME = manual_fix(
+    "more-time",
+    "Outlast or expect the allocation's end",
+    "Ask for a longer --time, or save a checkpoint on a warning (--signal=USR1@300) and resume.",
+)
+EXPECT_PREEMPTION = manual_fix(
+    "expect-preemption",
+    "Expect to be pre-empted",
+    "Save checkpoints, resume from them and submit with --requeue; or use another partition.",
+)
+OUTLIVE_TERMINAL = manual_fix(
+    "outlive-terminal",
+    "Keep the job apart from the terminal",
+    "Run it in tmux or screen, under setsid, or with `ranktop run`. nohup is not enough, because "
+    "torchrun handles SIGHUP itself.",
+)
+CHECK_NODE = manual_fix(
+    "check-node",
+    "Look at the node that went away",
+    "Read that node's own log, and its `dmesg -T` and `uptime`, for a crash, the out-of-memory "
+    "killer or a reboot. If it failed, exclude it and resume from a checkpoint.",
+)
+SHOW_MORE = manual_fix(
+    "show-more",
+    "Have the next failure say why",
+    "Keep each rank's standard error (torchrun --tee 3 --log-dir DIR, or `ranktop run`), and set "
+    "PYTHONFAULTHANDLER=1, PYTHONUNBUFFERED=1 and NCCL_DEBUG=INFO.",
+)
+SKIP_BREAKPOINTS = _setting(
+    "skip-breakpoints",
+    "Pass over breakpoint()",
+    "workaround",
+    "no debugger opens",
+    PYTHONBREAKPOINT="0",
+)
+REMOVE_PROMPT = manual_fix(
+    "remove-prompt",
+    "Remove what waits for the keyboard",
+    "Take the answer from an argument or a variable. To debug, use a debugger that has a port.",
+)
+DEBUG_CRASH = manual_fix(
+    "debug-crash",
+    "Find the native call that crashed",
+    "Native code crashed. PYTHONFAULTHANDLER=1 (faulthandler) shows the Python line; gdb or a "
+    "core dump shows the rest.",
+)
+END_GROUP = manual_fix(
+    "end-group",
+    "End the process group before the script ends",
+    "A native thread was still running as the process ended. Call barrier() and then "
+    "destroy_process_group() last. If the work was done by then, nothing is lost.",
+)
+
+# From which NCCL each applies, and before which.
+_NCCL_VERSIONS: dict[str, tuple[Version, Version]] = {
+    UNSET_GID.id: ((2, 21), (99,)),
+    CHOOSE_GID.id: ((0,), (2, 21)),
+    DISABLE_NVLS.id: ((2, 17), (99,)),
+    DISABLE_CUMEM_HOST.id: ((2, 24), (2, 26, 5)),
+    DISABLE_RAS.id: ((2, 24), (99,)),
+}
+
+
+def suits(fix: Fix, nccl: Version | None) -> bool:
+    if nccl is None or fix.id not in _NCCL_VERSIONS:
+        return True
+    since, before = _NCCL_VERSIONS[fix.id]
+    return since <= nccl < before

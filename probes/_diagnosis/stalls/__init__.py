@@ -1,0 +1,1 @@
+"""Finds which ranks wait, and for whom."""

@@ -1,0 +1,179 @@
+"""Ranks that wait only for each other: in calls that don't match, or all in the same one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
+from ..._observations import Progress
+from ..._text import capitalised, name_ranks, name_some
+from ..facts import stacks
+from ..facts.attempt import Scene
+from ..rules import fixes
+from . import stack_groups
+from .wait_graph import Party, step_of
+from .waits import Wait, Way, on_nccl
+
+
+def finding(knot: Sequence[Party], waits: Mapping[int, Wait], scene: Scene) -> Finding:
+    inside = {rank: waits[rank] for party in knot for rank in party.ranks}
+    readings = (scene.ranks[rank].reading for rank in inside)
+    progress = [reading.progress for reading in readings if reading and reading.progress]
+    sides: dict[Hashable, list[int]] = {}
+    for rank, wait in sorted(inside.items()):
+        sides.setdefault(_side(wait), []).append(rank)
+    is_first = all(each.is_first for each in progress)
+    # Past NCCL's calls the ranks stop at whichever line first needs the GPU.
+    is_unnamed = all(w.way is Way.COLLECTIVE and not w.call for w in inside.values())
+    in_one_group = len({_groups(wait) for wait in inside.values()}) == 1
+    pairs = [wait for wait in inside.values() if wait.way is Way.PAIRED]
+    if len(pairs) == len(inside):
+        is_hang = all(_is_answered(rank, inside) for rank in inside)
+    else:
+        is_hang = len(sides) == 1 or (is_first and is_unnamed and in_one_group)
+    if is_hang or all(party.lacks_nobody for party in knot):
+        return _hang(inside, waits, progress, is_first and not pairs, scene)
+    return _mismatch(list(sides.values()), waits, scene)
+
+
+def _groups(wait: Wait) -> Hashable:
+    return tuple((group.name, group.ranks) for group in wait.groups)
+
+
+def _side(wait: Wait) -> Hashable:
+    if wait.way is Way.PAIRED:
+        return wait.call, stack_groups.own_places(wait.stack)
+    return wait.way, step_of(wait), _groups(wait), wait.peer
+
+
+def _is_answered(rank: int, inside: Mapping[int, Wait]) -> bool:
+    """Whether a send faces its receive, so that only the transfer can be at fault."""
+    wait = inside[rank]
+    other = None if wait.peer is None else inside.get(wait.peer)
+    if not other or other.peer != rank or _groups(other) != _groups(wait):
+        return False
+    return ("send" in (wait.call or "")) != ("send" in (other.call or ""))
+
+
+def _hang(
+    inside: Mapping[int, Wait],
+    waits: Mapping[int, Wait],
+    progress: Sequence[Progress],
+    is_first: bool,
+    scene: Scene,
+) -> Finding:
+    _, wait = stack_groups.grouped(inside)[0]
+    ranks = [rank for rank, other in waits.items() if rank in inside or other.where == wait.where]
+    who = f"all {len(ranks)} ranks" if len(ranks) == len(scene.ranks) > 1 else name_ranks(ranks)
+    what = {Way.COLLECTIVE: "collective", Way.PAIRED: "transfer"}.get(wait.way, "call")
+    is_first = is_first and wait.way is Way.COLLECTIVE
+    summary = f"{who} {'are' if len(ranks) > 1 else 'is'} inside the same "
+    summary += f"{'first ' if is_first else ''}{what}, which doesn't finish: "
+    summary += f"{wait.call or 'they stand'}{stacks.at_place(wait.stack)}"
+    hosts = scene.hosts_of(ranks)
+    nccl = any(map(on_nccl, progress)) and wait.way is not Way.MPI
+    is_sure = all(each.is_sure and each.way is not Way.UNKNOWN for each in inside.values())
+    return Finding(
+        id="collective-hang",
+        kind="collective-hang",
+        severity="warning",
+        confidence="likely" if is_sure else "possible",
+        affected_ranks=tuple(sorted(waits)),
+        hosts=hosts,
+        summary=capitalised(summary),
+        evidence=(
+            scene.ranks[min(inside)].evidence("stack", stacks.show(inside[min(inside)].stack)),
+            *stack_groups.evidence(waits, _details(waits)),
+        ),
+        fixes=_for_hang(hosts, nccl, is_first, wait, scene),
+    )
+
+
+def _for_hang(
+    hosts: Sequence[str], nccl: bool, is_first: bool, wait: Wait, scene: Scene
+) -> tuple[Fix, ...]:
+    nodes = [scene.nodes[host] for host in hosts]
+    # Direct transfers are between the GPUs of one node. Once some have worked, they are cleared.
+    may_be_p2p = is_first and any(
+        len(node.ranks) > 1 and node.env.get("NCCL_P2P_DISABLE") != "1" for node in nodes
+    )
+    advice = "No rank is missing. See that the calls agree in sizes, types and tags"
+    if len(hosts) > 1:
+        advice += f", and that {name_some(hosts)} reach each other on every port"
+    by_hand = manual_fix("check-transfer", "Find what holds up the transfer", f"{advice}.")
+    checks = (fixes.DEBUG_DETAIL,) if wait.way is Way.COLLECTIVE else ()
+    if not nccl:
+        return (by_hand, *checks)
+    return (*((fixes.DISABLE_P2P,) if may_be_p2p else ()), fixes.NCCL_DEBUG, *checks, by_hand)
+
+
+def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], scene: Scene) -> Finding:
+    def usualness(side: list[int]) -> tuple[int, bool, bool]:
+        """Ranks outside the knot vote too. Between equals, torch's own calls are the regular."""
+        wait = waits[side[0]]
+        alike = sum(_side(other) == _side(wait) for other in waits.values())
+        return alike, wait.way is not Way.MPI, wait.call == "backward"
+
+    scores = [usualness(side) for side in sides]
+    odd = [side for side, score in zip(sides, scores, strict=True) if score < max(scores)]
+    ranks = tuple(sorted(rank for side in odd or sides for rank in side))
+    blamed = {rank: waits[rank] for rank in ranks}
+    others = {rank: wait for rank, wait in waits.items() if rank not in blamed}
+    details = _details(waits)
+    groups = [*stack_groups.grouped(blamed)[:2], *stack_groups.grouped(others)[:1]][: 3 - (not odd)]
+    is_subtle = len({wait.where for _, wait in groups}) < len(groups) or len(sides) == 1
+    clauses = [
+        stack_groups.sentence(same, wait) + (details.get(same[0], "") if is_subtle else "")
+        for same, wait in groups
+    ]
+    if rest := blamed.keys() - {rank for same, _ in groups for rank in same}:
+        clauses.append(f"and so on for {name_ranks(rest)}")
+    is_named = all(waits[side[0]].call for side in sides)
+    is_clear = len(odd) == 1 and min(scores)[0] < max(scores)[0]
+    confidence: Confidence = "certain" if is_clear else "likely"
+    first = blamed[ranks[0]]
+    advice = (
+        "Every rank must make the same calls, on the same groups and in the same order, and each "
+        f"send needs its receive. See why {name_ranks(ranks)} got to the call"
+        f"{stacks.at_place(first.stack)}."
+    )
+    shown = [same[0] for same, _ in stack_groups.grouped(blamed)[:2]]
+    return Finding(
+        id=f"collective-mismatch-{ranks[0]}",
+        kind="collective-mismatch",
+        severity="warning",
+        confidence=confidence if is_named else "possible",
+        ranks=ranks,
+        affected_ranks=tuple(sorted(others)),
+        hosts=scene.hosts_of(ranks),
+        summary=f"The ranks' calls don't match: {'; '.join(clauses)}",
+        evidence=(*_stacks(shown, waits, scene), *stack_groups.evidence(waits, details)),
+        fixes=(
+            manual_fix(fixes.SAME_COLLECTIVES.id, fixes.SAME_COLLECTIVES.title, advice),
+            *(() if is_named else (fixes.DEBUG_DETAIL,)),
+        ),
+    )
+
+
+def _stacks(ranks: Sequence[int], waits: Mapping[int, Wait], scene: Scene) -> list[Evidence]:
+    return [scene.ranks[rank].evidence("stack", stacks.show(waits[rank].stack)) for rank in ranks]
+
+
+def _details(waits: Mapping[int, Wait]) -> dict[int, str]:
+    """What tells apart calls that stand at the same line."""
+    several_groups = len({_groups(wait) for wait in waits.values() if wait.groups}) > 1
+    details = {}
+    for rank, wait in waits.items():
+        group = wait.groups[0] if len(wait.groups) == 1 else None
+        parts = []
+        if group and group.unfinished and group.unfinished.name != "barrier":
+            parts.append(f"{group.unfinished.name} of {group.unfinished.tensors}")
+        if wait.peer is not None:
+            parts.append(f"{'with' if wait.way is Way.PAIRED else 'root'} rank {wait.peer}")
+        if group and several_groups:
+            members = f" of {name_ranks(group.ranks)}" if group.ranks else ""
+            parts.append(
+                "the default group" if group.name == "0" else f"group {group.name}{members}"
+            )
+        details[rank] = f" ({', '.join(parts)})" if parts else ""
+    return details

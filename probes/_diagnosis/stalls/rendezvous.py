@@ -1,0 +1,186 @@
+"""A rendezvous that can't end: what the processes that wait there say of themselves."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
+from ..._observations import Arrival, RankReading, Readings
+from ..._text import capitalised, count, name_ranks, name_some, ranges
+from ..facts import stacks
+from ..facts.attempt import Scene
+
+_SHOWN = 6
+_LISTED_WORLD = 1 << 20
+
+
+class _Waiter(NamedTuple):
+    host: str
+    arrival: Arrival
+
+
+class Arrivals:
+    def __init__(self, readings: dict[str, Readings], scene: Scene) -> None:
+        self._scene = scene
+        hosts = [host for host in scene.nodes if host in readings]
+        self._all = [_Waiter(host, a) for host in hosts for a in readings[host].arrivals]
+        self.seconds = max((waiter.arrival.seconds for waiter in self._all), default=0.0)
+
+    def contradiction(self) -> Finding | None:
+        """Waiting longer can't help."""
+        return (self._namesakes() or self._strays() or self._too_few()) if self._all else None
+
+    def unexplained(self) -> Finding | None:
+        if not self._all:
+            return None
+        first = self._all[0].arrival
+        said = {waiter.arrival.rank for waiter in self._all}
+        missing = [n for n in range(min(first.world_size or 0, _LISTED_WORLD)) if n not in said]
+        joined = [r for r, a in self._scene.ranks.items() if _has_joined(a.reading)]
+        missing = [number for number in missing if number not in joined]
+        noun = "node" if first.is_launcher else "rank"
+        if missing:
+            plural = "s" * (len(missing) > 1)
+            summary = f"{noun}{plural} {ranges(missing)} never arrived at the rendezvous"
+            advice = f"See that the command starts {count(first.world_size or 0, noun)} in all."
+        else:
+            summary = f"no {noun} is missing at the rendezvous, but they don't connect"
+            advice = f"See that the nodes reach {first.master}, and each other on every port."
+        fix = manual_fix("mend-rendezvous", "Let the rendezvous finish", advice)
+        ranks = [] if first.is_launcher else [r for r in missing if r in self._scene.ranks]
+        return self._finding(summary, ranks, (fix,), "possible")
+
+    def _namesakes(self) -> Finding | None:
+        claims = Counter(w.arrival.rank for w in self._all if (w.arrival.world_size or 0) > 1)
+        twice = [w for w in self._all if w.arrival.rank is not None and claims[w.arrival.rank] > 1]
+        if not twice:
+            return None
+        hosts = list(dict.fromkeys(waiter.host for waiter in twice))
+        first = twice[0].arrival
+        firsts = {waiter.host for waiter in twice if waiter.arrival.rank == 0}
+        if len(firsts) > 1:
+            every = "every node" if len(firsts) == len(self._scene.nodes) else "more than one node"
+            summary = f"{every} thinks that it is node 0: {name_some(hosts)} each wait as its "
+            summary += f"first {'launcher' if first.is_launcher else 'rank'} for the others"
+        else:
+            noun = "node" if first.is_launcher else "rank"
+            summary = (
+                f"several processes on {name_some(hosts)} say that they are {noun} {first.rank}"
+            )
+        advice = (
+            "Give each node its own node rank, and all the same master address. ranktop sets "
+            "NODE_RANK, MASTER_ADDR and MASTER_PORT for the command: pass them on."
+        )
+        by_hand = manual_fix("pass-node-rank", "Tell each node which one it is", advice)
+        fixes = (*self._for_launchers(), by_hand) if first.is_launcher else (by_hand,)
+        wrong = [w.arrival.seat for w in twice if w.arrival.seat != w.arrival.rank]
+        return self._finding(summary, wrong, fixes, hosts=hosts)
+
+    def _for_launchers(self) -> tuple[Fix, ...]:
+        nodes = list(self._scene.nodes.values())
+        address = nodes[0].facts.address
+        if not address or any("PET_NODE_RANK" in node.env for node in nodes):
+            return ()
+        env = {
+            node.host: {"PET_NODE_RANK": str(number), "PET_MASTER_ADDR": address}
+            for number, node in enumerate(nodes)
+        }
+        title = "Give torch's launcher its node rank and the master's address"
+        cost = "none; options on the launcher's own line still win"
+        return (Fix("set-node-rank", title, "fix", cost, True, env=env),)
+
+    def _strays(self) -> Finding | None:
+        """Those that look for another rendezvous than the rest."""
+        master = next((w for w in self._all if w.arrival.rank == 0), None)
+        lost = [w for w in self._all if master and w.host != master.host and _is_local(w.arrival)]
+        what = f"for the master at {lost[0].arrival.master}, on the wrong node" if lost else ""
+        if not lost and (lost := self._minority(lambda a: a.master.rpartition(":")[2])):
+            what = f"for the master at {lost[0].arrival.master}, unlike the others"
+        if not lost and (lost := self._minority(lambda arrival: arrival.world_size)):
+            what = f"for a world of {lost[0].arrival.world_size}, unlike the others"
+        if not lost:
+            return None
+        advice = "Take MASTER_ADDR, MASTER_PORT and WORLD_SIZE from the environment on every rank."
+        fix = manual_fix("mend-rendezvous", "Give all ranks the same rendezvous", advice)
+        seats = [waiter.arrival.seat for waiter in lost if waiter.arrival.seat is not None]
+        hosts = list(dict.fromkeys(waiter.host for waiter in lost))
+        who = f"{name_ranks(seats) if seats else 'the command'} on {name_some(hosts)}"
+        summary = f"{who} look{'s' * (len(seats) < 2)} {what}"
+        return self._finding(summary, seats, (fix,), hosts=hosts)
+
+    def _minority(self, value: Callable[[Arrival], Hashable]) -> list[_Waiter]:
+        """In a tie, the first node's first rank is right."""
+        ordered = sorted(self._all, key=lambda waiter: waiter.arrival.rank or 0)
+        known = [
+            w
+            for w in ordered
+            if value(w.arrival) and w.arrival.is_launcher == ordered[0].arrival.is_launcher
+        ]
+        votes = Counter(value(waiter.arrival) for waiter in known)
+        return [w for w in known if value(w.arrival) != votes.most_common(1)[0][0]]
+
+    def _too_few(self) -> Finding | None:
+        first, scene = self._all[0].arrival, self._scene
+        here = {w.host if first.is_launcher else w.arrival.seat for w in self._all}
+        planned = scene.nodes.keys() if first.is_launcher else scene.ranks.keys()
+        if here != set(planned) or (first.world_size or 0) <= len(self._all):
+            return None
+        noun = "node" if first.is_launcher else "rank"
+        summary = f"the rendezvous waits for {count(first.world_size or 0, noun)}, "
+        summary += f"but the job has {len(planned)}"
+        advice = "Take the size from WORLD_SIZE or NNODES, or start as many as the script expects."
+        return self._finding(
+            summary, [], (manual_fix("mend-rendezvous", "Match the sizes", advice),)
+        )
+
+    def _finding(
+        self,
+        summary: str,
+        seats: Sequence[int | None],
+        fixes: tuple[Fix, ...],
+        confidence: Confidence = "certain",
+        hosts: Sequence[str] = (),
+    ) -> Finding:
+        ranks = tuple(sorted({seat for seat in seats if seat is not None}))
+        waiting = {w.arrival.seat for w in self._all if w.arrival.seat is not None}
+        return Finding(
+            id="rendezvous-hang",
+            kind="rendezvous-failure",
+            severity="warning",
+            confidence=confidence,
+            ranks=ranks,
+            affected_ranks=tuple(sorted(waiting.difference(ranks))),
+            hosts=tuple(hosts) or self._scene.hosts_of(ranks),
+            summary=capitalised(summary),
+            evidence=self._evidence(),
+            fixes=fixes,
+        )
+
+    def _evidence(self) -> tuple[Evidence, ...]:
+        alike: dict[Hashable, list[_Waiter]] = {}
+        for waiter in self._all:
+            arrival = waiter.arrival
+            alike.setdefault((waiter.host, arrival.world_size, arrival.master), []).append(waiter)
+        items = []
+        for same in list(alike.values())[:_SHOWN]:
+            host, arrival = same[0]
+            numbers = ", ".join(
+                sorted((str(w.arrival.rank) for w in same), key=lambda n: (len(n), n))
+            )
+            who = f"as rank{'s' * (len(same) > 1)} {numbers}"
+            place = f"in init_process_group{stacks.at_place(arrival.stack)}"
+            if arrival.is_launcher:
+                who, place = f"as node {numbers}", "in torch's launcher"
+            text = f"{place}, {who} of {arrival.world_size}, with the master at {arrival.master}"
+            items.append(Evidence("stack", None, host, text))
+        return tuple(items)
+
+
+def _is_local(arrival: Arrival) -> bool:
+    return arrival.master.startswith(("localhost:", "127.", "[::1]", "::1:", "0.0.0.0:"))
+
+
+def _has_joined(reading: RankReading | None) -> bool:
+    return bool(reading and reading.progress and reading.progress.groups)

@@ -1,0 +1,93 @@
+"""Ranks grouped by where they stand, with the user's own frame first."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+
+from ..._findings import Evidence
+from ..._observations import Progress, Stack
+from ..._text import name_ranks, name_some, visible_lines
+from ..facts import stacks
+from ..facts.attempt import Actor, Scene
+from .waits import Wait
+
+_GROUPS_SHOWN = 6
+
+
+def own_places(stack: Stack) -> Hashable:
+    frames = [frame for frame in stack if frame.own] or stack
+    # By the file's name alone: its folder may differ between nodes.
+    return tuple(frame.place for frame in frames)
+
+
+def grouped(waits: Mapping[int, Wait]) -> list[tuple[list[int], Wait]]:
+    """The largest group first."""
+    groups: dict[Hashable, list[int]] = {}
+    for rank, wait in sorted(waits.items()):
+        groups.setdefault((wait.where, wait.peer, own_places(wait.stack)), []).append(rank)
+    return [(ranks, waits[ranks[0]]) for ranks in sorted(groups.values(), key=len, reverse=True)]
+
+
+def sentence(ranks: Iterable[int], wait: Wait) -> str:
+    distinct = set(ranks)
+    return f"{name_ranks(distinct)} wait{'s' if len(distinct) == 1 else ''} {wait.where}"
+
+
+def evidence(waits: Mapping[int, Wait], notes: Mapping[int, str]) -> tuple[Evidence, ...]:
+    """`notes` has what more there is to say of a rank's wait."""
+    groups, items = grouped(waits), []
+    for ranks, wait in groups[:_GROUPS_SHOWN]:
+        frame = stacks.own_frame(wait.stack)
+        source = f"\n    {frame.source}" if frame and frame.source else ""
+        items.append(sentence(ranks, wait) + notes.get(ranks[0], "") + source)
+    if rest := [rank for ranks, _ in groups[_GROUPS_SHOWN:] for rank in ranks]:
+        items.append(f"at other lines: {name_ranks(rest)}")
+    return tuple(Evidence("stack", None, None, text) for text in items)
+
+
+def report(scene: Scene, glimpses: Mapping[int, Stack] | None = None) -> str:
+    """Every rank's whole stack, innermost frame first. The odd ones out come first.
+
+    `glimpses` are of the ranks that move, whose readings carry no stack.
+    """
+    groups: dict[str, list[int]] = {}
+    for rank, actor in sorted(scene.ranks.items()):
+        groups.setdefault(_account(actor, (glimpses or {}).get(rank)), []).append(rank)
+    parts = [
+        f"{name_ranks(ranks)} on {name_some(scene.hosts_of(ranks))}{text}"
+        for text, ranks in sorted(groups.items(), key=lambda item: len(item[1]))
+    ]
+    for host, readings in scene.readings.items():
+        unseated = {arrival.stack for arrival in readings.arrivals if arrival.seat is None}
+        parts += sorted(f"no rank yet, on {host}{_in_full(stack)}" for stack in unseated)
+    return visible_lines("\n\n".join(parts)) + "\n"
+
+
+def _account(actor: Actor, glimpse: Stack | None) -> str:
+    progress = actor.reading.progress if actor.reading else None
+    if actor.exited:
+        return ": exited"
+    if not progress:
+        return ": no stack, for it has no hook, has not started or is out of reach"
+    if not progress.stack and glimpse:
+        return _in_full(glimpse, ", in passing")
+    if not progress.stack:
+        return ": its script has ended" if progress.is_leaving else ": still moving"
+    return _in_full(progress.stack, _age(progress)) + "".join(
+        [
+            *(f"\n  another thread{_in_full(stack)}" for stack in progress.threads),
+            *(f"\n  DataLoader worker {w.pid}{_in_full(w.stack)}" for w in progress.workers),
+        ]
+    )
+
+
+def _age(progress: Progress) -> str:
+    return ", as last seen" if progress.silent_for and not progress.is_spied else ""
+
+
+def _in_full(stack: Stack, note: str = "") -> str:
+    lines = [f"{stacks.at_place(stack)}{note}:"]
+    for frame in reversed(stack):
+        lines.append(f"  {'>' if frame.own else ' '} {frame.file}:{frame.line} in {frame.function}")
+        lines += [f"        {frame.source}"] if frame.source else []
+    return "\n".join(lines)

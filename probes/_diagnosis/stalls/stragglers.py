@@ -1,0 +1,78 @@
+"""The rank that the others keep waiting for while the job moves: it is the one that never waits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from statistics import median_high
+
+from ..._findings import Evidence, Finding, manual_fix
+from ..._observations import RankReading, Span
+from ..._text import capitalised, name_ranks, name_some
+from ..facts.attempt import Scene
+
+_WINDOWS = (15, 6, 3)  # In spans. The longest that shows it gives the best figure.
+_RECENT = 3
+_LEAST_GAP = 0.2
+_GAP_TO_STAY = 0.1
+# The gap between two shares of n glances has a standard error of at most sqrt(0.5 / n).
+_STANDARD_ERRORS = 4.5
+
+
+def _share(spans: Sequence[Span]) -> float:
+    return sum(span.waiting for span in spans) / max(1, sum(span.glances for span in spans))
+
+
+def finding(
+    readings: Mapping[int, RankReading], known: Collection[int], scene: Scene
+) -> Finding | None:
+    """`known` were stragglers a moment ago, and stay so on less evidence."""
+    paces = {rank: r.progress.pace for rank, r in readings.items() if r.progress}
+    paces = {rank: pace for rank, pace in paces.items() if len(pace) >= _RECENT}
+    if len(paces) < max(2, len(readings)):
+        return None
+    # The others in the middle stand for all: a few more may be slow, or ahead.
+    lately = [median_high(_share([p[-age]]) for p in paces.values()) for age in (1, 2, 3)]
+    for window in _WINDOWS:
+        shares = {rank: _share(pace[-window:]) for rank, pace in paces.items()}
+        usual = median_high(shares.values())
+        slow = []
+        for rank, pace in sorted(paces.items()):
+            gaps = [share - _share([pace[-age]]) for age, share in enumerate(lately, 1)]
+            glances = max(1, sum(span.glances for span in pace[-window:]))
+            needed = max(_LEAST_GAP, _STANDARD_ERRORS * (0.5 / glances) ** 0.5)
+            stays = (
+                rank in known and max(gaps) >= _GAP_TO_STAY and usual - shares[rank] >= _GAP_TO_STAY
+            )
+            if stays or (usual - shares[rank] >= needed and min(gaps) >= _GAP_TO_STAY):
+                slow.append(rank)
+        if slow:
+            return _finding(slow, shares, usual, paces[slow[0]][-window:], scene)
+    return None
+
+
+def _finding(
+    slow: list[int], shares: Mapping[int, float], usual: float, spans: Sequence[Span], scene: Scene
+) -> Finding:
+    own = min(shares[rank] for rank in slow)
+    seconds, operations = sum(s.seconds for s in spans), sum(s.operations for s in spans)
+    hosts, several = scene.hosts_of(slow), len(slow) > 1
+    summary = f"{name_ranks(slow)} on {name_some(hosts)} {'are' if several else 'is'} slow: the "
+    summary += (
+        f"others lose {usual - own:.0%} of their time waiting for {'them' if several else 'it'}"
+    )
+    if operations:
+        summary += f", {1000 * (usual - own) * seconds / operations:.0f} ms a collective"
+    measured = f"over {seconds:.0f} s it waited {own:.0%} of the time, and the others {usual:.0%}"
+    advice = f"Compare its share of the data, and the load, disk and GPU clocks on {hosts[0]}."
+    return Finding(
+        id=f"straggler-{slow[0]}",
+        kind="straggler",
+        severity="info",
+        confidence="likely",
+        ranks=tuple(slow),
+        affected_ranks=tuple(sorted(shares.keys() - set(slow))),
+        hosts=hosts,
+        summary=capitalised(summary),
+        evidence=(Evidence("pace", slow[0], hosts[0], measured),),
+        fixes=(manual_fix("even-out", f"Find what slows rank {slow[0]}", advice),),
+    )

@@ -1,0 +1,1 @@
+"""Starts the ranks, keeps their output and stops them."""

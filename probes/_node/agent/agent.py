@@ -1,0 +1,393 @@
+"""Starts an attempt's processes on this node, watches them and ends them.
+
+It outlives the connection. All that it knows is in the spool's events, so a new agent can take
+over from one that was killed.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import time
+
+from ..common import trim
+from ..common.light import suppress
+from ..common.quick_json import loads
+from ..common.restore import GuardedSpool
+from ..common.spool import (
+    CLAIMS,
+    DONE,
+    EVENTS,
+    FAILED,
+    LAUNCHER,
+    SIGNALS,
+    SPEC,
+    STOP,
+    VARIABLE,
+    log_name,
+    now,
+)
+from ..system.processes import Kept, Process, ProcessTable
+from .agent_host import ignore_ending_signals, wake_on_child_exit
+from .keeper import AS, TAKEN, adopt_orphans
+from .standby import Standby
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from typing import Any
+
+    from .signalling import Signaller
+else:
+    import _signal as signal
+
+_TICK = 0.1
+# Time for a launcher to report, and for a rank's helpers to end by themselves.
+_SETTLE = 1.0
+_HEAD_START = 0.5  # The ranks have the cores to themselves, before the sampler and NVML load.
+_ROUND = 0.5
+_MOST_LISTED = 20
+_AWAIT_COLLECTION = 7 * 24 * 3600
+
+
+class Agent:
+    def __init__(self, spool: GuardedSpool) -> None:
+        self._spool = spool
+        self._spec = spec = spool.read(SPEC)
+        self._table = ProcessTable()
+        self._ranks: list[int] = [process["rank"] for process in spec["ranks"]]
+        self._started_by: str = spec["started_by"]
+        # Those whose end is this node's end.
+        self._awaited: list[int | None] = [None] if spec["launcher"] else list(self._ranks)
+        self._keepers: dict[int, int | None] = {}
+        self._live: dict[int | None, Kept] = {}
+        self._exited: set[int | None] = set()
+        self._strays: set[Process] = set()  # Of the job, but perhaps neither marked nor below us.
+        self._asked_groups: dict[int, int | None] = {}  # With the rank of each.
+        self._pumps: set[Process] = set()
+        self._standby = Standby(spool, len(self._ranks))
+        self._events_read = 0
+        self._launched = self._has_ended = False
+        self._stop_at: float | None = None
+        self._stopping_at: float | None = None
+        self._stop: Signaller | None = None
+        self._next_round = 0.0
+        self._last_exit = now()
+
+    def run(self) -> None:
+        if self._spec["in_slurm"]:
+            ignore_ending_signals()
+        wakeup, starter = wake_on_child_exit(), os.getppid()
+        self._read_events()
+        self._launch()
+        # Apart, because a sick GPU can block NVML for minutes, and a stop must still work.
+        threading.Thread(target=self._sample, daemon=True).start()
+        threading.Thread(target=trim.keep_cap, args=(self._spool, self._logs), daemon=True).start()
+        standby = threading.Thread(target=self._standby.run, daemon=True)
+        standby.start()
+        while not self._is_over():
+            self._tick(wakeup)
+        self._see_off_leftovers(wakeup)
+        self._has_ended = True
+        self._standby.finish()
+        standby.join()
+        self._spool.mark(DONE)
+        with suppress(OSError):
+            os.kill(starter, signal.SIGCHLD)  # Wakes the link.
+
+    def await_collection(self) -> None:
+        """A cleaner may come before a sleeping laptop does. Removing the spool ends this wait."""
+        until = now() + _AWAIT_COLLECTION * (not self._spec["in_slurm"])
+        while now() < until and not self._spool.is_taken():
+            time.sleep(_ROUND)
+            self._standby.guard_spool()
+            self._spool.mark(DONE)
+
+    def _tick(self, wakeup: int, seconds: float = _TICK) -> None:
+        if select.select([wakeup], [], [], seconds)[0]:
+            os.read(wakeup, 4096)
+        self._reap()
+        self._stop_if_due()
+        if now() >= self._next_round:
+            self._next_round = now() + _ROUND
+            self._make_round()
+
+    def _make_round(self) -> None:
+        if self._spool.is_taken():  # Each Python of the job would load that other user's hook.
+            for process in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
+                self._table.send(process, signal.SIGTERM)
+            os._exit(1)
+        with suppress(OSError):
+            os.utime(self._spool.path(SPEC))
+        if self._stop:
+            self._stop.review(self._job_processes(), has_lost_rank=bool(self._exited))
+        self._notice_the_vanished()
+        self._deliver_signals()
+        if self._started_by == "remote":
+            self._table.refresh()
+            keepers = [kept.keeper.pid for kept in self._live.values() if kept.keeper]
+            strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
+            self._strays = set(self._table.family([*keepers, *strays]))
+
+    def _launch(self) -> None:
+        """Also those that a killed agent did not get to."""
+        if not self._launched:
+            self._spool.emit("launched")
+        self._standby.reserve_room()
+        if self._spool.has(STOP) or not (self._spec["launcher"] or self._started_by == "agent"):
+            return
+        errors = self._spool.open_for_append(log_name(None))
+        for rank in (r for r in self._awaited if r not in self._live and r not in self._exited):
+            command = [*self._spool.command("keeper"), AS, LAUNCHER if rank is None else str(rank)]
+            keeper = _start(command, {**os.environ, VARIABLE: self._spool.root}, errors)
+            self._keepers[keeper] = rank
+        os.close(errors)
+
+    def _logs(self) -> list[str]:
+        return [log_name(rank) for rank in {None, *self._live.copy(), *self._ranks}]
+
+    def _sample(self) -> None:
+        while True:
+            time.sleep(_HEAD_START)
+            if self._has_ended:
+                return
+            with suppress(ImportError, OSError):  # A cleaner has just taken the code.
+                from .sampler import sample_forever
+
+                break
+
+        def running() -> dict[int, int]:
+            if self._has_ended:
+                raise SystemExit  # Of this thread.
+            return {rank: kept.pid for rank, kept in self._live.copy().items() if rank is not None}
+
+        sample_forever(self._spool, running)
+
+    def _read_events(self) -> None:
+        with suppress(FileNotFoundError), open(self._spool.path(EVENTS), "rb") as file:
+            file.seek(self._events_read)
+            lines = file.read().rpartition(b"\n")[0]
+            self._events_read += len(lines)
+            for line in filter(None, lines.split(b"\n")):
+                with suppress(ValueError):
+                    self._apply(loads(line))
+
+    def _apply(self, event: dict[str, Any]) -> None:
+        kind, rank = event["type"], event.get("rank")
+        if kind == "launched":
+            self._launched = True
+        elif kind == "stopping":
+            self._stopping_at = event["at"]
+        elif kind == "started":
+            self._exited.discard(rank)
+            process, keeper = (self._known(event[role], event) for role in ("pid", "keeper"))
+            self._live[rank] = Kept(event["pid"], process, keeper)
+        elif kind == "asked" and rank in self._live:
+            self._live[rank].asked = True
+            self._asked_groups[self._live[rank].pid] = rank
+        elif kind == "pump":
+            process = self._known(event["pid"], event)
+            self._pumps = {p for p in (*self._pumps, process) if p and self._table.is_alive(p)}
+            self._standby.hear_of_pump(event, process)
+        elif kind == "exited":
+            self._note_exit(event)
+
+    def _note_exit(self, event: dict[str, Any]) -> None:
+        rank = event["rank"]
+        gone = self._live.pop(rank, None)
+        self._exited.add(rank)
+        self._last_exit = event["at"]
+        self._strays.update(filter(None, (self._known(pid, event) for pid in event["left"])))
+        # A command that starts the other ranks may be a rank itself.
+        for other, kept in list(self._live.items()):
+            if rank is None and gone and kept.pid == gone.pid:
+                del self._live[other]
+                tail = self._spool.tail(other) if event["exit_code"] != 0 else ""
+                self._spool.append({**event, "rank": other, "tail": tail})
+        # An end that nobody saw may have been a success, so it stops no other rank.
+        failed = event["exit_code"] or event["signal"] or event["asked_by"]
+        has_parent = self._started_by == "command" and None not in self._exited  # That decides.
+        if failed and (rank is None or not (self._spec["restarts"] or has_parent)):
+            self._stop_unless_told_sooner()
+
+    def _stop_unless_told_sooner(self) -> None:
+        """The supervisor sees all nodes, and so knows when the culprit has had its say."""
+        self._stop_at = self._stop_at or now() + self._spec["culprit_wait"] + 2 * _SETTLE
+
+    def _known(self, pid: int | None, event: dict[str, Any]) -> Process | None:
+        """The process that an event speaks of, unless its pid has passed to a stranger since."""
+        source, since = self._table.source, now() - event["at"]
+        process = source.process(pid) if pid else None
+        if process and source.age(process) < since:
+            return process if source.has_variable(process.pid, VARIABLE, self._spool.root) else None
+        return process
+
+    def _reap(self) -> None:
+        """Collects our children, and records the ends that no keeper was left to record."""
+        statuses = {}
+        with suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                statuses[pid] = status
+        self._read_events()
+        for rank, kept in list(self._live.items()):
+            if kept.pid in statuses:
+                self._record_exit(rank, statuses[kept.pid])
+        for pid in statuses.keys() & self._keepers.keys():
+            rank = self._keepers.pop(pid)
+            if rank not in self._live and rank not in self._exited and statuses[pid] != TAKEN << 8:
+                self._record_exit(rank, statuses[pid])
+
+    def _notice_the_vanished(self) -> None:
+        for rank, kept in list(self._live.items()):
+            if self._table.is_alive(kept.keeper):
+                continue
+            claim = f"{CLAIMS}/{kept.pid}"  # By which its parent knows it, unless that was deleted.
+            if self._started_by == "command" and rank is not None and not self._spool.has(claim):
+                self._spool.note(claim, rank)
+            if not self._table.is_alive(kept.process):
+                kept.missed += 1
+                if kept.missed >= 3:  # By now its parent's record, if any, would have been read.
+                    self._record_exit(rank, None)
+            elif rank is not None and self._started_by in ("launcher", "remote"):
+                # The launcher killed the keeper, and counts the rank as dead.
+                if self._spec["restarts"] and not self._stop:
+                    self._table.send(kept.process, signal.SIGKILL)
+                else:
+                    self._stop_unless_told_sooner()
+
+    def _record_exit(self, rank: int | None, status: int | None) -> None:
+        kept = self._live.get(rank)
+        asked_by = kept and kept.asked and (self._spool.asked_by(kept.pid) or signal.SIGTERM)
+        self._spool.emit_exit(rank, status, asked_by or None)
+        self._read_events()
+        self._live.pop(rank, None)  # Even if a full disk dropped the record.
+        self._exited.add(rank)
+
+    def _deliver_signals(self) -> None:
+        with suppress(FileNotFoundError):
+            for name in sorted(filter(str.isdigit, os.listdir(self._spool.path(SIGNALS)))):
+                from .sampler import main_process
+
+                number, chosen = self._spool.noted(f"{SIGNALS}/{name}") or (None, None)
+                os.unlink(self._spool.path(SIGNALS, name))
+                for rank, kept in self._live.items():
+                    if number and rank is not None and chosen in (None, rank):
+                        target = main_process(self._spool, self._table, kept.pid)
+                        self._table.send(target, getattr(signal, number))
+
+    def _is_told_to_stop(self) -> bool:
+        """That the launcher of all nodes has finished is no news where its ranks have too."""
+        if not self._spool.has(STOP):
+            return False
+        reason, *_ = self._spool.noted(STOP) or ("failure",)
+        return reason != "finished" or not self._exited.issuperset(self._awaited)
+
+    def _begin_stop(self, at: float) -> Signaller:
+        from .signalling import Signaller
+
+        self._stop = Signaller(
+            self._spool, self._table, self._spec, at, self._live, self._asked_groups
+        )
+        return self._stop
+
+    def _stop_if_due(self) -> None:
+        if self._stopping_at is None:
+            if not self._is_told_to_stop() and (self._stop_at is None or now() < self._stop_at):
+                return
+            self._read_events()
+            if not self._is_told_to_stop() and self._stop_at is None:
+                return
+            self._stopping_at = now()
+            self._spool.emit("stopping")
+        self._spool.mark(FAILED)  # The keepers leave the signals to us.
+        stop = self._stop or self._begin_stop(self._stopping_at)
+        stop.rules.read_order()
+        stop.release_the_spared()
+        self._table.refresh()
+        for rank, kept in self._live.items():
+            if not kept.asked and (stop.rules.is_overdue or self._may_ask(rank)):
+                stop.ask(rank, kept)
+            elif stop.rules.is_overdue:
+                stop.kill(rank, [kept.process] if kept.process else [])
+
+    def _may_ask(self, rank: int | None) -> bool:
+        """A launcher is left to report its ranks' end, unless it would start them again."""
+        if self._started_by == "command":  # Its ranks hear through it.
+            return rank is None or None not in self._live
+        quiet = len(self._live) == 1 and now() >= self._last_exit + _SETTLE
+        return bool(rank is not None or quiet or self._spec["restarts"])
+
+    def _job_processes(self) -> list[Process]:
+        """Without our own."""
+        strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
+        ours = {(p.pid, p.born) for p in self._pumps}
+        found = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid(), strays)
+        return [p for p in found if (p.pid, p.born) not in ours and not self._is_helper(p)]
+
+    def _is_helper(self, process: Process) -> bool:
+        """Such as py-spy, or a pump that is yet to announce itself."""
+        last = self._table.source.arguments(process.pid)[-2:]
+        return process.group == os.getpid() or self._spool.script("pumping") in last
+
+    def _is_over(self) -> bool:
+        if self._live or self._keepers:
+            if self._live and None in self._exited and self._started_by != "command":
+                self._stop_unless_told_sooner()  # Its ranks have outlived the launcher.
+            return False
+        return self._exited.issuperset(self._awaited) or self._stopping_at is not None
+
+    def _see_off_leftovers(self, wakeup: int) -> None:
+        """Returns once nothing of the attempt lives. After a success that is up to the job."""
+        settled_at = now() + _SETTLE
+        while left := self._job_processes():
+            if not self._stop and now() >= settled_at:
+                if self._spec["in_slurm"] or self._stop_at:  # Slurm ends them with the step anyway.
+                    self._begin_stop(now())
+                else:
+                    self._list(left)
+                    while not self._stop and any(map(self._table.is_alive, left)):
+                        self._tick(wakeup, _ROUND)
+            if self._stop:
+                self._stop.end_leftovers(left)
+            self._tick(wakeup, _TICK / 2)
+        until = now() + _SETTLE  # A process that we can't see may hold a pipe.
+        while now() < until and any(map(self._table.is_alive, self._pumps)):
+            time.sleep(0.002)
+        self._reap()
+
+    def _list(self, left: list[Process]) -> None:
+        from ..system.gpu_processes import describe_process
+
+        pids = {process.pid for process in left}
+        tops = [process for process in left if process.parent not in pids][:_MOST_LISTED]
+        commands = ((p.pid, describe_process(p.pid).get("command")) for p in tops)
+        listed = [{"pid": pid, "command": command or "?"} for pid, command in commands]
+        self._spool.emit("leftrunning", processes=listed)
+
+
+def _start(command: list[str], environment: dict[str, str], output: int) -> int:
+    """In a session of its own, and without the agent's lock."""
+    pid = os.fork()
+    if not pid:
+        try:
+            os.setsid()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            for descriptor in map(int, os.listdir("/dev/fd")):
+                os.closerange(max(3, descriptor), descriptor + 1)
+            os.execve(command[0], command, environment)
+        finally:
+            os._exit(127)
+    return pid
+
+
+def main() -> None:
+    adopt_orphans()
+    agent = Agent(GuardedSpool.around_this_code())
+    agent.run()
+    agent.await_collection()
+    os._exit(0)  # The sampler may be inside NVML.

@@ -1,0 +1,142 @@
+"""Keeps an agent running: from the link, from each keeper and, under Slurm, from a step of its own.
+
+Slurm ends a step's processes with the step, and the link's step ends with its connection.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+
+from ..common import saved_env
+from ..common.light import suppress
+from ..common.restore import GuardedSpool
+from ..common.spool import DONE, EVENTS, SPEC, Spool, now
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from subprocess import Popen
+
+    from ..system.processes import Process
+else:
+    import _signal as signal  # The same, without the time that `enum` takes to load.
+
+# Of the agent's silence. Only our own looks count, for the whole job may have been suspended.
+_WAKE_AFTER = 2.0
+_REPLACE_AFTER = 20.0
+_LONGEST_LOOK = 2.0
+
+
+class Holder:
+    def __init__(self, spool: GuardedSpool) -> None:
+        self._spool = spool
+        self._agent: Popen[bytes] | None = None
+        self._beat = 0
+        self._looked_at = now()
+        self._silent_for = 0.0
+
+    def keep_agent(self) -> None:
+        """Starts the agent, wakes one that is frozen, or replaces one that is dead or stays so."""
+        spool = self._spool
+        if not self._may_be_gone():
+            return
+        if self._silent_for:
+            spool.restore()
+        if not spool.is_ours() or not spool.has(SPEC) or spool.has(DONE):
+            return
+        if self._agent:
+            self._agent.poll()
+        lock = lock_for_agent(spool)
+        try:
+            # An agent's lock went with the folder, if that was deleted.
+            may_exist = lock is None or os.stat(spool.path(EVENTS)).st_size
+            agents = self._find_agents() if may_exist and self._silent_for else []
+            if lock is not None and not agents and (self._silent_for or not may_exist):
+                self._agent = self._start_agent(lock)
+        finally:
+            if lock is not None:
+                os.close(lock)
+        for agent in agents if self._silent_for >= _WAKE_AFTER else ():
+            is_hopeless = self._silent_for >= _REPLACE_AFTER
+            with suppress(ProcessLookupError):
+                os.kill(agent.pid, signal.SIGKILL if is_hopeless else signal.SIGCONT)
+
+    def end_agent(self) -> None:
+        """When its work is done."""
+        if self._agent and self._spool.has(DONE):
+            self._agent.kill()
+            with suppress(Exception):
+                self._agent.wait(1)
+
+    def _may_be_gone(self) -> bool:
+        """The agent touches the spec twice a second. A first look can't tell."""
+        beat, at = self._beat, now()
+        with suppress(OSError):
+            self._beat = os.stat(self._spool.path(SPEC)).st_mtime_ns
+        waited, self._looked_at = min(_LONGEST_LOOK, at - self._looked_at), at
+        self._silent_for = self._silent_for + waited if beat == self._beat else 0
+        return not beat or bool(self._silent_for)
+
+    def _find_agents(self) -> list[Process]:
+        from ..system.processes import ProcessTable
+
+        source, script = ProcessTable().source, self._spool.script("agent")
+        pids = (pid for pid in source.pids() if source.arguments(pid)[-1:] == [script])
+        return list(filter(None, map(source.process, filter(source.is_own, pids))))
+
+    def _start_agent(self, lock: int) -> Popen[bytes]:
+        import subprocess
+
+        from ..system.logout import way_out
+
+        with open(self._spool.path("agent.err"), "ab") as errors:
+            return subprocess.Popen(
+                [*way_out(), *self._spool.command("agent")],
+                stdin=subprocess.DEVNULL,
+                stdout=errors,
+                stderr=errors,
+                env=saved_env.load(self._spool),
+                pass_fds=(lock,),
+                start_new_session=True,
+            )
+
+
+def lock_for_agent(spool: Spool) -> int | None:
+    """Locking the folder also keeps systemd-tmpfiles from ageing it out during a long run."""
+    lock = os.open(spool.root, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        return None
+    return lock
+
+
+def ignore_ending_signals() -> None:
+    """Slurm signals every process of a job. Ours stay to record and send the ranks' last words."""
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+
+
+def wake_on_child_exit() -> int:
+    """A descriptor that becomes readable then."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return readable
+
+
+def main() -> None:
+    ignore_ending_signals()
+    # Each reconnect starts a holder, and all but one leave here.
+    with suppress(BlockingIOError, FileNotFoundError):
+        spool = GuardedSpool.around_this_code()
+        fcntl.flock(spool.open_for_append("holder.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        holder = Holder(spool)
+        while not spool.has(DONE):
+            holder.keep_agent()
+            for _ in range(5):
+                time.sleep(0 if spool.has(DONE) else 0.2)

@@ -1,0 +1,236 @@
+"""The parent of one rank, or of the launcher: moves its output to a file and records its end.
+
+A launcher starts keepers in place of the script, so ranks look alike under every launcher, with
+or without the hook. If a keeper is killed, the rank runs on and the agent does both.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import time
+
+from ..common import output, saved_env
+from ..common.light import suppress
+from ..common.restore import GuardedSpool
+from ..common.spool import CLAIMS, FAILED, LAUNCHER, SPEC, STOP, VARIABLE, Spool, asked_note, raw
+from .agent_host import wake_on_child_exit
+from .pumping import let_go_of_inherited, pump_to_the_end, pump_until
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from typing import Any, NoReturn
+else:
+    import _signal as signal  # The same, without the time that `enum` takes to load.
+
+AS = "--ranktop-as"  # How the agent names the role. A launcher names it in a variable.
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
+_HANDLED = (*_ENDING, *_WARNINGS)
+_SPEC_PATIENCE = 120
+TAKEN = 98  # The exit status of a keeper whose rank has one already.
+
+
+class Keeper:
+    def __init__(self, spool: Spool, arguments: list[str]) -> None:
+        self._spec = _await_spec(spool)
+        self._spool = GuardedSpool(spool.root)
+        by_agent = arguments[:1] == [AS]
+        role = arguments[1] if by_agent else os.environ[self._spec["rank_variable"]]
+        self._rank = None if role == LAUNCHER else int(role)
+        if by_agent:
+            _claim(spool, role)
+        self._process = self._find_process()
+        self._added = [] if by_agent else arguments
+        self._child = 0
+        self._status: int | None = None
+
+    def _find_process(self) -> Any:
+        if self._rank is None:
+            return self._spec["launcher"]
+        for process in self._spec["ranks"]:
+            if process["rank"] == self._rank:
+                return process
+        sys.exit(f"ranktop: the launcher put rank {self._rank} on another node than the plan does")
+
+    def run(self) -> NoReturn:
+        remote = self._spec["started_by"] == "remote" and self._rank is not None
+        if remote:  # The agent is not above us, and learns from us of the daemons that are left.
+            adopt_orphans()
+        environment = self._environment(
+            saved_env.over_launchers(self._spool) if remote else os.environ
+        )
+        readable, writable = output.new_pipe(len(self._spec["ranks"]))
+        pump = output.Pump(self._spool, self._rank, readable)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        self._child = os.fork()
+        if self._child == 0:
+            self._become(environment, readable, writable)
+        os.close(writable)
+        with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
+            os.setpgid(self._child, self._child)
+        pump.announce(os.getpid())
+        restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+        self._spool.emit(
+            "started", rank=self._rank, pid=self._child, keeper=os.getpid(), restart=restart
+        )
+        status = self._wait(pump)
+        left = _children() if remote else []
+        self._leave_output(pump)
+        asked_by = self._spool.asked_by(self._child)
+        if status and not asked_by and not self._spec["restarts"]:
+            self._spool.mark(FAILED)
+        self._spool.emit_exit(self._rank, status, asked_by, left, pump.last_dropped)
+        _end_like(status)
+
+    def _leave_output(self, pump: output.Pump) -> None:
+        """What the rank has started may write on, but the launcher waits for this process."""
+        pump.move_the_rest()
+        if pump.is_finished():
+            return
+        if pid := os.fork():
+            pump.announce(pid)
+            return
+        let_go_of_inherited()
+        for descriptor in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        signal.set_wakeup_fd(-1)
+        pump_to_the_end(self._spool, pump)
+
+    def _environment(self, inherited: Any) -> dict[bytes, bytes]:
+        spec, spool = self._spec, self._spool
+        environment = {raw(name): raw(value) for name, value in spec["default_env"].items()}
+        environment.update((os.fsencode(k), os.fsencode(v)) for k, v in inherited.items())
+        for name, value in {**spec["env"], **self._process["env"]}.items():
+            if value is None:
+                environment.pop(raw(name), None)
+            else:
+                environment[raw(name)] = raw(value)
+        environment[raw(VARIABLE)] = os.fsencode(spool.root)
+        environment[b"PWD"] = raw(spec["cwd"])
+        if spec["hook"] and (self._rank is not None or spec["started_by"] == "command"):
+            hook = os.fsencode(spool.path("code", "ranktop_node", "hook"))
+            theirs = environment.get(b"PYTHONPATH")
+            environment[b"PYTHONPATH"] = hook + b":" + theirs if theirs else hook
+            role = LAUNCHER if self._rank is None else self._rank
+            environment[b"RANKTOP_KEEPER"] = f"{role}:{os.getpid()}".encode()
+        return environment
+
+    def _become(self, environment: dict[bytes, bytes], readable: int, writable: int) -> NoReturn:
+        argv = list(self._process["argv"])
+        if self._process["arguments_at"]:  # Such as --local-rank=N, where the script expects it.
+            argv[self._process["arguments_at"] : self._process["arguments_at"]] = self._added
+        try:
+            os.setpgid(0, 0)
+            for number in (*_HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            # A shell can't trap a signal that it was started ignoring.
+            is_shell = argv[0].endswith("sh") and self._spec["started_by"] == "command"
+            if self._rank is None and self._spec["in_slurm"] and not is_shell:
+                for number in _WARNINGS:  # Slurm's warning is for the ranks, and would kill this.
+                    signal.signal(number, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            environment[raw(output.VARIABLE)] = raw(output.hold_open(readable))
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(writable, 1)
+            os.dup2(writable, 2)
+            os.chdir(raw(self._spec["cwd"]))
+            os.execvpe(raw(argv[0]), [raw(word) for word in argv], environment)
+        except OSError as error:
+            os.write(2, raw(f"ranktop: cannot start {argv[0]}: {error.strerror}\n"))
+        finally:
+            os._exit(127)
+
+    def _wait(self, pump: output.Pump) -> int:
+        wakeup = wake_on_child_exit()
+        for number in _HANDLED:
+            signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        pump_until(self._has_ended, self._spool, pump, (wakeup,))
+        signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+        return self._status or 0
+
+    def _has_ended(self) -> bool:
+        while self._status is None:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return False
+            self._status = status if pid == self._child else None
+        return True
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        spool = self._spool
+        # Once the job is ending, the agent chooses the signal and its time. A launcher would not
+        # wait for a culprit to say why it failed, nor for a rank that is saving.
+        is_ending = spool.has(FAILED) or spool.has(STOP)
+        if number in _WARNINGS:
+            if not self._spec["in_slurm"]:  # Slurm signals every process itself.
+                self._send(number)
+        elif is_ending:
+            return
+        elif self._spec["started_by"] == "remote" and not self._spec["in_slurm"]:
+            spool.note(STOP, ["failure", None, None, True])  # mpirun has seen one on another node.
+        elif may_ask(spool, self._rank, self._child, number):
+            self._send(number)
+            self._send(signal.SIGCONT)
+
+    def _send(self, number: int) -> None:
+        with suppress(OSError):
+            os.killpg(self._child, number)
+
+
+def may_ask(spool: Spool, rank: int | None, pid: int, number: int) -> bool:
+    """Only once: a second signal would cut into the handler that is saving a checkpoint."""
+    is_first = spool.note(asked_note(pid), int(number))
+    if is_first:
+        spool.emit("asked", rank=rank, pid=pid, signal=int(number))
+    return is_first
+
+
+def _claim(spool: Spool, role: str) -> None:
+    """An agent that takes over can't know which keepers the killed one had just started."""
+    if not spool.note(f"{CLAIMS}/keeper-{role}", os.getpid()):
+        os._exit(TAKEN)
+
+
+def _await_spec(spool: Spool) -> Any:
+    """Another node's launcher can be quicker than the plan's way to this one."""
+    for _ in range(_SPEC_PATIENCE * 20):
+        spec = spool.read(SPEC)
+        if spec:
+            return spec
+        time.sleep(0.05)
+    sys.exit("ranktop: the plan never reached this node")
+
+
+def adopt_orphans() -> None:
+    """A daemon that a rank forks then stays below us, even if it clears its environment."""
+    if sys.platform == "linux":
+        import ctypes
+
+        set_child_subreaper = 36
+        ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+def _children() -> list[int]:
+    with suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children") as file:
+        return [int(pid) for pid in file.read().split()]
+    return []
+
+
+def _end_like(status: int) -> NoReturn:
+    """Lets the launcher see what it would have seen without a keeper."""
+    if os.WIFSIGNALED(status):
+        number = os.WTERMSIG(status)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The child's core file is the useful one.
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (number,))
+        os.kill(os.getpid(), number)
+    os._exit(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 1)
+
+
+def main() -> None:
+    Keeper(Spool.around_this_code(), sys.argv[1:]).run()

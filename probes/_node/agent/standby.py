@@ -1,0 +1,165 @@
+"""The agent's thread that restores a cleaned spool, and pumps for a pump that is dead or frozen."""
+
+from __future__ import annotations
+
+import os
+import select
+from collections import deque
+
+from ..common import trim
+from ..common.light import suppress
+from ..common.output import Pump
+from ..common.restore import GrowingFile, GuardedSpool
+from ..common.spool import EVENTS, PULSES, SPEC, VARIABLE, log_name, now
+from ..system.processes import Process, ProcessTable
+from .agent_host import lock_for_agent
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    from typing import Any
+else:
+    import _signal as signal
+
+_LOOK_EVERY = 0.5
+_FULL_LOOK_EVERY = 5.0  # At every file, for a cleaner that takes only some.
+_TOUCH_EVERY = 3600.0
+
+
+class _Pipe:
+    def __init__(self, pump: Pump, process: Process | None) -> None:
+        self.pump = pump
+        self.process = process  # The one that pumps it.
+
+
+class Standby:
+    def __init__(self, spool: GuardedSpool, ranks: int) -> None:
+        self._announced: deque[tuple[dict[str, Any], Process | None]] = deque()
+        self._spool = spool
+        self._reserve = (ranks + 4) * (64 << 10)
+        self._table = ProcessTable()
+        self._pipes: dict[int, _Pipe] = {}
+        self._logs: dict[str, GrowingFile] = {}
+        self._lock = os.open(spool.root, os.O_RDONLY)
+        self._full_look_at = now() + _FULL_LOOK_EVERY
+        self._touch_at = now() + _TOUCH_EVERY
+        self._wakeup, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        self._unopened: dict[str, tuple[dict[str, Any], Process | None]] = {}
+        self._orphans: list[Pump] = []
+        self._is_last_round = False
+
+    def run(self) -> None:
+        """Returns after `finish`, when all that the pipes held is in the logs."""
+        look_at = now() + _LOOK_EVERY
+        while not self._is_last_round:
+            with suppress(OSError):
+                if now() >= look_at:
+                    look_at = now() + _LOOK_EVERY
+                    self.guard_spool()
+                    self._look_at_pumps()
+                self._pump_for(look_at - now())
+        self._adopt(may_search=False)
+        for pipe in self._pipes.values():
+            pipe.pump.move_the_rest()
+        self.guard_spool()
+
+    def _pump_for(self, seconds: float) -> None:
+        pumps = {pump.pipe: pump for pump in self._orphans}
+        for ready in select.select([self._wakeup, *pumps], [], [], max(0, seconds))[0]:
+            if ready == self._wakeup:
+                os.read(ready, 4096)
+                self._adopt(may_search=False)
+            elif pumps[ready].is_finished():
+                self._orphans.remove(pumps[ready])
+            else:
+                pumps[ready].move_and_rest()
+
+    def hear_of_pump(self, event: dict[str, Any], process: Process | None) -> None:
+        self._announced.append((event, process))
+        with suppress(BlockingIOError):
+            os.write(self._waker, b"!")
+
+    def finish(self) -> None:
+        self._is_last_round = True
+        with suppress(BlockingIOError):
+            os.write(self._waker, b"!")
+
+    def reserve_room(self) -> None:
+        """The events go on being recorded when the disk is full."""
+        with suppress(OSError):
+            path = self._spool.path(EVENTS)
+            trim.reserve(path, os.stat(path).st_size + self._reserve)
+
+    def guard_spool(self) -> None:
+        spool = self._spool
+        spool.follow()
+        is_whole = all(map(spool.has, (SPEC, EVENTS, PULSES)))
+        if not is_whole or now() >= self._full_look_at:
+            self._full_look_at = now() + _FULL_LOOK_EVERY
+            spool.restore()
+            self.reserve_room()
+        with suppress(OSError):
+            if not os.fstat(self._lock).st_nlink and (lock := lock_for_agent(spool)) is not None:
+                os.close(self._lock)
+                self._lock = lock
+            for log in self._logs.values():
+                if log.is_deleted():
+                    spool.make_folders()
+                    log.restore()
+            if now() >= self._touch_at:
+                self._touch_at = now() + _TOUCH_EVERY
+                self._touch()
+
+    def _keep_log(self, name: str) -> None:
+        if name not in self._logs:
+            with suppress(OSError):
+                self._logs[name] = GrowingFile(self._spool, name)
+
+    def _touch(self) -> None:
+        """So that a cleaner which goes by age has nothing to take."""
+        for folder, _, names in os.walk(self._spool.root):
+            for name in (".", *names):
+                with suppress(OSError):
+                    os.utime(os.path.join(folder, name), follow_symlinks=False)
+
+    def _look_at_pumps(self) -> None:
+        self._adopt(may_search=True)
+        self._orphans = []
+        for inode, pipe in list(self._pipes.items()):
+            present = pipe.process and self._table.source.process(pipe.process.pid)
+            if pipe.process and present and present.born == pipe.process.born:
+                if not present.stopped:
+                    continue
+                self._table.send(present, signal.SIGCONT)
+            if pipe.pump.is_finished():
+                pipe.pump.move_the_rest()
+                os.close(pipe.pump.pipe)
+                os.close(pipe.pump.log.descriptor)
+                del self._pipes[inode]
+            else:
+                self._orphans.append(pipe.pump)
+
+    def _adopt(self, may_search: bool) -> None:
+        lost = self._unopened
+        while self._announced:
+            event, process = self._announced.popleft()
+            self._keep_log(log_name(event["rank"]))
+            if event["inode"] in self._pipes:
+                self._pipes[event["inode"]].process = process
+            elif not self._open(f"/proc/{event['pid']}/fd/{event['descriptor']}", event, process):
+                lost[f"pipe:[{event['inode']}]"] = (event, process)
+        if lost and may_search:  # Its pump ended before we came. The rank may still have the pipe.
+            for holder in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
+                for path, target in self._table.source.open_files(holder.pid).items():
+                    if target in lost and self._open(path, *lost[target]):
+                        del lost[target]
+            lost.clear()
+
+    def _open(self, path: str, event: dict[str, Any], process: Process | None) -> bool:
+        with suppress(OSError):
+            if os.readlink(path) == f"pipe:[{event['inode']}]":
+                pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                self._pipes[event["inode"]] = _Pipe(Pump(self._spool, event["rank"], pipe), process)
+                return True
+        return False

@@ -1,0 +1,1 @@
+"""Keeps a later attempt from destroying an earlier one's checkpoints unread."""

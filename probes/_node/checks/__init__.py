@@ -1,0 +1,1 @@
+"""Answers what is asked of a node before a launch."""

@@ -1,0 +1,1 @@
+"""The spool and the wire, which all code on a node shares."""

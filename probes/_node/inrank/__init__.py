@@ -1,0 +1,1 @@
+"""The hook: the code that runs inside a rank."""

@@ -1,0 +1,149 @@
+"""From inside a rank: how it chooses its GPU. It never calls CUDA.
+
+It stands in the two calls by which a script chooses: `os.putenv`, which `os.environ` writes
+through, and torch's `set_device`. An audit hook would see the first too, but slows every `id()`.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+
+from ..common.frames import describe, places_up_from
+from ..common.spool import LAUNCHER, VARIABLE, Spool
+from .after_import import after_import
+from .wrapping import listen
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_SETTERS = {"torch.cuda": "set_device", "torch.accelerator": "set_device_index"}
+_CONFINING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU")
+_SHARING = ("CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "SLURM_NTASKS_PER_GPU")
+_MOST_EVENTS = 4  # A script may change devices at every step; readings carry the later changes.
+_MOST_SCRIPT = 1 << 20
+
+
+class DeviceWatch:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._main_thread = _thread.get_ident()
+        self._started_with = os.environ.get(_VISIBLE)
+        self._revision = 0
+        self._change: dict[str, Any] = {}  # Of CUDA_VISIBLE_DEVICES.
+        self._choice: dict[str, Any] = {}
+        self._script_options: list[str] | None = None
+        with suppress(Exception):
+            self._watch_environment()
+            for module, name in _SETTERS.items():
+                after_import(module, partial(listen, name=name, listener=self._on_device))
+
+    def read(self) -> dict[str, Any]:
+        environ = os.environ
+        return {
+            "pid": self._pid,
+            "revision": self._revision,
+            "started_with": self._started_with,
+            "visible": self._started_with,
+            **self._change,
+            **(self._choice or {"chosen": _device_of_group()}),
+            "has_torch": "torch" in sys.modules,
+            "cuda_started": _has_cuda_started(),
+            "confined": any(name in environ for name in _CONFINING)
+            or "gpu" in environ.get("SLURM_TRES_PER_TASK", ""),
+            "may_share": environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+            or any(name in environ for name in _SHARING),
+            "local_rank_option": self._missing_option(),
+        }
+
+    def _watch_environment(self) -> None:
+        listen(os, "putenv", self._on_variable)
+        listen(os, "unsetenv", self._on_variable)
+        for mapping in (os.environ, os.environb):
+            if hasattr(mapping, "putenv"):  # Python 3.8 keeps its own references.
+                vars(mapping).update(putenv=os.putenv, unsetenv=os.unsetenv)
+
+    def _on_variable(self, name: str | bytes, raw: str | bytes | None = None) -> None:
+        if os.fsdecode(name) != _VISIBLE:
+            return
+        value = None if raw is None else os.fsdecode(raw)
+        late = _has_cuda_started()
+        if late and self._change and not self._change["changed_late"]:
+            return  # The earlier value is the one that CUDA read.
+        if self._change and value == self._started_with != self._change["visible"]:
+            self._change = {}  # Libraries set it for a child, and then put it back.
+        else:
+            stack = _callers()
+            self._change = {
+                "visible": self._started_with if late else value,
+                "visible_devices_changed": True,
+                "changed_at": _own_line(stack),
+                "changed_by_default": any(frame["function"] == "setdefault" for frame in stack),
+                "changed_late": late,
+            }
+        self._report()
+
+    def _on_device(self, device: object) -> None:
+        index = _index_of(device)
+        # Each thread has a current device of its own.
+        if index in (None, self._choice.get("chosen")) or _thread.get_ident() != self._main_thread:
+            return
+        is_early = self._revision < _MOST_EVENTS
+        self._choice = {"chosen": index, "chosen_at": _own_line(_callers()) if is_early else None}
+        self._report()
+
+    def _report(self) -> None:
+        self._revision += 1
+        if self._revision <= _MOST_EVENTS and os.getpid() == self._pid:
+            role = os.environ["RANKTOP_KEEPER"].partition(":")[0]
+            rank = int(os.environ["RANKTOP_CLAIMED"] if role == LAUNCHER else role)
+            Spool(os.environ[VARIABLE]).emit("chose", rank=rank, use=self.read())
+
+    def _missing_option(self) -> str | None:
+        """A script that takes --local_rank, and is given none, falls back to one GPU for all."""
+        spellings = ("--local-rank", "--local_rank")
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        if self._script_options is None and script and os.path.isfile(script):
+            self._script_options = []
+            with suppress(OSError), open(script, "rb") as file:
+                text = file.read(_MOST_SCRIPT)
+                self._script_options = [word for word in spellings if word.encode() in text]
+        if any(type(word) is str and word.startswith(spellings) for word in sys.argv):
+            return None
+        return self._script_options[0] if self._script_options else None
+
+
+def _index_of(device: object) -> int | None:
+    """Of 1, "cuda:1" or torch.device("cuda", 1). Never of a tensor, which may lie on a GPU."""
+    if type(device) in (int, str, getattr(sys.modules.get("torch"), "device", None)):
+        kind, _, index = str(device).rpartition(":")
+        return int(index) if index.isdigit() and kind in ("", "cuda") else None
+    return None
+
+
+def _has_cuda_started() -> bool:
+    return getattr(sys.modules.get("torch.cuda"), "_initialized", False) is True
+
+
+def _device_of_group() -> int | None:
+    """The `device_id` that init_process_group was given."""
+    with suppress(Exception):
+        world = sys.modules["torch.distributed.distributed_c10d"]._world
+        return _index_of(world.default_pg.bound_device_id)
+    return None
+
+
+def _callers() -> list[dict[str, Any]]:
+    return describe(places_up_from(sys._getframe()), with_source=True)
+
+
+def _own_line(stack: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The user's innermost frame, else that of the installed program."""
+    own = [frame for frame in stack if frame["own"]]
+    frames = own or [frame for frame in stack if "-packages/" in frame["file"]]
+    return {key: frames[-1][key] for key in ("file", "line", "source")} if frames else None

@@ -1,0 +1,66 @@
+"""From inside a rank: gives it a log of its own, and empties its pipe if nothing else does."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ..common.spool import Spool
+
+_VARIABLE = "RANKTOP_OUTPUT"  # As in `output`, which a rank seldom has to load.
+
+
+def _held() -> tuple[int, int]:
+    descriptor, inode = os.environ[_VARIABLE].split(":")
+    return int(descriptor), int(inode)
+
+
+def redirect(spool: Spool, rank: int, ranks: int) -> None:
+    """Only the streams that still go where the command's do: the job may have chosen otherwise."""
+    from ..common import output
+
+    readable, writable = output.new_pipe(ranks)
+    try:
+        command = [*spool.command("pumping"), str(rank)]
+        nowhere = [(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_WRONLY, 0) for n in (1, 2)]
+        actions = [(os.POSIX_SPAWN_DUP2, readable, 0), *nowhere]
+        try:
+            failed = os.waitpid(
+                os.posix_spawn(command[0], command, os.environ, file_actions=actions), 0
+            )[1]
+        except ChildProcessError:  # The job ignores SIGCHLD.
+            failed = 0
+        if not failed:
+            for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+                if os.fstat(descriptor).st_ino == _held()[1]:
+                    stream.flush()
+                    os.dup2(writable, descriptor)
+            os.environ[_VARIABLE] = output.hold_open(readable)
+    finally:
+        os.close(readable)
+        os.close(writable)
+
+
+class LastResort:
+    """With every process of ours gone from the node, the rank would block on its full pipe."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._unread = 0  # The looks in a row that found output waiting.
+
+    def look(self, rank: int) -> None:
+        import select
+
+        pipe, inode = _held()
+        poller = select.poll()
+        poller.register(pipe, select.POLLIN)
+        is_waiting = os.fstat(pipe).st_ino == inode and poller.poll(0)
+        self._unread = self._unread + 1 if is_waiting else 0
+        if self._unread > 2:
+            from ..common.output import Pump
+
+            pump = Pump(self._spool, rank, pipe)
+            try:
+                pump.move(may_drop=False)
+            finally:
+                os.close(pump.log.descriptor)

@@ -1,0 +1,180 @@
+"""From inside a rank: where it stands, and since when."""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident  # gevent and its like replace it later.
+from contextlib import suppress
+
+from ..common import frame_patterns
+from ..common.frames import describe, is_own, polling_loop
+from ..common.spool import now
+from . import calls, collectives, threads
+from .wait_share import Pace, looks_waiting
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+    from ..common.frames import Places
+
+_OTHER_THREADS = 4
+_PLACES_KEPT = 4096
+_JOINS = {("threading.py", "join"), ("threading.py", "_shutdown"), ("_base.py", "result")}
+
+
+class _Unchanged:
+    """Since when a value has been the same."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._since = now()
+
+    def since(self, value: object, at: float) -> float:
+        if value != self._value:
+            self._value, self._since = value, at
+        return self._since
+
+
+class Standing:
+    def __init__(self) -> None:
+        self._main_thread = get_ident()
+        self._recorder = collectives.Recorder()
+        self._pace = Pace()
+        self._stack = _Unchanged()
+        self._counters = _Unchanged()
+        self._visited: set[int] = set()  # The user's places since the counters last moved.
+        self._novelty_at = now()
+        self._calls_seen = 0
+        self._backend: str | None = None
+
+    def glance(self) -> None:
+        for place in threads.places(self._main_thread, most=1) if self._backend else ():
+            on_nccl = "nccl" in (self._backend or "")
+            self._pace.glance(looks_waiting(*place) or (on_nccl and collectives.nccl_is_pending()))
+
+    def read(self) -> dict[str, Any]:
+        at = now()
+        thread, places = self._main_stack()
+        places, polls = _up_to_polling_loop(places)
+        groups, self._backend = collectives.groups(), collectives.backend()
+        counts = [group["count"] for group in groups]
+        recorded = self._recorder.counters() if groups else []
+        if groups and not any(counts) and not recorded:
+            self._calls_seen += _is_new_call(_frames_in_torch(thread, places))
+        counters_since = self._counters.since((counts, recorded, self._calls_seen), at)
+        stack_since = self._stack.since([(id(code), line) for code, line in places], at)
+        is_still = counters_since < at
+        if not is_still:
+            self._pace.moved(at, sum(filter(None, counts)))
+            self._visited.clear()
+        self._visit(places, at)
+        is_paused = is_still and stack_since < at
+        others = list(self._others(thread).values())[:_OTHER_THREADS] if is_paused else []
+        is_worth_a_look = is_paused or at - counters_since > 1.5
+        return {
+            "at": at,
+            "stack": describe(places, with_source=is_still and self._has_begun(places)),
+            "threads": [describe(other, with_source=True) for other in others],
+            "stack_since": stack_since,
+            "counters_since": counters_since,
+            "novelty_at": self._novelty_at,
+            "groups": groups,
+            "pending": self._recorder.mark_pending(groups, is_worth_a_look) if groups else None,
+            "backend": self._backend,
+            "polls": polls,
+            "is_first": self._is_first(counts),
+            "has_torch": collectives.C10D in sys.modules,
+            "has_mpi": "mpi4py.MPI" in sys.modules,
+            "pace": self._pace.read(),
+            **(_call(thread, places) if is_paused else {}),
+        }
+
+    def _has_begun(self, places: Places) -> bool:
+        """An import passes through thousands of files, whose source is not worth reading."""
+        importing = any(frame_patterns.is_import(code.co_filename) for code, _ in places)
+        return bool(self._backend) or not importing
+
+    def _main_stack(self) -> tuple[int, Places]:
+        """The main thread's, carried on into a thread that it joins; and where it ends."""
+        main = threads.places(self._main_thread)
+        codes = (code for code, _ in main[-3:])
+        if any((code.co_filename.rpartition("/")[2], code.co_name) in _JOINS for code in codes):
+            others = list(self._others(self._main_thread).items())
+            joined = [other for other in others if looks_waiting(*other[1][-1])] or others
+            if len(joined) == 1:
+                return joined[0][0], main + joined[0][1]
+        return self._main_thread, main
+
+    def _others(self, shown: int) -> dict[int, Places]:
+        """The threads that are in the user's code."""
+        known = (self._main_thread, shown, get_ident())
+        stacks = {ident: threads.places(ident) for ident in threads.idents() if ident not in known}
+        return {ident: places for ident, places in stacks.items() if _own(places)}
+
+    def _visit(self, places: Places, at: float) -> None:
+        place = hash(tuple((id(code), line) for code, line in _own(places)))
+        if place not in self._visited:
+            self._novelty_at = at
+            if len(self._visited) < _PLACES_KEPT:
+                self._visited.add(place)
+
+    def _is_first(self, counts: list[int | None]) -> bool:
+        """Whether no collective is known to have finished yet."""
+        finished = self._recorder.has_finished_any("nccl" in (self._backend or ""))
+        if finished is None:
+            return max(sum(filter(None, counts)), self._calls_seen) <= 1
+        return not finished
+
+
+def _own(places: Places) -> Places:
+    return [place for place in places if is_own(place[0].co_filename)]
+
+
+def _up_to_polling_loop(places: Places) -> tuple[Places, bool]:
+    """A loop that polls a collective is one place, whichever of its lines is running."""
+    if collectives.C10D in sys.modules:
+        for depth in range(len(places) - 1, max(-1, len(places) - 4), -1):
+            code, line = places[depth]
+            file = code.co_filename
+            if file.endswith(frame_patterns.C10D_FILE):
+                break
+            start = is_own(file) and polling_loop(file, line)
+            if start:
+                return [*places[:depth], (code, start)], True
+    return places, False
+
+
+def _seen(*_: object) -> None:
+    """As a frame's trace function it does nothing, and marks the frame without keeping it."""
+
+
+def _frames_in_torch(thread: int, places: Places) -> list[FrameType]:
+    """Frames are taken only from a thread that is in a call which they can tell more of."""
+    files = ((code.co_filename, code.co_name) for code, _ in places)
+    is_in_call = any(
+        "/torch/distributed/" in f or frame_patterns.is_backward(f, n) for f, n in files
+    )
+    return threads.frames(thread) if is_in_call else []
+
+
+def _is_new_call(frames: list[FrameType]) -> bool:
+    """Where torch counts nothing: tells one long call from many short ones at the same line."""
+    for frame in frames:
+        file = frame.f_code.co_filename
+        if file.endswith(frame_patterns.C10D_FILE) or frame_patterns.is_backward(
+            file, frame.f_code.co_name
+        ):
+            is_new = frame.f_trace is None
+            if is_new:
+                frame.f_trace = _seen
+            return is_new
+    return False
+
+
+def _call(thread: int, places: Places) -> dict[str, Any]:
+    with suppress(Exception):
+        frames = _frames_in_torch(thread, places) if threads.MAY_READ_VARIABLES else []
+        return {"arguments": calls.arguments(frames), "rendezvous": calls.rendezvous(frames)}
+    return {}

@@ -1,0 +1,1 @@
+"""Receives the files of `--sync`."""

@@ -1,0 +1,226 @@
+"""The node's end of --sync, and of the question which code it has."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING, Any, Dict, Iterable
+
+from ..common.spool import now, raw
+from ..common.unpack import BASES, exposure
+from . import own_folder
+from .folder import OWN_PREFIX, Folder, Refused, parents
+
+if TYPE_CHECKING:
+    from .update import Update
+
+_TURN = 2.0  # Seconds of work between answers, so that the link never seems dead.
+_MOST_ENDED_RUNS = 200
+_LONGEST_LIST = 2 << 20  # It fits into a frame, however JSON escapes it.
+_Message = Dict[str, Any]
+
+
+def _joined(paths: Iterable[str]) -> str:
+    return "".join(f"{path}\0" for path in paths)[:_LONGEST_LIST]
+
+
+class Receiver:
+    """Works on one step at a time, and answers `busy` until it is done."""
+
+    def __init__(self, cwd: str) -> None:
+        self._cwd = cwd
+        self._folder = Folder(cwd)
+        self._offers: dict[str, Any] = {}
+        self._update: Update | None = None
+        self._archive: IO[bytes] | None = None  # A pipe to the worker.
+        self._archive_out = -1
+        self._worker = threading.Thread()
+        self._answer: _Message = {}
+
+    def handle(self, message: _Message, data: bytes) -> _Message:
+        step = message["step"]
+        if step == "write" and self._archive:
+            with suppress(BrokenPipeError):  # The worker has met a problem.
+                self._archive.write(data)
+                return {}
+        elif step not in ("wait", "write"):
+            self._end_archive()
+            if step != "finish":
+                self._start(step, message, data)
+        if step == "update":
+            return {}
+        self._worker.join(_TURN)
+        return {"busy": True} if self._worker.is_alive() else self._answer
+
+    def _end_archive(self) -> None:
+        with suppress(BrokenPipeError):
+            if self._archive:
+                self._archive.close()
+        self._archive = None
+
+    def _start(self, step: str, message: _Message, data: bytes) -> None:
+        earlier = self._worker
+        if step == "update":
+            self._archive_out, writable = os.pipe()
+            self._archive = os.fdopen(writable, "wb")
+
+        def work() -> None:
+            if earlier.is_alive():
+                earlier.join()
+            try:
+                self._answer = getattr(self, f"_on_{step}")(message, data) or {}
+            except Exception as error:
+                self._answer = {"problem": self._explain(error)}
+                self._folder.unlock()
+
+        self._worker = threading.Thread(target=work, daemon=True)
+        self._worker.start()
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, OSError):
+            name = os.fsdecode(error.filename2 or error.filename or self._folder.root)
+            return f"{name}: {error.strerror}. Fix that, or name another folder with --cwd"
+        return str(error) if isinstance(error, Refused) else repr(error)
+
+    def _enter(self, root: str) -> None:
+        self._refuse_if_exposed(root)
+        self._folder = Folder(os.path.realpath(root)).load()
+
+    def _refuse_if_exposed(self, root: str) -> None:
+        problem = root.startswith(tuple(f"{base}/" for base in BASES)) and exposure(root)
+        if problem:  # They could change the code before it runs.
+            raise Refused(f"{problem}. Name another folder with --cwd")
+
+    def _is_shared(self, root: str, message: _Message) -> bool:
+        """Inodes alone recur across machines, and stamps alone across hard-linked copies."""
+        same = [Folder(root).stamp(path) == seen for path, seen in message["samples"]]
+        is_like = os.path.isdir(raw(root)) and os.stat(raw(root)).st_ino == message["inode"]
+        return is_like and (any(same) or not same)
+
+    def _on_look(self, message: _Message, _data: bytes) -> _Message:
+        root = os.path.expanduser(message["folder"])
+        if self._is_shared(root, message):
+            return {"shared": True}
+        self._enter(root)
+        return self._runs()
+
+    def _runs(self) -> _Message:
+        """Those that have not said that they ended, and those that have processes here."""
+        known = {**self._runs_above(), **self._folder.runs}
+        runs = {
+            token: {**run, "token": token, "age": time.time() - run["since"]}
+            for token, run in known.items()
+            if "until" not in run
+        }
+        for token, name, age in own_folder.runs_at_work(self._folder.root):
+            if "until" not in known.get(token, {}):
+                run = runs.setdefault(token, {"token": token, "id": name, "age": age})
+                run.update(has_processes=True, age=max(age, run["age"]))
+        return {"path": self._folder.root, "runs": list(runs.values())}
+
+    def _runs_above(self) -> dict[str, Any]:
+        """Those of a synced folder whose code reaches into this one."""
+        root, found = self._folder.root, {}
+        for above in () if self._folder.origin else parents(root.lstrip("/")):
+            with suppress(Refused, OSError):
+                folder, prefix = Folder(f"/{above}").load(), root[len(above) + 2 :] + "/"
+                if any(path.startswith(prefix) for path in folder.files):
+                    found.update(folder.runs)
+        return found
+
+    def _on_claim(self, message: _Message, _data: bytes) -> _Message:
+        """Says who else is there: two launches may both have found the folder free."""
+        folder, run = self._folder, message["run"]
+        folder.lock()
+        self._refuse_if_exposed(folder.root)  # It may only just have been made.
+        before = repr(folder.runs)
+        self._end_runs(message["ended"])
+        since = folder.runs.get(run["token"], {}).get("since", time.time())
+        folder.runs[run["token"]] = {**run, "since": since}
+        if repr(folder.runs) != before:
+            folder.save()
+        folder.unlock()
+        return self._runs()
+
+    def _end_runs(self, tokens: list[str]) -> None:
+        runs = self._folder.runs
+        for token in runs.keys() & tokens:
+            runs[token].setdefault("until", time.time())
+        for token in [token for token in runs if "until" in runs[token]][:-_MOST_ENDED_RUNS]:
+            del runs[token]
+
+    def _on_release(self, message: _Message, _data: bytes) -> None:
+        if self._folder.load().runs.keys() & message["ended"]:
+            self._folder.lock()
+            self._end_runs(message["ended"])
+            self._folder.save()
+        self._folder.unlock()
+
+    def _on_offer(self, message: _Message, _data: bytes) -> None:
+        for path, *offer in message["files"]:
+            if os.path.basename(self._folder.full(path)).startswith(raw(OWN_PREFIX)):
+                raise Refused(f"{path} is a name that sync keeps for itself")
+            self._offers[path] = offer
+
+    def _on_move(self, message: _Message, _data: bytes) -> _Message:
+        """To the run's own folder."""
+        since = time.time() - message["age"]
+        origin, root = own_folder.paths_for(self._folder.root, message["label"])
+        if message["dry"]:
+            return {"path": root}
+        self._enter(root)
+        own = self._folder
+        answer: _Message = {"path": own.root}
+        own.lock()
+        if not own.origin:
+            filled = own_folder.Filling(Folder(origin).load(), own, self._offers, since)
+            answer.update(left_out=filled.left_out[:100], links=filled.links[:100])
+            own.origin = origin
+            own.save()
+        own.unlock()
+        return answer
+
+    def _on_unlisted(self, message: _Message, _data: bytes) -> _Message:
+        """What an earlier sync sent and this one doesn't offer. The lock lasts to the update."""
+        if not message["dry"]:
+            self._folder.lock()
+        sent = (path for path, record in self._folder.files.items() if "found" not in record)
+        return {"listed": _joined(path for path in sent if path not in self._offers)}
+
+    def _on_plan(self, _message: _Message, data: bytes) -> _Message:
+        from .update import Offer, Update
+
+        gone = set(data.decode("utf-8", "surrogateescape").split("\0"))
+        offers = {path: Offer(*offer) for path, offer in self._offers.items()}
+        self._update = update = Update(self._folder, offers, gone)
+        return {
+            "wanted": "".join("01"[path in update.writes] for path in offers),
+            "listed": _joined(sorted(update.removals)),
+            "conflicts": sorted(update.conflicts),
+            "kept": update.kept,
+        }
+
+    def _on_update(self, _message: _Message, _data: bytes) -> None:
+        with os.fdopen(self._archive_out, "rb") as archive:
+            assert self._update
+            self._update.carry_out(archive)
+            self._folder.unlock()
+            archive.read()
+
+    def _on_compare(self, message: _Message, _data: bytes) -> _Message:
+        """After --setup, which may have changed the code or the folder."""
+        root = os.path.realpath(os.path.expanduser(message["folder"]))
+        if not own_folder.is_within(os.path.realpath(self._cwd), root):
+            root = self._cwd
+        is_shared, folder = self._is_shared(root, message), Folder(root)
+        if is_shared and not message["synced"]:
+            return {"shared": True}
+        if message["synced"] and not is_shared and folder.load().origin:
+            own_folder.redirect_imports(folder)
+        digests, deadline = [], now() + message["seconds"]
+        for path, expected in message["files"]:
+            if now() < deadline:
+                digests.append(folder.digest(path, expected))
+        return {"shared": is_shared, "digests": digests}

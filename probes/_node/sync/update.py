@@ -1,0 +1,125 @@
+"""Makes a folder match the files that --sync offers. It changes only those in its manifest."""
+
+from __future__ import annotations
+
+import os
+import stat
+import tarfile
+import time
+from contextlib import suppress
+from typing import IO, Any, Iterator, NamedTuple
+
+from .folder import OWN_PREFIX, PIECE, Folder, Refused, digest_of, file_record, parents
+
+
+class Offer(NamedTuple):
+    digest: str
+    mode: int
+    is_code: bool
+
+
+class Update:
+    """Making one changes nothing. `gone` are the paths that the user has deleted."""
+
+    def __init__(self, folder: Folder, offers: dict[str, Offer], gone: set[str]) -> None:
+        self._folder, self._offers = folder, offers
+        self.writes: dict[str, str | None] = {}  # Each with the stamp of what it replaces.
+        self.conflicts: set[str] = set()
+        self.kept: list[str] = []  # Changed there and not here, as a job's results are.
+        self.removals = {path for path in gone & folder.files.keys() if self._is_as_sent(path)}
+        self._records = {
+            path: {**record, "found": True}  # It is ignored now, and so is the node's own.
+            for path, record in folder.files.items()
+            if path not in gone and path not in offers
+        }
+        for path, offer in offers.items():
+            self._consider(path, offer)
+
+    def _is_as_sent(self, path: str) -> bool:
+        record = self._folder.files[path]
+        return "found" not in record and self._folder.digest(path) in record["digests"]
+
+    def _consider(self, path: str, offer: Offer) -> None:
+        folder = self._folder
+        record: dict[str, Any] = folder.files.get(path) or file_record([], None, found=True)
+        status, present = folder.status(path), folder.digest(path, offer.digest)
+        if status and present == offer.digest and not (status.st_mode ^ offer.mode) & stat.S_IXUSR:
+            self._records[path] = file_record([present], folder.stamp(path), record.get("found"))
+            return
+        is_known = present in (offer.digest, *record["digests"])
+        if present and not is_known and record["digests"] == [offer.digest] and not offer.is_code:
+            self._records[path] = record
+            self.kept.append(path)
+            return
+        in_the_way = path if status and not is_known else folder.obstacle(path)
+        if in_the_way and not self._will_go(in_the_way):
+            self.conflicts.add(in_the_way)
+        self._records[path] = file_record([present] * is_known + [offer.digest], None)
+        self.writes[path] = folder.stamp(path) if is_known else None
+
+    def _will_go(self, path: str) -> bool:
+        status = self._folder.status(path)
+        if not status or not stat.S_ISDIR(status.st_mode):
+            return path in self.removals
+        names = [n.decode("utf-8", "surrogateescape") for n in os.listdir(self._folder.full(path))]
+        return bool(names) and all(self._will_go(f"{path}/{name}") for name in names)
+
+    def carry_out(self, archive: IO[bytes]) -> None:
+        """Under the lock. The archive has the files of `writes`, in their order."""
+        folder = self._folder
+        aside = f"{OWN_PREFIX}replaced/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        for path in self.conflicts:
+            os.makedirs(os.path.dirname(folder.full(f"{aside}/{path}")), exist_ok=True)
+            os.rename(folder.full(path), folder.full(f"{aside}/{path}"))
+        for path in self.removals:
+            os.unlink(folder.full(path))
+            with suppress(OSError):  # At the first one that holds something else.
+                for parent in reversed(parents(path)):
+                    os.rmdir(folder.full(parent))
+        # Recorded before they are written, so that an interruption leaves no unknown files.
+        if folder.files != self._records:
+            folder.files = self._records
+            folder.save()
+        if self.writes:
+            with tarfile.open(fileobj=archive, mode="r|", bufsize=1 << 16) as tar:
+                for path in self.writes:
+                    member = tar.next()
+                    content = member and tar.extractfile(member)
+                    if not content:
+                        raise EOFError
+                    self._write(path, content)
+            folder.save()
+
+    def _write(self, path: str, content: IO[bytes]) -> None:
+        folder, offer = self._folder, self._offers[path]
+        self._check(path)
+        draft = folder.full(os.path.join(os.path.dirname(path), f"{OWN_PREFIX}part"))
+        os.makedirs(os.path.dirname(draft), exist_ok=True)
+        try:
+            if digest_of(_stored(content, draft, offer.mode), offer.mode) != offer.digest:
+                raise Refused(f"{path} has changed here since the launch. Try again")
+            self._check(path)
+            os.replace(draft, folder.full(path))
+        finally:
+            with suppress(OSError):
+                os.unlink(draft)
+        folder.files[path] = file_record([offer.digest], folder.stamp(path))
+
+    def _check(self, path: str) -> None:
+        if self._folder.obstacle(path) or self._folder.stamp(path) != self.writes[path]:
+            raise Refused(f"{path} was changed there during the sync. Try again")
+
+
+def _stored(content: IO[bytes], path: bytes, mode: int) -> Iterator[bytes]:
+    with suppress(FileNotFoundError):  # A killed link may have left it.
+        os.unlink(path)
+    if stat.S_ISLNK(mode):
+        target = content.read()
+        os.symlink(target, path)
+        yield target
+        return
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with open(os.open(path, flags, mode & 0o777 | 0o600), "wb") as file:
+        for piece in iter(lambda: content.read(PIECE), b""):
+            file.write(piece)
+            yield piece

@@ -1,0 +1,1 @@
+"""Reads the machine: its processes, GPUs, network and limits."""

@@ -1,0 +1,242 @@
+"""The node's processes: from /proc, or from psutil on a system that has none."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from ..common.bounded import PROC_LIMIT, of_each_process, within
+from ..common.light import NamedTuple, suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterable
+
+_MASKS = (b"SigCgt", b"SigBlk", b"SigIgn")
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    born: float  # With the pid, it tells a process from a later one that got the same number.
+    stopped: bool
+    cpu_seconds: float
+    memory: int
+
+
+class MainThread(NamedTuple):
+    is_asleep: bool
+    awaits_storage: bool
+    wakeups: int
+    io_bytes: int
+
+
+class Kept:
+    """A rank, or the launcher, with its keeper."""
+
+    def __init__(self, pid: int, process: Process | None, keeper: Process | None) -> None:
+        self.pid = pid
+        self.process = process
+        self.keeper = keeper
+        self.asked = False
+        self.missed = 0
+
+
+class ProcSource:
+    _TICK = os.sysconf("SC_CLK_TCK")
+    _PAGE = os.sysconf("SC_PAGE_SIZE")
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+    def process(self, pid: int) -> Process | None:
+        """None once it has ended, reaped or not."""
+        fields = self._read(pid, "stat").rpartition(b")")[2].split()
+        # A zombie with threads left is still giving back its sockets and its GPU.
+        if len(fields) < 22 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+            return None
+        ticks = sum(int(field) for field in fields[11:15])
+        stopped = fields[0] in b"Tt"
+        memory = int(fields[21]) * self._PAGE
+        parent, group = int(fields[1]), int(fields[2])
+        return Process(pid, parent, group, int(fields[19]), stopped, ticks / self._TICK, memory)
+
+    def age(self, process: Process) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - process.born / self._TICK
+
+    def has_variable(self, pid: int, name: str, value: str) -> bool:
+        return os.fsencode(f"{name}={value}") in self._read(pid, "environ").split(b"\0")
+
+    def is_own(self, pid: int) -> bool:
+        with suppress(OSError):
+            return os.stat(f"/proc/{pid}").st_uid == os.getuid()
+        return False
+
+    def arguments(self, pid: int) -> list[str]:
+        with suppress(TimeoutError):
+            words = within(PROC_LIMIT, pid, lambda: self._read(pid, "cmdline"))
+            return os.fsdecode(words).split("\0")[:-1]
+        return []
+
+    def open_files(self, pid: int) -> dict[str, str]:
+        """For each descriptor: a path that opens it, and the name of what it is."""
+        found = {}
+        with suppress(OSError):
+            for path in (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd")):
+                with suppress(OSError):
+                    found[path] = os.readlink(path)
+        return found
+
+    def dispositions(self, pid: int) -> tuple[int, int]:
+        """The masks of the signals that it handles or takes itself, and of those it ignores."""
+        lines = (line.partition(b":") for line in self._read(pid, "status").splitlines())
+        masks = {name: int(mask, 16) for name, _, mask in lines if name in _MASKS}
+        caught, blocked, ignored = (masks.get(name, 0) for name in _MASKS)
+        return caught | blocked, ignored
+
+    def written_bytes(self, pid: int) -> int:
+        return sum(int(line.split()[1]) for line in self._read(pid, "io").splitlines()[1:2])
+
+    def io_bytes(self, pid: int, file: str = "io") -> int:
+        return sum(int(line.split()[1]) for line in self._read(pid, file).splitlines()[:2])
+
+    def main_thread(self, pid: int) -> MainThread | None:
+        lines = (line.partition(b":") for line in self._read(pid, "status").splitlines())
+        status = {name: value.strip() for name, _, value in lines}
+        if b"voluntary_ctxt_switches" not in status:
+            return None
+        state, wakeups = status[b"State"][:1], int(status[b"voluntary_ctxt_switches"])
+        return MainThread(
+            state == b"S", state == b"D", wakeups, self.io_bytes(pid, f"task/{pid}/io")
+        )
+
+    @staticmethod
+    def _read(pid: int, name: str) -> bytes:
+        try:
+            with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+                return file.read()
+        except OSError:
+            return b""
+
+
+class PsutilSource:
+    def __init__(self) -> None:
+        import psutil
+
+        self._psutil = psutil
+
+    def pids(self) -> list[int]:
+        return self._psutil.pids()
+
+    def process(self, pid: int) -> Process | None:
+        with suppress(self._psutil.Error, OSError):
+            found = self._psutil.Process(pid)
+            status = found.status()
+            if status != self._psutil.STATUS_ZOMBIE:
+                stopped = status == self._psutil.STATUS_STOPPED
+                seconds = sum(found.cpu_times()[:4])
+                memory = found.memory_info().rss
+                return Process(
+                    pid,
+                    found.ppid(),
+                    os.getpgid(pid),
+                    found.create_time(),
+                    stopped,
+                    seconds,
+                    memory,
+                )
+        return None
+
+    def age(self, process: Process) -> float:
+        return time.time() - process.born
+
+    def has_variable(self, pid: int, name: str, value: str) -> bool:
+        with suppress(self._psutil.Error):
+            return self._psutil.Process(pid).environ().get(name) == value
+        return False
+
+    def is_own(self, pid: int) -> bool:
+        with suppress(self._psutil.Error):
+            return self._psutil.Process(pid).uids().real == os.getuid()
+        return False
+
+    def arguments(self, pid: int) -> list[str]:
+        with suppress(self._psutil.Error):
+            return self._psutil.Process(pid).cmdline()
+        return []
+
+    def open_files(self, pid: int) -> dict[str, str]:
+        return {}  # psutil has no path that opens another process's descriptor.
+
+    def dispositions(self, pid: int) -> tuple[int, int]:
+        return 0, 0
+
+    def written_bytes(self, pid: int) -> int:
+        return self.io_bytes(pid)
+
+    def io_bytes(self, pid: int) -> int:
+        with suppress(self._psutil.Error, AttributeError):
+            counters = self._psutil.Process(pid).io_counters()
+            return counters.read_bytes + counters.write_bytes
+        return 0
+
+    def main_thread(self, pid: int) -> MainThread | None:
+        return None  # psutil counts only for whole processes.
+
+
+def _default_source() -> ProcSource | PsutilSource:
+    if os.path.exists("/proc/self/stat"):
+        return ProcSource()
+    import site
+
+    site.main()  # Our processes start without site-packages.
+    return PsutilSource()
+
+
+class ProcessTable:
+    def __init__(self, source: ProcSource | PsutilSource | None = None) -> None:
+        self.source = source or _default_source()
+        self._known: dict[int, Process] = {}
+
+    def refresh(self) -> None:
+        """Reads only the processes that are new: a busy node has thousands."""
+        found = (self._known.get(pid) or self.source.process(pid) for pid in self.source.pids())
+        self._known = {process.pid: process for process in found if process}
+
+    def family(self, roots: Iterable[int], apart: Container[int] = ()) -> list[Process]:
+        """These processes and their descendants, as far as they live and are not `apart`."""
+        children: dict[int, list[int]] = {}
+        for known in self._known.values():
+            children.setdefault(known.parent, []).append(known.pid)
+        found: dict[int, Process] = {}
+        pending = list(roots)
+        named = set(pending)
+        while pending:
+            pid = pending.pop()
+            process = None if pid in found else self.source.process(pid)
+            if process and pid not in named and process.born != self._known[pid].born:
+                self._known[pid] = process  # The pid has passed to another.
+            elif process:
+                found[pid] = process
+                pending += (child for child in children.get(pid, ()) if child not in apart)
+        return list(found.values())
+
+    def marked_or_below(
+        self, name: str, value: str, root: int, others: Iterable[int] = ()
+    ) -> list[Process]:
+        """The variable's carriers and `others`, with all below them or below `root`."""
+        self._known = {}
+        self.refresh()
+        marks = of_each_process(self._known, lambda pid: self.source.has_variable(pid, name, value))
+        marked = [pid for pid in marks if marks[pid]]
+        return [process for process in self.family([root, *marked, *others]) if process.pid != root]
+
+    def is_alive(self, process: Process | None) -> bool:
+        present = process and self.source.process(process.pid)
+        return bool(process and present and present.born == process.born)
+
+    def send(self, process: Process | None, number: int) -> None:
+        if process and self.is_alive(process):
+            with suppress(OSError):
+                os.kill(process.pid, number)

@@ -1,0 +1,1 @@
+"""Finds and reads the jobs that ranktop did not start."""

@@ -1,0 +1,175 @@
+"""Finds the user's ranks that something else started, and the launchers that have none yet."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..common.bounded import of_each_process
+from ..common.spool import OWNER, VARIABLE
+from ..system import abandoned
+from ..system.processes import Process, ProcessTable
+from ..system.resources import text_of
+from . import rank_env
+from .rank_env import Claim
+
+# As torch and gloo name them. A forked child has none of its parent's threads.
+_GROUP_THREADS = {"pt_nccl_": "nccl", "pt_gloo_": "gloo", "gloo_tcp_loop": "gloo"}
+_STORE_THREAD = "pt_tcpstore"
+_SPAWNED = "--multiprocessing-fork"
+_MPI_PROGRAMS = ("mpirun", "mpiexec", "orterun", "prterun", "hydra_pmi_proxy")
+_MOST_ANCESTORS = 8
+
+
+class Python(NamedTuple):
+    process: Process
+    argv: list[str]
+    env: dict[str, str]
+    has_torch: bool
+    threads: dict[int, str]
+
+    @property
+    def backend(self) -> str | None:
+        names = self.threads.values()
+        found = (b for part, b in _GROUP_THREADS.items() if any(n.startswith(part) for n in names))
+        return next(found, None)
+
+
+class Member(NamedTuple):
+    python: Python
+    claim: Claim
+    script: str
+    starters: tuple[int, ...] = ()  # The launchers above it, the nearest first.
+    is_launcher: bool = False
+
+
+def namespace(pid: int | str, kind: str) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/{kind}")
+    return ""
+
+
+def _words(pid: int, file: str) -> list[str]:
+    return text_of(f"/proc/{pid}/{file}").rstrip("\0").split("\0")
+
+
+def _threads(pid: int) -> dict[int, str]:
+    tasks = os.listdir(f"/proc/{pid}/task")
+    return {int(task): text_of(f"/proc/{pid}/task/{task}/comm").strip() for task in tasks}
+
+
+class Finder:
+    def __init__(self, table: ProcessTable) -> None:
+        self._table = table
+        self._with_torch: set[tuple[int, float]] = set()  # Its maps are too long to read again.
+
+    def find(self) -> list[Member]:
+        found = filter(None, of_each_process(self._table.source.pids(), self._python).values())
+        pythons = {python.process.pid: python for python in found}
+        self._with_torch = {(p, y.process.born) for p, y in pythons.items() if y.has_torch}
+        launchers = {pid for pid, python in pythons.items() if rank_env.launcher_of(python.argv)}
+        others = {pid: python for pid, python in pythons.items() if pid not in launchers}
+        spawned = list(self._spawned(others))
+        spawners = {member.starters[0] for member in spawned}
+        taken = {process.pid for process in self._table.family(spawners)}
+        ranks = [*spawned, *self._claimed({p: y for p, y in others.items() if p not in taken})]
+        busy = {pid for member in ranks for pid in member.starters}
+        waiting = (pythons[pid] for pid in sorted(launchers - busy))
+        return [*ranks, *filter(None, map(self._as_launcher, waiting))]
+
+    def _python(self, pid: int) -> Python | None:
+        """None too for another user's, and for ranktop's own."""
+        with suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_uid != os.getuid():
+                return None
+            if not os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
+                return None
+            env = dict(entry.partition("=")[::2] for entry in _words(pid, "environ"))
+            process = self._table.source.process(pid)
+            if process and _is_foreign(process, env):
+                has_torch = (pid, process.born) in self._with_torch or _loads_torch(pid)
+                threads = _threads(pid) if has_torch else {}
+                return Python(process, _words(pid, "cmdline"), env, has_torch, threads)
+        return None
+
+    def _claimed(self, pythons: dict[int, Python]) -> Iterator[Member]:
+        """Workers, wrappers and loggers inherit a rank's claim. One of them is the rank."""
+        heirs: dict[tuple[Claim, str], list[Member]] = {}
+        for pid, python in pythons.items():
+            claim = rank_env.of_rank(python.argv, python.env)
+            if claim:
+                member = self._with_starters(Member(python, claim, rank_env.script_of(python.argv)))
+                heirs.setdefault((member.claim, namespace(pid, "net")), []).append(member)
+        chosen = [min(same, key=lambda m: _precedence(m.python)) for same in heirs.values()]
+        pids = {member.python.process.pid for member in chosen if member.python.backend}
+        for member in chosen:
+            # A helper's own command line may make its claim differ from its rank's.
+            above = self._ancestors(member.python.process)
+            if member.python.backend or pids.isdisjoint(above):
+                yield member
+
+    def _with_starters(self, member: Member) -> Member:
+        claim, starters = member.claim, []
+        for pid in self._ancestors(member.python.process):
+            argv = _words(pid, "cmdline")
+            launcher = rank_env.launcher_of(argv)
+            if launcher or os.path.basename(argv[0]).startswith(_MPI_PROGRAMS):
+                starters.append(pid)
+            if "--control-port" in argv[:-1] and not claim.job:  # MPICH has no other name for it.
+                claim = claim._replace(job=argv[argv.index("--control-port") + 1][:80])
+        return member._replace(claim=claim, starters=tuple(starters))
+
+    def _ancestors(self, process: Process) -> Iterator[int]:
+        for _ in range(_MOST_ANCESTORS):
+            parent = self._table.source.process(process.parent)
+            if not parent:
+                return
+            yield parent.pid
+            process = parent
+
+    def _spawned(self, pythons: dict[int, Python]) -> Iterator[Member]:
+        """mp.spawn sets no variable. Its ranks show by their threads, and start in order."""
+        broods: dict[int, list[Python]] = {}
+        for python in pythons.values():
+            parent = pythons.get(python.process.parent)
+            is_child = parent and (_SPAWNED in python.argv or python.argv == parent.argv)
+            if parent and is_child and python.has_torch and not parent.backend:
+                same = rank_env.of_rank([], python.env) == rank_env.of_rank([], parent.env)
+                broods.setdefault(parent.process.pid, []).extend([python] * same)
+        for pid, brood in broods.items():
+            joined = [python for python in brood if python.backend]
+            serves = any(n.startswith(_STORE_THREAD) for y in brood for n in y.threads.values())
+            brood = joined if len(joined) > 1 else brood
+            if len(brood) < 2 or not (joined or serves):
+                continue
+            parent = pythons[pid]
+            node = rank_env.of_rank(parent.argv, parent.env) or Claim("", 0, 1, job=f"spawn {pid}")
+            brood.sort(key=lambda python: (python.process.born, python.process.pid))
+            for index, python in enumerate(brood):
+                rank, size = (node.rank or 0) * len(brood) + index, node.world_size * len(brood)
+                claim = node._replace(launcher="mp.spawn", rank=rank, world_size=size)
+                yield Member(python, claim, rank_env.script_of(parent.argv), (pid,))
+
+    def _as_launcher(self, python: Python) -> Member | None:
+        claim = rank_env.of_launcher(python.argv, python.env)
+        if not claim or len(self._table.family([python.process.pid])) > 1:
+            return None
+        return Member(python, claim, rank_env.script_of(python.argv), is_launcher=True)
+
+
+def _is_foreign(process: Process, env: dict[str, str]) -> bool:
+    if VARIABLE in env:
+        is_keeper = any(word.startswith(env[VARIABLE]) for word in _words(process.pid, "cmdline"))
+        return not is_keeper and abandoned.is_abandoned(process, env[VARIABLE])
+    return OWNER not in env
+
+
+def _loads_torch(pid: int) -> bool:
+    with open(f"/proc/{pid}/maps", "rb") as maps:
+        return any(b"/libtorch" in line for line in maps)
+
+
+def _precedence(python: Python) -> tuple[bool, bool, float, int]:
+    return not python.backend, not python.has_torch, python.process.born, python.process.pid

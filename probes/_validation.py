@@ -1,0 +1,217 @@
+"""What comes from a node passes through here before anything believes it.
+
+What is too much is cut, for a working job must not lose its node over it. What makes no sense
+raises Malformed. docs/limits.md gives the bounds.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from ._devices import GpuReading, Xid
+from ._inspection import Inspection
+from ._observations import NodeEvent, NodeFacts, Readings
+from ._text import one_line, visible
+from ._watched import Seen, Sighting
+
+_T = TypeVar("_T")
+MAX_RANKS = 1 << 18
+MAX_EVENT_BYTES = 256 << 20
+_MOST_GPUS = 128
+_XID_CODES = 1024
+_MOST_EVENTS_OF_A_KIND = 100_000
+_LONGEST_EVENT = 1 << 20
+_READINGS_PER_SECOND = 4
+_READINGS_AT_ONCE = 30
+_DEEPEST = 16
+_LARGEST_NUMBER = 1 << 64
+_MOST_SECONDS = 1e9
+
+_MOST_ITEMS = 1024
+_ITEMS = {
+    **dict.fromkeys(("digests", "names", "problems", "members"), MAX_RANKS),
+    **dict.fromkeys(("unknown", "instances", "throttled"), 64),
+    "gpus": _MOST_GPUS,
+    "logs": 4096,
+}
+_LONGEST_NAME = 1024
+# These keep their control codes: they are matched or opened, and made safe where they are shown.
+_VERBATIM = {
+    **dict.fromkeys(("cwd", "python", "spool", "path", "files", "programs", "modules"), 4096),
+    **dict.fromkeys(("tail", "message", "problem", "visible", "started_with"), 64 << 10),
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "library_path"), 64 << 10),
+    "data": 4 << 20,
+    **dict.fromkeys(("wanted", "listed"), 16 << 20),
+}
+_HOSTNAME = re.compile(r"\w[\w.-]{0,252}")
+_MATCHING = {"reach": ("problems", "calls"), "names": ("names", "peers")}
+
+
+class Malformed(Exception):
+    pass
+
+
+def vetted(message: object, shape: type[_T], asked: Mapping[str, Any] | None = None) -> _T:
+    """`asked` are the fields of the question that it answers."""
+    fields = _bounded(message, "", 0)
+    try:
+        value: Any = msgspec.convert(fields, shape)
+        if asked is not None:
+            _check_answer(fields, asked)
+        if isinstance(value, NodeFacts):
+            value = _facts(value)
+        elif isinstance(value, Sighting):
+            value = _sighting(value)
+        elif isinstance(value, Inspection):
+            _check_inspection(value)
+        elif getattr(value, "offset", 0) < 0:
+            raise Malformed("an offset is negative")
+    except ValueError as error:  # msgspec's own errors among them.
+        raise Malformed(one_line(str(error))) from None
+    checked: _T = value
+    return checked
+
+
+def _bounded(value: Any, key: str, depth: int) -> Any:
+    """A number that JSON or arithmetic would choke on counts as unknown."""
+    if isinstance(value, str):
+        return value[: _VERBATIM[key]] if key in _VERBATIM else visible(value[:_LONGEST_NAME])
+    if isinstance(value, int | float):
+        return value if -_LARGEST_NUMBER < value < _LARGEST_NUMBER else None
+    if depth > _DEEPEST:
+        raise Malformed("it is nested too deeply")
+    most = _ITEMS.get(key, _MOST_ITEMS)
+    if isinstance(value, list):
+        return [_bounded(item, key, depth + 1) for item in value[:most]]
+    if isinstance(value, dict):
+        items = value.items() if len(value) <= most else list(value.items())[:most]
+        return {visible(k[:_LONGEST_NAME]): _bounded(v, k, depth + 1) for k, v in items}
+    return value
+
+
+def _check_answer(fields: dict[str, Any], asked: Mapping[str, Any]) -> None:
+    """Addresses and names go on to other nodes, where `ssh` and the launchers are given them."""
+    kind = fields.get("type")
+    if kind in _MATCHING and len(fields[_MATCHING[kind][0]]) != len(asked[_MATCHING[kind][1]]):
+        raise Malformed("its answers don't match the questions")
+    if kind == "names":
+        for name, peer in zip(fields["names"], asked["peers"], strict=True):
+            if name is not None and name not in peer["names"]:
+                raise Malformed("it gave a name that it was not offered")
+    elif kind == "route" and not fields.get("problem"):
+        for end in ("source", "target"):
+            ipaddress.ip_address(fields.get(end) or "")
+    elif kind == "listen" and not fields.get("problem") and not 0 < fields.get("port", 0) < 65536:
+        raise Malformed("it named no port")
+
+
+def _facts(facts: NodeFacts) -> NodeFacts:
+    """It has no say in what the survey finds out later."""
+    for path in (facts.spool, facts.cwd, facts.python, *([facts.tool.path] if facts.tool else ())):
+        if "\0" in path or path.startswith("-"):
+            raise Malformed(f"{one_line(path, 60)!r} is not a path")
+        path.encode("utf-8", "surrogateescape")
+    for addresses in facts.interfaces.values():
+        for address in addresses:
+            ipaddress.ip_address(address)
+    return replace(
+        facts,
+        interfaces={name: own for name, own in facts.interfaces.items() if own},
+        hostname=facts.hostname if _HOSTNAME.fullmatch(facts.hostname) else "",
+        master_interface=None,
+        address=None,
+        peer_name=None,
+    )
+
+
+def _check_inspection(found: Inspection) -> None:
+    addresses = [address.ip for address in found.network.addresses] if found.network else []
+    for address in (*addresses, *([found.own_address] if found.own_address else ())):
+        ipaddress.ip_address(address)
+
+
+def _sighting(sighting: Sighting) -> Sighting:
+    """Any process there may say of itself what it likes."""
+
+    def is_possible(seen: Seen) -> bool:
+        is_somebody = seen.is_launcher or seen.rank is not None
+        return (
+            is_somebody and 0 <= (seen.rank or 0) < MAX_RANKS and 0 <= seen.world_size <= MAX_RANKS
+        )
+
+    processes = {
+        seen.pid: replace(
+            seen,
+            age=min(max(0, seen.age), _MOST_SECONDS),
+            reading=replace(seen.reading, rank=seen.pid),
+        )
+        for seen in filter(is_possible, sighting.processes)
+    }
+    gpus = _gpus(sighting.gpus, processes)
+    return replace(sighting, processes=tuple(processes.values()), gpus=gpus)
+
+
+def _gpus(gpus: tuple[GpuReading, ...], own: Collection[int]) -> tuple[GpuReading, ...]:
+    distinct = {gpu.index: gpu for gpu in gpus if 0 <= gpu.index < _MOST_GPUS}
+    return tuple(
+        replace(
+            gpu,
+            ranks=gpu.ranks and tuple(rank for rank in gpu.ranks if rank in own),
+            holders=tuple(
+                holder if holder.rank is None or holder.rank in own else replace(holder, rank=None)
+                for holder in gpu.holders
+            ),
+        )
+        for gpu in distinct.values()
+    )
+
+
+class Gate:
+    """Lets one node's events and readings through, as far as they are few and are its own."""
+
+    def __init__(self) -> None:
+        self._events: Counter[type] = Counter()
+        self._next_readings = float("-inf")
+
+    def event(self, line: bytes) -> NodeEvent | None:
+        """None also for one that a full disk has torn. A replay lets the same ones through."""
+        if len(line) > _LONGEST_EVENT:
+            return None
+        try:
+            event: NodeEvent = msgspec.convert(_bounded(json.loads(line), "", 0), NodeEvent)
+        except (ValueError, RecursionError, Malformed):
+            return None
+        self._events[type(event)] += 1
+        is_possible = 0 <= (getattr(event, "rank", None) or 0) < MAX_RANKS
+        if isinstance(event, Xid):
+            is_possible = 0 <= event.gpu < _MOST_GPUS and 0 <= event.code < _XID_CODES
+        return (
+            event if is_possible and self._events[type(event)] <= _MOST_EVENTS_OF_A_KIND else None
+        )
+
+    def has_room_for_readings(self, now: float) -> bool:
+        earliest = now - _READINGS_AT_ONCE / _READINGS_PER_SECOND
+        due = max(self._next_readings, earliest) + 1 / _READINGS_PER_SECOND
+        if due <= now:
+            self._next_readings = due
+        return due <= now
+
+
+def own_readings(readings: Readings, own: Collection[int]) -> Readings:
+    """Without all that it says of other nodes' ranks."""
+    ranks = {reading.rank: reading for reading in readings.ranks if reading.rank in own}
+    arrivals = (a if a.seat in own else replace(a, seat=None) for a in readings.arrivals)
+    return replace(
+        readings,
+        ranks=tuple(ranks.values()),
+        gpus=_gpus(readings.gpus, own),
+        arrivals=tuple(a for a in arrivals if (a.world_size or 0) <= MAX_RANKS),
+    )

@@ -1,0 +1,201 @@
+"""Whatever a node sends in the right shape, the supervisor, the checks and `watch` carry on."""
+
+import json
+import random
+import socket
+from contextlib import closing, suppress
+from functools import cache
+
+import pytest
+from msgspec import inspect
+
+from ranktop.launchers._backends.planner import make_plan
+from ranktop.launchers._preflight.node_facts import Listening, Reached, _Names
+from ranktop.launchers._runs.node_record import NodeRecord
+from ranktop.launchers._spec.hosts import parse_hosts
+from ranktop.launchers._spec.job import Job
+from ranktop.launchers._spec.plan import Master
+from ranktop.launchers._store.folder import RunFolder
+from ranktop.launchers._store.journal import Journal
+from ranktop.launchers._watch.watcher import Watcher
+from ranktop.probes._diagnosis.engine import Diagnosis
+from ranktop.probes._diagnosis.stalls import stack_groups
+from ranktop.probes._node.common import wire
+from ranktop.probes._node.system import network
+from ranktop.probes._observations import NodeEvent, NodeFacts, Readings
+from ranktop.probes._validation import Gate, Malformed, vetted
+from ranktop.probes._watched import Sighting
+from ranktop.tui._render import report, watch_output
+from ranktop.tui._render.plain_output import explanation
+from tests.cluster.needs import until
+
+described = cache(inspect.type_info)
+SEEDS = range(25)
+ODD_NUMBERS = (-1, -7, 99, 2**31, 2**63, 10**400)
+WORDS = (
+    "", "0", "0,1", "GPU-a", "MIG-a", "a\x1b[2J\0\n", "\ud800", "../x", "nccl", "gloo", "SIGKILL",
+    "all_reduce", "barrier", "recv", "backward", "init_process_group", "t.py", "a:1",
+    "/torch/distributed/distributed_c10d.py", "CUDA error: invalid device ordinal",
+    "CUDA out of memory", "Connection closed by peer",
+)  # fmt: skip
+
+
+def anything(shape, dice):
+    """JSON of the shape that is expected, with values that are not."""
+    match shape:
+        case inspect.StructType():
+            chosen = [f for f in shape.fields if f.required or dice.random() < 0.7]
+            fields = {field.encode_name: anything(field.type, dice) for field in chosen}
+            tag = {shape.tag_field: shape.tag} if shape.tag else {}
+            return list(fields.values()) if shape.array_like else fields | tag
+        case inspect.UnionType():
+            return anything(dice.choice(shape.types), dice)
+        case inspect.CollectionType():
+            return [anything(shape.item_type, dice) for _ in range(dice.randrange(4))]
+        case inspect.DictType():
+            return {dice.choice(WORDS): anything(shape.value_type, dice) for _ in range(2)}
+        case inspect.IntType():
+            return dice.choice(ODD_NUMBERS[:-1]) if dice.random() < 0.1 else dice.randrange(4)
+        case inspect.FloatType():
+            return dice.choice((0, 0.5, 8, 700, 700, -3, 1e19, 1e-320))
+        case inspect.StrType():
+            return dice.choice(WORDS)
+        case inspect.BoolType():
+            return dice.random() < 0.3
+    return None
+
+
+def message(shape, dice):
+    return anything(described(shape), dice)
+
+
+@pytest.mark.parametrize("launcher", ["direct", "none"])
+def test_any_events_and_readings(tmp_path, launcher, seeds=SEEDS):
+    job = Job(("t.py",), "/", parse_hosts("a,b"), launcher, nproc_per_node=2)
+    for seed in seeds:
+        dice, facts = random.Random(seed), []
+        while len(facts) < 2:
+            with suppress(Malformed):
+                facts.append(vetted({**message(NodeFacts, dice), "interfaces": {}}, NodeFacts))
+        plan = make_plan(job, facts, Master("m", "1"), "t-1", 1)
+        diagnosis = Diagnosis([node.setting() for node in plan.nodes], spawns=launcher == "none")
+        with closing(Journal(RunFolder.create(job, root=tmp_path).latest(), 1)) as journal:
+            nodes = [NodeRecord(index, plan, journal, diagnosis) for index in (0, 1)]
+            for rank in range(4):
+                started = {"type": "started", "at": 0, "rank": rank, "pid": 9}
+                nodes[rank // 2]._take_event(json.dumps(started).encode(), 0)
+            for step in range(12):
+                node = dice.choice(nodes)
+                with suppress(Malformed):
+                    node._take_readings(vetted(message(Readings, dice), Readings))
+                if step > seed % 12:
+                    node._take_event(json.dumps(message(NodeEvent, dice)).encode(), 0)
+                if step == 11:
+                    diagnosis.observe_end()
+                for order, finding in enumerate(diagnosis.conclude(step * 100)):
+                    journal.add("finding", **finding.to_json(), order=order)
+                node.report_ranks()
+                stack_groups.report(diagnosis.scene)
+            for finding in journal.state.findings():
+                explanation(finding, journal.state)
+            report.report([journal.state], journal.state)
+            assert [diagnosis.host_of(rank) for rank in range(4)] == list("aabb")
+
+
+def test_any_sightings(tmp_path, seeds=SEEDS):
+    for seed in seeds:
+        dice, folder = random.Random(seed), tmp_path / str(seed)
+        folder.mkdir()
+        watcher = Watcher(Job(("true",), "/", parse_hosts("a,b")), None, folder, once=True)
+        for _ in range(5):
+            with suppress(Malformed):
+                watcher._sightings[dice.choice("ab")] = vetted(message(Sighting, dice), Sighting)
+            watcher._sort_out()
+        for job in watcher.jobs:
+            watch_output.verdict(job.state, job.is_moving)
+            job.close()
+        assert all(path.name != "x" for path in tmp_path.iterdir())
+
+
+def test_watch_keeps_a_bounded_number_of_jobs(tmp_path, monkeypatch):
+    monkeypatch.setattr("ranktop.launchers._watch.watcher._MOST_JOBS", 2)
+    watcher = Watcher(Job(("true",), "/", parse_hosts("a")), None, tmp_path, once=True)
+    for first in (10, 20, 30):
+        processes = [
+            {"pid": pid, "rank": 0, "world_size": 1, "job": str(pid), "reading": {"rank": pid}}
+            for pid in range(first, first + 5)
+        ]
+        processes[0]["world_size"] = 10**12
+        watcher._sightings["a"] = vetted({"processes": processes}, Sighting)
+        watcher._sort_out()
+    assert [job.id for job in watcher.jobs] == ["-21", "-22", "-31", "-32"]
+    for job in watcher.jobs:
+        job.close()
+
+
+FACTS = {"python": "/py", "cwd": "/", "spool": "/s"}
+PEERS = {"peers": [{"names": ["a"]}]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "shape", "asked"),
+    [
+        ({"type": "names", "names": ["-oProxyCommand=false"]}, _Names, PEERS),
+        ({"type": "names", "names": []}, _Names, PEERS),
+        ({"type": "reach", "problems": []}, Reached, {"calls": [1]}),
+        ({"type": "listen", "port": 70000}, Listening, {}),
+        ({**FACTS, "interfaces": {"eth0": ["a name"]}}, NodeFacts, {}),
+        ({**FACTS, "spool": "/s\0"}, NodeFacts, {}),
+        ({"ranks": [{"rank": ODD_NUMBERS[-1]}]}, Readings, None),
+        ({"ranks": [{"rank": 0, "idle_for": float("nan")}]}, Readings, None),
+        ({"more": json.loads("[" * 99 + "]" * 99)}, Readings, None),
+    ],
+)
+def test_nonsense_is_refused(fields, shape, asked):
+    with pytest.raises(Malformed):
+        vetted(fields, shape, asked)
+
+
+def test_a_node_chooses_no_name_for_ssh_on_another():
+    facts = vetted({**FACTS, "hostname": "-Fx", "address": "-Fx", "peer_name": "-Fx"}, NodeFacts)
+    assert (facts.hostname, facts.address, facts.peer_name) == ("", None, None)
+
+
+def test_a_flood_of_one_event_is_cut_and_an_exit_still_counts(monkeypatch):
+    monkeypatch.setattr("ranktop.probes._validation._MOST_EVENTS_OF_A_KIND", 10)
+    gate = Gate()
+    assert (
+        sum(bool(gate.event(b'{"type":"xid","at":0,"gpu":0,"code":13}')) for _ in range(99)) == 10
+    )
+    assert gate.event(b'{"type":"exited","at":0,"rank":0}')
+
+
+def test_readings_pass_at_their_usual_rate_and_no_faster():
+    gate = Gate()
+    assert sum(gate.has_room_for_readings(0) for _ in range(1000)) == 30
+    assert all(gate.has_room_for_readings(second) for second in range(1, 1000))
+
+
+def test_a_frame_of_millions_of_values_is_refused_but_not_one_of_text():
+    with pytest.raises(wire.WireError, match="values"):
+        wire.Decoder().feed(wire.encode({"type": "readings", "ranks": [[]] * 2**20}))
+    assert wire.Decoder().feed(wire.encode({"type": "look", "data": '",[\\' * 2**20}))
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_the_probe_says_only_its_token_and_closes(monkeypatch, is_forgotten):
+    if is_forgotten:
+        monkeypatch.setattr(network, "_BEACON_LASTS", 0.05)
+
+    def is_closed():
+        with socket.socket() as caller:
+            return caller.connect_ex(("127.0.0.1", beacon.port)) != 0
+
+    with closing(network.Beacon(None, "token", loopback=True)) as beacon:
+        if is_forgotten:
+            until(is_closed, timeout=20)
+        else:
+            with socket.create_connection(("127.0.0.1", beacon.port)) as caller:
+                assert caller.makefile("rb").read() == b"token"
+            assert network.reach([["127.0.0.1", beacon.port, "other"]], 20)[0]
+    assert is_closed()

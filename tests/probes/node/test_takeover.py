@@ -1,0 +1,48 @@
+"""An agent takes over from one that was killed in the middle of starting the ranks."""
+
+import json
+import marshal
+import os
+import subprocess
+import sys
+import zlib
+
+import psutil
+
+from ranktop.launchers._backends.planner import make_plan
+from ranktop.launchers._spec.job import Job
+from ranktop.launchers._spec.plan import Master
+from ranktop.probes._bundle import bundle
+from ranktop.probes._node.agent.keeper import AS
+from ranktop.probes._node.common import spool as names
+from ranktop.probes._node.common.restore import begin
+from ranktop.probes._node.common.unpack import unpack
+from ranktop.probes._observations import NodeFacts
+from tests.cluster.needs import until
+
+
+def test_each_rank_is_started_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKTOP_SPOOL_DIR", str(tmp_path))
+    files, _ = marshal.loads(zlib.decompress(bundle("")))
+    spool = names.Spool(os.path.dirname(unpack("run", files)))
+    job = Job(("sh", "-c", "echo $RANK >>ran"), str(tmp_path), nproc_per_node=3)
+    facts = [NodeFacts(sys.executable, str(tmp_path), spool.root)]
+    plan = make_plan(job, facts, Master("127.0.0.1", "29500"), "run", 1)
+    begin(spool, json.dumps(plan.spec_for(plan.nodes[0])).encode())
+
+    # Rank 0 has ended, rank 1's keeper has only just made its claim, and rank 2 has no keeper.
+    spool.emit("launched")
+    subprocess.run([*spool.command("keeper"), AS, "0"], check=True)
+    claim = spool.path(names.CLAIMS, "keeper-1")
+    open(claim, "w").close()
+    with subprocess.Popen(spool.command("agent")) as agent:
+        try:
+            until(lambda: "2" in (tmp_path / "ran").read_text())
+            until(lambda: not psutil.Process(agent.pid).children())
+            assert not spool.has(names.DONE)
+            os.unlink(claim)
+            subprocess.run([*spool.command("keeper"), AS, "1"], check=True)
+            until(lambda: spool.has(names.DONE))
+        finally:
+            agent.kill()
+    assert (tmp_path / "ran").read_text().split() == ["0", "2", "1"]

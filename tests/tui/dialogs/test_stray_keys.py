@@ -1,0 +1,100 @@
+"""Keys that were meant for another window, and text of several lines that is pasted."""
+
+import shlex
+import time
+
+import pytest
+from textual import events
+
+from ranktop.tui._app import RanktopApp
+from ranktop.tui._dialogs.typed_keys import PAUSE, Typing
+from ranktop.tui._picker.app import PickerApp
+from ranktop.tui._picker.last_choices import Choices
+from tests.tui.picker.test_picker import home, sees  # noqa: F401
+
+
+async def types(pilot, line):
+    """As one burst, however slow this machine is."""
+    began = time.monotonic()
+    for character in line:
+        key = events.Key("enter" if character == "\n" else character, character)
+        key.time = began
+        pilot.app.post_message(key)
+        await pilot.pause()
+
+
+def is_untouched(run):
+    return not run.folder.stop_requested() and len(run.run.attempts()) == 1
+
+
+@pytest.mark.parametrize(
+    ("keys", "agrees"),
+    [("y", True), ("xy", True), ("y\n", True), ("r\ny", True), ("xy\n", False), ("sexy", False),
+     ("xylo", False), ("r\nyarn", False)],
+)  # fmt: skip
+def test_a_lone_y(keys, agrees):
+    typing = Typing()
+    typing.add("a", 10)
+    for key in keys:
+        typing.add(key, 20)
+    assert typing.ends_in_a_lone_y() == agrees
+
+
+@pytest.mark.parametrize("word", ["exit", "user", "error", "sorry", "sexy"])
+async def test_a_word_and_enter_leave_a_healthy_job_alone(recording, word):
+    run = recording(1, 2)
+    async with RanktopApp(run.run).run_test() as pilot:
+        await sees(pilot, "running")
+        await types(pilot, f"{word}\n")
+        await pilot.pause(PAUSE * 1.2 if word.endswith("y") else 0)
+    assert is_untouched(run)
+
+
+async def test_a_healthy_job_is_restarted_by_y_and_a_hung_one_by_enter(recording):
+    run = recording(1, 2)
+    async with RanktopApp(run.run).run_test() as pilot:
+        await pilot.press("r", "enter")
+        await sees(pilot, "neither failed nor hung")
+        assert is_untouched(run)
+        await pilot.press("n", "escape")
+        run.blames(1, "rank-stalled", "Rank 1 has stalled", "")
+        await sees(pilot, "Rank 1 has stalled")
+        await pilot.press("r", "enter")
+        await sees(pilot, "attempt 2")
+    run = recording(1, 2)
+    async with RanktopApp(run.run).run_test() as pilot:
+        await pilot.press("r", "enter", "y")
+        await sees(pilot, "attempt 2")
+
+
+LINES = (
+    """--lr 0.1 \\\r  --note 'a\r# b' \\ \r  --tag "x \\\ry"\r# It's the last.\r--resume # now\r"""
+)
+WORDS = ["--lr", "0.1", "--note", "a\n# b", "--tag", "x y", "--resume"]
+
+
+async def test_the_retry_form_keeps_every_pasted_line(recording):
+    run = recording(1, 2)
+    run.journal.add("end", state="failed", cause=None)
+    async with RanktopApp(run.run).run_test() as pilot:
+        await pilot.press("r", "e", *["tab"] * 4)
+        pilot.app.post_message(events.Paste(LINES))
+        await sees(pilot, "--resume")
+        await pilot.press("enter")
+        await sees(pilot, "In all")
+        await pilot.press("enter")
+        await sees(pilot, "attempt 2")
+    assert list(run.run.latest().job.command[3:]) == WORDS
+
+
+async def test_the_picker_keeps_every_pasted_line():
+    app = PickerApp(Choices())
+    async with app.run_test() as pilot:
+        for field, text in (("command", f"train.py \\\n{LINES}"), ("setup", "a # one\nb\n")):
+            app.screen.query_one(f"#{field}").focus()
+            await pilot.pause()
+            app.post_message(events.Paste(text))
+            await pilot.pause()
+        await sees(pilot, "a # one⏎b")
+        form = app.choices.form
+    assert (shlex.split(form.command), form.setup) == (["train.py", *WORDS], "a # one\nb")

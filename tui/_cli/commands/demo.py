@@ -1,0 +1,75 @@
+"""`ranktop demo`: real ranks on this machine meet a real fault."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from msgspec.structs import replace
+
+from ....launchers._client import control
+from ....launchers._errors import UserError
+from ....launchers._store.folder import AttemptFolder
+from ....launchers._store.state import AttemptState
+from ..._demo.scenarios import SCENARIOS, Scenario, staged
+from ..._render.json_output import JsonOutput, print_json
+from ..._render.plain_output import PlainOutput
+from ..following import LEFT_EARLY, follow, wants_screen
+
+# Seconds until a hang is stopped: time to look around on the full screen, and none without it.
+_HANG_ON_SCREEN = 120
+_HANG_UNATTENDED = 8
+
+
+def demo(options: Namespace) -> int:
+    if options.list:
+        return _list(options)
+    name = options.scenario or "wrong-interface"
+    if name not in SCENARIOS:
+        raise UserError(f"there is no demo {name!r}. `ranktop demo --list` shows them")
+    if obstacle := SCENARIOS[name].obstacle():
+        raise UserError(f"{name} {obstacle}" if obstacle.startswith("needs") else obstacle)
+    on_screen = wants_screen(options)
+    with staged(name) as (job, story):
+        if name != "wrong-interface":
+            patience = _HANG_ON_SCREEN if on_screen else _HANG_UNATTENDED
+            job = replace(job, stall_after=patience, on_stall="stop")
+        first = control.start(job)
+        if on_screen:
+            return follow(first, options, ours=True)
+        return _unattended(first, SCENARIOS[name], story, options)
+
+
+def _unattended(first: AttemptFolder, scenario: Scenario, story: str, options: Namespace) -> int:
+    out = JsonOutput() if options.json else PlainOutput()
+    out.note(f"demo: {story}")
+    status = follow(first, options, ours=True)
+    state = AttemptState.load(first)
+    if (
+        status == LEFT_EARLY
+        or not state.end
+        or (state.phase == "stopped" and not state.end["cause"])
+    ):
+        return status  # The user has left, or stopped it.
+    fix = next((fix for fix in state.fixes() if fix["applicable"]), None)
+    if not scenario.is_mendable:
+        out.note("demo: no retry mends this one, so ranktop says what to change")
+    elif fix:
+        out.note(f"demo: retrying with that fix, as `r` does on the full screen: {fix['title']}")
+        return follow(control.retry(first, fix), options, ours=True)
+    return status
+
+
+def _list(options: Namespace) -> int:
+    obstacles = {name: scenario.obstacle() for name, scenario in SCENARIOS.items()}
+    if options.json:
+        for name, obstacle in obstacles.items():
+            about = {"name": name, "fault": SCENARIOS[name].fault, "reason": obstacle}
+            print_json({"type": "demo", **about, "available": not obstacle})
+        return 0
+    width = max(map(len, SCENARIOS))
+    real = [f"  {n:<{width}}  {SCENARIOS[n].fault}" for n, why in obstacles.items() if not why]
+    others = [f"  {name:<{width}}  {why}" for name, why in obstacles.items() if why]
+    if real:
+        print("Real on this machine, with `ranktop demo NAME`:", *real, "", sep="\n")
+    print("Not on offer, because ranktop simulates nothing:", *others, sep="\n")
+    return 0

@@ -1,0 +1,215 @@
+"""`ranktop explain`: the cause and the fix from saved output."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import shlex
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from io import BufferedReader
+from pathlib import Path
+from typing import cast
+
+import msgspec
+
+from ....launchers._errors import UserError
+from ....launchers._store.folder import AttemptFolder, RunFolder
+from ....launchers._store.state import AttemptState
+from ....probes._findings import Evidence, Finding, Fix
+from ....probes._logs import explain as explaining
+from ....probes._logs import files
+from ....probes._logs.reader import Reader
+from ....probes._logs.segment import Stretch
+from ....probes._text import count, name_ranks, name_some, visible
+from ..._render.json_output import print_json
+from ..._render.secrets import without_secrets
+
+_INDENT = 12
+_MOST_FIXES = 3
+
+
+def explain(options: argparse.Namespace) -> int:
+    first, *more = options.logs
+    unread: list[str] = []
+    attempt = _attempt_at(first) if not more and _is_folder(first) else None
+    if attempt:
+        findings = without_secrets(_recorded(attempt), options.logs)
+        extent = f"attempt {attempt.number} of {attempt.run.id}"
+        report = _report(findings, extent, run=attempt.run.id)
+    else:
+        findings, lines, read, unread = _from_logs(options.logs)
+        findings = without_secrets(findings, options.logs)
+        extent = f"{lines:,} line{'s' * (lines != 1)}"
+        extent += f" of {count(read, 'file')}" * (read != 1)
+        report = _report(findings, extent, with_files=read > 1, unread=unread)
+    if options.json:
+        for finding in findings:
+            print_json({"type": "finding", **finding.to_json()})
+    else:
+        print("\n".join(report))
+    if any(finding.severity == "error" for finding in findings):
+        return 1
+    return 2 if unread else 0
+
+
+def _is_folder(name: str) -> bool:
+    return name != "-" and os.path.isdir(name)
+
+
+def _attempt_at(folder: str) -> AttemptFolder | None:
+    """Where it is the folder of one of our runs, or of an attempt, that has ended."""
+    with suppress(OSError, ValueError, LookupError, TypeError, UserError):
+        path = Path(folder).resolve()
+        number = path.name.removeprefix("attempt-")
+        if number.isdecimal():
+            attempt = AttemptFolder(RunFolder(path.parent), int(number))
+        else:
+            attempt = RunFolder(path).latest()
+        if attempt.path.is_relative_to(path) and AttemptState.load(attempt).end:
+            return attempt
+    return None
+
+
+def _recorded(attempt: AttemptFolder) -> list[Finding]:
+    """The run saw stacks and exit statuses, of which its logs show nothing."""
+    state = AttemptState.load(attempt)
+    cause = (state.end or {}).get("cause")
+    # A hang that the user ended was still a warning.
+    records = [{**cause, "severity": "error"}] if cause else []
+    records += (f for f in state.findings() if not cause or f["id"] != cause["id"])
+    return [msgspec.convert(f, Finding) for f in records if f["severity"] != "info"]
+
+
+def _from_logs(names: list[str]) -> tuple[list[Finding], int, int, list[str]]:
+    """With the numbers of lines and of files that were read, and the files that were not, whole."""
+    unread: list[str] = []
+    stretches: list[Stretch] = []
+    order, lines, read = itertools.count(), 0, 0
+    for name, was_named in _logs(names):
+        reader = Reader("standard input" if name == "-" else name, order)
+        try:
+            _feed(reader, name)
+        except files.Truncated as error:
+            _note(f"{name} is damaged or cut short ({error}); what came before was read")
+            unread.append(name)
+        except (files.Unreadable, OSError) as error:
+            problem = f"{name}: {getattr(error, 'strerror', None) or error}"
+            if was_named:
+                raise UserError(problem) from error
+            if not isinstance(error, files.NotText):
+                _note(problem)
+                unread.append(name)
+            continue
+        stretches += reader.finish()
+        if was_named and not reader.lines:
+            _note(f"{name} is empty. A job's errors may be in another file, or were never saved")
+        lines, read = lines + reader.lines, read + 1
+    return explaining.explain(stretches), lines, read, unread
+
+
+def _logs(names: list[str]) -> Iterator[tuple[str, bool]]:
+    for name in dict.fromkeys(names):
+        if not _is_folder(name):
+            yield name, True
+            continue
+        try:
+            found = files.logs_under(Path(name))
+        except files.Unreadable as error:
+            raise UserError(f"{name}: {error}") from error
+        if not found:
+            raise UserError(f"{name}: no file there is named like a log. Name the files themselves")
+        yield from ((str(path), False) for path in found)
+
+
+def _feed(reader: Reader, name: str) -> None:
+    if name == "-" and sys.stdin is None:
+        raise files.Unreadable("standard input is closed")
+    with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+        for chunk in files.chunks(cast(BufferedReader, file)):
+            reader.feed(chunk)
+
+
+def _note(text: str) -> None:
+    print(f"ranktop: {visible(text)}", file=sys.stderr)
+
+
+def _report(
+    findings: list[Finding],
+    extent: str,
+    with_files: bool = False,
+    run: str | None = None,
+    unread: Sequence[str] = (),
+) -> list[str]:
+    failed = bool(findings) and findings[0].severity == "error"
+    rest = [f for f in findings[failed:] if not f.caused_by]
+    if failed:
+        report = _account(findings[0], with_files, run)
+    elif unread:
+        problem = f"{name_some(unread)} could not be read to the end"
+        report = [visible(f"? Unknown: {problem}, so an error may lie beyond the {extent} read")]
+    else:
+        report = [f"✓ No error in {extent}"]
+    for finding in rest:
+        label = "Also" if finding.severity == "error" else "Warning"
+        where = next((_where(item, with_files) for item in finding.evidence if item.line), "")
+        summary = f"{finding.summary} [{finding.kind}]" + (f" ({where})" if where else "")
+        report += _field("Earlier" if finding.status == "resolved" else label, [summary])
+    if not failed and not run and not unread:
+        advice = (
+            "A hang prints nothing until its timeout. If this job hung, start it with "
+            "`ranktop run`, which names the rank in seconds, or set NCCL_DEBUG=INFO."
+        )
+        report += _field("Note", [advice])
+    return report
+
+
+def _account(finding: Finding, with_files: bool, run: str | None) -> list[str]:
+    doubt = "" if finding.confidence == "certain" else f", {finding.confidence}"
+    lines = [visible(f"✗ {finding.summary} [{finding.kind}{doubt}]")]
+    if finding.affected_ranks:
+        lines += _field("Affected", [name_ranks(finding.affected_ranks)])
+    evidence = []
+    for item in finding.evidence:
+        who = item.host if item.rank is None else f"rank {item.rank}"
+        heading = ", ".join(filter(None, [_where(item, with_files) or item.source, who]))
+        evidence += [f"{heading}:", *(f"  {line}" for line in item.text.split("\n"))]
+    lines += _field("Evidence", evidence, wrap=False)
+    for position, fix in enumerate(finding.fixes[:_MOST_FIXES]):
+        lines += _field("Or" if position else "Fix", _steps(fix, run))
+    return lines
+
+
+def _where(item: Evidence, with_file: bool) -> str:
+    if item.line is None:
+        return ""
+    return f"{item.file}:{item.line}" if with_file else f"line {item.line}"
+
+
+def _steps(fix: Fix, run: str | None) -> list[str]:
+    if fix.instructions:
+        return [f"{fix.title}. {fix.instructions}"]
+    settings = [
+        f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+        for name, value in (fix.env or {}).get("*", {}).items()
+    ]
+    if run and fix.applicable:
+        settings = [f"ranktop retry {run} --fix {fix.id}"]
+    return [f"{fix.title} [{fix.class_}]", *settings, f"cost: {fix.cost}"]
+
+
+def _field(label: str, lines: list[str], wrap: bool = True) -> list[str]:
+    lines = list(map(visible, lines))
+    if wrap and sys.stdout.isatty():
+        width = max(40, min(shutil.get_terminal_size().columns, 110) - _INDENT)
+        lines = [
+            part
+            for line in lines
+            for part in textwrap.wrap(line, width, break_on_hyphens=False, break_long_words=False)
+        ]
+    heads = [f"  {label}:", *[""] * len(lines)]
+    return [f"{head:<{_INDENT}}{line}" for head, line in zip(heads, lines, strict=False)]

@@ -1,0 +1,74 @@
+"""The commands that look back: attempts and fixes."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from argparse import Namespace
+
+import msgspec
+
+from ....launchers._client import comparison, control
+from ....launchers._config import save_fix as keeping
+from ....launchers._errors import UserError
+from ....launchers._retry import known_fixes
+from ....launchers._store.folder import find_run
+from ....launchers._store.state import AttemptState
+from ....probes._findings import Fix
+from ....probes._text import count, name_some, visible
+from ..._render.json_output import print_json
+from ..._render.side_by_side import side_by_side
+
+
+def attempts(options: Namespace) -> int:
+    states = [AttemptState.load(attempt) for attempt in find_run(options.run).attempts()]
+    if options.json:
+        for state in states:
+            print_json(comparison.summary(state), state)
+    else:
+        print("\n".join(side_by_side(states, shutil.get_terminal_size((120, 24)).columns)))
+    return 0
+
+
+def fixes(options: Namespace) -> int:
+    if options.forget:
+        return _forget(options.forget)
+    if not options.export and not options.save:
+        return _list(options)
+    last = find_run(options.run).latest()
+    chosen = [msgspec.convert(control.find_fix(last.run, id), Fix) for id in options.fix]
+    chosen = chosen or [a.fix for a in last.request.fixes if a.fix.class_ != "diagnostic"]
+    if not chosen:
+        raise UserError(f"{last.run.id} has no fix in force. Name one that it offers with --fix")
+    lines = keeping.export_lines(last, chosen) if options.export else keeping.save(last.job, chosen)
+    print("\n".join(map(visible, lines)))
+    return 0
+
+
+def _list(options: Namespace) -> int:
+    known = known_fixes.load()
+    if options.run:
+        job = find_run(options.run).latest().job
+        known = [memory for memory in known if memory.suits(job)]
+    for memory in known:
+        if options.json:
+            fields = {"id": memory.fix.id, "against": memory.against, "worked_in": memory.run}
+            fix = msgspec.to_builtins(memory.fix)
+            print_json({"type": "remembered", **fields, "hosts": memory.hosts, "fix": fix})
+        else:
+            day = time.strftime("%b %d", time.localtime(memory.time))
+            print(visible(f"{memory.fix.id}: {memory.fix.title} [{memory.fix.class_}]"))
+            where = f"on {name_some(memory.hosts)} in {memory.run}, {day}"
+            print(visible(f"  mended {memory.against} {where}"))
+    if not known and not options.json:
+        print("No fix is remembered. One is, once a retry with it has worked.")
+    return 0
+
+
+def _forget(fix_id: str) -> int:
+    forgotten = sum(memory.fix.id == fix_id for memory in known_fixes.load())
+    if not forgotten:
+        raise UserError(f"no fix {fix_id!r} is remembered. `ranktop fixes` lists them")
+    known_fixes.change(lambda known: [memory for memory in known if memory.fix.id != fix_id])
+    print(f"Forgot {fix_id}, for {count(forgotten, 'set')} of nodes")
+    return 0

@@ -1,0 +1,31 @@
+"""`ranktop` alone: the picker, and then the command that was put together in it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from ....launchers._errors import UserError
+from ..._picker.app import PickerApp
+from ..._picker.last_choices import recall, remember, without_secrets
+from ..._render.words import command_line
+
+
+def pick(carry_out: Callable[[list[str]], int]) -> int:
+    """A launch that is refused leads back to the picker, with all that was typed."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise UserError("this folder no longer exists. Change to another") from None
+    choices, refusal = recall(), None
+    while True:
+        app = PickerApp(choices, refusal)
+        arguments = app.run()
+        remember(choices := app.choices)
+        if not arguments:
+            return app.return_code or 0
+        print(f"$ {command_line(['ranktop', *without_secrets(arguments)])}", flush=True)
+        try:
+            return carry_out(arguments)
+        except UserError as error:
+            refusal = str(error)

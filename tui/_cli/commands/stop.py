@@ -1,0 +1,112 @@
+"""The commands that give a run an order: stop and signal."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+
+from ....launchers._client import control
+from ....launchers._errors import UserError
+from ....launchers._spec.plan import GRACE, LONGEST_GRACE
+from ....launchers._store import canary_requests, stop_request
+from ....launchers._store.folder import RunFolder
+from ....launchers._store.state import AttemptState
+from ....launchers._store.stop_request import StopOrder
+from ....probes._text import name_some, visible
+from ..._render.json_output import print_json
+from ..._render.stop_words import Saving, killed
+from ..choosing import run_to_act_on
+from ..terminal import answer_waiting, inbox_for
+
+_WAIT_FOR_LATE_NODES = 35
+_WAIT_ON_FULL_DISK = 3
+
+
+def _wait(state: AttemptState, seconds: float, is_done: Callable[[], object]) -> None:
+    run, deadline = state.folder.run, time.monotonic() + seconds
+    watchdog = control.Watchdog(run)
+    with inbox_for(run) as inbox:
+        while time.monotonic() < deadline and not is_done():
+            watchdog.check()
+            answer_waiting(inbox)
+            time.sleep(0.05)
+            state.catch_up()
+
+
+def _unsettled(run: RunFolder) -> list[str]:
+    return [host for attempt in run.attempts() for host in attempt.unsettled_hosts()]
+
+
+def stop(options: Namespace) -> int:
+    run = run_to_act_on(options.run)
+    state = AttemptState.load(run.latest())
+    had_ended, held = bool(state.end), run.holds_allocation()
+    was_tested = canary_requests.is_busy(state)
+    if options.signal or options.grace is not None:
+        stop_request.place(run, StopOrder(signal=options.signal, grace=options.grace))
+    had_left = "left_running" in (state.end or {}) and bool(_unsettled(run))
+    control.stop(run)
+    asked_at, saving = time.monotonic(), Saving()
+
+    def is_done() -> bool:
+        for news in () if options.json else saving.news(state):
+            print(f"ranktop: {visible(news)}", flush=True)
+        if run.trouble() and time.monotonic() >= asked_at + _WAIT_ON_FULL_DISK:
+            return True
+        if canary_requests.is_busy(state):
+            return False
+        return (
+            bool(state.end) and not (had_ended and _unsettled(run)) and not run.holds_allocation()
+        )
+
+    grace = next(g for g in (options.grace, state.folder.job.grace, LONGEST_GRACE) if g is not None)
+    # An attempt that is under way ends by itself when a node stays out of reach.
+    _wait(state, (min(grace, GRACE) if had_ended else grace) + _WAIT_FOR_LATE_NODES, is_done)
+    if options.json and state.end:
+        print_json(state.end, state)
+    if run.trouble() and _unsettled(run):
+        print(
+            "ranktop: the stop is being passed on, but can't be confirmed while this disk is full",
+            file=sys.stderr,
+        )
+        return 3
+    if hosts := _unsettled(run):
+        print(
+            f"ranktop: {name_some(hosts)} did not confirm the stop, so ranks may be left there. "
+            "It is delivered when the node answers",
+            file=sys.stderr,
+        )
+        return 3
+    if not state.end:
+        print(f"ranktop: the stop of {run.id} is requested, but not confirmed", file=sys.stderr)
+        return 3
+    if not options.json:
+        said = f"had already ended: {state.phase}" if had_ended else "stopped"
+        said += "; its canary is called off" * was_tested
+        said += "; what it left running is stopped" * had_left
+        released = held and not run.holds_allocation()
+        print(f"{run.id} {said}" + "; its allocation is released" * released)
+        for line in () if had_ended else killed(state):
+            print(visible(line))
+    return 0
+
+
+def signal(options: Namespace) -> int:
+    name = options.signal
+    state = control.present_state(run_to_act_on(options.run).latest())
+    run, rank = state.folder.run, options.rank
+    if state.phase != "running":
+        raise UserError(f"{run.id} is not running: {state.phase}")
+    if rank is not None and not state.get("rank", rank):
+        raise UserError(f"{run.id} has no rank {rank}")
+    order = state.folder.request_signal(name, rank)
+    _wait(state, _WAIT_FOR_LATE_NODES, lambda: not order.exists() or state.end)
+    away = [node["host"] for node in state.all("node") if node["state"] != "connected"]
+    if away or order.exists():
+        order.unlink(missing_ok=True)
+        print(f"ranktop: {name} did not reach {name_some(away) or 'the nodes'}", file=sys.stderr)
+        return 3
+    print(f"{name} sent to {'every rank' if rank is None else f'rank {rank}'} of {run.id}")
+    return 0

@@ -1,0 +1,79 @@
+"""What the dialogs share: a titled box that scrolls, over the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widget import Widget
+from textual.widgets import Footer, Static
+
+from ...launchers._store.folder import RunFolder
+from ...probes._text import visible
+from .._widgets.marks import text
+
+_Answer = TypeVar("_Answer")
+_WIDEST = 110  # As in the style sheet.
+_FRAME = 5  # Border, padding and scroll bar.
+# Each dialog lists these after its own keys, which is their order in the footer.
+WAYS_OUT = (
+    Binding("escape", "dismiss", "back"),
+    *(Binding("q", f"app.leave({word!r})", word) for word in ("detach", "quit")),
+)
+
+
+def copy(screen: Widget, run: RunFolder, lines: Iterable[str], what: str) -> None:
+    """Also to a file, because some terminals ignore the sequence that sets the clipboard."""
+    copied, path = "\n".join(map(visible, lines)) + "\n", run.path / "copied.txt"
+    screen.app.copy_to_clipboard(copied)
+    try:
+        path.write_text(copied, "utf-8")
+    except OSError:
+        screen.notify(f"Copied {what}", markup=False)
+    else:
+        screen.notify(f"Copied {what}, also to {path}", markup=False)
+
+
+class Body(VerticalScroll):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("j", "scroll_down", show=False),
+        Binding("k", "scroll_up", show=False),
+    ]
+
+
+class Dialog(ModalScreen[_Answer]):
+    def __init__(self, heading: str) -> None:
+        super().__init__()
+        self._heading = heading
+
+    def lines(self) -> list[Content]:
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        with Body() as body:
+            body.border_title = text(self._heading, "bold")
+            yield Static(self._content())
+        yield Footer(compact=True, show_command_palette=False)
+
+    def redraw(self) -> None:
+        self.query_one("Body > Static", Static).update(self._content())
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def _content(self) -> Content:
+        """An indented line stays indented where it wraps."""
+        width = min(_WIDEST, self.app.size.width) - _FRAME
+        rows: list[Content] = []
+        for line in self.lines():
+            indent = len(line.plain) - len(line.plain.lstrip(" "))
+            if 0 < indent < width // 2 and line.cell_length > width and "\n" not in line.plain:
+                rows += (row.pad_left(indent) for row in line[indent:].wrap(width - indent))
+            else:
+                rows.append(line)
+        return Content("\n").join(rows)

@@ -1,0 +1,208 @@
+"""Shows what a retry will change, before it starts."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import msgspec
+from msgspec.structs import replace
+from textual.binding import Binding, BindingType
+from textual.content import Content
+
+from ...launchers._backends.planner import validate
+from ...launchers._config import save_fix as keeping
+from ...launchers._config.variables import beyond, folded
+from ...launchers._errors import UserError
+from ...launchers._retry.edits import Edits, next_request
+from ...launchers._spec.job import apply_fix, describe_changes
+from ...launchers._store.folder import Request
+from ...launchers._store.state import AttemptState
+from ...probes._findings import Fix
+from ...probes._text import name_some
+from .._widgets.marks import MUTED, text
+from .dialog import WAYS_OUT, Body, Dialog
+from .retry_form import RetryForm
+from .stop import RestartDialog, is_healthy
+
+_MOST_CHANGES = 64
+_CHANGES_IN_BRIEF = 2
+
+
+class RetryDialog(Dialog[Request]):
+    """The fix at the cursor is the one to be applied, until some are ticked."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("r,enter", "start", "start", key_display="r"),
+        Binding("tab", "choose(1)", "next", priority=True),
+        Binding("shift+tab", "choose(-1)", show=False, priority=True),
+        Binding("space", "tick", "combine"),
+        Binding("e", "edit", "edit"),
+        Binding("y", "copy", "copy"),
+        Binding("s", "save", "save"),
+        *WAYS_OUT,
+    ]
+
+    def __init__(self, state: AttemptState) -> None:
+        super().__init__(f"Retry {state.folder.run.id} as attempt {state.folder.number + 1}")
+        self._state = state
+        self._job = state.folder.job
+        offered = [msgspec.convert(fix, Fix) for fix in state.fixes()]
+        self._by_hand = [fix for fix in offered if not fix.applicable]
+        self._choices: list[Fix | None] = [*(fix for fix in offered if fix.applicable), None]
+        # One that only worked in another run is applied when chosen, not by default.
+        own = {fix["id"] for finding in state.findings() for fix in finding["fixes"]}
+        self._cursor = next(i for i, fix in enumerate(self._choices) if not fix or fix.id in own)
+        self._ticked: list[Fix] = []
+        self._edits = Edits()
+
+    def _chosen(self) -> list[Fix]:
+        at_cursor = self._choices[self._cursor]
+        return self._ticked or ([at_cursor] if at_cursor else [])
+
+    def _request(self, fixes: list[Fix], edits: Edits) -> Request:
+        last = self._state.folder.request
+        request = next_request(last, self._job, fixes, self._state.root_kind, edits)
+        validate(request.job)
+        return request
+
+    def lines(self) -> list[Content]:
+        lines = [line for position in range(len(self._choices)) for line in self._choice(position)]
+        for fix in self._by_hand:
+            lines += [text(""), text(f"By hand: {fix.title}", "bold"), text(fix.instructions or "")]
+        if len(self._ticked) > 1 or self._edits != Edits() or self._job.retry_args:
+            lines += [text(""), text("In all:", "bold"), *self._in_all()]
+        if self._state.folder.wait_left():
+            warning = "It takes the place of the restart that is waiting."
+        elif not self._state.end:
+            warning = f"Attempt {self._state.folder.number} is running, and is stopped first."
+        elif hosts := self._state.folder.unsettled_hosts():
+            warning = f"It starts only if {name_some(hosts)} can be reached again."
+        else:
+            return lines
+        return [*lines, text(""), text(warning, "$text-warning")]
+
+    def _choice(self, position: int) -> list[Content]:
+        fix, is_here = self._choices[position], position == self._cursor
+        style = "bold $text-success" if is_here else ""
+        mark = "▶ " if is_here else "  "
+        if not fix:
+            is_edited = self._edits != Edits()
+            return [
+                text(f"{mark}{'Only my edits' if is_edited else 'Run it again unchanged'}", style)
+            ]
+        mark += ("[x] " if fix in self._ticked else "[ ] ") * bool(self._ticked)
+        try:
+            changes = describe_changes(self._job, apply_fix(self._job, fix)) or ["nothing new"]
+        except UserError as error:
+            changes = [str(error)]
+        return [
+            text(f"{mark}{fix.title} [{fix.class_}]", style),
+            *_listed(changes, _MOST_CHANGES if is_here else _CHANGES_IN_BRIEF),
+            text(f"    {self._standing(fix)}; cost: {fix.cost}", MUTED),
+        ]
+
+    def _standing(self, fix: Fix) -> str:
+        if fix.proven:
+            return "proven on these nodes"
+        known = self._state.get("remembered", fix.id)
+        return f"worked on these nodes in {known['worked_in']}" if known else "not proven"
+
+    def _in_all(self) -> list[Content]:
+        try:
+            job = self._request(self._chosen(), self._edits).job
+        except UserError as error:
+            return [text(f"    {error}", "$text-error")]
+        return _listed(describe_changes(self._job, job) or ["nothing new"], _MOST_CHANGES)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "tick":
+            return len(self._choices) > 2
+        return action != "choose" or len(self._choices) > 1
+
+    def action_choose(self, step: int) -> None:
+        self._cursor = (self._cursor + step) % len(self._choices)
+        self.redraw()
+        above = sum(len(self._choice(position)) for position in range(self._cursor))
+        self.query_one(Body).scroll_to(y=max(0, above - 3), animate=False)
+
+    def action_tick(self) -> None:
+        fix = self._choices[self._cursor]
+        ticked = {id(one) for one in self._ticked} ^ {id(fix)} if fix else set()
+        self._ticked = [one for one in self._choices if one and id(one) in ticked]
+        self.redraw()
+
+    def action_edit(self) -> None:
+        fixes = self._chosen()
+        hosts = [host.name for host in self._job.hosts]
+        own = [fix.env or {} for fix in fixes]
+        offered, shown = folded(own, hosts), folded([*own, self._edits.env], hosts)
+
+        def settle(edits: Edits) -> tuple[list[Fix], Edits]:
+            """Once its own variables are edited, a fix is no longer the one that was offered."""
+            if (added := beyond(edits.env, offered)) is not None:
+                is_on_new_hosts = any(host.name not in hosts for host in edits.hosts or ())
+                if is_on_new_hosts and "*" in edits.env:  # The fix may name only the old ones.
+                    added["*"] = edits.env["*"]
+                return fixes, replace(edits, env=added)
+            bare = (replace(fix, env=None, proven=False) for fix in fixes)
+            return [fix for fix in bare if apply_fix(self._job, fix) != self._job], edits
+
+        def take(edits: Edits | None) -> None:
+            if edits:
+                kept, self._edits = settle(edits)
+                if kept != fixes:
+                    self._choices[-1:] = [*kept, None]
+                    self._ticked = kept if len(kept) > 1 else []
+                    self._cursor = len(self._choices) - 1 - len(kept)
+                self.redraw()
+
+        edits = replace(self._edits, env=shown)
+        form = RetryForm(self._job, edits, lambda edits: self._request(*settle(edits)))
+        self.app.push_screen(form, take)
+
+    def _to_keep(self) -> list[Fix]:
+        """With nothing new chosen, those that are in force."""
+        request = self._request(self._chosen(), self._edits)
+        fixes = [applied.fix for applied in request.fixes]
+        if not fixes:
+            raise UserError("No fix is chosen, and none is in force.")
+        return fixes
+
+    def action_copy(self) -> None:
+        path = self._state.folder.run.path / "fix.sh"
+        try:
+            script = "\n".join(keeping.export_lines(self._state.folder, self._to_keep())) + "\n"
+            path.write_text(script, "utf-8", "surrogateescape")
+        except (UserError, OSError) as error:
+            self.notify(str(error), severity="error", markup=False)
+        else:
+            self.app.copy_to_clipboard(script)
+            self.notify(f"Copied as export lines. They are also in {path}", markup=False)
+
+    def action_save(self) -> None:
+        try:
+            self.notify("\n".join(keeping.save(self._job, self._to_keep())), markup=False)
+        except UserError as error:
+            self.notify(str(error), severity="error", markup=False)
+
+    def action_start(self) -> None:
+        try:
+            request = self._request(self._chosen(), self._edits)
+        except UserError as error:
+            self.notify(str(error), severity="error", markup=False)
+            return
+
+        def start(is_confirmed: bool | None) -> None:
+            if is_confirmed:
+                self.dismiss(request)
+
+        if is_healthy(self._state) and not self._state.folder.wait_left():
+            self.app.push_screen(RestartDialog(self._state), start)
+        else:
+            self.dismiss(request)
+
+
+def _listed(changes: list[str], most: int) -> list[Content]:
+    if len(changes) > most + 1:
+        changes = [*changes[:most], f"and {len(changes) - most} more"]
+    return [text(f"    {change}", "$text-accent") for change in changes]

@@ -1,0 +1,91 @@
+"""Asks before a job is stopped, in a way that no word typed into the wrong window answers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.content import Content
+
+from ...launchers._store.state import AttemptState
+from .._app import RanktopApp
+from .._render import words
+from .._render.stop_words import what_a_stop_does
+from .._widgets.marks import MUTED, text
+from .dialog import WAYS_OUT, Dialog
+from .typed_keys import PAUSE
+
+_PART_OF_A_WORD = "That y came among other keys, so the job runs on. Press y by itself."
+
+
+def is_healthy(state: AttemptState) -> bool:
+    if state.end or state.phase == "stopping":
+        return False
+    return not any(words.is_trouble(finding) for finding in state.findings())
+
+
+def stop_keys(label: str) -> list[BindingType]:
+    return [
+        Binding("y", "agree", label),
+        Binding("n", "dismiss(False)", show=False),
+        Binding("enter", "enter", show=False),
+        *WAYS_OUT,
+    ]
+
+
+class StopQuestion(Dialog[bool]):
+    """Only y agrees. For a healthy job it must be a key by itself, and no letter of a word."""
+
+    def __init__(self, heading: str, state: AttemptState, lines: Sequence[Content]) -> None:
+        super().__init__(heading)
+        self._state = state
+        self._lines = lines
+        self._is_listening = self._was_refused = False
+
+    def lines(self) -> list[Content]:
+        refusal = [text(""), text(_PART_OF_A_WORD, "$text-warning")]
+        return [*self._lines, *refusal * self._was_refused]
+
+    def action_agree(self) -> None:
+        if not is_healthy(self._state):
+            self.dismiss(True)
+        elif not self._is_listening:
+            self._is_listening = True
+            self.set_timer(PAUSE, self._decide)
+
+    def action_enter(self) -> None:
+        if not self._is_listening:
+            self.dismiss(False)
+
+    def _decide(self) -> None:
+        assert isinstance(self.app, RanktopApp)
+        self._is_listening = False
+        if not self.is_active:
+            return
+        if self.app.typing.ends_in_a_lone_y():
+            self.dismiss(True)
+        else:
+            self._was_refused = True
+            self.redraw()
+
+
+class StopDialog(StopQuestion):
+    BINDINGS: ClassVar[list[BindingType]] = stop_keys("stop the job")
+
+    def __init__(self, state: AttemptState) -> None:
+        lines = [
+            text(what_a_stop_does(state.folder.job.grace)),
+            text("To leave the job running and only close this screen, press q.", MUTED),
+        ]
+        super().__init__(f"Stop {state.folder.run.id}?", state, lines)
+
+
+class RestartDialog(StopQuestion):
+    BINDINGS: ClassVar[list[BindingType]] = stop_keys("stop the job, and start it again")
+
+    def __init__(self, state: AttemptState) -> None:
+        lines = [
+            text(f"Attempt {state.folder.number} is running, and has neither failed nor hung.")
+        ]
+        super().__init__(f"Stop {state.folder.run.id} and start it again?", state, lines)

@@ -1,0 +1,1 @@
+"""Reads logs for the screen."""

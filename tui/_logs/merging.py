@@ -1,0 +1,152 @@
+"""All ranks' output as one log, in which a line that many print stands once.
+
+The journal says in which order the output came. It is read in pages, so any size opens at once.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...launchers._store import secrets
+from ...launchers._store.folder import AttemptFolder
+from ...launchers._store.stored_lines import StoredLines
+
+_OUTPUT = re.compile(rb'^\{"type":"output",.*\n', re.MULTILINE)
+_TORCHS_TAG = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)
+_JOURNAL_BLOCK = 256 << 10
+_MOST_JOURNAL = 64 << 20  # For one page. A quiet job's journal is nearly all GPU readings.
+_LONGEST = 2000
+_REMOVED = b"ranktop: a gap: these lines were removed from the run folder"
+
+
+class Chunk(NamedTuple):
+    at: int  # In the journal.
+    rank: int | None
+    file: str
+    start: int
+    end: int
+    crc: int | None = None
+
+
+class Row(NamedTuple):
+    text: bytes
+    ranks: list[int | None]  # None is a launcher.
+    chunk: Chunk  # Where the first of them printed it.
+
+
+class Page(NamedTuple):
+    start: int  # In the journal.
+    end: int
+    chunks: list[Chunk]
+
+
+class Merger:
+    def __init__(self, folder: AttemptFolder, ranks: int) -> None:
+        self._folder = folder
+        self._stored = StoredLines(folder)
+        self._secrets = secrets.of_attempt(folder)
+        # A page must hold a burst from every rank, or their lines would not meet.
+        self._budget = (512 << 10) + ranks * (3 << 10)
+
+    def size(self) -> int:
+        with suppress(OSError):
+            return self._folder.journal.stat().st_size
+        return 0
+
+    def before(self, end: int) -> Page:
+        chunks: list[Chunk] = []
+        start, whole_end, room = end, None, self._budget
+        while start > 0 and room > 0 and end - start < _MOST_JOURNAL:
+            first = max(0, start - _JOURNAL_BLOCK)
+            block = self._read(first, start)
+            cut = block.find(b"\n", 0, len(block) - 1) + 1 if first else 0
+            whole_end = whole_end or first + block.rfind(b"\n") + 1
+            start = first + cut
+            for chunk in reversed(_chunks(block, first, cut)):
+                chunks.append(chunk)
+                if (room := room - (chunk.end - chunk.start)) <= 0:
+                    start = chunk.at
+                    break
+        return Page(start, whole_end or 0, chunks[::-1])
+
+    def after(self, start: int) -> Page:
+        chunks: list[Chunk] = []
+        end, room = start, self._budget
+        while end - start < _MOST_JOURNAL and (block := self._read(end, end + _JOURNAL_BLOCK)):
+            for chunk in _chunks(block, end, 0):
+                if room <= 0:
+                    return Page(start, chunk.at, chunks)
+                chunks.append(chunk)
+                room -= chunk.end - chunk.start
+            whole = block.rfind(b"\n") + 1 or (len(block) if len(block) == _JOURNAL_BLOCK else 0)
+            if not whole:
+                break
+            end += whole
+        return Page(start, end, chunks)
+
+    def latest(self, known: Page | None) -> Page:
+        """The last page, without reading again what `known` has."""
+        more = self.after(known.end) if known else None
+        if not known or not more or self.size() - more.end > _JOURNAL_BLOCK:
+            return self.before(self.size())
+        chunks, room = [*known.chunks, *more.chunks], self._budget
+        for first in reversed(range(len(chunks))):
+            if (room := room - (chunks[first].end - chunks[first].start)) <= 0:
+                return Page(chunks[first].at, more.end, chunks[first:])
+        return Page(known.start, more.end, chunks)
+
+    def rows(self, page: Page, wanted: str = "") -> list[Row]:
+        """A rank's third "done" joins the others' third."""
+        needle = wanted.encode("utf-8", "replace")
+        fold = bytes.lower if needle.islower() else bytes
+        rows: list[Row] = []
+        by_text: dict[bytes, list[Row]] = {}
+        seen: dict[str, dict[bytes, int]] = {}
+        for chunk, data in self._contents(page.chunks):
+            if needle and needle not in fold(data):
+                continue
+            times = seen.setdefault(chunk.file, {})
+            for line in _TORCHS_TAG.sub(b"", data).removesuffix(b"\n").split(b"\n"):
+                if needle and needle not in fold(line):
+                    continue
+                text = line.rstrip(b"\r").rpartition(b"\r")[2][:_LONGEST]
+                nth = times[text] = times.get(text, -1) + 1
+                alike = by_text.setdefault(text, [])
+                if nth < len(alike):
+                    alike[nth].ranks.append(chunk.rank)
+                else:
+                    alike.append(Row(text, [chunk.rank], chunk))
+                    rows.append(alike[-1])
+        return rows
+
+    def _contents(self, chunks: Iterable[Chunk]) -> Iterable[tuple[Chunk, bytes]]:
+        in_gap: set[str] = set()
+        for chunk in chunks:
+            with suppress(OSError):
+                data = self._stored.read(chunk.file, chunk.start, chunk.end, chunk.crc)
+                if data is not None:
+                    in_gap.discard(chunk.file)
+                    yield chunk, self._secrets.mask_bytes(data)
+                elif chunk.file not in in_gap:
+                    in_gap.add(chunk.file)
+                    yield chunk, _REMOVED
+
+    def _read(self, start: int, end: int) -> bytes:
+        with suppress(OSError), open(self._folder.journal, "rb", buffering=0) as journal:
+            return os.pread(journal.fileno(), end - start, start)
+        return b""
+
+
+def _chunks(block: bytes, offset: int, first: int) -> list[Chunk]:
+    chunks = []
+    for match in _OUTPUT.finditer(block, first):
+        with suppress(ValueError, KeyError):
+            record = json.loads(match[0])
+            rank, file, start, end = (record[name] for name in ("rank", "file", "start", "end"))
+            chunks.append(Chunk(offset + match.start(), rank, file, start, end, record.get("crc")))
+    return chunks

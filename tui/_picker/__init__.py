@@ -1,0 +1,1 @@
+"""The picker: choose hosts, GPUs and a script, then launch."""

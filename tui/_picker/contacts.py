@@ -1,0 +1,70 @@
+"""Decides which of the picker's hosts are contacted, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...launchers._errors import UserError
+from ...launchers._preflight.host_monitor import Lookout, Sight
+from ...launchers._spec.hosts import LOCAL
+from ...launchers._spec.job import Job
+from ...launchers._spec.plan import NO_COMMAND
+from .._cli.commands.trust import Table
+from .choices import job_of, split, unagreed_in
+from .hosts import Entry, Group
+
+_MOST_UNASKED = 64  # Hosts in a cluster. A larger one is read when the user says so.
+_ONE_CLUSTER = ("cluster", "hostfile", "typed")  # An SSH config lists whatever its user logs in to.
+
+
+def read_unasked(groups: Sequence[Group], knows_slurm: bool) -> list[Entry]:
+    """While Slurm is silent, any host of a cluster may be one of its nodes."""
+    kinds = ("local", "cluster") if knows_slurm else ("local",)
+    small = (g for g in groups if g.kind in kinds and len(g.entries) <= _MOST_UNASKED)
+    return [entry for group in small for entry in group.entries]
+
+
+def contact(
+    lookout: Lookout, groups: Sequence[Group], entries: Sequence[Entry], options: str
+) -> list[Table]:
+    """Each is reached as a launch with these options would, unless that is by an allocation.
+
+    Returns the tables of ranktop.toml for want of whose agreement some were left alone.
+    """
+    unagreed: dict[str, Table] = {}
+    for cluster in dict.fromkeys(entry.cluster for entry in entries):
+        own = {e.name: e for e in entries if e.cluster == cluster and not e.slurm}
+        if not own:
+            continue
+        words = ["run", *(["-c", cluster] if cluster else []), "-H", ",".join(own)]
+        try:
+            words += [*split("Options", options), *NO_COMMAND]
+            job = job_of(words)
+            if job.slurm and not job.slurm.borrowed:
+                raise UserError("it is not read before Slurm grants it")
+            tables = unagreed_in(words)
+        except UserError as error:
+            for entry in own.values():
+                if entry.way not in lookout.sights:
+                    lookout.sights[entry.way] = Sight("unreachable", problem=str(error))
+            continue
+        if tables:
+            unagreed |= {table.title: table for table in tables}
+            if not cluster and LOCAL in own:  # This machine can be read without the file.
+                bare = Job(NO_COMMAND, "/")
+                lookout.watch(own[LOCAL].way, bare, bare.hosts[0])
+            continue
+        _share_passwords(lookout, groups, job, own)
+        for host in (host for host in job.hosts if host.name in own):
+            lookout.watch(own[host.name].way, job, host)
+    return list(unagreed.values())
+
+
+def _share_passwords(
+    lookout: Lookout, groups: Sequence[Group], job: Job, entries: dict[str, Entry]
+) -> None:
+    for group in (group for group in groups if group.kind in _ONE_CLUSTER):
+        hosts = [h for h in job.hosts if h.name in entries and entries[h.name].group == group.title]
+        # Hosts that are typed in belong together only if they are contacted together.
+        cluster = None if group.kind == "typed" else group.title
+        lookout.share_passwords(job, hosts, cluster)

@@ -1,0 +1,54 @@
+"""The commands that ranktop ran for an attempt, in their order, with secrets masked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...launchers._spec.hosts import Host, parse_address
+from ...launchers._spec.job import Job, salloc_arguments
+from ...launchers._store.state import AttemptState
+from ...launchers._transports.base import shell_script
+from ...launchers._transports.openssh import ssh_arguments
+from ...launchers._transports.slurm import step_command
+from ...probes._text import name_some
+from .plain_output import plan_lines
+from .secrets import Masker
+from .words import command_line
+
+_ANY_HOST = "HOST"
+
+
+def commands(state: AttemptState) -> list[str]:
+    folder, plan = state.folder, state.get("plan")
+    job, lines = folder.job, []
+    if job.slurm and not job.slurm.borrowed:
+        lines.append(f"here: {command_line(['salloc', *salloc_arguments(job, folder.run.id)])}")
+    lines += [f"here, on a stall or the end: {job.notify}"] if job.notify else []
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for host in job.hosts:
+        alike.setdefault(tuple(_steps(job.on(host.name), host)), []).append(host.name)
+    for steps, hosts in alike.items():
+        lines += [name_some(hosts), *(f"  {step}" for step in steps), ""]
+    lines += plan_lines(plan) if plan and "client" in plan else ["No rank has been started."]
+    return Masker.for_run(folder.run).mask("\n".join(lines)).split("\n")
+
+
+def _steps(job: Job, host: Host) -> Iterator[str]:
+    """What comes before a host's ranks."""
+    if job.slurm:
+        step = step_command(job.slurm.job_id or "JOB", _ANY_HOST, "ranktop-link")
+        yield f"step: {command_line([*step, '--unbuffered', '/bin/sh'])}"
+    elif job.uses_ssh(host):
+        address = parse_address(host.address or host.name)
+        # Hosts that differ only in their names share a line.
+        is_plain = not host.address and len(job.hosts) > 1
+        address = address._replace(name=_ANY_HOST) if is_plain else address
+        login = command_line(["ssh", *ssh_arguments(address, job.ssh_config, job.jump)])
+        yield f"login, as by: {login}"
+    is_login = bool(job.setup) and job.uses_ssh(host)
+    yield f"shell: sh -c '{shell_script(is_login)}'"
+    if job.exec_prefix:
+        yield f"entered by: {job.exec_prefix}"
+    if job.setup:
+        yield f"first: {job.setup}"
+    yield "then: the job's Python, which reads ranktop's link and agent from its input"

@@ -1,0 +1,50 @@
+"""Words for what is old or missing, so that it is not taken for the present or for the whole."""
+
+from __future__ import annotations
+
+import time
+
+from ...launchers._store import heartbeat
+from ...launchers._store.state import AttemptState, Record
+from ...launchers._store.stored_lines import missing_bytes
+from .words import duration, size
+
+
+def age(since: float) -> str:
+    return duration(abs(time.time() - since))
+
+
+def silent_supervisor(state: AttemptState) -> str | None:
+    beat = None if state.end else heartbeat.last_beat(state.folder.run)
+    if not beat or not beat.is_old:
+        return None
+    where = "" if beat.is_here else ", on another machine,"
+    moment = time.strftime("%b %d %H:%M:%S", time.localtime(beat.time))
+    return f"the run's supervisor{where} has not been heard from since {moment}"
+
+
+def trouble(state: AttemptState) -> str | None:
+    """Why all that is shown of the run is out of date."""
+    return state.folder.run.trouble() or silent_supervisor(state)
+
+
+def old_readings(state: AttemptState, host: str) -> str | None:
+    since = state.old_since(host)
+    return f"last read {age(since)} ago" if since else None
+
+
+def stale(record: Record) -> str:
+    if record["since"]:
+        return f"{record['host']} sends no readings, so its last ones are out of date"
+    return f"{record['host']} sends readings again"
+
+
+def gap(record: Record) -> str:
+    whose = "the launcher" if record["rank"] is None else f"rank {record['rank']}"
+    how = "removed from the run folder" if record.get("removed") else f"cut on {record['host']}"
+    return f"{size(record['bytes'])} of {whose}'s log was {how}"
+
+
+def missing_output(state: AttemptState, rank: int) -> str | None:
+    missing = missing_bytes(state, rank)
+    return f"gap of {size(missing)}" if missing else None

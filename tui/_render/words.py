@@ -1,0 +1,171 @@
+"""Wording that the full screen and the plain output share."""
+
+from __future__ import annotations
+
+import shlex
+from math import ceil
+
+from ...launchers._store.state import AttemptState, Record
+from ...probes._text import count, name_ranks, ranges, visible, visible_lines
+from .sync_words import code, side_effects
+
+GLYPHS = {
+    "starting": "○",
+    "queued": "○",
+    "connecting": "○",
+    "running": "●",
+    "connected": "●",
+    "waiting": "◐",
+    "stalled": "▲",
+    "stopping": "◐",
+    "succeeded": "✓",
+    "failed": "✗",
+    "stopped": "■",
+    "unknown": "?",
+    "unreachable": "?",
+    "error": "✗",
+    "warning": "▲",
+    "info": "i",
+}
+HANGS = (
+    "rank-stalled",
+    "collective-mismatch",
+    "collective-hang",
+    "rendezvous-failure",
+    "launcher-mismatch",
+)
+
+
+def is_trouble(finding: Record) -> bool:
+    """An error or a hang. What a check only foresaw is neither."""
+    is_hang = finding["kind"] in HANGS and not finding["id"].startswith("check-")
+    return bool(finding["severity"] == "error" or (is_hang and finding["severity"] == "warning"))
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(int(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d {hour:02}:{minute:02}"
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def size(value: float) -> str:
+    for unit in ("B", "K", "M", "G"):
+        if value < 999.5:
+            return f"{value:.1f}{unit}" if value < 9.95 and unit == "G" else f"{value:.0f}{unit}"
+        value /= 1024
+    return f"{value:.1f}T"
+
+
+def command_line(words: list[str] | tuple[str, ...]) -> str:
+    return visible(shlex.join(words).replace("\n", "\\n").replace("\r", "\\r"))
+
+
+def rank_state(rank: Record) -> str:
+    if rank.get("saving"):
+        return "saving"
+    if rank.get("killed"):
+        return f"{rank['state']}: killed"
+    if rank["state"] == "failed":
+        return "failed: " + str(rank.get("signal") or f"exit {rank.get('exit_code')}")
+    return str(rank["state"])
+
+
+def rank_states(state: AttemptState) -> dict[int, tuple[str, str]]:
+    """For the screen: each rank's state and its words, with victims set apart from the culprit."""
+    found = state.findings()
+    has_culprit = found and (found[0]["ranks"] or found[0]["hosts"])
+    victims = set(found[0]["affected_ranks"] if has_culprit else ())
+    away = {node["host"] for node in state.all("node") if node["state"] == "unreachable"}
+
+    def shown(rank: Record) -> tuple[str, str]:
+        if rank["state"] in ("failed", "stopped") and rank["rank"] in victims:
+            return "stopped", "taken down"
+        if rank["host"] in away and rank["state"] not in ("succeeded", "failed", "stopped"):
+            return "unreachable", "out of reach"
+        return rank["state"], rank_state(rank)
+
+    return {
+        rank["rank"]: shown(rank)
+        for rank in sorted(state.all("rank"), key=lambda rank: rank["rank"])
+    }
+
+
+def allocation(record: Record) -> str:
+    why = f" ({record['reason']})" if record["reason"] else ""
+    when = (
+        f", expected at {record['start']}"
+        if record["state"] == "pending" and record["start"]
+        else ""
+    )
+    return f"Slurm job {record['job_id']} is {record['state']}{why}{when}"
+
+
+def sync(record: Record) -> str:
+    if not record["files"]:
+        return f"{record['host']} is up to date{side_effects(record)}"
+    amount = f"{size(record['sent'])} of {size(record['bytes'])}{side_effects(record)}"
+    return f"{record['host']}: sending {count(record['files'], 'file')}, {amount}"
+
+
+def drain(record: Record) -> str:
+    gpus = f"GPU {ranges(record['gpus'])}"
+    return (
+        f"{record['host']}: "
+        + {
+            "waiting": f"waiting for the last attempt's memory on {gpus} to be released",
+            "released": "the GPUs' memory is released",
+            "held": f"memory on {gpus} is still held; starting anyway",
+        }[record["state"]]
+    )
+
+
+def preparation(record: Record) -> str | None:
+    """For the events that tell of a wait before the launch."""
+    tell = {"allocation": allocation, "sync": sync, "code": code, "drain": drain}.get(
+        record["type"]
+    )
+    return tell(record) if tell else None
+
+
+def restart_wait(state: AttemptState) -> str | None:
+    left = state.folder.wait_left()
+    return f"waiting {ceil(left)} s more before the restart" if left else None
+
+
+def shape(plan: Record) -> str:
+    nodes = count(len(plan["nodes"]), "node")
+    return f"{count(plan['world_size'], 'rank')} on {nodes}, {plan['launcher']}"
+
+
+def evidence_lines(finding: Record) -> list[str]:
+    lines = []
+    for item in finding["evidence"]:
+        who = item["host"] if item["rank"] is None else f"rank {item['rank']}"
+        first, *rest = visible_lines(item["text"]).split("\n")
+        if who and rest:
+            lines += [f"{who}, {item['source']}:", *(f"  {line}" for line in (first, *rest))]
+        else:
+            lines += [f"{who}: {first}" if who else first, *rest]
+    return lines
+
+
+def victims(finding: Record) -> str:
+    ranks = finding["affected_ranks"]
+    return f"{name_ranks(ranks)} only suffered from it" if ranks else ""
+
+
+def retry_command(state: AttemptState, fix: Record | None) -> str:
+    return f"ranktop retry {state.folder.run.id}" + (f" --fix {fix['id']}" if fix else "")
+
+
+def remembered(record: Record, run_id: str) -> str:
+    worked = f"mended {record['against']} on these nodes in {record['worked_in']}"
+    how = f"ranktop retry {run_id} --fix {record['id']}"
+    return f"“{record['fix']['title']}” {worked}. It is not applied. To apply it: {how}"
+
+
+def how_to_attach(run_id: str) -> str:
+    return f"Detached; {run_id} keeps running. Watch it again with: ranktop attach {run_id}"
