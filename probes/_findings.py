@@ -8,6 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from ._kinds import kind_of
+
 Severity = Literal["error", "warning", "info"]
 Confidence = Literal["certain", "likely", "possible"]
 Variables = Mapping[str, str | None]  # None unsets.
@@ -62,6 +64,14 @@ class Finding(Struct, frozen=True, kw_only=True):
     exception: str | None = None  # The name of its class.
     errno: int | None = None
     scheduler_state: str | None = None  # In which the allocation ended, such as PREEMPTED.
+    signal: str | None = None  # The name of the one that ended the process, such as SIGTERM.
+    check: str | None = None  # The name of the check that reported it before the launch.
+    detector: str | None = None  # "stalls", "gpus" or "log", where one of those found it.
+
+    @property
+    def is_hang(self) -> bool:
+        """Whether the job was seen to hang. A log or a check can only report the same kind."""
+        return self.detector == "stalls" and kind_of(self.kind).is_hang
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)
