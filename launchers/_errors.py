@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from ..probes._findings import Finding
+    from ..probes._findings import Finding, Fix
 
 
 class UserError(Exception):
@@ -14,15 +14,42 @@ class UserError(Exception):
 
 
 class NodeError(UserError):
-    def __init__(self, host: str, problem: str, kind: str = "unknown") -> None:
-        super().__init__(f"{host}: {problem}")
+    """Its parts are kept apart, so that nobody has to split its message."""
+
+    def __init__(
+        self,
+        host: str,
+        problem: str,
+        kind: str = "unknown",
+        *,
+        advice: str = "",
+        output: str = "",
+        fixes: Sequence[Fix] = (),
+    ) -> None:
         self.host = host
-        self.problem = problem
+        self.problem = problem  # What is wrong. Like the advice, it has no full stop.
         self.kind = kind  # Of the finding that reports it.
+        self.advice = advice  # What to do about it.
+        self.output = output  # What the failing command printed on the node.
+        self.fixes = tuple(fixes)
+        self.message = ". ".join(filter(None, (problem, advice, output and f"It said: {output}")))
+        super().__init__(f"{host}: {self.message}")
 
 
-class HeldBack(Exception):
-    """A check found that the job would fail. The run is kept, so that a retry can mend it."""
+class NoFolder(NodeError):
+    """The job's folder does not exist on the node."""
+
+
+class NoPython(NodeError):
+    """The job's Python did not start, or the --setup that was to provide it failed."""
+
+
+class UnansweredLogin(NodeError):
+    """The login asked a question, such as for a password, and nobody answered it."""
+
+
+class BlockedByCheck(Exception):
+    """A check found that the job would fail. The run is kept, so that a retry can fix it."""
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(findings[0].summary)

@@ -138,10 +138,10 @@ def visible_gpus(job: Job, host: Host, facts: NodeFacts) -> tuple[Device, ...]:
         why = "its GPU driver doesn't answer" if facts.nvml_blocks_on else facts.no_gpu
         problem = f"its GPUs can't be counted ({why}), and each was to get a rank"
         advice = "Try `nvidia-smi` there, or give the number of ranks with -n"
-        raise NodeError(host.name, f"{problem}. {advice}", "gpu-fault")
+        raise NodeError(host.name, problem, "gpu-fault", advice=advice)
     for index in job.gpus or ():
         if asked and facts.gpus_are_counted and index >= len(facts.gpus):
             has = facts.no_gpu or f"it has {count(len(facts.gpus), 'GPU')}, counted from 0"
-            raise NodeError(host.name, f"there is no GPU {index} ({has}). Change --gpus")
+            raise NodeError(host.name, f"there is no GPU {index} ({has})", advice="Change --gpus")
     value = {**facts.env, **_gpu_choice(job), **job.env_on(host.name)}.get("CUDA_VISIBLE_DEVICES")
     return visible_devices(value, facts.gpus)

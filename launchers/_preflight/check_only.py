@@ -14,7 +14,6 @@ from msgspec import Struct, convert, to_builtins
 from msgspec.structs import replace
 
 from ...probes._diagnosis.checks.report import Level, Report
-from ...probes._diagnosis.rules import fixes
 from ...probes._findings import manual_fix
 from ...probes._inspection import Inspection, Leftover, Script
 from ...probes._node.checkpoints.shell_guard import for_a_look
@@ -22,13 +21,13 @@ from ...probes._node.checks import script
 from ...probes._observations import NodeFacts
 from ...probes._text import name_some
 from .._backends.planner import make_plan, visible_gpus
-from .._errors import NodeError, UserError
+from .._errors import NodeError, NoFolder, NoPython, UserError
 from .._prompts import Question
 from .._spec.hosts import Host
 from .._spec.job import Job
 from .._spec.plan import NO_COMMAND, Master, Plan
 from .._sync import code_record, code_snapshot, live_runs
-from .._transports.channel import Channel, NoFolder, NoPython
+from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import checks, known_runs
 from .node_facts import NodesError, ask_facts, choose_master, name_peers, what_is_lacking
@@ -64,7 +63,7 @@ class Checkup:
         self._channels: dict[str, Channel] = {}
         self._facts: dict[str, NodeFacts] = {}
         self._found: dict[str, Inspection] = {}
-        self._refusals: dict[tuple[str, str, str], list[str]] = {}
+        self._refusals: dict[tuple[str, str, str], list[NodeError]] = {}
 
     async def run(self, may_clear: Consent) -> Report:
         try:
@@ -77,29 +76,25 @@ class Checkup:
         finally:
             await asyncio.gather(*(channel.discard() for channel in self._channels.values()))
             await self._access.close()
-        for (name, kind, problem), hosts in self._refusals.items():
-            hosts.sort(key=self._report.hosts.index)
-            self._tell(name, kind, problem, hosts)
+        for (name, kind, _), errors in self._refusals.items():
+            hosts = sorted((error.host for error in errors), key=self._report.hosts.index)
+            self._tell(name, kind, errors[0], hosts)
         return self._report
 
     def _refuse(self, name: str, error: NodeError) -> None:
         kind = error.kind if error.kind != "unknown" else _KINDS.get(name, "unknown")
-        self._refusals.setdefault((name, kind, error.problem), []).append(error.host)
+        self._refusals.setdefault((name, kind, error.message), []).append(error)
         self._report.note(error.host, name, "no")
 
     def _refuse_all(self, name: str, error: NodeError | NodesError) -> None:
         for own in error.errors if isinstance(error, NodesError) else [error]:
             self._refuse(name, own)
 
-    def _tell(self, name: str, kind: str, problem: str, hosts: list[str]) -> None:
-        """A node's problem is worded as what is wrong, and then what to do."""
-        wrong, _, advice = problem.partition(". ")
-        is_quoted = advice.startswith("It said")
+    def _tell(self, name: str, kind: str, error: NodeError, hosts: list[str]) -> None:
+        advice = error.advice
         remedy = manual_fix(f"mend-{name}", f"Mend the {_SUBJECTS.get(name, name)}", f"{advice}.")
-        remedies = [remedy] if advice and not is_quoted else []
-        if "--network=host" in advice:
-            remedies = [fixes.HOST_NETWORK]
-        summary = f"{name_some(hosts)}: {problem if is_quoted else wrong}"
+        remedies = list(error.fixes) or ([remedy] if advice else [])
+        summary = f"{name_some(hosts)}: {error.message if error.output else error.problem}"
         self._report.fault(name, Level.CERTAIN, kind, hosts, summary, remedies)
 
     async def _visit(self, host: Host) -> None:
@@ -147,7 +142,7 @@ class Checkup:
         if job.command != NO_COMMAND:
             note(host, "script", "yes")
         if lack := what_is_lacking(facts, asked):
-            self._refuse(lack[0], NodeError(host, lack[1]))
+            self._refuse(lack[0], NodeError(host, lack[1], advice=lack[2]))
         elif not job.sync and job.command != NO_COMMAND:
             on_node = await code_record.compare(channel, job, self._code)
             try:

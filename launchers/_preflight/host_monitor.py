@@ -18,12 +18,12 @@ from msgspec.structs import replace
 
 from ...probes._devices import GpuReading
 from ...probes._diagnosis.checks.report import Report
-from .._errors import NodeError
+from .._errors import NodeError, NoPython, UnansweredLogin
 from .._prompts import Question
 from .._spec.hosts import Host
 from .._spec.job import Job
 from .._spec.plan import Plan
-from .._transports.channel import Channel, NoPython
+from .._transports.channel import Channel
 from .._transports.connections import Access
 from .._transports.prompter import Prompter, node_account
 from .check_only import Checkup
@@ -162,6 +162,6 @@ class Lookout:
 
 
 def _problem(error: Exception) -> str:
-    problem = error.problem if isinstance(error, NodeError) else str(error) or repr(error)
-    asked, unanswered, _ = problem.partition(", and no terminal answered")
-    return f"{asked}, and got no answer" if unanswered else problem
+    if isinstance(error, UnansweredLogin):  # Its advice is for a command with no terminal.
+        return error.problem
+    return error.message if isinstance(error, NodeError) else str(error) or repr(error)

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...probes._diagnosis.failures.network import is_behind_bridge
+from ...probes._diagnosis.rules.fixes import HOST_NETWORK
 from ...probes._observations import NodeFacts
 from ...probes._text import name_some
 from .._backends import backend_for
@@ -35,7 +36,7 @@ class NodesError(UserError):
     def __init__(self, errors: Sequence[NodeError]) -> None:
         hosts: dict[str, list[str]] = {}
         for error in errors:
-            hosts.setdefault(error.problem, []).append(error.host)
+            hosts.setdefault(error.message, []).append(error.host)
         lines = [f"{name_some(names)}: {problem}" for problem, names in hosts.items()]
         more = [f"and {len(lines) - 4} more hosts"] if len(lines) > 5 else lines[4:]
         super().__init__("\n".join(lines[:4] + more))
@@ -56,7 +57,7 @@ async def on_all_nodes(work: Iterable[Awaitable[_T]]) -> list[_T]:
 async def learn_facts(channel: Channel, job: Job) -> NodeFacts:
     facts = await ask_facts(channel, job)
     if lack := what_is_lacking(facts, job):
-        raise NodeError(channel.host, lack[1])
+        raise NodeError(channel.host, lack[1], advice=lack[2])
     return facts
 
 
@@ -82,28 +83,32 @@ async def ask_facts(channel: Channel, job: Job) -> NodeFacts:
     )
 
 
-def what_is_lacking(facts: NodeFacts, job: Job) -> tuple[str, str] | None:
-    """The check's name, and the problem."""
+def what_is_lacking(facts: NodeFacts, job: Job) -> tuple[str, str, str] | None:
+    """The check's name, the problem and the advice."""
     first, backend, own_module = job.command[0], backend_for(job.launcher), _own_module(job)
     tool, name = job.launcher_program or backend.tool, "script"
-    elsewhere = "Name the job's Python with --python, or load it with --setup"
+    advice = "Name the job's Python with --python, or load it with --setup"
     if own_module and own_module not in facts.modules:
-        problem = f"{facts.python} finds no module {own_module} from {facts.cwd}. Check --cwd"
+        problem = f"{facts.python} finds no module {own_module} from {facts.cwd}"
+        advice = "Check --cwd"
     elif job.is_script and not own_module and first not in facts.files:
-        problem = f"there is no {first} in {facts.cwd}. Send it with --sync, or change --cwd"
+        problem = f"there is no {first} in {facts.cwd}"
+        advice = "Send it with --sync, or change --cwd"
     elif not job.is_script and first not in facts.programs and first in facts.files:
-        problem = f"{first} can't be run. Make it executable, and give its path, as in ./run.sh"
+        problem = f"{first} can't be run"
+        advice = "Make it executable, and give its path, as in ./run.sh"
     elif not job.is_script and first not in facts.programs:
-        problem = f"there is no command {first}. Give its path, or load it with --setup"
+        problem = f"there is no command {first}"
+        advice = "Give its path, or load it with --setup"
     elif missing := [name for name in backend.modules if name not in facts.modules]:
         name = "launcher"
-        problem = f"{facts.python} has no {missing[0]}, which {job.launcher} needs. {elsewhere}"
+        problem = f"{facts.python} has no {missing[0]}, which {job.launcher} needs"
     elif tool and not facts.tool:
         name = "launcher"
-        problem = f"there is no {tool} beside {facts.python} or on PATH. {elsewhere}"
+        problem = f"there is no {tool} beside {facts.python} or on PATH"
     else:
         return None
-    return name, problem
+    return name, problem, advice
 
 
 class Listening(Struct):
@@ -137,8 +142,8 @@ async def choose_master(
     )
     if listening.problem:
         advice = "Leave out --master-port, and a free one is picked"
-        problem = f"port {job.master_port} can't be used: {listening.problem}. {advice}"
-        raise NodeError(first.host, problem, "port-in-use")
+        problem = f"port {job.master_port} can't be used: {listening.problem}"
+        raise NodeError(first.host, problem, "port-in-use", advice=advice)
     address = job.master_addr or "127.0.0.1"
     if not job.master_addr and not alone:
         address = await _reachable_address(channels, facts[0], listening.port, token)
@@ -150,7 +155,7 @@ async def choose_master(
         if route.problem:
             problem = f"it has no way to the master's address, {address}: {route.problem}"
             raise NodeError(
-                channel.host, f"{problem}. Leave out --master-addr", "rendezvous-failure"
+                channel.host, problem, "rendezvous-failure", advice="Leave out --master-addr"
             )
         interface, own = route.interface, route.source
         inside = [is_behind_bridge(interface or "", end) for end in (own or "", route.target)]
@@ -205,9 +210,10 @@ async def _reachable_address(
     is_contained = any(is_behind_bridge(name, own[0]) for name, own in master.interfaces.items())
     raise NodeError(
         channels[0].host,
-        f"{hosts} can't reach it on port {port} at any of its addresses ({best}: {problem}). "
-        + (_IN_CONTAINERS if is_contained else _NAME_MASTER),
+        f"{hosts} can't reach it on port {port} at any of its addresses ({best}: {problem})",
         "rendezvous-failure",
+        advice=_IN_CONTAINERS if is_contained else _NAME_MASTER,
+        fixes=[HOST_NETWORK] if is_contained else [],
     )
 
 

@@ -18,7 +18,7 @@ from ...probes._diagnosis.canary.trials import Outcome, Trial
 from ...probes._diagnosis.canary.verdicts import ID, Verdict
 from ...probes._findings import Finding
 from ...probes._text import name_some, one_line
-from .._errors import HeldBack, UserError
+from .._errors import BlockedByCheck, UserError
 from .._schedulers.slurm import Allocation
 from .._spec.job import Job
 from .._store import canary_requests
@@ -74,8 +74,8 @@ class Canary:
     async def _judge(self, journal: Journal, order: Order) -> Verdict:
         try:
             return await self._search(journal, await self._place(journal), order)
-        except HeldBack as held:
-            finding = held.findings[0]
+        except BlockedByCheck as blocked:
+            finding = blocked.findings[0]
         except UserError as error:
             finding = _not_run(str(error).replace("\n", "; "))
         except Exception as error:

@@ -17,7 +17,7 @@ from ...probes._diagnosis.canary.trials import STAGES, Outcome, Trial
 from ...probes._findings import Evidence, Finding, manual_fix
 from ...probes._node.canary import LOAD_LIMIT, MARK, MOST_STEPS
 from ...probes._text import name_some
-from .._errors import HeldBack, UserError
+from .._errors import BlockedByCheck, UserError
 from .._spec.job import Job, apply_fix, with_hosts
 from .._spec.plan import NodePlan, Plan
 from .._store.folder import AttemptFolder, Request, RunFolder
@@ -95,7 +95,7 @@ class Trials:
                 break
             await asyncio.gather(*(channel.discard() for channel in channels))
             if time.monotonic() >= until or not all(each.may_be_leaving for each in occupants):
-                raise HeldBack([_occupied(occupants)])
+                raise BlockedByCheck([_occupied(occupants)])
             await asyncio.sleep(2)
         limit = self._limit or _LIMIT + plan.world_size / _RANKS_A_SECOND
         plan = replace(plan, nodes=tuple(_with_script(node, limit) for node in plan.nodes))

@@ -16,7 +16,7 @@ from ...probes._findings import Evidence, Finding
 from ...probes._inspection import Inspection, Packages
 from ...probes._observations import NodeFacts
 from .._backends.planner import make_plan
-from .._errors import HeldBack, NodeError, UserError
+from .._errors import BlockedByCheck, NodeError, UserError
 from .._preflight import checks
 from .._preflight.node_facts import NodesError, choose_master, learn_facts, name_peers, on_all_nodes
 from .._retry.earlier import guard_for_shell, with_earlier_attempts
@@ -67,7 +67,7 @@ async def _expected_commit(folder: AttemptFolder) -> Record | None:
 
 
 async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
-    """Starts nothing. Raises UserError if the job can't be started, HeldBack if it would fail."""
+    """Starts nothing. Raises UserError if the job cannot start, or BlockedByCheck."""
     prepare_bundle()
     folder = journal.state.folder
     opened: dict[int, Channel] = {}
@@ -137,7 +137,7 @@ def _connecting(journal: Journal, host: Host) -> Iterator[None]:
     try:
         yield
     except NodeError as error:
-        journal.add("node", host=host.name, state="unreachable", reason=error.problem)
+        journal.add("node", host=host.name, state="unreachable", reason=error.message)
         raise
 
 
@@ -215,5 +215,5 @@ def _heed(report: Report, journal: Journal) -> tuple[Finding, ...]:
     findings = report.findings()
     if findings and findings[0].severity == "error":
         root, *others = (finding for finding in findings if finding.severity != "info")
-        raise HeldBack([replace(root, evidence=(*root.evidence, _WAY_PAST)), *others])
+        raise BlockedByCheck([replace(root, evidence=(*root.evidence, _WAY_PAST)), *others])
     return tuple(findings)

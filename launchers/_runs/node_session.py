@@ -107,7 +107,7 @@ class NodeSession(NodeRecord):
     async def _note_failure(self, error: NodeError) -> None:
         self.unreachable_since = self.unreachable_since or time.monotonic()
         self._diagnosis.observe_unreachable(self.host)
-        self._set_state("unreachable", reason=error.problem)
+        self._set_state("unreachable", reason=error.message)
         if await self.check_allocation():
             self._settle()
 

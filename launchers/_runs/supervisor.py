@@ -17,7 +17,7 @@ from pathlib import Path
 from ...probes._findings import Finding
 from ...probes._text import name_some
 from .. import _prompts, _spawning
-from .._errors import HeldBack, NodeError, UserError
+from .._errors import BlockedByCheck, NodeError, UserError
 from .._preflight.node_facts import NodesError
 from .._retry import known_fixes
 from .._schedulers.slurm import Allocation
@@ -196,10 +196,10 @@ class Supervisor:
         except asyncio.CancelledError:
             ending.end(journal, "stopped", None)
             return []
-        except HeldBack as held:
-            for order, finding in enumerate(held.findings):
+        except BlockedByCheck as blocked:
+            for order, finding in enumerate(blocked.findings):
                 journal.add("finding", **finding.to_json(), order=order)
-            ending.end(journal, "failed", held.findings[0].to_json(), held_back=True)
+            ending.end(journal, "failed", blocked.findings[0].to_json(), held_back=True)
             return []
         except UserError as error:
             refusal = error

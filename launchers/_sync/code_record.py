@@ -62,7 +62,7 @@ def refuse_stale(host: str, job: Job, code: Code, node: OnNode, cwd: str) -> Non
     if stale and not job.sync and not job.cwd_given and job.on(host).cwd == cwd == job.source:
         problem = f"its copy of {name_some(map(visible, stale))} differs from the one here"
         advice = "Send this folder with --sync, or run the node's copy with --no-check"
-        raise NodeError(host, f"{problem}. {advice}", "version-mismatch")
+        raise NodeError(host, problem, "version-mismatch", advice=advice)
 
 
 def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) -> None:

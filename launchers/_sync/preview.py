@@ -45,7 +45,7 @@ async def changes(access: Access, job: Job) -> list[Record]:
         try:
             return await on_node(host)
         except NodeError as error:
-            return _all_files(host.name, job.on(host.name).cwd, code, error.problem)
+            return _all_files(host.name, job.on(host.name).cwd, code, error.message)
 
     return await asyncio.gather(*map(or_all_files, job.hosts))
 

@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from ...probes._node.common.spool import raw
 from ...probes._node.sync.folder import PIECE
 from ...probes._text import name_some, one_line, visible
-from .._errors import NodeError, UserError
+from .._errors import NodeError, NoPython, UserError
 from .._preflight.node_facts import on_all_nodes
 from .._spec.hosts import Host
 from .._spec.job import Job
 from .._store.journal import Journal
 from .._store.state import AttemptState
-from .._transports.channel import Channel, NoPython
+from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import code_snapshot, live_runs, project_files
 from .code_snapshot import Code
@@ -54,7 +54,7 @@ async def connect(access: Access, job: Job, host: Host) -> Channel:
         try:
             return await Channel.open(transport, way, host.name, spool)
         except NoPython as error:
-            problem = error.problem
+            problem = error.message
     raise NodeError(host.name, f"--sync needs a Python before --setup has run, but {problem}")
 
 

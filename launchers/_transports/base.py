@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import NamedTuple
 
 from ...probes._findings import AllocationEnd
+from .._errors import NodeError
 
 
 class Pipe(NamedTuple):
@@ -28,7 +29,7 @@ class Transport:
         """Held from `open` until the shell answers."""
         return nullcontext()
 
-    def explain(self, errors: str) -> str:
+    def explain(self, errors: str) -> str | NodeError:
         """Why the pipe closed before there was a shell."""
         return f"no shell could be started: {errors}"
 

@@ -11,6 +11,7 @@ from ...probes._bundle import STUB
 from ...probes._node.common.saved_env import SET_UP
 from ...probes._node.common.spool import OWNER
 from ...probes._node.common.unpack import CHOSEN_BASE
+from .._errors import NodeError, NoFolder, NoPython
 from .._spec.job import Job
 from .base import shell_script
 
@@ -133,14 +134,18 @@ def _path(path: str) -> str:
     return quote(path)
 
 
-def explain(job: Job, word: str, detail: str, errors: str) -> str:
-    said = f" It said: {errors}" if errors else ""
+def failure(job: Job, host: str, word: str, detail: str, errors: str) -> NodeError:
+    """`word` and `detail` are what the script printed as it gave up."""
     if word == "no-folder":
-        return f"there is no folder {job.cwd}. Send the project with --sync, or change --cwd"
+        advice = "Send the project with --sync, or change --cwd"
+        return NoFolder(host, f"there is no folder {job.cwd}", advice=advice)
     if word == "setup":
-        return f"--setup failed with status {detail}.{said}"
+        return NoPython(host, f"--setup failed with status {detail}", output=errors)
     if word == "no-python":
-        return f"there is no {detail}. Name the job's Python with --python, or load it with --setup"
+        advice = "Name the job's Python with --python, or load it with --setup"
+        return NoPython(host, f"there is no {detail}", advice=advice)
     if word == "old-python":
-        return f"its Python is {detail}, and ranktop needs 3.8. Name a newer one with --python"
-    return f"ranktop could not start in the job's Python. Check --python and --setup.{said}"
+        problem = f"its Python is {detail}, and ranktop needs 3.8"
+        return NoPython(host, problem, advice="Name a newer one with --python")
+    problem = "ranktop could not start in the job's Python"
+    return NoPython(host, problem, advice="Check --python and --setup", output=errors)

@@ -32,14 +32,6 @@ _LOGIN_NOISE_LIMIT = 1 << 20
 _FRAMES_IN_A_TURN = 64
 
 
-class NoFolder(NodeError):
-    pass
-
-
-class NoPython(NodeError):
-    """Or the --setup that was to give it failed."""
-
-
 class _Silent(NodeError):
     pass
 
@@ -97,6 +89,8 @@ class Channel:
                 channel._job = job
                 if not await channel._greet(marker):
                     problem = transport.explain(await channel._last_errors())
+                    if isinstance(problem, NodeError):
+                        raise problem
                     raise NodeError(host, problem, "ssh-failure")
             if job.exec_prefix:
                 await channel._enter(job.exec_prefix, marker, login=bool(job.setup))
@@ -122,9 +116,8 @@ class Channel:
             return answer.result()
         except _Silent as error:
             advice = "Does a command in its .bashrc or profile wait, or read all input?"
-            raise NodeError(
-                self.host, f"{error.problem}, with no shell. {advice}", "ssh-failure"
-            ) from None
+            problem = f"{error.problem}, with no shell"
+            raise NodeError(self.host, problem, "ssh-failure", advice=advice) from None
         finally:
             answer.cancel()
 
@@ -137,8 +130,8 @@ class Channel:
     async def _bootstrap(self, job: Job, script: bytes, marker: str) -> None:
         word, _, detail = (await self._say(script, marker)).partition(" ")
         if word != "ready":
-            problem = bootstrap.explain(job, word, one_line(detail), await self._last_errors())
-            raise (NoFolder if word == "no-folder" else NoPython)(self.host, problem)
+            errors = await self._last_errors()
+            raise bootstrap.failure(job, self.host, word, one_line(detail), errors)
         self._write(bundle(detail))
         hello = await self._answer("hello", _Hello)
         if hello.version != wire.VERSION:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _prompts
+from .._errors import NodeError
 from .._spec.hosts import Address
 from .base import shell_script
 from .command import PrefixTransport, output_of
@@ -184,11 +185,12 @@ class OpenSshTransport(PrefixTransport):
         kill = os.kill if any(map(_persists, (settings, *hops))) else os.killpg
         kill(pid, signal.SIGKILL)
 
-    def explain(self, errors: str) -> str:
+    def explain(self, errors: str) -> NodeError:
         if self._login and self._login.unanswered:
-            return self._login.explain_silence()
+            return self._login.unanswered_error()
         ssh = shlex.join(["ssh", *self._target.arguments])
-        return f"can't log in: {errors.rstrip('.')}. Check that `{ssh}` works"
+        problem, advice = f"can't log in: {errors.rstrip('.')}", f"Check that `{ssh}` works"
+        return NodeError(self._host, problem, "ssh-failure", advice=advice)
 
 
 def _depth(pid: int) -> int | None:

@@ -6,6 +6,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 
+from .._errors import UnansweredLogin
 from .._prompts import Question
 from .._spec.hosts import Host
 from .._spec.job import Job
@@ -95,8 +96,7 @@ class Login:
             self.unanswered = self.unanswered or text.strip().split("\n")[-1].rstrip(": ")
         return answer
 
-    def explain_silence(self) -> str:
-        return (
-            f'it asks "{self.unanswered}", and no terminal answered. '
-            "Run ranktop in a terminal, or load a key with `ssh-add`"
-        )
+    def unanswered_error(self, prefix: str = "") -> UnansweredLogin:
+        problem = f'{prefix}it asks "{self.unanswered}", and no terminal answered'
+        advice = "Run ranktop in a terminal, or load a key with `ssh-add`"
+        return UnansweredLogin(self._host, problem, "ssh-failure", advice=advice)

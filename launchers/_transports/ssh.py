@@ -107,7 +107,8 @@ class SshHosts:
             try:
                 tunnel = await self.connection(hops[-1].name, tuple(hops))
             except NodeError as error:
-                raise NodeError(label, f"by way of {error}", error.kind) from None
+                problem = f"by way of {error.host}: {error.problem}"
+                raise type(error)(label, problem, error.kind, advice=error.advice) from None
         settings = await self._settings_of(address)
         questions = Login(self._prompter, label, account or ("jump", config, route))
         login = SshLogin(label, address, config, settings, questions, is_jump=not account)

@@ -135,7 +135,10 @@ class SshLogin:
         try:
             return await self._connect(tunnel)
         except FAILURES as error:
-            raise NodeError(self._label, self._explain(error), "ssh-failure") from error
+            if isinstance(error, asyncssh.PermissionDenied) and self._login.unanswered:
+                raise self._login.unanswered_error("it refused your keys; ") from error
+            problem, advice = self._explain(error)
+            raise NodeError(self._label, problem, "ssh-failure", advice=advice) from error
 
     async def _connect(
         self, tunnel: asyncssh.SSHClientConnection | None
@@ -214,32 +217,31 @@ class SshLogin:
         answer = await self._login.ask(text, secret=False) if may_ask else None
         return (answer or "").strip().lower() in ("y", "yes")
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> tuple[str, str]:
+        """What is wrong, and what to do about it."""
         target = self._address.name
         ssh = f"`ssh {f'-F {self._config} ' if self._config else ''}{target}`"
         if isinstance(error, socket.gaierror | UnicodeError):
-            return "no such host. Check its spelling, or give it a HostName in your SSH config"
+            return "no such host", "Check its spelling, or give it a HostName in your SSH config"
         if isinstance(error, asyncssh.HostKeyNotVerifiable):
             if self._is_revoked:
-                return "its host key is revoked in your known hosts. Ask its admin for the new one"
+                problem = "its host key is revoked in your known hosts"
+                return problem, "Ask its admin for the new one"
             if self._known and self._known.knew_host:
-                return f"its host key has changed. If that is expected, {ssh} says what to do"
-            return f"its host key is not known. Run {ssh} once to check and store it"
+                return "its host key has changed", f"If that is expected, {ssh} says what to do"
+            return "its host key is not known", f"Run {ssh} once to check and store it"
         if isinstance(error, asyncssh.PermissionDenied):
-            if self._login.unanswered:
-                return f"it refused your keys; {self._login.explain_silence()}"
             return (
-                f"it refused your keys ({error.reason}). Load the right one with `ssh-add`, "
-                f"or install it with `ssh-copy-id {target}`"
+                f"it refused your keys ({error.reason})",
+                f"Load the right one with `ssh-add`, or install it with `ssh-copy-id {target}`",
             )
         if isinstance(error, asyncio.TimeoutError | TimeoutError):
-            return f"no answer in {_TIMEOUT} s. Check that it is up, and that {ssh} works"
+            return f"no answer in {_TIMEOUT} s", f"Check that it is up, and that {ssh} works"
         if isinstance(error, ConnectionRefusedError):
-            return f"it refused the connection. Check that sshd runs there, and that {ssh} works"
+            return "it refused the connection", f"Check that sshd runs there, and that {ssh} works"
         if isinstance(error, asyncssh.ChannelOpenError):
-            return f"the jump host can't reach it: {error.reason}. Check that {ssh} works"
+            return f"the jump host can't reach it: {error.reason}", f"Check that {ssh} works"
         if isinstance(error, ValueError | OverflowError):
-            return (
-                f"your SSH config or key can't be used: {error}. Mend it, or name another with -F"
-            )
-        return f"can't log in: {error}. Check that {ssh} works"
+            problem = f"your SSH config or key can't be used: {error}"
+            return problem, "Fix it, or name another with -F"
+        return f"can't log in: {error}", f"Check that {ssh} works"

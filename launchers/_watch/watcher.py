@@ -101,7 +101,7 @@ class Watcher:
                     failures = 0
             except NodeError as error:
                 self._make_room(host.name)
-                self.away[host.name] = error.problem
+                self.away[host.name] = error.message
                 self._sightings.pop(host.name, None)
             if lost := self._channels.pop(host.name, None):
                 await lost.close()
