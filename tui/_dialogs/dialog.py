@@ -66,9 +66,13 @@ class Dialog(ModalScreen[_Answer]):
     def on_resize(self) -> None:
         self.redraw()
 
+    @property
+    def text_width(self) -> int:
+        return min(_WIDEST, self.app.size.width) - _FRAME
+
     def _content(self) -> Content:
         """An indented line stays indented where it wraps."""
-        width = min(_WIDEST, self.app.size.width) - _FRAME
+        width = self.text_width
         rows: list[Content] = []
         for line in self.lines():
             indent = len(line.plain) - len(line.plain.lstrip(" "))

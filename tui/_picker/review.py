@@ -13,9 +13,8 @@ from ...launchers._errors import UserError
 from ...launchers._preflight.host_monitor import Lookout
 from ...launchers._spec.job import Job
 from ...probes._diagnosis.checks.report import Report
-from .._cli.commands.check import explained, tally
 from .._dialogs.dialog import Dialog
-from .._render.check_table import table
+from .._render.check_table import explained, table, tally
 from .._render.plain_output import plan_lines
 from .._render.secrets import salloc_line
 from .._render.words import command_line

@@ -5,8 +5,11 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from ...launchers._spec.job import Job, apply_fix, describe_changes
 from ...probes._diagnosis.checks.report import NAMES, Cell
+from ...probes._findings import Finding
 from ...probes._text import count, name_some, visible
+from .finding import as_text, headline, sections, wrapped
 from .words import GLYPHS
 
 _MARKS = {**GLYPHS, "ok": "✓", "absent": "–"}
@@ -83,3 +86,23 @@ def _cut(text: str, room: int) -> str:
 
 def _line(label: str, texts: Sequence[str], column: int) -> str:
     return (label.ljust(_LABEL) + "".join(text.ljust(column) for text in texts)).rstrip()
+
+
+def explained(finding: Finding, job: Job, width: int) -> list[str]:
+    if finding.severity == "info":
+        has_passed = finding.kind == "canary-passed"
+        glyph = GLYPHS["succeeded" if has_passed else "info"]
+        head, shown = visible(finding.summary) + " (unlikely to matter here)" * (not has_passed), []
+    else:
+        glyph, head = GLYPHS[finding.severity], headline(finding)
+        shown = sections(
+            finding, finding.fixes[:2], lambda fix: describe_changes(job, apply_fix(job, fix))
+        )
+    first, *rest = wrapped(head, width - 2)
+    return [f"{glyph} {first}", *(f"  {line}" for line in rest), *as_text(shown, width)]
+
+
+def tally(findings: Sequence[Finding], nodes: int) -> str:
+    numbers = {name: sum(f.severity == name for f in findings) for name in ("error", "warning")}
+    found = " and ".join(count(number, name) for name, number in numbers.items() if number)
+    return f"{count(nodes, 'node')} checked: {found or 'no fault found'}"

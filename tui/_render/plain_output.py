@@ -7,11 +7,15 @@ import shlex
 import sys
 import time
 
+from msgspec import convert
+
 from ...launchers._client.control import next_job
 from ...launchers._spec.job import describe_changes
 from ...launchers._store.state import AttemptState, Record
+from ...probes._findings import Finding, Fix
 from ...probes._text import name_some, visible
 from . import outdated, words
+from .finding import Section, as_text, headline, sections
 from .stop_words import Saving, killed, left_running
 
 _ORDINARY = bytes(range(0x20, 0x7F)) + b"\t\n"
@@ -126,31 +130,23 @@ def verdict(state: AttemptState) -> list[str]:
     return lines
 
 
-def explanation(finding: Record, state: AttemptState) -> list[str]:
-    doubt = "" if finding["confidence"] == "certain" else f", {finding['confidence']}"
-    lines = _field("Cause", [f"{finding['summary']} [{finding['kind']}{doubt}]"])
-    lines += _field("Affected", [words.victims(finding)] if finding["affected_ranks"] else [])
-    return lines + _advice(finding, state)
+def explanation(record: Record, state: AttemptState) -> list[str]:
+    return _field("Cause", [headline(convert(record, Finding))]) + _advice(record, state)
 
 
-def _advice(finding: Record, state: AttemptState) -> list[str]:
-    lines = _field("Evidence", words.evidence_lines(finding))
-    fix = state.best_fix(finding)
-    if fix and fix["applicable"]:
-        changes = describe_changes(state.folder.job, next_job(state.folder, fix))
-        title = (
-            f"{fix['title']} [{fix['class']}{', proven on these nodes' * fix.get('proven', False)}]"
-        )
-        lines += _field("Fix", [title, *changes, f"cost: {fix['cost']}"])
-    elif fix:
-        lines += _field("To do", [fix["instructions"]])
-    usable = fix if fix and fix["applicable"] else None
-    return lines + _field("Retry", [words.retry_command(state, usable)])
+def _advice(record: Record, state: AttemptState) -> list[str]:
+    best = state.best_fix(record)
+    shown = sections(
+        convert(record, Finding),
+        [convert(best, Fix)] if best else [],
+        lambda _: describe_changes(state.folder.job, next_job(state.folder, best)),
+    )
+    retry = words.retry_command(state, best if best and best["applicable"] else None)
+    return as_text([*shown, Section("Retry", [retry])])
 
 
 def _field(label: str, lines: list[str]) -> list[str]:
-    heads = [f"{label}:", *[""] * len(lines)]
-    return [f"  {head:<10}{visible(line)}" for head, line in zip(heads, lines, strict=False)]
+    return as_text([Section(label, lines)])
 
 
 def plan_lines(plan: Record) -> list[str]:

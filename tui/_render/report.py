@@ -9,11 +9,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
+from msgspec import convert
+
 from ...launchers._client import comparison
 from ...launchers._store.folder import AttemptFolder
 from ...launchers._store.state import AttemptState, Record
-from ...probes._text import name_ranks, name_some, ranges, visible
+from ...probes._findings import Finding
+from ...probes._text import name_some, ranges, visible
 from . import canary_words, words
+from .finding import sections
 from .secrets import Masker
 
 _LOG_LINES = 40
@@ -67,9 +71,10 @@ def report(states: Sequence[AttemptState], shown: AttemptState) -> str:
     _overview(page, shown)
     findings = [finding for finding in shown.findings() if not finding["caused_by"]]
     cause = shown.end and shown.end["cause"]
-    for position, finding in enumerate(findings[:_MOST_ROWS]):
+    for finding in findings[:_MOST_ROWS]:
         is_cause = cause["id"] == finding["id"] if cause else False
-        _finding(page, finding, "Cause" if is_cause else finding["severity"].capitalize(), position)
+        label = "Cause" if is_cause else finding["severity"].capitalize()
+        _finding(page, convert(finding, Finding), label)
     if stacks := shown.folder.saved_stacks():
         page.heading(2, "Stacks in the latest hang")
         page.code(stacks[:_MOST_STACK_LINES])
@@ -98,24 +103,14 @@ def _overview(page: _Page, state: AttemptState) -> None:
     page.code([words.command_line(state.folder.job.command)])
 
 
-def _finding(page: _Page, finding: Record, label: str, position: int) -> None:
-    page.heading(2, f"{label}: {finding['kind']} ({finding['confidence']})")
-    page.paragraph(finding["summary"])
-    if finding["affected_ranks"] and not position:
-        page.paragraph(name_ranks(finding["affected_ranks"]), "Affected:")
-    if evidence := words.evidence_lines(finding):
-        page.code(evidence)
-    for number, fix in enumerate(finding["fixes"]):
-        proof = ", proven on these nodes" * fix.get("proven", False)
-        settings = dict.fromkeys(
-            f"unset {name}" if value is None else f"{name}={value}"
-            for variables in (fix.get("env") or {}).values()
-            for name, value in variables.items()
-        )
-        how = fix.get("instructions") or f"{name_some(settings)}. Cost: {fix['cost']}.".lstrip(". ")
-        page.paragraph(
-            f"{fix['title']} ({fix['class']}{proof}). {how}", "Or:" if number else "Fix:"
-        )
+def _finding(page: _Page, finding: Finding, label: str) -> None:
+    page.heading(2, f"{label}: {finding.kind} ({finding.confidence})")
+    page.paragraph(finding.summary)
+    for section in sections(finding, finding.fixes):
+        if section.is_quoted:
+            page.code(section.lines)
+        else:
+            page.paragraph("; ".join(section.lines), f"{section.label}:")
 
 
 def _logs(page: _Page, state: AttemptState, findings: list[Record]) -> None:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import sys
 import time
 
+from msgspec import convert
+
 from ...launchers._store import secrets
 from ...launchers._store.state import AttemptState, Record
+from ...probes._findings import Finding
 from ...probes._text import name_some, visible
 from . import words
+from .finding import as_text, headline, sections
 from .json_output import print_json
 from .plain_output import prefixed
 
@@ -21,19 +25,10 @@ def describe(state: AttemptState) -> str:
     return visible(f"{state.folder.run.id}: {began['command'][0]}, {shape}; {where}; {age} old")
 
 
-def _field(label: str, lines: list[str]) -> list[str]:
-    return [f"  {'' if n else label + ':':<10}{visible(line)}" for n, line in enumerate(lines)]
-
-
-def _explained(finding: Record) -> list[str]:
-    doubt = "" if finding["confidence"] == "certain" else f", {finding['confidence']}"
-    head = f"{words.GLYPHS[finding['severity']]} {finding['severity']}: {finding['summary']}"
-    advice = [f"{fix['title']}. {fix.get('instructions', '')}" for fix in finding["fixes"][:1]]
-    return [
-        visible(f"{head} [{finding['kind']}{doubt}]"),
-        *_field("Evidence", words.evidence_lines(finding)),
-        *_field("To do", advice),
-    ]
+def _explained(record: Record) -> list[str]:
+    finding = convert(record, Finding)
+    head = f"{words.GLYPHS[finding.severity]} {finding.severity}: {headline(finding)}"
+    return [head, *as_text(sections(finding, finding.fixes[:1]))]
 
 
 def _table(state: AttemptState) -> list[str]:

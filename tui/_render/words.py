@@ -6,7 +6,7 @@ import shlex
 from math import ceil
 
 from ...launchers._store.state import AttemptState, Record
-from ...probes._text import count, name_ranks, ranges, visible, visible_lines
+from ...probes._text import count, ranges, visible
 from .sync_words import code, side_effects
 
 GLYPHS = {
@@ -138,23 +138,6 @@ def restart_wait(state: AttemptState) -> str | None:
 def shape(plan: Record) -> str:
     nodes = count(len(plan["nodes"]), "node")
     return f"{count(plan['world_size'], 'rank')} on {nodes}, {plan['launcher']}"
-
-
-def evidence_lines(finding: Record) -> list[str]:
-    lines = []
-    for item in finding["evidence"]:
-        who = item["host"] if item["rank"] is None else f"rank {item['rank']}"
-        first, *rest = visible_lines(item["text"]).split("\n")
-        if who and rest:
-            lines += [f"{who}, {item['source']}:", *(f"  {line}" for line in (first, *rest))]
-        else:
-            lines += [f"{who}: {first}" if who else first, *rest]
-    return lines
-
-
-def victims(finding: Record) -> str:
-    ranks = finding["affected_ranks"]
-    return f"{name_ranks(ranks)} only suffered from it" if ranks else ""
 
 
 def retry_command(state: AttemptState, fix: Record | None) -> str:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import time
 from typing import ClassVar
 
+from msgspec import convert
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._store import canary_requests
 from ...launchers._store.state import AttemptState, Record
 from ...probes._diagnosis.canary.verdicts import ID
+from ...probes._findings import Fix
 from .._dialogs.dialog import WAYS_OUT, Body, Dialog
 from .._dialogs.stop import StopQuestion, stop_keys
 from .._render import canary_words, words
+from .._render.finding import fix_sections
 from .._widgets.marks import MUTED, mark, text
-from .findings import fix_lines
+from .findings import on_screen
 
 _REFRESH = 0.2
 
@@ -103,4 +106,4 @@ def _trial(trial: Record, with_error: bool) -> list[Content]:
 def _verdict(finding: Record) -> list[Content]:
     glyph = mark("succeeded" if finding["severity"] == "info" else finding["severity"])
     head = Content.assemble(glyph, text(f" {finding['summary']}", "bold"))
-    return [head, *(line for fix in finding["fixes"] for line in fix_lines(fix))]
+    return [head, *on_screen(fix_sections(convert(finding["fixes"], list[Fix])))]

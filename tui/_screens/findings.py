@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
+from msgspec import convert
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._store.state import AttemptState, Record
-from ...probes._diagnosis.canary.verdicts import PROVEN
+from ...probes._findings import Finding, Fix
 from .._dialogs.dialog import WAYS_OUT, Dialog, copy
-from .._render import words
+from .._render.finding import Section, as_text, sections
 from .._widgets.marks import MUTED, mark, text
 from .page import is_watched
 
@@ -42,8 +44,8 @@ class FindingsDialog(Dialog[str]):
         copy(self, self._state.folder.run, [line.plain for line in self.lines()], "the findings")
 
     def lines(self) -> list[Content]:
-        state = self._state
-        lines = [line for finding in state.findings() for line in _in_full(finding, state)]
+        state, width = self._state, self.text_width
+        lines = [line for finding in state.findings() for line in _in_full(finding, state, width)]
         resolved = [f for f in self._state.all("finding") if f["status"] == "resolved"]
         lines += (text(f"resolved: {finding['summary']}", MUTED) for finding in resolved)
         if stacks := self._state.folder.saved_stacks():
@@ -55,25 +57,23 @@ class FindingsDialog(Dialog[str]):
         return lines if resolved else lines[:-1]
 
 
-def _in_full(finding: Record, state: AttemptState) -> list[Content]:
-    notes = [finding["confidence"], words.victims(finding)]
-    notes.append("follows from the first" if finding["caused_by"] else "")
-    head = mark(finding["severity"], f" {finding['kind']}  ")
-    lines = [
-        Content.assemble(head, text("; ".join(filter(None, notes)), MUTED)),
-        text(finding["summary"], "bold"),
-        *(text(f"  {line}") for line in words.evidence_lines(finding)),
-    ]
-    for fix in finding["fixes"]:
-        lines += fix_lines(fix, state.is_disproved(fix))
-    return [*lines, text("")]
-
-
-def fix_lines(fix: Record, is_disproved: bool = False) -> list[Content]:
-    if is_disproved:
-        return [text(f"→ {fix['title']}: the canary speaks against it", MUTED)]
-    notes = fix["class"] + f", {PROVEN}" * bool(fix.get("proven"))
+def _in_full(record: Record, state: AttemptState, width: int) -> list[Content]:
+    finding = convert(record, Finding)
+    notes = finding.confidence + "; it follows from the first" * bool(finding.caused_by)
+    ruled_out = [fix["title"] for fix in record["fixes"] if state.is_disproved(fix)]
+    fixes = [convert(fix, Fix) for fix in record["fixes"] if not state.is_disproved(fix)]
+    shown = sections(finding, fixes, lambda _: [])
+    shown.append(Section("No help", [f"{title}, as the canary found" for title in ruled_out]))
     return [
-        text(f"→ {fix['title']} [{notes}]", "$text-success"),
-        text(f"  {fix.get('instructions') or 'cost: ' + fix['cost']}", MUTED),
+        Content.assemble(mark(finding.severity, f" {finding.kind}  "), text(notes, MUTED)),
+        text(finding.summary, "bold"),
+        *on_screen(shown, width),
+        text(""),
     ]
+
+
+def on_screen(shown: Iterable[Section], width: int | None = None) -> Iterator[Content]:
+    for section in shown:
+        for position, line in enumerate(as_text([section], width)):
+            is_fix = not position and section.label in ("Fix", "Or")
+            yield text(line, "$text-success" if is_fix else "")

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-import textwrap
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from msgspec import to_builtins
@@ -15,12 +14,11 @@ from msgspec import to_builtins
 from ....launchers._config.job_options import job_from
 from ....launchers._config.shell_gpus import refuse_ignored_gpus
 from ....launchers._preflight.check_only import Left, check_nodes
-from ....launchers._spec.job import Job, apply_fix, describe_changes
+from ....launchers._spec.job import Job
 from ....probes._findings import Finding
 from ....probes._inspection import Leftover
-from ....probes._text import count, visible
-from ..._render import words
-from ..._render.check_table import table
+from ....probes._text import visible
+from ..._render.check_table import explained, table, tally
 from ..._render.json_output import print_json
 from ..terminal import ask, can_ask
 from . import trust
@@ -83,44 +81,3 @@ def _may_clear(unasked: bool, left: Left) -> Left:
     )
     # Unbuffered: a thread that is left inside sys.stdin's lock would abort Python's exit.
     return left if os.read(0, 1024).strip().lower() in (b"y", b"yes") else {}
-
-
-def explained(finding: Finding, job: Job, width: int) -> list[str]:
-    def wrapped(head: str, text: str) -> list[str]:
-        return textwrap.wrap(
-            visible(text),
-            max(width, 40),
-            initial_indent=head,
-            subsequent_indent=" " * len(head),
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-
-    def field(label: str, texts: Sequence[str]) -> list[str]:
-        heads = [f"  {label + ':':<10}", *[" " * 12] * len(texts)]
-        return [
-            line for head, text in zip(heads, texts, strict=False) for line in wrapped(head, text)
-        ]
-
-    head = f"{words.GLYPHS[finding.severity]} "
-    if finding.kind == "canary-passed":
-        return wrapped(f"{words.GLYPHS['succeeded']} ", finding.summary)
-    if finding.severity == "info":
-        return wrapped(head, f"{finding.summary} (unlikely to matter here)")
-    lines = wrapped(head, finding.summary + f" [{finding.kind}]" * (finding.kind != "unknown"))
-    lines += field("Evidence", words.evidence_lines(finding.to_json()))
-    for position, fix in enumerate(finding.fixes[:2]):
-        if fix.applicable:
-            changes = describe_changes(job, apply_fix(job, fix))
-            proof = ", proven on these nodes" * fix.proven
-            told = [f"{fix.title} [{fix.class_}{proof}]", *changes, f"cost: {fix.cost}"]
-            lines += field("Or" if position else "Fix", told)
-        else:
-            lines += field("Or" if position else "To do", [fix.title, fix.instructions or ""])
-    return lines
-
-
-def tally(findings: Sequence[Finding], nodes: int) -> str:
-    numbers = {name: sum(f.severity == name for f in findings) for name in ("error", "warning")}
-    found = " and ".join(count(number, name) for name, number in numbers.items() if number)
-    return f"{count(nodes, 'node')} checked: {found or 'no fault found'}"

@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
-import shlex
 import shutil
 import sys
-import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from io import BufferedReader
@@ -20,16 +18,16 @@ import msgspec
 from ....launchers._errors import UserError
 from ....launchers._store.folder import AttemptFolder, RunFolder
 from ....launchers._store.state import AttemptState
-from ....probes._findings import Evidence, Finding, Fix
+from ....probes._findings import Finding, Fix
 from ....probes._logs import explain as explaining
 from ....probes._logs import files
 from ....probes._logs.reader import Reader
 from ....probes._logs.segment import Stretch
-from ....probes._text import count, name_ranks, name_some, visible
+from ....probes._text import count, name_some, visible
+from ..._render.finding import Section, as_text, headline, place_in_log, sections, shell_steps
 from ..._render.json_output import print_json
 from ..._render.secrets import without_secrets
 
-_INDENT = 12
 _MOST_FIXES = 3
 
 
@@ -156,7 +154,7 @@ def _report(
         report = [f"✓ No error in {extent}"]
     for finding in rest:
         label = "Also" if finding.severity == "error" else "Warning"
-        where = next((_where(item, with_files) for item in finding.evidence if item.line), "")
+        where = next((place_in_log(item, with_files) for item in finding.evidence if item.line), "")
         summary = f"{finding.summary} [{finding.kind}]" + (f" ({where})" if where else "")
         report += _field("Earlier" if finding.status == "resolved" else label, [summary])
     if not failed and not run and not unread:
@@ -169,47 +167,17 @@ def _report(
 
 
 def _account(finding: Finding, with_files: bool, run: str | None) -> list[str]:
-    doubt = "" if finding.confidence == "certain" else f", {finding.confidence}"
-    lines = [visible(f"✗ {finding.summary} [{finding.kind}{doubt}]")]
-    if finding.affected_ranks:
-        lines += _field("Affected", [name_ranks(finding.affected_ranks)])
-    evidence = []
-    for item in finding.evidence:
-        who = item.host if item.rank is None else f"rank {item.rank}"
-        heading = ", ".join(filter(None, [_where(item, with_files) or item.source, who]))
-        evidence += [f"{heading}:", *(f"  {line}" for line in item.text.split("\n"))]
-    lines += _field("Evidence", evidence, wrap=False)
-    for position, fix in enumerate(finding.fixes[:_MOST_FIXES]):
-        lines += _field("Or" if position else "Fix", _steps(fix, run))
-    return lines
+    def steps(fix: Fix) -> list[str]:
+        can_retry = run and fix.applicable
+        return [f"ranktop retry {run} --fix {fix.id}"] if can_retry else shell_steps(fix)
+
+    shown = sections(finding, finding.fixes[:_MOST_FIXES], steps, with_files)
+    return [f"✗ {headline(finding)}", *as_text(shown, _width())]
 
 
-def _where(item: Evidence, with_file: bool) -> str:
-    if item.line is None:
-        return ""
-    return f"{item.file}:{item.line}" if with_file else f"line {item.line}"
+def _field(label: str, lines: list[str]) -> list[str]:
+    return as_text([Section(label, lines)], _width())
 
 
-def _steps(fix: Fix, run: str | None) -> list[str]:
-    if fix.instructions:
-        return [f"{fix.title}. {fix.instructions}"]
-    settings = [
-        f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
-        for name, value in (fix.env or {}).get("*", {}).items()
-    ]
-    if run and fix.applicable:
-        settings = [f"ranktop retry {run} --fix {fix.id}"]
-    return [f"{fix.title} [{fix.class_}]", *settings, f"cost: {fix.cost}"]
-
-
-def _field(label: str, lines: list[str], wrap: bool = True) -> list[str]:
-    lines = list(map(visible, lines))
-    if wrap and sys.stdout.isatty():
-        width = max(40, min(shutil.get_terminal_size().columns, 110) - _INDENT)
-        lines = [
-            part
-            for line in lines
-            for part in textwrap.wrap(line, width, break_on_hyphens=False, break_long_words=False)
-        ]
-    heads = [f"  {label}:", *[""] * len(lines)]
-    return [f"{head:<{_INDENT}}{line}" for head, line in zip(heads, lines, strict=False)]
+def _width() -> int | None:
+    return min(shutil.get_terminal_size().columns, 110) if sys.stdout.isatty() else None
