@@ -1,7 +1,8 @@
-"""Text that came from a log or a user, made safe to show, and ranks put into words."""
+"""Decodes text from a log or a user, makes it safe to show, and puts ranks into words."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable
 
@@ -13,6 +14,12 @@ _ESCAPE = re.compile(
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,64}m")
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1a\x1c-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def encoding_of(head: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, for a file that begins so. The codec drops a byte-order mark."""
+    # A log that was truncated under its writer begins with zeros, and is UTF-8.
+    return json.detect_encoding(head) if any(head[:4]) else "utf-8"
 
 
 def visible(line: str, keep_colour: bool = False) -> str:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranktop.probes._text import name_ranks, visible
+from ranktop.probes._text import encoding_of, name_ranks, visible
 
 PIECES = st.sampled_from(
     ["\x1b", "[", "]", "31m", "\x07", "\r", "\x9b", "c", "2J", "\x00", "\udcff"]
@@ -31,3 +31,10 @@ def test_colour_can_be_kept():
 
 def test_ranks_in_words():
     assert (name_ranks([3]), name_ranks([9, 0, 1, 2, 8])) == ("rank 3", "ranks 0-2, 8, 9")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_text_is_decoded_with_or_without_a_byte_order_mark(encoding, mark):
+    data = f"{mark}# café\n".encode(encoding)
+    assert data.decode(encoding_of(data)) == "# café\n"
