@@ -12,7 +12,6 @@ import msgspec
 
 from ...probes._diagnosis.engine import Diagnosis
 from ...probes._diagnosis.stalls import stack_groups
-from ...probes._diagnosis.stalls.detector import is_hang
 from ...probes._findings import Evidence, Finding
 from ...probes._observations import Exited
 from .._detached import Detached
@@ -171,9 +170,9 @@ class Attempt:
 
     def _act_on_hang(self) -> None:
         """The stacks are saved first, for any stop takes them away."""
-        hang = next((f for f in self._findings if f.status == "open" and is_hang(f)), None)
+        hang = next((f for f in self._findings if f.status == "open" and f.is_hang), None)
         if hang and hang != self._hang_saved and not self._state.end:
-            stacks = stack_groups.report(self._diagnosis.scene)
+            stacks = stack_groups.report(self._diagnosis.facts)
             self._folder.store_stacks(secrets.of_attempt(self._folder).mask(stacks))
         self._hang_saved = hang
         down = (f for f in self._findings if f.status == "open" and f.kind == "node-lost")
@@ -194,7 +193,7 @@ class Attempt:
         elif self._stacks_until and now >= self._stacks_at:
             if self._stacks_at:
                 glimpses = {r: stack for s in self._sessions for r, stack in s.glimpses.items()}
-                text = stack_groups.report(self._diagnosis.scene, glimpses)
+                text = stack_groups.report(self._diagnosis.facts, glimpses)
                 self._folder.store_present_stacks(text)
             self._stacks_at = now + (1 if self._stacks_at else _TICK)
             for session in self._sessions:
@@ -266,8 +265,8 @@ class Attempt:
         outcome = self._outcome()
         open_findings = [finding for finding in self._findings if finding.status == "open"]
         root = open_findings[0] if open_findings and outcome != "succeeded" else None
-        is_cause = root and (root.severity == "error" or is_hang(root))
-        if root and is_hang(root) and self._folder.stacks.exists():
+        is_cause = root and (root.severity == "error" or root.is_hang)
+        if root and root.is_hang and self._folder.stacks.exists():
             saved = Evidence("stack", None, None, f"all stacks are in {self._folder.stacks}")
             root = msgspec.structs.replace(root, evidence=(*root.evidence, saved))
         cause = root.to_json() if root and is_cause else None
@@ -291,7 +290,7 @@ class Attempt:
 
     def _reach(self) -> int | None:
         """The most collectives that a rank was seen to begin."""
-        readings = (actor.reading for actor in self._diagnosis.scene.ranks.values())
+        readings = (process.reading for process in self._diagnosis.facts.ranks.values())
         progress = (reading.progress for reading in readings if reading and reading.progress)
         return max((sum(group.count or 0 for group in p.groups) for p in progress), default=None)
 

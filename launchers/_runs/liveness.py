@@ -57,7 +57,7 @@ class Silences:
     def _patience(self, away: list[NodeSession]) -> float | None:
         """None while they are waited for without end: the network may mend, and the job go on."""
         here = [s for s in self._sessions if s not in away]
-        are_silent = all(s.host in self._diagnosis.scene.silent for s in away)
+        are_silent = all(s.host in self._diagnosis.facts.silent for s in away)
         if self._job.max_restarts or self._job.on_stall == "stop":
             states = {self._diagnosis.rank_state(rank) for s in here for rank in s.node.ranks}
             if are_silent or states == {"waiting"}:

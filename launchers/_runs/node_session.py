@@ -214,7 +214,7 @@ class NodeSession(NodeRecord):
         return False
 
     def _ranks_by_pid(self) -> dict[int, int]:
-        readings = self._diagnosis.scene.readings.get(self.host, Readings())
+        readings = self._diagnosis.facts.readings.get(self.host, Readings())
         return {reading.pid: reading.rank for reading in readings.ranks if reading.pid}
 
     def ask_for_stacks(self) -> None:

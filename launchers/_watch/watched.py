@@ -15,7 +15,6 @@ from ...probes._diagnosis.external_job import Onlooker
 from ...probes._diagnosis.gpus.bindings import with_ranks_placed
 from ...probes._diagnosis.job_grouping import Member
 from ...probes._diagnosis.stalls import stack_groups
-from ...probes._diagnosis.stalls.detector import is_hang
 from ...probes._findings import Finding
 from ...probes._observations import Readings
 from ...probes._watched import LogPiece, Sighting
@@ -144,7 +143,7 @@ class WatchedJob:
         self._heard.clear()
         self._journal.add("run", **self._began, hosts=onlooker.hosts)
         nodes = [
-            {"host": host, "ranks": onlooker.diagnosis.scene.nodes[host].ranks, "gpus": []}
+            {"host": host, "ranks": onlooker.diagnosis.facts.nodes[host].ranks, "gpus": []}
             for host in onlooker.hosts
         ]
         launcher = members[0].seen.launcher
@@ -153,7 +152,7 @@ class WatchedJob:
     def _note(self, host: str, readings: Readings) -> None:
         assert self._onlooker
         self._ages[host].renew()
-        shown = with_ranks_placed(self._onlooker.diagnosis.scene.nodes[host], readings)
+        shown = with_ranks_placed(self._onlooker.diagnosis.facts.nodes[host], readings)
         for gpu in shown.gpus:
             self._journal.add("gpu", host=host, **gpu.to_event())
         loads = [
@@ -215,9 +214,9 @@ class WatchedJob:
             self._journal.add("finding", **{**fields, "status": "resolved"}, order=None)
         for order, finding in enumerate(findings):
             self._journal.update("finding", finding.id, **finding.to_json(), order=order)
-        hang = next((replace(f, evidence=()) for f in findings if is_hang(f)), None)
+        hang = next((replace(f, evidence=()) for f in findings if f.is_hang), None)
         if hang and hang != self._hang_saved:
-            self.folder.store_stacks(stack_groups.report(onlooker.diagnosis.scene))
+            self.folder.store_stacks(stack_groups.report(onlooker.diagnosis.facts))
         self._hang_saved = hang
 
     def close(self) -> None:

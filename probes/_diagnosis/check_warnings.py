@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from .._findings import Finding
-from .checks.report import PREFIX
-from .facts.attempt import Scene
-from .stalls.detector import is_hang
+from .facts.attempt import AttemptFacts
 
 # The vaguer kinds of failure that a check's fault can be behind.
 _BEHIND = {
@@ -23,32 +21,26 @@ _BEHIND = {
 _NEVER_CONNECTED = ("collective-hang", "collective-timeout", "rendezvous-failure")
 
 
-def is_of_checks(finding: Finding) -> bool:
-    return finding.id.startswith(PREFIX)
-
-
-def with_warnings(found: list[Finding], warnings: Sequence[Finding], scene: Scene) -> list[Finding]:
+def with_warnings(
+    found: list[Finding], warnings: Sequence[Finding], facts: AttemptFacts
+) -> list[Finding]:
     """`found` has its root cause first. A warning that is only an info stays out of sight."""
-    root = found[0] if found and (found[0].severity == "error" or is_hang(found[0])) else None
+    root = found[0] if found and (found[0].severity == "error" or found[0].is_hang) else None
     if root and (same := next((w for w in warnings if _is_same(w, root)), None)):
         found = [_joined(root, same), *found[1:]]
-    elif root and (cause := next((w for w in warnings if _explains(w, root, scene)), None)):
+    elif root and (cause := next((w for w in warnings if _explains(w, root, facts)), None)):
         leading = replace(
             cause,
             severity="error",
             confidence="likely" if cause.kind == "wrong-interface" else "possible",
-            ranks=tuple(rank for host in cause.hosts for rank in scene.nodes[host].ranks),
+            ranks=tuple(rank for host in cause.hosts for rank in facts.nodes[host].ranks),
             evidence=(*cause.evidence, *root.evidence),
             fixes=tuple({fix.id: fix for fix in (*cause.fixes, *root.fixes)}.values()),
         )
         found = [leading, replace(root, caused_by=cause.id), *found[1:]]
     kinds = {finding.kind for finding in found}
-    standing = (w for w in warnings if w.severity != "info" and not _is_outdated(w, scene))
+    standing = (w for w in warnings if w.severity != "info" and not _is_outdated(w, facts))
     return [*found, *(warning for warning in standing if warning.kind not in kinds)]
-
-
-def _name(warning: Finding) -> str:
-    return warning.id.removeprefix(PREFIX)
 
 
 def _is_same(warning: Finding, root: Finding) -> bool:
@@ -56,12 +48,12 @@ def _is_same(warning: Finding, root: Finding) -> bool:
         return False
     if warning.kind == "wrong-interface":
         # A variable that names no interface needs no check to explain it.
-        is_of_library = _name(warning).removesuffix("-address") in root.id
+        is_of_library = (warning.check or "").removesuffix("-address") in root.id
         return is_of_library and root.confidence != "certain" and _trusts_environment(root)
     if root.hosts and set(root.hosts).isdisjoint(warning.hosts):
         return False
     if warning.kind == "killed":
-        return any(name in root.summary for name in ("SIGTERM", "SIGHUP"))
+        return root.signal in ("SIGTERM", "SIGHUP")
     return any(a.id == b.id for a in root.fixes for b in warning.fixes)
 
 
@@ -82,32 +74,32 @@ def _joined(root: Finding, warning: Finding) -> Finding:
     )
 
 
-def _explains(warning: Finding, root: Finding, scene: Scene) -> bool:
-    if warning.kind == "wrong-interface" and _has_connected(scene):
+def _explains(warning: Finding, root: Finding, facts: AttemptFacts) -> bool:
+    if warning.kind == "wrong-interface" and _has_connected(facts):
         return False
-    if root.kind in _BEHIND.get(_name(warning), ()):
+    if root.kind in _BEHIND.get((warning.check or ""), ()):
         return True
     is_suspect = warning.kind == "wrong-interface" and warning.severity == "warning"
     if root.kind == "rendezvous-failure" and root.confidence == "certain":
         return False
-    return is_suspect and root.kind in _NEVER_CONNECTED and _all_came(scene)
+    return is_suspect and root.kind in _NEVER_CONNECTED and _all_came(facts)
 
 
-def _has_connected(scene: Scene) -> bool:
-    seen = (actor.reading.progress for actor in scene.ranks.values() if actor.reading)
+def _has_connected(facts: AttemptFacts) -> bool:
+    seen = (process.reading.progress for process in facts.ranks.values() if process.reading)
     return any(progress and progress.groups and not progress.is_first for progress in seen)
 
 
-def _all_came(scene: Scene) -> bool:
+def _all_came(facts: AttemptFacts) -> bool:
     """Or the others wait for a rank that is elsewhere, whatever the network is like."""
-    arrived = {a.seat for readings in scene.readings.values() for a in readings.arrivals}
+    arrived = {a.seat for readings in facts.readings.values() for a in readings.arrivals}
     return not arrived or all(
         rank in arrived or (a.reading and a.reading.progress and a.reading.progress.groups)
-        for rank, a in scene.ranks.items()
+        for rank, a in facts.ranks.items()
     )
 
 
-def _is_outdated(warning: Finding, scene: Scene) -> bool:
+def _is_outdated(warning: Finding, facts: AttemptFacts) -> bool:
     """From then on the readings tell who holds a GPU, and when that ends."""
     is_read = warning.kind in ("gpu-occupied", "gpu-unresponsive")
-    return is_read and all(host in scene.readings for host in warning.hosts)
+    return is_read and all(host in facts.readings for host in warning.hosts)

@@ -14,7 +14,6 @@ from .._watched import Seen, Sighting
 from .engine import Diagnosis
 from .job_grouping import Member
 from .stalls import stack_groups
-from .stalls.detector import is_hang
 from .stalls.waits import Way, find_waits
 
 _ELSEWHERE = ""  # The host of the ranks that were not found.
@@ -112,7 +111,7 @@ class Onlooker:
         why = f"No stacks of {name_ranks(blind)}: {blind[min(blind)]}\n\n" if blind else ""
         if blind and len(blind) == len(present):
             return why
-        return why + stack_groups.report(self.diagnosis.scene, glimpses)
+        return why + stack_groups.report(self.diagnosis.facts, glimpses)
 
     @property
     def is_moving(self) -> bool:
@@ -129,14 +128,14 @@ class Onlooker:
     def conclude(self, now: float) -> list[Finding]:
         """The open findings, the root cause first."""
         found = [finding for finding in self.diagnosis.conclude(now) if finding.status == "open"]
-        is_explained = any(map(is_hang, found))
+        is_explained = any(finding.is_hang for finding in found)
         found += [*self._missing(is_explained), *self._unreadable(is_explained)]
         order = ("error", "warning", "info")
         return sorted(map(self._tempered, found), key=lambda finding: order.index(finding.severity))
 
     def _tempered(self, finding: Finding) -> Finding:
         finding = replace(finding, fixes=tuple(map(_by_hand, finding.fixes)))
-        if not is_hang(finding):
+        if not finding.is_hang:
             return finding
         silence = min(self._silences.values(), default=None)
         is_long = silence is not None and silence >= _USUAL_LIMIT
@@ -165,6 +164,7 @@ class Onlooker:
             summary += f"at {waiting[0].master}, and the hosts that answered have "
             yield Finding(
                 id="rendezvous-hang",
+                detector="stalls",
                 kind="rendezvous-failure",
                 severity=self._severity(min(seen.reading.idle_for for seen in waiting), True),
                 confidence="likely",
@@ -187,6 +187,7 @@ class Onlooker:
             return
         yield Finding(
             id=f"rank-stalled-{self._unseen[0]}",
+            detector="stalls",
             kind="rendezvous-failure" if is_starting else "rank-stalled",
             severity=severity,
             confidence="likely",
@@ -218,7 +219,7 @@ class Onlooker:
             id="stacks-unreadable",
             kind="stacks-unreadable",
             severity="warning" if is_idle or stopped else "info",
-            hosts=self.diagnosis.scene.hosts_of(blind),
+            hosts=self.diagnosis.facts.hosts_of(blind),
             summary=summary + ". All ranks are idle" * is_idle,
             fixes=(manual_fix("allow-ptrace", "Let py-spy read the ranks", advice),)
             * ("ptrace" in problem),

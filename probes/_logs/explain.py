@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from .._diagnosis.facts.attempt import Actor, Scene, ranks_of
+from .._diagnosis.facts.attempt import AttemptFacts, Process, ranks_of
 from .._diagnosis.failures import causes
 from .._diagnosis.failures.exits import Death
 from .._diagnosis.rules import Role
@@ -51,9 +51,9 @@ class _Run:
         self._stretches = stretches
         self._remarks = [remark for stretch in stretches for remark in stretch.remarks]
         self._numbering = Numbering(self._remarks)
-        self._unnumbered: dict[Speaker, Actor] = {}
-        self._scene = Scene([])
-        self._scene.ended = True
+        self._unnumbered: dict[Speaker, Process] = {}
+        self._facts = AttemptFacts([])
+        self._facts.ended = True
 
     def findings(self) -> list[Finding]:
         counted = [
@@ -66,42 +66,42 @@ class _Run:
         counted = _one_error_each(counted)
         signatures = failed_ranks(counted, self._numbering)
         died = [
-            Death(self._actor(speaker), remark.at, remark.exception, remark.clue, remark.place)
+            Death(self._process(speaker), remark.at, remark.exception, remark.match, remark.place)
             for remark in counted
             for speaker in signatures.get(remark, [remark.speaker])
         ]
         for death in died:
-            if death.clue:
-                death.actor.note(death.clue)
+            if death.match:
+                death.process.note(death.match)
         for remark in self._remarks:
             is_evidence = remark.strength in (Strength.NONE, Strength.LOGGED)
-            if remark.clue and is_evidence and remark.role is not Role.VICTIM:
-                self._actor(signatures.get(remark, [remark.speaker])[0]).note(remark.clue)
-        self._scene.unnumbered = list(self._unnumbered.values())
-        self._scene.got_further = any(map(_got_further, self._stretches))
-        suffered = ranks_of(death.actor for death in died if death.is_provoked)
-        found = causes.fold(causes.explain(self._scene, died), suffered)
+            if remark.match and is_evidence and remark.role is not Role.VICTIM:
+                self._process(signatures.get(remark, [remark.speaker])[0]).note(remark.match)
+        self._facts.unnumbered = list(self._unnumbered.values())
+        self._facts.got_further = any(map(_got_further, self._stretches))
+        suffered = ranks_of(death.process for death in died if death.is_provoked)
+        found = causes.fold(causes.explain(self._facts, died), suffered)
         return (found if causes.has_error(found) else [*self._outlived(), *found])[:_MOST_OF_A_RUN]
 
     def _outlived(self) -> list[Finding]:
         """A whole traceback that more work follows: an earlier run's, or a helper process's."""
         died = [
-            Death(self._actor(r.speaker), r.at, r.exception, r.clue, r.place)
+            Death(self._process(r.speaker), r.at, r.exception, r.match, r.place)
             for r in self._remarks
             if r.strength is Strength.UNCAUGHT and r.is_a_cause
         ]
         return [
             replace(finding, id=f"{finding.id}-outlived", severity="warning", status="resolved")
-            for finding in causes.explain(self._scene, died[-_MOST_EARLIER_RUNS:])
+            for finding in causes.explain(self._facts, died[-_MOST_EARLIER_RUNS:])
             if died and finding.severity == "error"
         ]
 
-    def _actor(self, speaker: Speaker) -> Actor:
+    def _process(self, speaker: Speaker) -> Process:
         rank, host = self._numbering.rank(speaker), self._numbering.host(speaker)
         if rank is not None:
-            return self._scene.ranks.setdefault(rank, Actor(rank, host))
+            return self._facts.ranks.setdefault(rank, Process(rank, host))
         key = Speaker(host=host, task=speaker.task, local=speaker.local)
-        return self._unnumbered.setdefault(key, Actor(None, host, is_unnumbered=True))
+        return self._unnumbered.setdefault(key, Process(None, host, is_unnumbered=True))
 
 
 def _one_error_each(remarks: list[Remark]) -> list[Remark]:
@@ -110,7 +110,7 @@ def _one_error_each(remarks: list[Remark]) -> list[Remark]:
     return [
         remark
         for remark in remarks
-        if remark.clue
+        if remark.match
         or not remark.exception
         or remark.exception.stack
         or remark.exception.name not in traced
@@ -118,6 +118,6 @@ def _one_error_each(remarks: list[Remark]) -> list[Remark]:
 
 
 def _got_further(stretch: Stretch) -> bool:
-    offers = [r for r in stretch.remarks if r.clue and r.clue.rule.name == "nccl-bootstrap"]
+    offers = [r for r in stretch.remarks if r.match and r.match.rule.name == "nccl-bootstrap"]
     since = stretch.end.since(offers[-1].mark) if offers else None
     return bool(since and (since.steps or since.finishes or since.lines >= _LINES_OF_A_LIVE_JOB))

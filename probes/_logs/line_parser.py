@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .._diagnosis.facts import stacks
 from .._diagnosis.rules import Role, Weight
-from .._diagnosis.rules.scan import Clue, Place, frames_of, match_line, most_telling, text_of
+from .._diagnosis.rules.scan import LogMatch, Place, frames_of, match_line, most_telling, text_of
 from .._observations import Raised
 from . import prefixes as speakers
 from .prefixes import Speaker
@@ -62,22 +62,22 @@ class Listener:
         if closed := collector.close(text):
             self._hear_exception(speaker, "[rank" in prefixes, place, *closed)
             return True
-        clue = match_line(text)
-        if clue and clue.rule.role is Role.CAUSE and self._goes_on(speaker, clue, place):
+        match = match_line(text)
+        if match and match.rule.role is Role.CAUSE and self._goes_on(speaker, match, place):
             return False
-        if clue and clue.rule.role is not Role.NOISE:
-            self._hear_clue(speaker, clue._replace(place=place))
+        if match and match.rule.role is not Role.NOISE:
+            self._hear_match(speaker, match._replace(place=place))
             self.note_time(prefixes + text)
-        elif not clue:
+        elif not match:
             self.progress.count(text.encode())
         return False
 
-    def _goes_on(self, speaker: Speaker, clue: Clue, place: Place) -> bool:
+    def _goes_on(self, speaker: Speaker, match: LogMatch, place: Place) -> bool:
         """Whether the line belongs to the message of an exception that said nothing known."""
         last = self._chains.get(speaker)
-        if not last or last.clue or place.line - last.place.line > _REST_OF_A_MESSAGE:
+        if not last or last.match or place.line - last.place.line > _REST_OF_A_MESSAGE:
             return False
-        last.clue = clue._replace(place=place)
+        last.match = match._replace(place=place)
         return True
 
     def _hear_exception(
@@ -93,72 +93,74 @@ class Listener:
             return
         own = own._replace(place=place) if own and own.rule.role not in _SILENT else None
         traceback.earlier.append(own)
-        clue = most_telling(reversed(traceback.earlier)) or own
+        match = most_telling(reversed(traceback.earlier)) or own
         strength = _strength_of_exception(traceback, is_from_excepthook)
-        if clue and clue.rule.weight is Weight.FATAL and strength is not Strength.ASIDE:
+        if match and match.rule.weight is Weight.FATAL and strength is not Strength.ASIDE:
             strength = Strength.FATAL
         earlier = self._chains.pop(speaker, None)
         if traceback.is_chained and earlier:
             if own and own.rule.role is Role.ENDING and not most_telling(traceback.earlier):
-                clue = own  # A launcher's wrapper around the exception that matters.
+                match = own  # A launcher's wrapper around the exception that matters.
             else:
                 self._stretches[-1].discard([earlier])
             strength = min(strength, earlier.strength, key=lambda one: one.value)
         subject = speaker
         if traceback.is_chained and earlier:
             subject = speaker._replace(spawned=earlier.speaker.spawned)
-        if not (clue and clue.rule.role is Role.ENDING):
+        if not (match and match.rule.role is Role.ENDING):
             parent_named = self._subjects.get(speaker, speaker)
             if parent_named.spawned is not None:  # Its parent reports what it died of.
                 subject, strength = parent_named, Strength.FATAL
-        if clue:
-            subject = self._spoken_of(subject, clue)
-        key = clue.rule if clue else exception.name + stacks.at_place(exception.stack)
+        if match:
+            subject = self._spoken_of(subject, match)
+        key = match.rule if match else exception.name + stacks.at_place(exception.stack)
         if subject.spawned is not None:
             self._subjects.pop(speaker, None)
-        self._chains[speaker] = self._add(subject, place, strength, clue, exception, key)
+        self._chains[speaker] = self._add(subject, place, strength, match, exception, key)
         if is_from_excepthook and strength is Strength.FATAL and not traceback.is_chained:
             self._stretches[-1].dead.add(("raised", speaker.rank))
 
-    def _hear_clue(self, speaker: Speaker, clue: Clue) -> None:
-        assert clue.place
-        name = clue.rule.name
+    def _hear_match(self, speaker: Speaker, match: LogMatch) -> None:
+        assert match.place
+        name = match.rule.name
         if name in ("job-began", "job-restarted"):
             self._hear_start(is_restart=name == "job-restarted")
-        elif name == "barrier-passed" or (name == "nccl-init" and "COMPLETE" in clue.line):
+        elif name == "barrier-passed" or (name == "nccl-init" and "COMPLETE" in match.line):
             if self._passing:
                 self._stretches[-1].discard(self._passing)
                 self._passing = []
         elif name in ("failure-table", "spawned-raised"):
-            known = self._subjects.get(speaker, speaker) if "rank" in clue.fields else speaker
+            known = self._subjects.get(speaker, speaker) if "rank" in match.fields else speaker
             named = {"host": speaker.host} if speaker.host else {}  # One name for each host.
-            self._subjects[speaker] = known.updated({**clue.fields, **named})
+            self._subjects[speaker] = known.updated({**match.fields, **named})
             return
-        subject = speakers.in_nccl_line(clue.line, speaker)
-        is_row = name == "rank-ended" and clue.line.startswith(("exitcode", "=  "))
+        subject = speakers.in_nccl_line(match.line, speaker)
+        is_row = name == "rank-ended" and match.line.startswith(("exitcode", "=  "))
         if is_row:
             subject = self._subjects.pop(speaker, speaker)
-        strength = _strength_of_clue(clue)
+        strength = _strength_of_match(match)
         if strength is None:
             return
-        subject = self._spoken_of(subject, clue)
-        fields = tuple(text for name, text in clue.fields.items() if name not in ("detail", "peer"))
-        key = (clue.rule, fields, "peer" in clue.fields, name == "nccl-init" and clue.line[-5:])
-        remark = self._add(subject, clue.place, strength, clue, None, key)
+        subject = self._spoken_of(subject, match)
+        fields = tuple(
+            text for name, text in match.fields.items() if name not in ("detail", "peer")
+        )
+        key = (match.rule, fields, "peer" in match.fields, name == "nccl-init" and match.line[-5:])
+        remark = self._add(subject, match.place, strength, match, None, key)
         if is_row and subject.host:
             self._stretches[-1].dead.add(("launcher", (subject.host, subject.rank)))
-        if strength is Strength.LOGGED and _INFORMED.search(clue.line[:_HEADING]):
+        if strength is Strength.LOGGED and _INFORMED.search(match.line[:_HEADING]):
             self._passing = [*self._passing[-_MOST_SPEAKERS:], remark]
 
     @staticmethod
-    def _spoken_of(speaker: Speaker, clue: Clue) -> Speaker:
-        if clue.rule.role is Role.ENDING:
-            return speaker.updated(dict(clue.fields))
-        if speaker.rank is not None or clue.rule.role is Role.VERDICT:
+    def _spoken_of(speaker: Speaker, match: LogMatch) -> Speaker:
+        if match.rule.role is Role.ENDING:
+            return speaker.updated(dict(match.fields))
+        if speaker.rank is not None or match.rule.role is Role.VERDICT:
             return speaker
-        rank = clue.number("rank")
-        if rank is None and clue.rule.role is not Role.FACT and speaker.pid is None:
-            rank = speakers.rank_before(clue.line[: clue.start])
+        rank = match.number("rank")
+        if rank is None and match.rule.role is not Role.FACT and speaker.pid is None:
+            rank = speakers.rank_before(match.line[: match.start])
         return speaker._replace(rank=rank)
 
     def _hear_start(self, is_restart: bool) -> None:
@@ -180,13 +182,13 @@ class Listener:
         speaker: Speaker,
         place: Place,
         strength: Strength,
-        clue: Clue | None,
+        match: LogMatch | None,
         exception: Raised | None,
         key: object,
     ) -> Remark:
         stretch, mark = self._stretches[-1], self.progress.mark
         at = next(self._order)
-        remark = Remark(speaker, place, at, mark, strength, clue, exception, (speaker, key))
+        remark = Remark(speaker, place, at, mark, strength, match, exception, (speaker, key))
         is_ending = remark.role in (Role.ENDING, Role.VERDICT)
         went_on = stretch.failed_at and mark.since(stretch.failed_at).steps >= _STEPS_OF_A_NEW_RUN
         if went_on or (stretch.has_exit_report and not is_ending):
@@ -195,9 +197,9 @@ class Listener:
         stretch.add(remark)
         if strength is Strength.FATAL:
             stretch.failed_at = mark
-        if clue and clue.rule.name == "rank-ended":
+        if match and match.rule.name == "rank-ended":
             stretch.has_exit_report = True
-        if remark.role is not Role.FACT or (clue and clue.rule.name == "nccl-bootstrap"):
+        if remark.role is not Role.FACT or (match and match.rule.name == "nccl-bootstrap"):
             self.progress.watch()
         return remark
 
@@ -213,17 +215,17 @@ def _strength_of_exception(traceback: Traceback, is_from_excepthook: bool) -> St
     return (Strength.CAUGHT, Strength.UNCAUGHT, Strength.FATAL)[signs]
 
 
-def _strength_of_clue(clue: Clue) -> Strength | None:
+def _strength_of_match(match: LogMatch) -> Strength | None:
     """None for words that only quote an error."""
-    if clue.rule.role in _SILENT:
+    if match.rule.role in _SILENT:
         return Strength.NONE
-    heading = clue.line[: clue.start]
+    heading = match.line[: match.start]
     if _PYTHON_WARNING.search(heading) or heading.startswith("+ "):  # Or a shell's trace.
         return None
-    if _OPEN_QUOTE.search(heading) and clue.rule.name != "rank-ended":
+    if _OPEN_QUOTE.search(heading) and match.rule.name != "rank-ended":
         return Strength.ASIDE  # A record in JSON, or text that a model wrote.
-    if clue.rule.weight is not Weight.RAISED or "NCCL WARN" in clue.line:
-        return _BY_WEIGHT[Weight.FATAL if clue.rule.weight is Weight.FATAL else Weight.LOGGED]
+    if match.rule.weight is not Weight.RAISED or "NCCL WARN" in match.line:
+        return _BY_WEIGHT[Weight.FATAL if match.rule.weight is Weight.FATAL else Weight.LOGGED]
     if _INFORMED.search(heading[:_HEADING]):
         return None
     return Strength.ASIDE if _WARNED.search(heading[:_HEADING]) else Strength.BARE

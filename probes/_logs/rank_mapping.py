@@ -31,16 +31,16 @@ class Numbering:
         self._by_pid: dict[int | None, dict[str, int]] = {}
         self._by_local: dict[int | None, dict[str, int]] = {}
         self._hosts: dict[int, str] = {}
-        inits = [r for r in remarks if r.clue and r.clue.rule.name == "nccl-init"]
+        inits = [r for r in remarks if r.match and r.match.rule.name == "nccl-init"]
         # A rank's number in a communicator is its own only in the one that holds them all.
-        largest = max((r.clue.number("size") or 0 for r in inits if r.clue), default=0)
+        largest = max((r.match.number("size") or 0 for r in inits if r.match), default=0)
         for remark in inits:
-            if remark.clue and remark.clue.number("size") == largest > 1:
-                self._learn(remark.speaker._replace(rank=remark.clue.number("member")))
+            if remark.match and remark.match.number("size") == largest > 1:
+                self._learn(remark.speaker._replace(rank=remark.match.number("member")))
         for speaker in (*(remark.speaker for remark in remarks), *self._rows):
             self._learn(speaker)
         self._is_nested = any(
-            r.speaker.local is not None or (r.clue and r.clue.rule.name == "job-began")
+            r.speaker.local is not None or (r.match and r.match.rule.name == "job-began")
             for r in remarks
         )
         self._is_one_node = len({_short(r.speaker.host) for r in remarks} - {""}) <= 1
@@ -90,8 +90,8 @@ def failed_ranks(remarks: Sequence[Remark], numbering: Numbering) -> dict[Remark
         remark.speaker
         for remark in remarks
         if _is_row(remark)
-        and remark.clue
-        and signals.named_in(remark.clue) in (None, "SIGABRT")
+        and remark.match
+        and signals.named_in(remark.match) in (None, "SIGABRT")
         and remark.speaker.rank not in signed
     ]
     rows_of: dict[str, list[Speaker]] = {}
@@ -104,7 +104,7 @@ def failed_ranks(remarks: Sequence[Remark], numbering: Numbering) -> dict[Remark
     for host, own in by_host.items():
         telling = [remark for remark in own if remark.role is not Role.SYMPTOM] or own
         said = {
-            remark.clue.rule.kind if remark.clue else remark.exception and remark.exception.name
+            remark.match.rule.kind if remark.match else remark.exception and remark.exception.name
             for remark in telling
         }
         # The table has its root cause last.

@@ -47,7 +47,7 @@ def not_outlived(stretch: Stretch) -> list[Remark]:
         return weighty
     # Only statuses are left. The other ranks may have gone on until the launcher noticed.
     whole = [r for r in complaints if r.strength is Strength.UNCAUGHT and r not in kept]
-    exited = any(remark.clue and remark.clue.number("code") for remark in kept)
+    exited = any(remark.match and remark.match.number("code") for remark in kept)
     return [*whole[-1:], *kept] if exited else weighty
 
 
@@ -82,31 +82,31 @@ class _Past:
         self._complained: set[int | None] = set()
 
     def add(self, remark: Remark, rank: int | None) -> None:
-        clue = remark.clue
-        if clue and remark.role is Role.ENDING:
-            self._was_told_to_end |= logged_exits.is_from_outside(clue)
+        match = remark.match
+        if match and remark.role is Role.ENDING:
+            self._was_told_to_end |= logged_exits.is_from_outside(match)
             return
         self._complained.add(rank)
         self._has_failed |= remark.role is not Role.VICTIM
-        if clue and clue.rule.kind == "collective-timeout":
+        if match and match.rule.kind == "collective-timeout":
             self._timed_out.add(rank)
 
     def explains(self, remark: Remark, rank: int | None) -> bool:
-        clue = remark.clue
+        match = remark.match
         if remark.role in (Role.CAUSE, Role.VERDICT):
             return False
-        if clue and remark.role is Role.ENDING:
-            if not logged_exits.is_a_cause(clue):
+        if match and remark.role is Role.ENDING:
+            if not logged_exits.is_a_cause(match):
                 return False
-            if logged_exits.is_from_outside(clue):
+            if logged_exits.is_from_outside(match):
                 return bool(self._timed_out) or self._has_failed
-            if signals.named_in(clue) == "SIGABRT":  # How a C++ thread's exception ends a process.
+            if signals.named_in(match) == "SIGABRT":  # How a C++ thread's exception ends a process.
                 return bool(self._complained) or self._was_told_to_end
             is_own_end = self._has_failed if rank is None else rank in self._complained
             return bool(self._timed_out) or self._was_told_to_end or is_own_end
         if self._was_told_to_end:
             return True
-        if clue or not remark.exception:
+        if match or not remark.exception:
             return False
         if self._timed_out and (rank is None or rank in self._timed_out):
             return True

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from .._diagnosis.failures import logged_exits
 from .._diagnosis.rules import Role
-from .._diagnosis.rules.scan import Clue, Place
+from .._diagnosis.rules.scan import LogMatch, Place
 from .._findings import Finding
 from .._observations import Raised
 from .prefixes import Speaker
@@ -45,18 +45,18 @@ class Remark:
     at: int
     mark: Mark
     strength: Strength
-    clue: Clue | None
+    match: LogMatch | None
     exception: Raised | None = None
     key: object = None  # Equal for those that repeat each other.
 
     @property
     def role(self) -> Role | None:
-        return self.clue.rule.role if self.clue else None
+        return self.match.rule.role if self.match else None
 
     @property
     def is_a_cause(self) -> bool:
-        if self.clue and self.role is Role.ENDING:
-            return logged_exits.is_a_cause(self.clue) and "ABRT" not in self.clue.line
+        if self.match and self.role is Role.ENDING:
+            return logged_exits.is_a_cause(self.match) and "ABRT" not in self.match.line
         return self.strength is not Strength.ASIDE and self.role in (None, Role.CAUSE, Role.VERDICT)
 
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from .._diagnosis.facts.stacks import is_own_elsewhere
-from .._diagnosis.rules.scan import Clue
+from .._diagnosis.rules.scan import LogMatch
 from .._observations import Frame, Raised
 
 HEADER = "Traceback (most recent call last)"
@@ -40,7 +40,9 @@ class Traceback:
     lead: str = ""  # What a logger puts before each of its lines.
     is_ignored: bool = False
     is_in_thread: bool = False
-    earlier: list[Clue | None] = field(default_factory=list)  # Of the exceptions that it chains to.
+    earlier: list[LogMatch | None] = field(
+        default_factory=list
+    )  # Of the exceptions that it chains to.
     is_chained: bool = False
     name: str = ""  # Of its exception.
 

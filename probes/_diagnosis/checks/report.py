@@ -76,6 +76,7 @@ class Report:
             summary=summary,
             evidence=tuple(Evidence("check", None, *item) for item in evidence)[:_MOST_EVIDENCE],
             fixes=tuple(fixes),
+            check=name,
         )
         self._faults.append((level, NAMES.index(name), finding))
         for host in hosts:

@@ -11,15 +11,15 @@ from ..._findings import AllocationEnd, Evidence
 from ..._observations import Exited, NodeSetting, Raised, RankReading, Readings, Started
 from ..._text import name_ranks, name_some, one_line
 from ..rules import Role
-from ..rules.scan import Clue, Place
+from ..rules.scan import LogMatch, Place
 
-_CLUES_PER_RULE = 3
+_MATCHES_PER_RULE = 3
 _QUOTED = 500
 _ALIKE = 24  # Lines whose last letters agree say the same, whatever their prefixes.
 
 
 @dataclass
-class Actor:
+class Process:
     """A rank. With `rank` None, a node's launcher, or a process that a log doesn't number."""
 
     rank: int | None
@@ -31,34 +31,34 @@ class Actor:
     reading: RankReading | None = None
     readings_without_hook: int = 0
     hook_seen: bool = False
-    clues: list[Clue] = field(default_factory=list)
+    matches: list[LogMatch] = field(default_factory=list)
 
     @property
     def is_running(self) -> bool:
         return self.started is not None and self.exited is None
 
-    def note(self, clue: Clue) -> None:
-        """Keeps the first clues of each rule, and the latest."""
-        alike = [known for known in self.clues if known.rule is clue.rule]
-        if clue not in alike:
-            if len(alike) >= _CLUES_PER_RULE:
-                self.clues.remove(alike[-1])
-            self.clues.append(clue)
+    def note(self, match: LogMatch) -> None:
+        """Keeps the first matches of each rule, and the latest."""
+        alike = [known for known in self.matches if known.rule is match.rule]
+        if match not in alike:
+            if len(alike) >= _MATCHES_PER_RULE:
+                self.matches.remove(alike[-1])
+            self.matches.append(match)
 
     def evidence(self, source: str, text: str, place: Place | None = None) -> Evidence:
         file, line = place or (None, None)
         return Evidence(source, self.rank, self.host or None, text, file, line)
 
-    def quote(self, clue: Clue) -> Evidence:
-        return self.evidence("log", one_line(clue.line, _QUOTED), clue.place)
+    def quote(self, match: LogMatch) -> Evidence:
+        return self.evidence("log", one_line(match.line, _QUOTED), match.place)
 
 
-class Scene:
+class AttemptFacts:
     def __init__(self, nodes: Sequence[NodeSetting]) -> None:
         self.nodes = {node.host: node for node in nodes}
-        self.ranks = {rank: Actor(rank, node.host) for node in nodes for rank in node.ranks}
-        self.launchers = {node.host: Actor(None, node.host) for node in nodes}
-        self.unnumbered: list[Actor] = []
+        self.ranks = {rank: Process(rank, node.host) for node in nodes for rank in node.ranks}
+        self.launchers = {node.host: Process(None, node.host) for node in nodes}
+        self.unnumbered: list[Process] = []
         self.readings: dict[str, Readings] = {}
         self.unread: dict[str, str] = {}  # Why each connected node that sends none doesn't.
         self.stopping_at: dict[str, float] = {}
@@ -70,19 +70,19 @@ class Scene:
         self.got_further = False  # A saved log goes on well past NCCL's start.
 
     @property
-    def actors(self) -> tuple[Actor, ...]:
+    def processes(self) -> tuple[Process, ...]:
         return (*self.ranks.values(), *self.launchers.values(), *self.unnumbered)
 
-    def actor(self, host: str, rank: int | None) -> Actor:
+    def process(self, host: str, rank: int | None) -> Process:
         return self.launchers[host] if rank is None else self.ranks[rank]
 
-    def seat(self, host: str, rank: int) -> bool:
+    def add_rank(self, host: str, rank: int) -> bool:
         known = self.ranks.get(rank)
         if known and known.started:
             return known.host == host
-        self.ranks[rank] = Actor(rank, host)
+        self.ranks[rank] = Process(rank, host)
         for name, node in self.nodes.items():
-            ranks = tuple(r for r, actor in sorted(self.ranks.items()) if actor.host == name)
+            ranks = tuple(r for r, process in sorted(self.ranks.items()) if process.host == name)
             self.nodes[name] = replace(node, ranks=ranks)
         return True
 
@@ -90,39 +90,41 @@ class Scene:
         known = (self.ranks[rank].host for rank in sorted(ranks) if rank in self.ranks)
         return tuple(dict.fromkeys(filter(None, known)))
 
-    def clues(self, kind: str | None, *roles: Role) -> list[tuple[Actor, Clue]]:
+    def matches(self, kind: str | None, *roles: Role) -> list[tuple[Process, LogMatch]]:
         return [
-            (actor, clue)
-            for actor in self.actors
-            for clue in actor.clues
-            if clue.rule.role in roles and kind in (None, clue.rule.kind)
+            (process, match)
+            for process in self.processes
+            for match in process.matches
+            if match.rule.role in roles and kind in (None, match.rule.kind)
         ]
 
-    def said(self, *rules: str) -> list[tuple[Actor, Clue]]:
-        return [(a, clue) for a in self.actors for clue in a.clues if clue.rule.name in rules]
+    def said(self, *rules: str) -> list[tuple[Process, LogMatch]]:
+        return [
+            (a, match) for a in self.processes for match in a.matches if match.rule.name in rules
+        ]
 
 
-def quote(clues: Iterable[tuple[Actor, Clue]], most: int = 3) -> tuple[Evidence, ...]:
+def quote(matches: Iterable[tuple[Process, LogMatch]], most: int = 3) -> tuple[Evidence, ...]:
     """Log lines as evidence, one for each thing that was said."""
     distinct: dict[str, Evidence] = {}
-    for actor, clue in clues:
-        said = "".join(filter(str.isalpha, clue.line[-_QUOTED:]))[-_ALIKE:]
+    for process, match in matches:
+        said = "".join(filter(str.isalpha, match.line[-_QUOTED:]))[-_ALIKE:]
         if said not in distinct and len(distinct) < most:
-            distinct[said] = actor.quote(clue)
+            distinct[said] = process.quote(match)
     return tuple(distinct.values())
 
 
-def ranks_of(actors: Iterable[Actor]) -> tuple[int, ...]:
-    return tuple(sorted({actor.rank for actor in actors if actor.rank is not None}))
+def ranks_of(processes: Iterable[Process]) -> tuple[int, ...]:
+    return tuple(sorted({process.rank for process in processes if process.rank is not None}))
 
 
-def who(actors: Sequence[Actor]) -> str:
+def who(processes: Sequence[Process]) -> str:
     """ranks 0-3 on n1"""
-    hosts = name_some(actor.host for actor in actors if actor.host)
-    if ranks := ranks_of(actors):
-        hosts = name_some(a.host for a in actors if a.host and a.rank is not None)
+    hosts = name_some(process.host for process in processes if process.host)
+    if ranks := ranks_of(processes):
+        hosts = name_some(a.host for a in processes if a.host and a.rank is not None)
         name = name_ranks(ranks)
     else:
         name = "processes" if ", " in hosts else "a process"
-        name = name if actors[0].is_unnumbered else "the launcher"
+        name = name if processes[0].is_unnumbered else "the launcher"
     return f"{name} on {hosts}" if hosts else name

@@ -8,68 +8,70 @@ from ..._findings import Finding, Fix, Severity
 from ..._text import name_some
 from ..rules import fixes
 from ..rules.fixes import Version
-from ..rules.scan import Clue
-from .attempt import Actor, Scene, ranks_of
+from ..rules.scan import LogMatch
+from .attempt import AttemptFacts, Process, ranks_of
 
 
-def _versions(scene: Scene) -> dict[Version, list[tuple[Actor, Clue]]]:
-    found: dict[Version, list[tuple[Actor, Clue]]] = {}
-    for actor, clue in scene.said("nccl-version"):
-        numbers = re.findall(r"[0-9]{1,4}", clue.fields["version"])[:3]
-        found.setdefault(tuple(map(int, numbers)), []).append((actor, clue))
+def _versions(facts: AttemptFacts) -> dict[Version, list[tuple[Process, LogMatch]]]:
+    found: dict[Version, list[tuple[Process, LogMatch]]] = {}
+    for process, match in facts.said("nccl-version"):
+        numbers = re.findall(r"[0-9]{1,4}", match.fields["version"])[:3]
+        found.setdefault(tuple(map(int, numbers)), []).append((process, match))
     return found
 
 
-def oldest_version(scene: Scene) -> Version | None:
+def oldest_version(facts: AttemptFacts) -> Version | None:
     """Where no banner shows it, torch's errors name the one that it was built with."""
     built_with = (
-        tuple(map(int, match.groups()))
-        for _, clue in scene.said("nccl-exception", "nccl-remote-error")
-        if (match := re.search(r"NCCL version ([0-9])\.([0-9]{1,2})\.([0-9]{1,2})", clue.line))
+        tuple(map(int, named.groups()))
+        for _, match in facts.said("nccl-exception", "nccl-remote-error")
+        if (named := re.search(r"NCCL version ([0-9])\.([0-9]{1,2})\.([0-9]{1,2})", match.line))
     )
-    return min(_versions(scene) or built_with, default=None)
+    return min(_versions(facts) or built_with, default=None)
 
 
-def in_force(fix: Fix, scene: Scene) -> bool:
+def in_force(fix: Fix, facts: AttemptFacts) -> bool:
     """Whether the job already ran with all that the fix would set."""
     wanted = (fix.env or {}).get("*")
     if not wanted:
         return False
-    if scene.nodes:
+    if facts.nodes:
         return all(
             node.env.get(name) == value
-            for node in scene.nodes.values()
+            for node in facts.nodes.values()
             for name, value in wanted.items()
         )
     told = {
-        c.fields["variable"]: c.fields["value"].rstrip(".") for _, c in scene.said("nccl-setting")
+        c.fields["variable"]: c.fields["value"].rstrip(".") for _, c in facts.said("nccl-setting")
     }
-    if scene.said("nccl-bootstrap", "nccl-init", "nccl-setting"):
+    if facts.said("nccl-bootstrap", "nccl-init", "nccl-setting"):
         told["NCCL_DEBUG"] = "INFO"
     return all(name in told and told[name] == value for name, value in wanted.items())
 
 
-def has_connected(scene: Scene) -> bool:
-    return any("Init COMPLETE" in clue.line for _, clue in scene.said("nccl-init"))
+def has_connected(facts: AttemptFacts) -> bool:
+    return any("Init COMPLETE" in match.line for _, match in facts.said("nccl-init"))
 
 
-def world_size(scene: Scene) -> int:
+def world_size(facts: AttemptFacts) -> int:
     """As far as the log shows it."""
-    said = scene.said("nccl-init", "store-timeout", "barrier-waits")
-    sizes = [clue.number("size") or 0 for _, clue in said]
-    return max(*sizes, max(scene.ranks, default=-1) + 1, 0)
+    said = facts.said("nccl-init", "store-timeout", "barrier-waits")
+    sizes = [match.number("size") or 0 for _, match in said]
+    return max(*sizes, max(facts.ranks, default=-1) + 1, 0)
 
 
-def version_mismatch(scene: Scene, severity: Severity) -> Finding | None:
-    versions = _versions(scene)
-    hosts = {v: [actor.host for actor, _ in said if actor.host] for v, said in versions.items()}
+def version_mismatch(facts: AttemptFacts, severity: Severity) -> Finding | None:
+    versions = _versions(facts)
+    hosts = {
+        v: [process.host for process, _ in said if process.host] for v, said in versions.items()
+    }
     if len(versions) < 2 or len({host for names in hosts.values() for host in names}) < 2:
         return None
     fewest_first = sorted(versions, key=lambda version: (len(set(hosts[version])), version))
-    odd = [actor for actor, _ in versions[fewest_first[0]]]
+    odd = [process for process, _ in versions[fewest_first[0]]]
     is_clear = len(set(hosts[fewest_first[0]])) < len(set(hosts[fewest_first[1]]))
     parts = (f"{'.'.join(map(str, v))} on {name_some(hosts[v])}" for v in fewest_first[:3])
-    on_odd_hosts = (a for a in scene.ranks.values() if a.host in hosts[fewest_first[0]])
+    on_odd_hosts = (a for a in facts.ranks.values() if a.host in hosts[fewest_first[0]])
     return Finding(
         id="log-nccl-versions",
         kind="version-mismatch",
@@ -78,6 +80,9 @@ def version_mismatch(scene: Scene, severity: Severity) -> Finding | None:
         ranks=ranks_of([*odd, *on_odd_hosts]) if is_clear else (),
         hosts=tuple(dict.fromkeys(hosts[fewest_first[0]])),
         summary=f"The nodes run different versions of NCCL: {'; '.join(parts)}",
-        evidence=tuple(actor.quote(clue) for actor, clue in (versions[v][0] for v in fewest_first)),
+        evidence=tuple(
+            process.quote(match) for process, match in (versions[v][0] for v in fewest_first)
+        ),
         fixes=(fixes.SAME_VERSIONS,),
+        detector="log",
     )

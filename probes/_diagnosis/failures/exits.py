@@ -12,9 +12,9 @@ from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
 from ..._observations import Raised
 from ..._text import capitalised, name_ranks, one_line, visible
 from ..facts import stacks
-from ..facts.attempt import Actor, Scene, ranks_of, who
+from ..facts.attempt import AttemptFacts, Process, ranks_of, who
 from ..rules import Role, fixes
-from ..rules.scan import Clue, Place, clue_of, most_telling, scan, text_of
+from ..rules.scan import LogMatch, Place, match_exception, most_telling, scan, text_of
 from . import signals
 
 _LAST_WORDS = 5
@@ -30,10 +30,10 @@ _ERRNO = re.compile(r"(?:\A|\nOSError: )\[Errno (\d{1,4})\]")
 class Death:
     """Live, a process has one. In a saved log, each of its last words is one."""
 
-    actor: Actor
+    process: Process
     at: float
     exception: Raised | None
-    clue: Clue | None  # The known message that it died of.
+    match: LogMatch | None  # The known message that it died of.
     place: Place | None = None
 
     @property
@@ -42,56 +42,56 @@ class Death:
 
     @property
     def is_provoked(self) -> bool:
-        return self.clue is not None and self.clue.rule.role in (Role.VICTIM, Role.SYMPTOM)
+        return self.match is not None and self.match.rule.role in (Role.VICTIM, Role.SYMPTOM)
 
     @property
     def is_victim(self) -> bool:
-        return self.clue is not None and self.clue.rule.role is Role.VICTIM
+        return self.match is not None and self.match.rule.role is Role.VICTIM
 
 
-def death_of(actor: Actor, scene: Scene) -> Death | None:
+def death_of(process: Process, facts: AttemptFacts) -> Death | None:
     """None for one that lives, succeeded, or ended because it was asked to."""
-    exited, exception = actor.exited, actor.raised
+    exited, exception = process.exited, process.raised
     if (exited and exited.exit_code == 0) or (not exited and exception and not exception.fatal):
         return None
-    if exception and exception.at >= scene.stopping_at.get(actor.host, float("inf")):
+    if exception and exception.at >= facts.stopping_at.get(process.host, float("inf")):
         exception = None
     if exited and exited.asked_by and not exception:
         # Without the hook, a rank can be caught between its traceback and its exit.
-        printed = None if actor.hook_seen else _printed_exception(actor)
+        printed = None if process.hook_seen else _printed_exception(process)
         if not printed or not printed.message or exited.signal != exited.asked_by:
             return None
-        if exited.at >= scene.stopping_at.get(actor.host, float("inf")):
+        if exited.at >= facts.stopping_at.get(process.host, float("inf")):
             return None
         exception = printed
     if exception:
-        return Death(actor, exception.at, exception, clue_of(exception))
+        return Death(process, exception.at, exception, match_exception(exception))
     if not exited or not exited.was_seen:
         return None
-    exception = None if exited.signal else _printed_exception(actor)
+    exception = None if exited.signal else _printed_exception(process)
     if exception:
-        return Death(actor, exited.at, exception, clue_of(exception))
+        return Death(process, exited.at, exception, match_exception(exception))
     # NCCL's watchdog and gloo's threads abort the process; any other signal came from outside.
     spoke = exited.signal in (None, "SIGABRT")
-    return Death(actor, exited.at, None, _clue_in(exited.tail[-12000:]) if spoke else None)
+    return Death(process, exited.at, None, _match_in(exited.tail[-12000:]) if spoke else None)
 
 
-def _printed_exception(actor: Actor) -> Raised | None:
-    if not actor.exited:
+def _printed_exception(process: Process) -> Raised | None:
+    if not process.exited:
         return None
     # Where the hook saw no exception, the script caught this one and may have lived on.
-    lines_after = _LINES_AFTER_CAUGHT if actor.hook_seen else _LINES_AFTER_FATAL
+    lines_after = _LINES_AFTER_CAUGHT if process.hook_seen else _LINES_AFTER_FATAL
     printed = stacks.last_traceback(
-        actor.exited.tail, actor.rank or 0, actor.exited.at, lines_after
+        process.exited.tail, process.rank or 0, process.exited.at, lines_after
     )
     # The rank's helpers write to its log too.
     is_helpers = printed and printed.stack and printed.stack[0].function == "_bootstrap"
-    return None if is_helpers and actor.hook_seen else printed
+    return None if is_helpers and process.hook_seen else printed
 
 
-def with_printed_message(actor: Actor) -> Raised | None:
+def with_printed_message(process: Process) -> Raised | None:
     """The hook doesn't call an exception's own `__str__`, but Python does when it prints it."""
-    raised, exited = actor.raised, actor.exited
+    raised, exited = process.raised, process.exited
     if not raised or raised.is_whole or not exited:
         return raised
     # The message may hold a traceback of its own, so it is found by its name.
@@ -105,40 +105,42 @@ def with_printed_message(actor: Actor) -> Raised | None:
     return replace(raised, message=message[:_LONGEST_MESSAGE], is_whole=True)
 
 
-def swallowed(actor: Actor) -> Evidence | None:
+def swallowed(process: Process) -> Evidence | None:
     """The exception that a rank printed just before it exited as if all were well."""
-    printed = _printed_exception(actor)
+    printed = _printed_exception(process)
     if not printed:
         return None
     text = f"before it left, it printed {one_line(text_of(printed), 160)}"
-    return actor.evidence("log", text + stacks.at_place(printed.stack))
+    return process.evidence("log", text + stacks.at_place(printed.stack))
 
 
-def _clue_in(text: str) -> Clue | None:
+def _match_in(text: str) -> LogMatch | None:
     return most_telling(scan(text.encode("utf-8", "replace")))
 
 
-def explain(deaths: list[Death], scene: Scene) -> list[tuple[float, Finding]]:
+def explain(deaths: list[Death], facts: AttemptFacts) -> list[tuple[float, Finding]]:
     """One finding for each distinct way in which ranks died unprovoked, with its time."""
     alike: dict[str, list[Death]] = {}
     for death in sorted(deaths, key=lambda death: death.at):
         alike.setdefault(_signature(death), []).append(death)
-    return [(same[0].at, _finding(key, same, scene)) for key, same in alike.items()]
+    return [(same[0].at, _finding(key, same, facts)) for key, same in alike.items()]
 
 
 def _signature(death: Death) -> str:
     if death.exception:
         return death.exception.name + stacks.at_place(death.exception.stack)
-    assert death.actor.exited
-    return f"{death.actor.exited.signal} {death.actor.exited.exit_code}"
+    assert death.process.exited
+    return f"{death.process.exited.signal} {death.process.exited.exit_code}"
 
 
-def _finding(signature: str, deaths: list[Death], scene: Scene) -> Finding:
-    first = next((death.actor for death in deaths if death.actor.rank is not None), deaths[0].actor)
-    ranks = ranks_of(death.actor for death in deaths)
+def _finding(signature: str, deaths: list[Death], facts: AttemptFacts) -> Finding:
+    first = next(
+        (death.process for death in deaths if death.process.rank is not None), deaths[0].process
+    )
+    ranks = ranks_of(death.process for death in deaths)
     others = [rank for rank in ranks if rank != first.rank]
     then = f" (then {name_ranks(others)})" if others else ""
-    earliest = next(death for death in deaths if death.actor is first)
+    earliest = next(death for death in deaths if death.process is first)
     exception = earliest.exception
     account = _exception(first, exception, earliest.place) if exception else _exit(first)
     errno = exception and _ERRNO.search(exception.message)
@@ -147,12 +149,13 @@ def _finding(signature: str, deaths: list[Death], scene: Scene) -> Finding:
         kind=account.kind,
         confidence=account.confidence,
         ranks=ranks,
-        hosts=scene.hosts_of(ranks) or tuple(filter(None, [first.host])),
+        hosts=facts.hosts_of(ranks) or tuple(filter(None, [first.host])),
         summary=capitalised(f"{who([first])}{then} {account.predicate}"),
         evidence=account.evidence,
         fixes=account.fixes,
         exception=exception.name if exception else None,
         errno=int(errno[1]) if errno else None,
+        signal=account.signal,
     )
 
 
@@ -163,18 +166,19 @@ class _Account:
     evidence: tuple[Evidence, ...]
     fixes: tuple[Fix, ...] = ()
     confidence: Confidence = "certain"
+    signal: str | None = None
 
 
-def _exception(actor: Actor, exception: Raised, logged_at: Place | None) -> _Account:
+def _exception(process: Process, exception: Raised, logged_at: Place | None) -> _Account:
     text, place = text_of(exception), stacks.at_place(exception.stack)
     items = (
-        actor.evidence("stack", stacks.show(exception.stack, most=4)),
-        actor.evidence("log", "\n".join(text.split("\n")[:_LAST_WORDS]), logged_at),
+        process.evidence("stack", stacks.show(exception.stack, most=4)),
+        process.evidence("log", "\n".join(text.split("\n")[:_LAST_WORDS]), logged_at),
     )
     message = one_line(exception.message, 160)
     predicate = f"raised {exception.name}{place}" + (f": {message}" if message else "")
     evidence = tuple(item for item in items if item.text)
-    is_launcher = actor.rank is None and not actor.is_unnumbered
+    is_launcher = process.rank is None and not process.is_unnumbered
     if is_launcher and not any(frame.own for frame in exception.stack):
         return _Account("unknown", predicate, evidence)
     source = " ".join(frame.source for frame in exception.stack if frame.own)
@@ -187,45 +191,47 @@ def _exception(actor: Actor, exception: Raised, logged_at: Place | None) -> _Acc
         return _Account("user-exception", predicate, evidence, (fixes.REMOVE_PROMPT,))
     advice = f"No setting mends this. Correct the code{place}, or what it was given; then retry."
     fix = manual_fix("edit-script", f"Mend the {exception.name}{place}", advice)
-    if exception is actor.raised or logged_at:
+    if exception is process.raised or logged_at:
         return _Account("user-exception", predicate, evidence, (fix,))
-    more = _last_words(actor) if text.count("\n") >= _LAST_WORDS else ()
+    more = _last_words(process) if text.count("\n") >= _LAST_WORDS else ()
     return _Account("user-exception", predicate, (*evidence, *more), (fix,), "likely")
 
 
-def _last_words(actor: Actor) -> tuple[Evidence, ...]:
-    tail = actor.exited.tail if actor.exited else ""
+def _last_words(process: Process) -> tuple[Evidence, ...]:
+    tail = process.exited.tail if process.exited else ""
     lines = [line for line in map(visible, tail.split("\n")) if line.strip()]
-    return (actor.evidence("log", "\n".join(lines[-_LAST_WORDS:])),) if lines else ()
+    return (process.evidence("log", "\n".join(lines[-_LAST_WORDS:])),) if lines else ()
 
 
-def _exit(actor: Actor) -> _Account:
-    exited = actor.exited
+def _exit(process: Process) -> _Account:
+    exited = process.exited
     assert exited
-    last_words = _last_words(actor)
+    last_words = _last_words(process)
     lines = last_words[0].text.split("\n") if last_words else []
     name = exited.signal or signals.reported_by_shell(exited.exit_code)
     if name is None:
         said = f": {one_line(lines[-1], 120)}" if lines else ", and printed nothing"
         return _Account("unknown", f"exited with status {exited.exit_code}{said}", last_words)
     status = name if exited.signal else f"status {exited.exit_code}, a shell's word for {name}"
-    ended = actor.evidence("process", f"ended by {status}, which was no part of a stop")
+    ended = process.evidence("process", f"ended by {status}, which was no part of a stop")
     confidence: Confidence = "certain" if exited.signal else "likely"
-    offered = signals.fixes_for(name, actor.host)
+    offered = signals.fixes_for(name, process.host)
     if name in signals.CRASHES:
         stack = stacks.crash_stack(exited.tail)
-        shown = (actor.evidence("stack", stacks.show(stack)),) if stack else last_words
+        shown = (process.evidence("stack", stacks.show(stack)),) if stack else last_words
         predicate = f"crashed with {name}{stacks.at_place(stack)}"
-        return _Account("killed", predicate, (ended, *shown), offered, confidence)
-    return _Account("killed", f"was killed by {name}", (ended, *last_words), offered, confidence)
+        return _Account("killed", predicate, (ended, *shown), offered, confidence, name)
+    return _Account(
+        "killed", f"was killed by {name}", (ended, *last_words), offered, confidence, name
+    )
 
 
-def ended_from_outside(scene: Scene) -> Finding | None:
+def ended_from_outside(facts: AttemptFacts) -> Finding | None:
     """For an attempt that failed although no rank did."""
-    asked = [a for a in scene.ranks.values() if a.exited and a.exited.asked_by]
-    if not asked or scene.stopped_by_user:
+    asked = [a for a in facts.ranks.values() if a.exited and a.exited.asked_by]
+    if not asked or facts.stopped_by_user:
         return None
-    first = min(asked, key=lambda actor: actor.exited.at if actor.exited else 0)
+    first = min(asked, key=lambda process: process.exited.at if process.exited else 0)
     assert first.exited
     name = first.exited.asked_by
     return Finding(
@@ -235,4 +241,5 @@ def ended_from_outside(scene: Scene) -> Finding | None:
         hosts=(first.host,),
         summary=f"The job on {first.host} was ended by {name} from outside ranktop",
         evidence=(first.evidence("process", f"its launcher or another process sent {name}"),),
+        signal=name,
     )

@@ -6,56 +6,56 @@ from collections.abc import Iterator
 
 from ..._findings import Evidence, Finding, manual_fix
 from ..._text import name_ranks, one_line
-from ..facts.attempt import Scene, ranks_of
+from ..facts.attempt import AttemptFacts, ranks_of
 from ..rules.scan import scan
 from .exits import Death
 
 _READINGS_BEFORE_HOOK_IS_MISSED = 8
 
 
-def overriding_cause(scene: Scene, died: list[Death]) -> Finding | None:
+def overriding_cause(facts: AttemptFacts, died: list[Death]) -> Finding | None:
     """One that makes it beside the point how each process died."""
-    return _allocation_end(scene) or _launchers_login(scene, died)
+    return _allocation_end(facts) or _launchers_login(facts, died)
 
 
-def _allocation_end(scene: Scene) -> Finding | None:
-    if not scene.allocation_end:
+def _allocation_end(facts: AttemptFacts) -> Finding | None:
+    if not facts.allocation_end:
         return None
     advice = "Ask for more --time, or save on a warning: --slurm-arg=--signal=USR1@300."
     return Finding(
         id="killed-by-slurm",
         kind="killed",
-        summary=f"The job was ended with its allocation: {scene.allocation_end}",
-        evidence=(Evidence("slurm", None, None, scene.allocation_end.reason),),
-        scheduler_state=scene.allocation_end.state,
+        summary=f"The job was ended with its allocation: {facts.allocation_end}",
+        evidence=(Evidence("slurm", None, None, facts.allocation_end.reason),),
+        scheduler_state=facts.allocation_end.state,
         fixes=(manual_fix("more-time", "Outlast or expect the allocation's end", advice),),
     )
 
 
-def _launchers_login(scene: Scene, died: list[Death]) -> Finding | None:
-    for actor in (death.actor for death in died if death.actor.rank is None):
-        tail = actor.exited.tail.encode("utf-8", "replace") if actor.exited else b""
-        said = next((clue for clue in scan(tail) if clue.rule.name == "ssh-refused"), None)
-        if said and len(scene.nodes) > 1:
+def _launchers_login(facts: AttemptFacts, died: list[Death]) -> Finding | None:
+    for process in (death.process for death in died if death.process.rank is None):
+        tail = process.exited.tail.encode("utf-8", "replace") if process.exited else b""
+        said = next((match for match in scan(tail) if match.rule.name == "ssh-refused"), None)
+        if said and len(facts.nodes) > 1:
             line = one_line(said.line)
             advice = (
-                f"Give {actor.host} a key and the host keys for the other nodes, so that `ssh` "
+                f"Give {process.host} a key and the host keys for the other nodes, so that `ssh` "
                 "there asks nothing. --launcher direct needs no login between nodes."
             )
             return Finding(
                 id="ssh-failure-launcher",
                 kind="ssh-failure",
-                hosts=(actor.host,),
-                summary=f"The launcher on {actor.host} can't log in to a node: {line}",
-                evidence=(actor.evidence("log", line),),
+                hosts=(process.host,),
+                summary=f"The launcher on {process.host} can't log in to a node: {line}",
+                evidence=(process.evidence("log", line),),
                 fixes=(manual_fix("node-keys", "Let the nodes log in to each other", advice),),
             )
     return None
 
 
-def lost_nodes(scene: Scene) -> Iterator[Finding]:
-    for host, reason in {**scene.silent, **scene.lost}.items():
-        ranks, is_gone = scene.nodes[host].ranks, host in scene.lost
+def lost_nodes(facts: AttemptFacts) -> Iterator[Finding]:
+    for host, reason in {**facts.silent, **facts.lost}.items():
+        ranks, is_gone = facts.nodes[host].ranks, host in facts.lost
         advice = (
             f"See whether {host} is up. If only its network is down, the job may yet go on. "
             f"If not: ranktop retry --force --without {host}"
@@ -73,11 +73,12 @@ def lost_nodes(scene: Scene) -> Iterator[Finding]:
         )
 
 
-def missing_hook(scene: Scene) -> Finding | None:
+def missing_hook(facts: AttemptFacts) -> Finding | None:
     ranks = ranks_of(
-        actor
-        for actor in scene.ranks.values()
-        if not actor.hook_seen and actor.readings_without_hook >= _READINGS_BEFORE_HOOK_IS_MISSED
+        process
+        for process in facts.ranks.values()
+        if not process.hook_seen
+        and process.readings_without_hook >= _READINGS_BEFORE_HOOK_IS_MISSED
     )
     if not ranks:
         return None
@@ -87,7 +88,7 @@ def missing_hook(scene: Scene) -> Finding | None:
         kind="hook-missing",
         severity="info",
         ranks=ranks,
-        hosts=scene.hosts_of(ranks),
+        hosts=facts.hosts_of(ranks),
         summary=f"No hook in {name_ranks(ranks)}: output shows, but stacks and stalls don't",
-        evidence=(scene.ranks[ranks[0]].evidence("process", text),),
+        evidence=(facts.ranks[ranks[0]].evidence("process", text),),
     )

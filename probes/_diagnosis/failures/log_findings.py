@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from ..._findings import Evidence, Finding, Fix, Severity
 from ..._text import capitalised, name_ranks, one_line
 from ..facts import nccl_facts, stacks
-from ..facts.attempt import Actor, Scene, quote, ranks_of, who
+from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
 from ..rules import Rule, fixes
-from ..rules.scan import Clue
+from ..rules.scan import LogMatch
 from .exits import Death
 
 PREFIX = "log-"
@@ -21,16 +21,16 @@ def by_rule(deaths: Iterable[Death]) -> list[list[Death]]:
     """Rules that say the same thing count as one."""
     alike: dict[tuple[str, str], list[Death]] = {}
     for death in deaths:
-        assert death.clue
-        alike.setdefault((death.clue.rule.kind, death.clue.rule.says), []).append(death)
+        assert death.match
+        alike.setdefault((death.match.rule.kind, death.match.rule.says), []).append(death)
     return list(alike.values())
 
 
-def finding(deaths: Sequence[Death], scene: Scene, severity: Severity = "error") -> Finding:
-    said = [(death.actor, death.clue) for death in deaths if death.clue]
+def finding(deaths: Sequence[Death], facts: AttemptFacts, severity: Severity = "error") -> Finding:
+    said = [(death.process, death.match) for death in deaths if death.match]
     rule = said[0][1].rule
-    speakers = [actor for actor, _ in said]
-    named = culprits((clue for _, clue in said), all_of_them=rule.kind == "duplicate-device")
+    speakers = [process for process, _ in said]
+    named = culprits((match for _, match in said), all_of_them=rule.kind == "duplicate-device")
     personal = "{who}" in rule.says
     ranks = named or (ranks_of(speakers) if personal else ())
     summary = rule.says.replace("{who}", name_ranks(named) if named else who(speakers))
@@ -40,9 +40,11 @@ def finding(deaths: Sequence[Death], scene: Scene, severity: Severity = "error")
         summary += f",{place}" if place else ""
     if named and not personal:
         summary += f": {name_ranks(named)} differ{'s' if len(named) == 1 else ''}"
-    elif detail := next((clue.fields["detail"] for _, clue in said if "detail" in clue.fields), ""):
+    elif detail := next(
+        (match.fields["detail"] for _, match in said if "detail" in match.fields), ""
+    ):
         summary += f": {one_line(detail, 100)}"
-    lost = [clue.fields["host"] for _, clue in said if "host" in clue.fields]
+    lost = [match.fields["host"] for _, match in said if "host" in match.fields]
     return Finding(
         id=PREFIX + rule.name,
         kind=rule.kind,
@@ -53,40 +55,41 @@ def finding(deaths: Sequence[Death], scene: Scene, severity: Severity = "error")
         hosts=tuple(dict.fromkeys(lost or (a.host for a in speakers if a.host))),
         summary=capitalised(summary),
         evidence=(*quote(said, most=2), *(stack_of(raised) if raised else ())),
-        fixes=usable(rule.fixes, scene),
+        fixes=usable(rule.fixes, facts),
+        detector="log",
     )
 
 
 def stack_of(death: Death) -> tuple[Evidence, ...]:
     if not death.exception or not death.exception.stack:
         return ()
-    return (death.actor.evidence("stack", stacks.show(death.exception.stack, most=3)),)
+    return (death.process.evidence("stack", stacks.show(death.exception.stack, most=3)),)
 
 
-def culprits(clues: Iterable[Clue], all_of_them: bool = False) -> tuple[int, ...]:
+def culprits(matches: Iterable[LogMatch], all_of_them: bool = False) -> tuple[int, ...]:
     """Unless all are asked for, those named most often: the odd rank names another in turn."""
     named = Counter(
         int(number)
-        for clue in clues
-        for number in re.findall(r"[0-9]{1,7}", clue.fields.get("culprits", ""))
+        for match in matches
+        for number in re.findall(r"[0-9]{1,7}", match.fields.get("culprits", ""))
     )
     most = max(named.values(), default=0)
     return tuple(sorted(rank for rank, times in named.items() if all_of_them or times == most))
 
 
-def usable(offered: Iterable[Fix], scene: Scene) -> tuple[Fix, ...]:
+def usable(offered: Iterable[Fix], facts: AttemptFacts) -> tuple[Fix, ...]:
     """Those that suit the job's NCCL, and that are not in force already."""
-    version = nccl_facts.oldest_version(scene)
+    version = nccl_facts.oldest_version(facts)
     return tuple(
-        fix for fix in offered if fixes.suits(fix, version) and not nccl_facts.in_force(fix, scene)
+        fix for fix in offered if fixes.suits(fix, version) and not nccl_facts.in_force(fix, facts)
     )
 
 
-def unheeded(said: Iterable[tuple[Actor, Clue]]) -> list[Death]:
+def unheeded(said: Iterable[tuple[Process, LogMatch]]) -> list[Death]:
     """Messages that nobody is known to have died of, in the shape that `finding` takes."""
-    return [Death(actor, float("-inf"), None, clue) for actor, clue in said]
+    return [Death(process, float("-inf"), None, match) for process, match in said]
 
 
 def rule_of(death: Death) -> Rule:
-    assert death.clue
-    return death.clue.rule
+    assert death.match
+    return death.match.rule

@@ -8,34 +8,34 @@ from msgspec.structs import replace
 
 from ..._findings import Evidence, Finding, Fix
 from ..._text import name_some
-from ..facts.attempt import Actor, Scene
+from ..facts.attempt import AttemptFacts, Process
 from ..rules import fixes
-from ..rules.scan import Clue
+from ..rules.scan import LogMatch
 
 # Interfaces that lead to containers, virtual machines or a tunnel, and not to the other nodes.
 _VIRTUAL = ("docker", "br-", "veth", "virbr", "cni", "flannel", "vmnet", "lxcbr", "lxdbr", "usb")
 _DOCKER_BRIDGE = "172.17.0."
 
 
-def _offers(scene: Scene) -> dict[str, tuple[Actor, Clue]]:
-    found: dict[str, tuple[Actor, Clue]] = {}
-    for actor, clue in scene.said("nccl-bootstrap"):
-        found.setdefault(actor.host, (actor, clue))
+def _offers(facts: AttemptFacts) -> dict[str, tuple[Process, LogMatch]]:
+    found: dict[str, tuple[Process, LogMatch]] = {}
+    for process, match in facts.said("nccl-bootstrap"):
+        found.setdefault(process.host, (process, match))
     return found
 
 
-def hosts_by_address(scene: Scene) -> dict[str, str]:
-    return {clue.fields["address"]: host for host, (_, clue) in reversed(_offers(scene).items())}
+def hosts_by_address(facts: AttemptFacts) -> dict[str, str]:
+    return {match.fields["address"]: host for host, (_, match) in reversed(_offers(facts).items())}
 
 
 def is_loopback(address: str) -> bool:
     return address.startswith(("127.", "localhost")) or address == "::1"
 
 
-def _why_wrong(offers: dict[str, tuple[Actor, Clue]]) -> tuple[str, list[str]] | None:
+def _why_wrong(offers: dict[str, tuple[Process, LogMatch]]) -> tuple[str, list[str]] | None:
     by_address: dict[str, list[str]] = {}
-    for host, (_, clue) in offers.items():
-        by_address.setdefault(clue.fields["address"], []).append(host)
+    for host, (_, match) in offers.items():
+        by_address.setdefault(match.fields["address"], []).append(host)
     for address, hosts in by_address.items():
         interface = offers[hosts[0]][1].fields["interface"]
         if is_loopback(address):
@@ -47,9 +47,9 @@ def _why_wrong(offers: dict[str, tuple[Actor, Clue]]) -> tuple[str, list[str]] |
     return None
 
 
-def wrong_offer(scene: Scene, failures: Iterable[Evidence]) -> Finding | None:
+def wrong_offer(facts: AttemptFacts, failures: Iterable[Evidence]) -> Finding | None:
     """For a job whose NCCL never connected, or failed to."""
-    offers = _offers(scene)
+    offers = _offers(facts)
     wrong = _why_wrong(offers) if len(offers) > 1 else None
     if not wrong:
         return None
@@ -61,24 +61,24 @@ def wrong_offer(scene: Scene, failures: Iterable[Evidence]) -> Finding | None:
         confidence="likely",
         hosts=tuple(hosts),
         summary=f"NCCL on {name_some(hosts)} {what}, so the other nodes can't reach it",
-        evidence=(*(actor.quote(clue) for actor, clue in shown), *failures),
+        evidence=(*(process.quote(match) for process, match in shown), *failures),
         fixes=_fixes((fixes.NAME_NCCL_INTERFACE,), [offers[host][1] for host in hosts]),
     )
 
 
-def with_offers(finding: Finding, said: Iterable[Clue], scene: Scene) -> Finding:
+def with_offers(finding: Finding, said: Iterable[LogMatch], facts: AttemptFacts) -> Finding:
     """For a connection that failed."""
-    offers = list(_offers(scene).values())[:3]
+    offers = list(_offers(facts).values())[:3]
     return replace(
         finding,
-        evidence=(*finding.evidence, *(actor.quote(clue) for actor, clue in offers)),
-        fixes=_fixes(finding.fixes, [*said, *(clue for _, clue in offers)]),
+        evidence=(*finding.evidence, *(process.quote(match) for process, match in offers)),
+        fixes=_fixes(finding.fixes, [*said, *(match for _, match in offers)]),
     )
 
 
-def _fixes(usual: tuple[Fix, ...], clues: list[Clue]) -> tuple[Fix, ...]:
-    addresses = [clue.fields.get("address") or clue.fields.get("peer", "") for clue in clues]
-    if any(clue.fields.get("interface", "").startswith("docker") for clue in clues):
+def _fixes(usual: tuple[Fix, ...], matches: list[LogMatch]) -> tuple[Fix, ...]:
+    addresses = [match.fields.get("address") or match.fields.get("peer", "") for match in matches]
+    if any(match.fields.get("interface", "").startswith("docker") for match in matches):
         return usual  # The node's own end of the bridge: the job is in no container.
     if any(address.startswith(_DOCKER_BRIDGE) for address in addresses):
         return (fixes.HOST_NETWORK, *usual)

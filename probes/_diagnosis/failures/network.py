@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import name_some, one_line
-from ..facts.attempt import Actor, Scene, quote, ranks_of, who
+from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
 from ..rules import Role, Rule, fixes
-from ..rules.scan import Clue
+from ..rules.scan import LogMatch
 from . import log_findings
 from .exits import Death
 
@@ -41,35 +41,39 @@ def is_behind_bridge(interface: str, address: str) -> bool:
     return address.startswith("172.17.") and not interface.startswith("docker")
 
 
-def wrong_interfaces(scene: Scene) -> Iterator[Finding]:
-    clues = scene.clues("wrong-interface", Role.CAUSE)
+def wrong_interfaces(facts: AttemptFacts) -> Iterator[Finding]:
+    matches = facts.matches("wrong-interface", Role.CAUSE)
     lacking = {
         variable: [
             node
-            for node in scene.nodes.values()
+            for node in facts.nodes.values()
             if node.facts.interfaces
             and not is_usable(variable, node.env.get(variable, ""), node.facts.interfaces)
         ]
         for variable in (GLOO, NCCL)
     }
     for variable, library in _LIBRARY.items():
-        said = [pair for pair in clues if pair[1].rule.name.startswith(library.lower())]
+        said = [pair for pair in matches if pair[1].rule.name.startswith(library.lower())]
         if lacking[variable]:
             # People set both, and one retry should mend both.
             variables = [name for name in (GLOO, NCCL) if lacking[name]]
             yield _missing(
-                variable, lacking[variable], said, _set_interface(scene, variables), scene
+                variable, lacking[variable], said, _set_interface(facts, variables), facts
             )
         elif said:
-            yield _from_log(variable, said, scene)
+            yield _from_log(variable, said, facts)
 
 
 def _missing(
-    variable: str, nodes: list[NodeSetting], said: list[tuple[Actor, Clue]], fix: Fix, scene: Scene
+    variable: str,
+    nodes: list[NodeSetting],
+    said: list[tuple[Process, LogMatch]],
+    fix: Fix,
+    facts: AttemptFacts,
 ) -> Finding:
     hosts = tuple(node.host for node in nodes)
     # Until the library complains, the job may not be using it at all.
-    failed = bool(said) or (variable == NCCL and bool(scene.clues("nccl-error", Role.SYMPTOM)))
+    failed = bool(said) or (variable == NCCL and bool(facts.matches("nccl-error", Role.SYMPTOM)))
     verb = "has" if len(hosts) == 1 else "have"
     summary = (
         f"{variable}={nodes[0].env[variable]}, but {name_some(hosts)} {verb} no such interface"
@@ -86,16 +90,16 @@ def _missing(
     )
 
 
-def _from_log(variable: str, said: list[tuple[Actor, Clue]], scene: Scene) -> Finding:
-    actor, clue = said[0]
-    node, library = scene.nodes[actor.host], _LIBRARY[variable]
-    fix = _set_interface(scene, [variable])
-    if clue.rule.name.endswith("-unreachable"):
-        summary = f"{library} on {actor.host} can't reach the address that a peer offered"
-        fix = interface_fix(scene, clue.rule)
+def _from_log(variable: str, said: list[tuple[Process, LogMatch]], facts: AttemptFacts) -> Finding:
+    process, match = said[0]
+    node, library = facts.nodes[process.host], _LIBRARY[variable]
+    fix = _set_interface(facts, [variable])
+    if match.rule.name.endswith("-unreachable"):
+        summary = f"{library} on {process.host} can't reach the address that a peer offered"
+        fix = interface_fix(facts, match.rule)
     else:
-        named = clue.fields.get("interface") or "an interface"
-        summary = f"The job sets {variable} itself, to {named} that {actor.host} doesn't have"
+        named = match.fields.get("interface") or "an interface"
+        summary = f"The job sets {variable} itself, to {named} that {process.host} doesn't have"
         advice = (
             f"The script or a configuration file overrides the environment. Change {variable} "
             f"there to {node.facts.master_interface or 'an interface that reaches the master'}."
@@ -103,13 +107,13 @@ def _from_log(variable: str, said: list[tuple[Actor, Clue]], scene: Scene) -> Fi
         by_hand = manual_fix("edit-interface", f"Change {variable} where the job sets it", advice)
         # NCCL also reads files, which the environment outranks.
         fix = fix if library == "NCCL" and variable not in node.env else by_hand
-    ranks = ranks_of(actor for actor, _ in said)
+    ranks = ranks_of(process for process, _ in said)
     return Finding(
         id=f"wrong-interface-{library.lower()}",
         kind="wrong-interface",
         confidence="likely",
         ranks=ranks,
-        hosts=scene.hosts_of(ranks),
+        hosts=facts.hosts_of(ranks),
         summary=summary,
         evidence=(*quote(said, most=1), _interfaces_of(node)),
         fixes=(fix,),
@@ -121,8 +125,8 @@ def _interfaces_of(node: NodeSetting) -> Evidence:
     return Evidence("node", None, node.host, f"interfaces: {name_some(listed, most=8)}")
 
 
-def _set_interface(scene: Scene, variables: list[str]) -> Fix:
-    chosen = {host: node.facts.master_interface for host, node in scene.nodes.items()}
+def _set_interface(facts: AttemptFacts, variables: list[str]) -> Fix:
+    chosen = {host: node.facts.master_interface for host, node in facts.nodes.items()}
     unknown = [host for host, name in chosen.items() if name is None]
     if unknown:
         advice = f"Run `ip route get MASTER_ADDR` on {name_some(unknown)}, and name its device."
@@ -138,22 +142,24 @@ def _set_interface(scene: Scene, variables: list[str]) -> Fix:
     return Fix("set-interface", title, "fix", cost, True, env=env)
 
 
-def interface_fix(scene: Scene, rule: Rule) -> Fix:
-    if any(node.facts.is_bridged for node in scene.nodes.values()):
+def interface_fix(facts: AttemptFacts, rule: Rule) -> Fix:
+    if any(node.facts.is_bridged for node in facts.nodes.values()):
         return fixes.HOST_NETWORK
-    return _set_interface(scene, [GLOO if rule.name.startswith("gloo") else NCCL])
+    return _set_interface(facts, [GLOO if rule.name.startswith("gloo") else NCCL])
 
 
-def nccl_error(scene: Scene, deaths: list[Death], has_failed: bool = False) -> Finding | None:
+def nccl_error(
+    facts: AttemptFacts, deaths: list[Death], has_failed: bool = False
+) -> Finding | None:
     """NCCL's complaints whose cause no other finding names. `deaths` were of one of them."""
-    died = [death.actor for death in deaths]
-    warnings = scene.clues("nccl-error", Role.WARNING)
-    errors = scene.clues("nccl-error", Role.SYMPTOM)
+    died = [death.process for death in deaths]
+    warnings = facts.matches("nccl-error", Role.WARNING)
+    errors = facts.matches("nccl-error", Role.SYMPTOM)
     if not warnings and not errors and not died:
         return None
-    actors = died or [actor for actor, _ in errors or warnings]
-    clues = sorted(warnings + errors, key=lambda pair: pair[0] is not actors[0])
-    line = clues[0][1].line if clues else "see its log"
+    processes = died or [process for process, _ in errors or warnings]
+    matches = sorted(warnings + errors, key=lambda pair: pair[0] is not processes[0])
+    line = matches[0][1].line if matches else "see its log"
     failed = bool(died or (errors and has_failed))
     raised = next((death for death in deaths if death.exception), None)
     return Finding(
@@ -161,19 +167,19 @@ def nccl_error(scene: Scene, deaths: list[Death], has_failed: bool = False) -> F
         kind="nccl-error",
         severity="error" if failed else "warning",
         confidence="certain" if died else "possible",
-        ranks=ranks_of(actors),
-        hosts=tuple(dict.fromkeys(actor.host for actor in actors if actor.host)),
-        summary=f"NCCL {'failed' if died or errors else 'warns'} in {who(actors)}: "
+        ranks=ranks_of(processes),
+        hosts=tuple(dict.fromkeys(process.host for process in processes if process.host)),
+        summary=f"NCCL {'failed' if died or errors else 'warns'} in {who(processes)}: "
         + one_line(_BEFORE_MESSAGE.sub("", line), 160),
-        evidence=(*quote(clues), *(log_findings.stack_of(raised) if raised else ())),
-        fixes=log_findings.usable(_ways_to_learn(clues), scene),
+        evidence=(*quote(matches), *(log_findings.stack_of(raised) if raised else ())),
+        fixes=log_findings.usable(_ways_to_learn(matches), facts),
     )
 
 
-def _ways_to_learn(clues: list[tuple[Actor, Clue]]) -> tuple[Fix, ...]:
-    if any("cuMem" in clue.line or "include/alloc.h" in clue.line for _, clue in clues):
+def _ways_to_learn(matches: list[tuple[Process, LogMatch]]) -> tuple[Fix, ...]:
+    if any("cuMem" in match.line or "include/alloc.h" in match.line for _, match in matches):
         return (fixes.DISABLE_CUMEM_HOST, fixes.NCCL_DEBUG)
     # Without NCCL_DEBUG, an older torch says no more than this of two ranks on one GPU.
-    if any("nvalid usage" in clue.line or "InvalidUsage" in clue.line for _, clue in clues):
+    if any("nvalid usage" in match.line or "InvalidUsage" in match.line for _, match in matches):
         return (fixes.NCCL_DEBUG, fixes.OWN_DEVICE)
     return (fixes.NCCL_DEBUG,)

@@ -6,7 +6,7 @@ from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import Nested, NodeEvent, Trains
 from ..._text import name_some
 from ..facts import stacks
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 
 _RUN_ONCE = Fix(
     "use-none",
@@ -46,11 +46,11 @@ class OwnRanks:
         elif isinstance(event, Trains):
             self._trainings[host, event.rank] = event
 
-    def cause(self, scene: Scene) -> Finding | None:
+    def cause(self, facts: AttemptFacts) -> Finding | None:
         if not self._nested:
             return None
         first = self._nested[min(self._nested)]
-        ranks = tuple(sorted(scene.ranks))
+        ranks = tuple(sorted(facts.ranks))
         how = f" with {first.launcher}" if first.launcher else ""
         text = f"it was stopped before its ranks could train{stacks.at_place(first.stack)}"
         if not any(frame.own for frame in first.stack):
@@ -59,26 +59,26 @@ class OwnRanks:
             id="launcher-mismatch-nested",
             kind="launcher-mismatch",
             ranks=ranks,
-            hosts=scene.hosts_of(ranks),
+            hosts=facts.hosts_of(ranks),
             summary=f"The command starts its own ranks{how}, so its {len(ranks)} copies would be "
             f"{len(ranks)} trainings. It needs --launcher none",
-            evidence=(scene.ranks[first.rank].evidence("process", text),),
+            evidence=(facts.ranks[first.rank].evidence("process", text),),
             fixes=(_RUN_ONCE, _NO_LAUNCHER),
         )
 
-    def remarks(self, scene: Scene, found: list[Finding]) -> list[Finding]:
+    def remarks(self, facts: AttemptFacts, found: list[Finding]) -> list[Finding]:
         is_told = any(finding.kind == "launcher-mismatch" for finding in found)
-        return [f for f in (None if is_told else self._apart(scene), _run_once(scene)) if f]
+        return [f for f in (None if is_told else self._apart(facts), _run_once(facts)) if f]
 
-    def _apart(self, scene: Scene) -> Finding | None:
+    def _apart(self, facts: AttemptFacts) -> Finding | None:
         seen = self._trainings
         if len(seen) < 2:
             return None
         (host, rank), first = min(seen.items(), key=lambda item: item[1].at)
         # Where the others have a group, those without one may have another part to play.
-        if rank is not None and any((e.world_size or 0) >= len(scene.ranks) for e in seen.values()):
+        if rank is not None and any((e.world_size or 0) >= len(facts.ranks) for e in seen.values()):
             return None
-        hosts = tuple(name for name in scene.nodes if any(name == own for own, _ in seen))
+        hosts = tuple(name for name in facts.nodes if any(name == own for own, _ in seen))
         why = "each has a rank 0 of its own" if first.world_size else "they joined no process group"
         text = f"it made an optimizer{stacks.at_place(first.stack)}, "
         text += f"as rank 0 of {first.world_size}" if first.world_size else "and joined no group"
@@ -94,8 +94,8 @@ class OwnRanks:
         )
 
 
-def _run_once(scene: Scene) -> Finding | None:
-    node = next(iter(scene.nodes.values()), None)
+def _run_once(facts: AttemptFacts) -> Finding | None:
+    node = next(iter(facts.nodes.values()), None)
     own = node and node.launcher == "none" and node.facts.own_launcher
     if not own:
         return None
@@ -103,7 +103,7 @@ def _run_once(scene: Scene) -> Finding | None:
         id="own-launcher",
         kind="own-launcher",
         severity="info",
-        hosts=tuple(scene.nodes),
+        hosts=tuple(facts.nodes),
         summary=f"{own.file}:{own.line} starts its own ranks with {own.name}, so the command runs "
         "once on each node, as with --launcher none",
     )

@@ -6,7 +6,7 @@ import re
 
 from ..._findings import Fix, manual_fix
 from ..rules import fixes
-from ..rules.scan import Clue
+from ..rules.scan import LogMatch
 
 CRASHES = frozenset({"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"})
 # Linux's numbers and words, whatever system reads the log.
@@ -33,10 +33,10 @@ def reported_by_shell(code: int | None) -> str | None:
     return name if name in _SHELL_REPORTS else None
 
 
-def named_in(clue: Clue) -> str | None:
-    if (code := clue.number("code")) is not None:
+def named_in(match: LogMatch) -> str | None:
+    if (code := match.number("code")) is not None:
         return _BY_NUMBER.get(-code, f"signal {-code}") if code < 0 else reported_by_shell(code)
-    text = clue.fields.get("signal", clue.line)
+    text = match.fields.get("signal", match.line)
     if re.fullmatch(r"[0-9]{1,3}", text):
         return _BY_NUMBER.get(int(text), f"signal {text}")
     return next((name for _, name, words in _SIGNALS if name in text or words in text), None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..._findings import Evidence, Finding, manual_fix
 from ..._text import name_ranks, one_line
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 
 UNRESPONSIVE = "gpu-unresponsive"
 STOPPED = "readings-stopped"
@@ -18,12 +18,12 @@ CHECK_DRIVER = manual_fix(
 )
 
 
-def findings(scene: Scene) -> Iterator[Finding]:
+def findings(facts: AttemptFacts) -> Iterator[Finding]:
     """They blame no rank: the job may be well."""
-    for host, readings in scene.readings.items():
+    for host, readings in facts.readings.items():
         # What blocked before the launch blocks still, though the new call is not yet overdue.
         has_answered = any(gpu.memory_total for gpu in readings.gpus)
-        before = None if has_answered else scene.nodes[host].facts.nvml_blocks_on
+        before = None if has_answered else facts.nodes[host].facts.nvml_blocks_on
         if subject := readings.nvml_blocks_on or before:
             yield Finding(
                 id=f"{UNRESPONSIVE}-{host}",
@@ -34,8 +34,8 @@ def findings(scene: Scene) -> Iterator[Finding]:
                 evidence=(Evidence("gpu", None, host, blocked_call(subject)),),
                 fixes=(CHECK_DRIVER,),
             )
-    for host, reason in scene.unread.items():
-        if ranks := [rank for rank in scene.nodes[host].ranks if scene.ranks[rank].is_running]:
+    for host, reason in facts.unread.items():
+        if ranks := [rank for rank in facts.nodes[host].ranks if facts.ranks[rank].is_running]:
             yield Finding(
                 id=f"{STOPPED}-{host}",
                 kind=STOPPED,

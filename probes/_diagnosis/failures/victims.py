@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from ..._findings import Finding
 from ..._text import capitalised, name_ranks
 from ..facts import nccl_facts
-from ..facts.attempt import Actor, Scene, quote, ranks_of, who
+from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
 from ..rules import fixes
-from ..rules.scan import Clue
+from ..rules.scan import LogMatch
 from . import exits, log_findings, nccl_addresses
 from .exits import Death
 
@@ -25,27 +25,28 @@ _EVEN = ("ALLREDUCE", "BROADCAST", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _PAIRED = ("SEND", "RECV", "COALESCED")
 
 
-def explain(victims: Sequence[Death], scene: Scene) -> Finding:
+def explain(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     """Takes them earliest first."""
     kind = log_findings.rule_of(victims[0]).kind
     alike = [death for death in victims if log_findings.rule_of(death).kind == kind]
-    if early := left_early(victims, scene):
+    if early := left_early(victims, facts):
         return early
     if kind == "collective-timeout":
-        return _timeout(alike, scene)
+        return _timeout(alike, facts)
     if kind == "rendezvous-failure":
-        return _rendezvous(alike, scene)
-    return _lost_peer(victims, scene)
+        return _rendezvous(alike, facts)
+    return _lost_peer(victims, facts)
 
 
-def _said(died: Sequence[Death]) -> list[tuple[Actor, Clue]]:
-    return [(death.actor, death.clue) for death in died if death.clue]
+def _said(died: Sequence[Death]) -> list[tuple[Process, LogMatch]]:
+    return [(death.process, death.match) for death in died if death.match]
 
 
 def _base(victims: Sequence[Death], kind: str, summary: str) -> Finding:
     raised = next((death for death in victims if death.exception), None)
     return Finding(
         id=ID,
+        detector="log",
         kind=kind,
         confidence="possible",
         summary=capitalised(summary),
@@ -56,37 +57,37 @@ def _base(victims: Sequence[Death], kind: str, summary: str) -> Finding:
     )
 
 
-def _blaming(finding: Finding, ranks: tuple[int, ...], scene: Scene) -> Finding:
-    return replace(finding, ranks=ranks, hosts=scene.hosts_of(ranks))
+def _blaming(finding: Finding, ranks: tuple[int, ...], facts: AttemptFacts) -> Finding:
+    return replace(finding, ranks=ranks, hosts=facts.hosts_of(ranks))
 
 
-def left_early(victims: Sequence[Death], scene: Scene) -> Finding | None:
+def left_early(victims: Sequence[Death], facts: AttemptFacts) -> Finding | None:
     left = ranks_of(
-        actor
-        for actor in scene.ranks.values()
-        if actor.exited and actor.exited.exit_code == 0 and not actor.exited.asked_by
+        process
+        for process in facts.ranks.values()
+        if process.exited and process.exited.exit_code == 0 and not process.exited.asked_by
     )
     # gloo notices at once that a peer has gone, so one that it timed out on was still there.
     if not left or log_findings.rule_of(victims[0]).name == "gloo-timeout":
         return None
-    suffering = name_ranks(ranks_of(death.actor for death in victims))
+    suffering = name_ranks(ranks_of(death.process for death in victims))
     summary = f"{name_ranks(left)} finished while {suffering} still had collectives to do"
-    finding = _blaming(_base(victims, "rank-stalled", summary), left, scene)
-    last_words = (exits.swallowed(scene.ranks[rank]) for rank in left[:_LOGS_SEARCHED])
+    finding = _blaming(_base(victims, "rank-stalled", summary), left, facts)
+    last_words = (exits.swallowed(facts.ranks[rank]) for rank in left[:_LOGS_SEARCHED])
     evidence = (*filter(None, last_words), *finding.evidence)
     return replace(finding, confidence="likely", evidence=evidence, fixes=(fixes.SAME_COLLECTIVES,))
 
 
-def _timeout(victims: Sequence[Death], scene: Scene) -> Finding:
-    waits = [pair for pair in scene.said("nccl-timeout") if "number" in pair[1].fields]
-    if mismatch := _mismatch(waits, scene):
+def _timeout(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
+    waits = [pair for pair in facts.said("nccl-timeout") if "number" in pair[1].fields]
+    if mismatch := _mismatch(waits, facts):
         return mismatch
-    waiting = [a for a, clue in _said(victims) if clue.rule.name != "told-of-timeout"]
+    waiting = [a for a, match in _said(victims) if match.rule.name != "told-of-timeout"]
     call = waits[0][1].fields if waits else None
     where = f"{call['operation']} number {call['number']}" if call else "a collective"
     is_early = bool(call and int(call["number"]) <= _FIRST_COLLECTIVES)
-    late, sure = _late(victims, waits, scene)
-    waiting = [actor for actor in waiting if actor.rank not in late]
+    late, sure = _late(victims, waits, facts)
+    waiting = [process for process in waiting if process.rank not in late]
     waited = f"{who(waiting) if waiting else 'the others'} timed out in {where}"
     offered = (fixes.LONGER_TIMEOUT, *log_findings.rule_of(victims[0]).fixes)
     if late:
@@ -102,42 +103,42 @@ def _timeout(victims: Sequence[Death], scene: Scene) -> Finding:
         summary = f"{waited}, and nothing shows for whom they waited"
         offered = (*offered[1:], fixes.SAME_COLLECTIVES, fixes.NCCL_DEBUG)
     unique = {fix.id: fix for fix in offered}.values()
-    finding = _blaming(_base(victims, "collective-timeout", summary), late, scene)
+    finding = _blaming(_base(victims, "collective-timeout", summary), late, facts)
     return replace(
         finding,
         confidence="likely" if sure else "possible",
-        fixes=log_findings.usable(unique, scene),
+        fixes=log_findings.usable(unique, facts),
     )
 
 
 def _late(
-    victims: Sequence[Death], waits: list[tuple[Actor, Clue]], scene: Scene
+    victims: Sequence[Death], waits: list[tuple[Process, LogMatch]], facts: AttemptFacts
 ) -> tuple[tuple[int, ...], bool]:
     """The ranks that were waited for, and whether a message shows it."""
-    if named := log_findings.culprits(clue for _, clue in scene.said("late-rank")):
+    if named := log_findings.culprits(match for _, match in facts.said("late-rank")):
         return named, True
-    awaited = min((int(clue.fields["number"]) for _, clue in waits), default=0)
-    told = scene.said("told-of-timeout")
-    enqueued = [(actor, clue.number("enqueued")) for actor, clue in told]
+    awaited = min((int(match.fields["number"]) for _, match in waits), default=0)
+    told = facts.said("told-of-timeout")
+    enqueued = [(process, match.number("enqueued")) for process, match in told]
     if behind := ranks_of(a for a, count in enqueued if count is not None and count < awaited):
         return behind, True
     # A launcher soon ends the others, so silence means little unless one rank alone keeps it.
-    heard = set(ranks_of(death.actor for death in victims))
-    size = nccl_facts.world_size(scene)
+    heard = set(ranks_of(death.process for death in victims))
+    size = nccl_facts.world_size(facts)
     if len(heard) >= 2 and len(heard) == size - 1:
         return tuple(set(range(size)) - heard), False
     return (), False
 
 
-def _mismatch(waits: list[tuple[Actor, Clue]], scene: Scene) -> Finding | None:
+def _mismatch(waits: list[tuple[Process, LogMatch]], facts: AttemptFacts) -> Finding | None:
     """Numbers are a group's own, so only ranks whose group may be the whole job are compared."""
-    by_number: dict[str, dict[tuple[str, str], list[tuple[Actor, Clue]]]] = {}
-    for actor, clue in waits:
-        operation = clue.fields["operation"]
-        if operation not in _PAIRED and actor.rank in (None, clue.number("rank")):
-            call = (operation, clue.fields.get("size", "") if operation in _EVEN else "")
-            by_number.setdefault(clue.fields["number"], {}).setdefault(call, []).append(
-                (actor, clue)
+    by_number: dict[str, dict[tuple[str, str], list[tuple[Process, LogMatch]]]] = {}
+    for process, match in waits:
+        operation = match.fields["operation"]
+        if operation not in _PAIRED and process.rank in (None, match.number("rank")):
+            call = (operation, match.fields.get("size", "") if operation in _EVEN else "")
+            by_number.setdefault(match.fields["number"], {}).setdefault(call, []).append(
+                (process, match)
             )
     number, calls = next(((n, c) for n, c in by_number.items() if len(c) > 1), ("", {}))
     if not calls:
@@ -151,67 +152,68 @@ def _mismatch(waits: list[tuple[Actor, Clue]], scene: Scene) -> Finding | None:
     )
     finding = Finding(
         id=ID,
+        detector="log",
         kind="collective-mismatch",
         confidence="likely",
         summary=f"As collective number {number}, {'; '.join(parts)}",
-        evidence=tuple(actor.quote(clue) for actor, clue in (calls[c][0] for c in order[:3])),
-        fixes=log_findings.usable((fixes.SAME_COLLECTIVES, fixes.DEBUG_DETAIL), scene),
+        evidence=tuple(process.quote(match) for process, match in (calls[c][0] for c in order[:3])),
+        fixes=log_findings.usable((fixes.SAME_COLLECTIVES, fixes.DEBUG_DETAIL), facts),
     )
-    return _blaming(finding, ranks_of(odd), scene)
+    return _blaming(finding, ranks_of(odd), facts)
 
 
-def _rendezvous(victims: Sequence[Death], scene: Scene) -> Finding:
-    joined = set(ranks_of(actor for actor, _ in scene.said("joined-barrier")))
-    size = nccl_facts.world_size(scene)
+def _rendezvous(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
+    joined = set(ranks_of(process for process, _ in facts.said("joined-barrier")))
+    size = nccl_facts.world_size(facts)
     # A node's log shows only its own ranks, so the count in the message must agree.
-    counted = {clue.number("joined") for _, clue in scene.said("store-timeout", "barrier-waits")}
+    counted = {match.number("joined") for _, match in facts.said("store-timeout", "barrier-waits")}
     is_whole = bool(joined) and len(joined) in counted and size <= _LARGEST_WORLD
     missing = tuple(sorted(set(range(size)) - joined)) if is_whole else ()
-    fields = {name: text for _, clue in _said(victims) for name, text in clue.fields.items()}
+    fields = {name: text for _, match in _said(victims) for name, text in match.fields.items()}
     if missing:
         summary = f"{name_ranks(missing)} never came to the rendezvous"
     elif "joined" in fields:
         summary = f"Only {fields['joined']} of {fields['size']} came to the rendezvous"
     else:
-        waiting = who([death.actor for death in victims])
+        waiting = who([death.process for death in victims])
         master = f" at {fields['peer']}" if "peer" in fields else ""
         summary = f"{waiting} gave up on the rendezvous: the master{master} or a node never came"
-    finding = _blaming(_base(victims, "rendezvous-failure", summary), missing, scene)
+    finding = _blaming(_base(victims, "rendezvous-failure", summary), missing, facts)
     return replace(finding, confidence="likely", fixes=(fixes.CHECK_RENDEZVOUS,))
 
 
-def _lost_peer(victims: Sequence[Death], scene: Scene) -> Finding:
+def _lost_peer(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     said = _said(victims)
-    suffering = who([actor for actor, _ in said])
+    suffering = who([process for process, _ in said])
     kind = said[0][1].rule.kind
-    if scene.nodes:  # A node that had gone would be known to have.
+    if facts.nodes:  # A node that had gone would be known to have.
         kind = "unknown" if kind == "node-lost" else kind
-    elif peers := _remote_peers(said, scene):
+    elif peers := _remote_peers(said, facts):
         # A node that reports a lost peer itself was alive.
-        alive = {actor.host for actor, _ in said}
+        alive = {process.host for process, _ in said}
         host = min(peers, key=lambda peer: (peer in alive, -peers[peer]))
         summary = f"{suffering} lost the connection to {host}, whose own last words are not here"
-        ranks = ranks_of(actor for actor in scene.ranks.values() if actor.host == host)
+        ranks = ranks_of(process for process in facts.ranks.values() if process.host == host)
         finding = _base(victims, "node-lost", summary)
         ranks = () if host in alive else ranks
         return replace(finding, ranks=ranks, hosts=(host,), fixes=(fixes.CHECK_NODE,))
     summary = f"{suffering} lost the connection to a peer, and no rank shows why"
     by_kind = {"nccl-error": [fixes.NCCL_DEBUG], "node-lost": [fixes.CHECK_NODE]}
-    offered = log_findings.usable(by_kind.get(kind, []), scene) + (
-        () if scene.nodes else (fixes.SHOW_MORE,)
+    offered = log_findings.usable(by_kind.get(kind, []), facts) + (
+        () if facts.nodes else (fixes.SHOW_MORE,)
     )
     return replace(_base(victims, kind, summary), fixes=offered)
 
 
-def _remote_peers(said: Sequence[tuple[Actor, Clue]], scene: Scene) -> Counter[str]:
-    known = {actor.host for actor in scene.actors if actor.host}
-    by_address = nccl_addresses.hosts_by_address(scene)
+def _remote_peers(said: Sequence[tuple[Process, LogMatch]], facts: AttemptFacts) -> Counter[str]:
+    known = {process.host for process in facts.processes if process.host}
+    by_address = nccl_addresses.hosts_by_address(facts)
     peers = Counter[str]()
-    for actor, clue in said:
-        peer = clue.fields.get("peer")
+    for process, match in said:
+        peer = match.fields.get("peer")
         if peer and not nccl_addresses.is_loopback(peer):
             short = peer.partition(".")[0]
             host = by_address.get(peer) or (short if short in known else peer)
-            if host != actor.host:
+            if host != process.host:
                 peers[host] += 1
     return peers

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ..._devices import DeviceUse, GpuReading
 from ..._observations import NodeSetting, Readings
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 from .bindings import Seat, chosen_seat, locate, seat_at, visible_to
 
 
@@ -31,12 +31,12 @@ class Whereabouts:
         if known.pid in (None, use.pid) and use.revision >= known.revision:
             self._uses[rank] = use
 
-    def update(self, scene: Scene) -> list[str]:
+    def update(self, facts: AttemptFacts) -> list[str]:
         """Gives the hosts that have a new reading of their GPUs."""
-        new = {h: r for h, r in scene.readings.items() if r.gpus and r is not self.readings.get(h)}
+        new = {h: r for h, r in facts.readings.items() if r.gpus and r is not self.readings.get(h)}
         for host, readings in new.items():
             self.readings[host] = readings
-            self.present[host] = seats = locate(scene.nodes[host], readings)
+            self.present[host] = seats = locate(facts.nodes[host], readings)
             self.seats |= seats
             for reading in readings.ranks:
                 rank, use = reading.rank, reading.devices

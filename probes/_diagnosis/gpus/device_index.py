@@ -11,7 +11,7 @@ from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import Raised
 from ..._text import capitalised, count, name_ranks, one_line
 from ..facts import stacks
-from ..facts.attempt import Actor, Scene
+from ..facts.attempt import AttemptFacts, Process
 from .binding_history import Whereabouts
 from .bindings import all_gpus, visible_to
 from .reassignment import is_overwritten
@@ -27,31 +27,31 @@ _SAYS_SO = re.compile(
 _ABOUT_DEVICES = re.compile(r"device|cuda|gpu|_get_stream", re.IGNORECASE)
 
 
-def as_bad_index(finding: Finding, scene: Scene, known: Whereabouts) -> Finding:
+def as_bad_index(finding: Finding, facts: AttemptFacts, known: Whereabouts) -> Finding:
     """Takes an exception or a CUDA error, and leaves it alone unless the GPU count explains it."""
     failed = set(finding.ranks)
-    if not failed or not all(_sees(scene, known, rank) for rank in failed):
+    if not failed or not all(_sees(facts, known, rank) for rank in failed):
         return finding
-    actor = scene.ranks[first := min(failed)]
-    raised = _exception_of(actor)
+    process = facts.ranks[first := min(failed)]
+    raised = _exception_of(process)
     is_named = finding.kind == BAD_INDEX or bool(raised and _SAYS_SO.search(raised.message))
     # The ranks beyond the count are also all of the later nodes, which may just lack a file.
     if not is_named and not (raised and _looks_up_a_device(raised)):
         return finding
-    gpus, chosen = _sees(scene, known, first), known.use(first).chosen
+    gpus, chosen = _sees(facts, known, first), known.use(first).chosen
     asked = chosen if chosen is not None and chosen >= gpus else None
     seen = f"sees {count(gpus, 'GPU')}" + ("" if asked is None else f", and chose cuda:{asked}")
-    evidence = (*finding.evidence, actor.evidence("gpu", seen))
-    for kind, number in _numberings(scene):
-        beyond = {rank for rank in scene.ranks if 0 < _sees(scene, known, rank) <= number[rank]}
+    evidence = (*finding.evidence, process.evidence("gpu", seen))
+    for kind, number in _numberings(facts):
+        beyond = {rank for rank in facts.ranks if 0 < _sees(facts, known, rank) <= number[rank]}
         if not failed <= beyond or asked not in (None, number[first]):
             continue
         # The stop may reach a rank before it gets to the line.
-        if not is_named and any(_got_a_gpu(scene.ranks[rank], known) for rank in beyond - failed):
+        if not is_named and any(_got_a_gpu(facts.ranks[rank], known) for rank in beyond - failed):
             continue
         at = stacks.at_place(raised.stack) if raised else ""
         why, fixes = (
-            _use_local(at) if kind == "global" else _too_few_gpus(scene, known, first, gpus)
+            _use_local(at) if kind == "global" else _too_few_gpus(facts, known, first, gpus)
         )
         which = "Exactly the" if failed == beyond else "Only"
         pattern = f"{which} ranks whose {kind} rank is beyond the GPU count have failed"
@@ -68,25 +68,25 @@ def as_bad_index(finding: Finding, scene: Scene, known: Whereabouts) -> Finding:
     return replace(finding, evidence=evidence) if is_named else finding
 
 
-def _numberings(scene: Scene) -> list[tuple[str, dict[int, int]]]:
+def _numberings(facts: AttemptFacts) -> list[tuple[str, dict[int, int]]]:
     """The local one is first: on a single node the two are the same, and the script is right."""
-    local = {rank: place for node in scene.nodes.values() for place, rank in enumerate(node.ranks)}
+    local = {rank: place for node in facts.nodes.values() for place, rank in enumerate(node.ranks)}
     return [("local", local), ("global", {rank: rank for rank in local})]
 
 
-def _sees(scene: Scene, known: Whereabouts, rank: int) -> int:
-    return len(visible_to(scene.nodes[scene.ranks[rank].host], rank, known.use(rank)))
+def _sees(facts: AttemptFacts, known: Whereabouts, rank: int) -> int:
+    return len(visible_to(facts.nodes[facts.ranks[rank].host], rank, known.use(rank)))
 
 
-def _exception_of(actor: Actor) -> Raised | None:
-    if actor.raised or not actor.exited:
-        return actor.raised
-    return stacks.last_traceback(actor.exited.tail, actor.rank or 0, 0, _LINES_AFTER_TRACEBACK)
+def _exception_of(process: Process) -> Raised | None:
+    if process.raised or not process.exited:
+        return process.raised
+    return stacks.last_traceback(process.exited.tail, process.rank or 0, 0, _LINES_AFTER_TRACEBACK)
 
 
-def _got_a_gpu(actor: Actor, known: Whereabouts) -> bool:
-    succeeded = actor.exited and not actor.exited.ends_the_job
-    return bool(succeeded) or (actor.rank in known.seats and not actor.raised)
+def _got_a_gpu(process: Process, known: Whereabouts) -> bool:
+    succeeded = process.exited and not process.exited.ends_the_job
+    return bool(succeeded) or (process.rank in known.seats and not process.raised)
 
 
 def _looks_up_a_device(raised: Raised) -> bool:
@@ -107,9 +107,9 @@ def _use_local(at: str) -> tuple[str, tuple[Fix, ...]]:
 
 
 def _too_few_gpus(
-    scene: Scene, known: Whereabouts, rank: int, gpus: int
+    facts: AttemptFacts, known: Whereabouts, rank: int, gpus: int
 ) -> tuple[str, tuple[Fix, ...]]:
-    node, use = scene.nodes[scene.ranks[rank].host], known.use(rank)
+    node, use = facts.nodes[facts.ranks[rank].host], known.use(rank)
     sees = f"each sees {count(gpus, 'GPU')}"
     if use.confined:
         advice = "Use cuda:0, or ask Slurm for --gpus-per-node in place of GPUs for each task."
@@ -127,7 +127,7 @@ def _too_few_gpus(
     if node.rank_env.get(rank, {}).get(VISIBLE) and len(node.gpus) >= len(node.ranks):
         rank_env = {
             str(rank): {VISIBLE: other.env.get(VISIBLE)}
-            for other in scene.nodes.values()
+            for other in facts.nodes.values()
             for rank in other.ranks
         }
         title = "Show each rank all of its node's GPUs"
@@ -138,7 +138,7 @@ def _too_few_gpus(
     if gpus < len(all_gpus(node)):
         why += f" ({VISIBLE}={one_line(use.visible or node.env.get(VISIBLE, ''), 40)})"
     fewest = (
-        min(len(other.gpus) for other in scene.nodes.values() if other.gpus) if node.gpus else gpus
+        min(len(other.gpus) for other in facts.nodes.values() if other.gpus) if node.gpus else gpus
     )
     advice = f"Have the command start at most {count(gpus, 'rank')} a node."
     by_hand = manual_fix("start-fewer-ranks", "Start no more ranks than GPUs", advice)

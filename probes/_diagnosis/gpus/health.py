@@ -11,7 +11,7 @@ from ..._devices import GpuReading
 from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import count, name_ranks, one_line
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 from .binding_history import Whereabouts
 from .bindings import all_gpus
 from .reassignment import avoiding
@@ -90,8 +90,8 @@ class Health:
     def _note(self, gpu: _Gpu, sign: str, fatal: bool) -> None:
         self._faults.setdefault(gpu, _Fault()).note(sign, fatal)
 
-    def update(self, scene: Scene, host: str, now: float) -> None:
-        node = scene.nodes[host]
+    def update(self, facts: AttemptFacts, host: str, now: float) -> None:
+        node = facts.nodes[host]
         for reading in self._whereabouts.readings[host].gpus:
             gpu = (host, reading.index)
             if reading.lost:
@@ -99,7 +99,7 @@ class Health:
             if reading.ecc_errors is not None:
                 self._count_ecc_errors(node, reading.index, reading.ecc_errors)
             if gpu in self._faults:
-                self._notice_survival(scene, gpu, now)
+                self._notice_survival(facts, gpu, now)
             self._time_slowdown(gpu, reading, now)
 
     def _count_ecc_errors(self, node: NodeSetting, index: int, errors: int) -> None:
@@ -112,13 +112,13 @@ class Health:
         if errors > self._ecc_at_start[gpu]:
             self._note(gpu, "an uncorrected ECC error during this run", True)
 
-    def _notice_survival(self, scene: Scene, gpu: _Gpu, now: float) -> None:
+    def _notice_survival(self, facts: AttemptFacts, gpu: _Gpu, now: float) -> None:
         """Or it would be blamed for whatever ends the job, days later."""
         fault = self._faults[gpu]
         fault.fatal_at = now if fault.fatal_at is None else fault.fatal_at
         if now - fault.fatal_at >= _SURVIVED_AFTER and not fault.survived:
-            ranks = self._whereabouts.ranks_on(scene.nodes[gpu[0]], gpu[1])
-            readings = (scene.ranks[rank].reading for rank in ranks)
+            ranks = self._whereabouts.ranks_on(facts.nodes[gpu[0]], gpu[1])
+            readings = (facts.ranks[rank].reading for rank in ranks)
             fault.survived = bool(ranks) and all(
                 r
                 and r.progress
@@ -137,13 +137,13 @@ class Health:
     def forget_slowdowns(self, host: str) -> None:
         self._slowdowns = {gpu: known for gpu, known in self._slowdowns.items() if gpu[0] != host}
 
-    def faults(self, scene: Scene) -> Iterator[Finding]:
+    def faults(self, facts: AttemptFacts) -> Iterator[Finding]:
         for (host, index), fault in self._faults.items():
-            node = scene.nodes[host]
+            node = facts.nodes[host]
             ranks = self._whereabouts.ranks_on(node, index)
             if not ranks and all(gpu.index != index for gpu in node.gpus):
                 continue  # Somebody else's.
-            exits = [scene.ranks[rank].exited for rank in ranks]
+            exits = [facts.ranks[rank].exited for rank in ranks]
             finished = all(
                 exited and exited.was_seen and not exited.ends_the_job for exited in exits
             )
@@ -165,31 +165,33 @@ class Health:
                 evidence=tuple(Evidence("gpu", None, host, f"{name}: {s}") for s in fault.signs)[
                     :6
                 ],
-                fixes=self._against_fault(scene, host, index, bool(ranks)),
+                fixes=self._against_fault(facts, host, index, bool(ranks)),
             )
 
-    def _against_fault(self, scene: Scene, host: str, index: int, used: bool) -> tuple[Fix, ...]:
+    def _against_fault(
+        self, facts: AttemptFacts, host: str, index: int, used: bool
+    ) -> tuple[Fix, ...]:
         advice = (
             f"No setting mends a GPU. Have {host}'s administrator read `dmesg -T | grep Xid`, and "
             f"reset it (`nvidia-smi -r -i {index}`) or reboot. One that fails again needs service."
         )
         bad = {
             name
-            for node in scene.nodes.values()
+            for node in facts.nodes.values()
             for gpu in all_gpus(node)
             if (node.host, gpu.index) in self._faults
             for name in (gpu.uuid or str(gpu.index), *gpu.instances)
         }
         title = "Leave out the faulty GPU"
-        away = avoiding(scene, self._whereabouts, bad, "avoid-gpu", title) if used else ()
+        away = avoiding(facts, self._whereabouts, bad, "avoid-gpu", title) if used else ()
         return (*away, manual_fix("reset-gpu", f"Reset GPU {index} on {host}", advice))
 
-    def throttling(self, scene: Scene) -> Finding | None:
+    def throttling(self, facts: AttemptFacts) -> Finding | None:
         slow = {
             gpu: (slowdown.first, ranks)
             for gpu, slowdown in self._slowdowns.items()
             if slowdown.last - slowdown.since >= _THROTTLED_FOR
-            and (ranks := self._whereabouts.ranks_on(scene.nodes[gpu[0]], gpu[1]))
+            and (ranks := self._whereabouts.ranks_on(facts.nodes[gpu[0]], gpu[1]))
         }
         if not slow:
             return None
@@ -209,7 +211,7 @@ class Health:
             kind=THROTTLED,
             severity="warning",
             ranks=ranks,
-            hosts=scene.hosts_of(ranks),
+            hosts=facts.hosts_of(ranks),
             summary=f"GPU {index} on {host}, for {name_ranks(own)}, is throttled "
             f"({', '.join(reading.throttled or ())}){more}",
             evidence=tuple(Evidence("gpu", None, h, _state(r)) for (h, _), (r, _) in slow.items())[
@@ -218,12 +220,12 @@ class Health:
             fixes=(manual_fix("check-cooling", "Check the cooling and the power", advice),),
         )
 
-    def with_xids(self, finding: Finding, scene: Scene) -> Finding:
+    def with_xids(self, finding: Finding, facts: AttemptFacts) -> Finding:
         """For a CUDA error: the Xids that say it was the program's."""
         evidence = tuple(
             Evidence("gpu", None, host, f"Xid {code} on GPU {index}: {_PROGRAMS_XIDS[code]}")
             for (host, index), codes in self._programs_xids.items()
-            if set(self._whereabouts.ranks_on(scene.nodes[host], index)) & set(finding.ranks)
+            if set(self._whereabouts.ranks_on(facts.nodes[host], index)) & set(finding.ranks)
             for code in dict.fromkeys(codes)
         )
         return replace(finding, evidence=(*finding.evidence, *evidence[:3]))

@@ -12,7 +12,7 @@ from ..._devices import GpuReading, Holder
 from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_ranks, one_line
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 from .binding_history import Whereabouts
 from .bindings import Seat, all_gpus, earlier_pids, seat_at
 from .reassignment import avoiding
@@ -90,10 +90,10 @@ def _is_no_rank(node: NodeSetting, seat: Seat, holder: Holder, known: Whereabout
     return all(matched) and not next_door
 
 
-def occupied(scene: Scene, known: Whereabouts) -> Finding | None:
+def occupied(facts: AttemptFacts, known: Whereabouts) -> Finding | None:
     crowded: list[tuple[_Occupancy, Holder]] = []
     for host, readings in known.readings.items():
-        node = scene.nodes[host]
+        node = facts.nodes[host]
         gpus = {g.index: g for g in readings.gpus if any(not h.is_ours for h in g.holders)}
         for rank in node.ranks if gpus else ():
             seat = known.expected_seat(node, rank)
@@ -117,16 +117,16 @@ def occupied(scene: Scene, known: Whereabouts) -> Finding | None:
         severity="warning",
         confidence="certain" if is_sure else "likely",
         ranks=ranks,
-        hosts=scene.hosts_of(ranks),
+        hosts=facts.hosts_of(ranks),
         summary=capitalised(f"{first.seat.where}, for {there}, is in use by {first.name(holder)}")
         + (f", and {count(more, 'more GPU')} {'is' if more == 1 else 'are'} too" if more else ""),
         evidence=tuple(dict.fromkeys(lines))[:8],
-        fixes=_against_strangers(scene, known, crowded),
+        fixes=_against_strangers(facts, known, crowded),
     )
 
 
 def _against_strangers(
-    scene: Scene, known: Whereabouts, crowded: Sequence[tuple[_Occupancy, Holder]]
+    facts: AttemptFacts, known: Whereabouts, crowded: Sequence[tuple[_Occupancy, Holder]]
 ) -> tuple[Fix, ...]:
     first, holder = crowded[0]
     advice = (
@@ -134,18 +134,18 @@ def _against_strangers(
         "(an earlier job may have left it); then retry."
     )
     by_hand = manual_fix("free-gpu", f"Free {first.seat.where}", advice)
-    busy = {found.seat.key for found, _ in crowded} | _busy_elsewhere(scene, known)
-    away = avoiding(scene, known, busy, "use-free-gpus", "Use the GPUs that are free")
+    busy = {found.seat.key for found, _ in crowded} | _busy_elsewhere(facts, known)
+    away = avoiding(facts, known, busy, "use-free-gpus", "Use the GPUs that are free")
     return (by_hand, *away) if away and away[0].nproc_per_node else (*away, by_hand)
 
 
-def _busy_elsewhere(scene: Scene, known: Whereabouts) -> set[str]:
+def _busy_elsewhere(facts: AttemptFacts, known: Whereabouts) -> set[str]:
     """The devices that the job doesn't use, and that are no better."""
     own = {seat.key for seat in known.seats.values()}
     keys = {
         holder.instance or gpu.uuid or str(gpu.index)
-        for host in scene.nodes
-        for gpu in _gpus_now(scene.nodes[host], known)
+        for host in facts.nodes
+        for gpu in _gpus_now(facts.nodes[host], known)
         for holder in gpu.holders
         if holder.rank is None
         and not holder.is_ours
@@ -165,11 +165,11 @@ def _gpus_now(node: NodeSetting, known: Whereabouts) -> Sequence[GpuReading]:
 
 
 def with_holders(
-    finding: Finding, scene: Scene, known: Whereabouts, placements: Iterable[Finding]
+    finding: Finding, facts: AttemptFacts, known: Whereabouts, placements: Iterable[Finding]
 ) -> Finding:
     """For a rank that ran out of memory, or was refused a GPU. `placements` may have the fix."""
     places = [
-        found for rank in finding.ranks if (found := _at_failure(finding, scene, known, rank))
+        found for rank in finding.ranks if (found := _at_failure(finding, facts, known, rank))
     ]
     if not places:
         return finding
@@ -178,7 +178,7 @@ def with_holders(
     peers = [h for h in first.holders if h.rank not in (None, first.seat.rank)]
     if crowded:
         summary += f"; {crowded[0][0].share_of(crowded[0][1])}"
-        fixes = (*_against_strangers(scene, known, crowded), *fixes)
+        fixes = (*_against_strangers(facts, known, crowded), *fixes)
     elif peers and first.holds(replace(peers[0], memory=_sum(peers)), _NOTABLE):
         others = name_ranks(h.rank for h in peers if h.rank is not None)
         summary += f"; {first.seat.where} also holds {others}"
@@ -197,10 +197,12 @@ def _sum(holders: Sequence[Holder]) -> int | None:
     return sum(sizes) if sizes else None
 
 
-def _at_failure(finding: Finding, scene: Scene, known: Whereabouts, rank: int) -> _Occupancy | None:
-    actor = scene.ranks[rank]
-    node = scene.nodes[actor.host]
-    said = [actor.raised.message] if actor.raised else []
+def _at_failure(
+    finding: Finding, facts: AttemptFacts, known: Whereabouts, rank: int
+) -> _Occupancy | None:
+    process = facts.ranks[rank]
+    node = facts.nodes[process.host]
+    said = [process.raised.message] if process.raised else []
     said += [item.text for item in finding.evidence if item.rank == rank and item.source == "log"]
     named = _NAMED_GPU.search("\n".join(said))
     seat = known.seats.get(rank)

@@ -9,7 +9,7 @@ from ..._devices import VISIBLE
 from ..._findings import Fix, Variables
 from ..._observations import NodeSetting
 from ..._text import count
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 from .binding_history import Whereabouts
 from .bindings import given_to, visible_to
 
@@ -87,10 +87,10 @@ def is_overwritten(node: NodeSetting, rank: int, whereabouts: Whereabouts) -> bo
 
 
 def avoiding(
-    scene: Scene, whereabouts: Whereabouts, bad: Collection[str], id: str, title: str
+    facts: AttemptFacts, whereabouts: Whereabouts, bad: Collection[str], id: str, title: str
 ) -> tuple[Fix, ...]:
     """The workaround that keeps the ranks off these devices, where a setting can."""
-    nodes = list(scene.nodes.values())
+    nodes = list(facts.nodes.values())
     allotment = allot(nodes, bad)
     if not allotment or any(
         is_overwritten(node, rank, whereabouts) or whereabouts.use(rank).confined

@@ -9,7 +9,7 @@ from ..._devices import VISIBLE
 from ..._findings import Evidence, Finding, Severity, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_ranks
-from ..facts.attempt import Scene, quote, ranks_of
+from ..facts.attempt import AttemptFacts, quote, ranks_of
 from ..rules import Role
 from .binding_history import Whereabouts, shared
 from .bindings import Seat, nameless, seat_at
@@ -33,30 +33,30 @@ class Placement:
         self._lasted: set[str] = set()  # These stay shared until a rank is seen elsewhere.
         self._stray_since: dict[int, float] = {}
 
-    def update(self, scene: Scene, now: float) -> None:
+    def update(self, facts: AttemptFacts, now: float) -> None:
         known = self._whereabouts
         present = shared(seat for seats in known.present.values() for seat in seats.values())
-        keys = [key for key, seats in present.items() if self._adds_up(scene, seats)]
+        keys = [key for key, seats in present.items() if self._adds_up(facts, seats)]
         self._since = {key: self._since.get(key, now) for key in keys}
         self._lasted |= {key for key, since in self._since.items() if now - since >= _LASTING}
         self._lasted &= shared(known.seats.values()).keys()
         self._stray_since = {rank: self._stray_since.get(rank, now) for rank in self._strays()}
 
-    def _adds_up(self, scene: Scene, seats: list[Seat]) -> bool:
+    def _adds_up(self, facts: AttemptFacts, seats: list[Seat]) -> bool:
         """Two containers may each take the same process for their own rank."""
         if all(seat.known_by != "count" for seat in seats):
             return True
-        sights = ((scene.nodes[seat.host], self._whereabouts.last_sight(seat)) for seat in seats)
+        sights = ((facts.nodes[seat.host], self._whereabouts.last_sight(seat)) for seat in seats)
         pids = {holder.pid for node, gpu in sights if gpu for holder in nameless(node, gpu)}
         return len(pids) >= len(seats)
 
-    def duplicate(self, scene: Scene) -> Finding | None:
+    def duplicate(self, facts: AttemptFacts) -> Finding | None:
         known = self._whereabouts
-        said = scene.clues(DUPLICATE, Role.CAUSE)
-        refused = bool(said) or _died_of_invalid_usage(scene)
-        if not (self._lasted or refused) or not (known.readings or _lists_gpus(scene)):
+        said = facts.matches(DUPLICATE, Role.CAUSE)
+        refused = bool(said) or _died_of_invalid_usage(facts)
+        if not (self._lasted or refused) or not (known.readings or _lists_gpus(facts)):
             return None
-        seats = self._after_refusal(scene, guess=bool(said)) if refused else known.seats
+        seats = self._after_refusal(facts, guess=bool(said)) if refused else known.seats
         groups = {
             key: group
             for key, group in shared(seats.values()).items()
@@ -65,7 +65,7 @@ class Placement:
         if not groups and not said:
             return None
         sharers = [seat for group in groups.values() for seat in group]
-        cause = Sharing(scene, known, seats, list(groups.values())).cause()
+        cause = Sharing(facts, known, seats, list(groups.values())).cause()
         certain = all(seat.known_by == "pid" for seat in sharers) or bool(said)
         if groups and all(seat.known_by != "guess" for seat in sharers):
             ranks = tuple(sorted(seat.rank for seat in sharers))
@@ -73,14 +73,14 @@ class Placement:
         else:
             # NCCL counts within a communicator, which is the world's unless the script splits it.
             named = {int(n) for _, c in said for pair in _NAMED.findall(c.line) for n in pair}
-            ranks = tuple(sorted(named & scene.ranks.keys()))
+            ranks = tuple(sorted(named & facts.ranks.keys()))
             summary = f"NCCL found {name_ranks(ranks) if len(ranks) == 2 else 'ranks'} on one GPU"
             evidence, certain = (), bool(ranks)
         # NCCL refuses to share a GPU; gloo only runs slower.
         severity: Severity = "warning"
         if refused or not known.on_nccl.isdisjoint(ranks):
             severity = "error"
-        elif all(self._was_asked_for(scene, group) for group in groups.values()):
+        elif all(self._was_asked_for(facts, group) for group in groups.values()):
             severity, summary = "info", f"as asked, {summary}"
         return Finding(
             id=DUPLICATE,
@@ -88,22 +88,22 @@ class Placement:
             severity=severity,
             confidence="certain" if certain else "likely",
             ranks=ranks,
-            hosts=scene.hosts_of(ranks or ranks_of(actor for actor, _ in said)),
+            hosts=facts.hosts_of(ranks or ranks_of(process for process, _ in said)),
             summary=capitalised(summary) + (f": {cause.words}" if cause.words else ""),
             evidence=(*cause.evidence, *evidence, *quote(said, most=1)),
             fixes=cause.fixes,
         )
 
-    def _after_refusal(self, scene: Scene, guess: bool) -> dict[int, Seat]:
+    def _after_refusal(self, facts: AttemptFacts, guess: bool) -> dict[int, Seat]:
         """NCCL may end the ranks before any reading shows them on a GPU."""
         known, seats = self._whereabouts, {}
-        for node in scene.nodes.values():
+        for node in facts.nodes.values():
             for rank in node.ranks:
                 if seat := known.likeliest_seat(node, rank):
                     seats[rank] = seat
         if not guess or shared(seats.values()):
             return seats
-        for node in scene.nodes.values():
+        for node in facts.nodes.values():
             for rank in node.ranks:
                 if rank not in seats and (seat := seat_at(node, rank, known.use(rank), 0)):
                     seats[rank] = replace(seat, known_by="guess")
@@ -112,9 +112,9 @@ class Placement:
     def _is_permitted(self, group: list[Seat]) -> bool:
         return all(self._whereabouts.use(seat.rank).may_share for seat in group)
 
-    def _was_asked_for(self, scene: Scene, group: list[Seat]) -> bool:
+    def _was_asked_for(self, facts: AttemptFacts, group: list[Seat]) -> bool:
         """The user named the GPUs, and more ranks than that; and these spread evenly."""
-        known, node = self._whereabouts, scene.nodes[group[0].host]
+        known, node = self._whereabouts, facts.nodes[group[0].host]
         if any(s.host != node.host or is_overwritten(node, s.rank, known) for s in group):
             return False
         return _names_its_gpus(node) and (len(group) - 1) * len(device_names(node)) < len(
@@ -131,7 +131,7 @@ class Placement:
         }
         return {rank: found for rank, found in visited.items() if found}
 
-    def stray_context(self, scene: Scene, now: float) -> Finding | None:
+    def stray_context(self, facts: AttemptFacts, now: float) -> Finding | None:
         ranks = tuple(sorted(r for r, at in self._stray_since.items() if now - at >= _LASTING))
         visited = self._strays() if ranks else {}
         ranks = tuple(rank for rank in ranks if rank in visited)
@@ -153,7 +153,7 @@ class Placement:
             kind=STRAY,
             severity="warning",
             ranks=ranks,
-            hosts=scene.hosts_of(ranks),
+            hosts=facts.hosts_of(ranks),
             summary=capitalised(sentences[0]) + more,
             evidence=tuple(
                 Evidence("gpu", None, owner.host, f"{owner.key} has a context of {name_ranks(who)}")
@@ -163,8 +163,8 @@ class Placement:
         )
 
 
-def _lists_gpus(scene: Scene) -> bool:
-    return any(node.gpus for node in scene.nodes.values())
+def _lists_gpus(facts: AttemptFacts) -> bool:
+    return any(node.gpus for node in facts.nodes.values())
 
 
 def _names_its_gpus(node: NodeSetting) -> bool:
@@ -172,11 +172,11 @@ def _names_its_gpus(node: NodeSetting) -> bool:
     return node.env.get(VISIBLE) not in (None, node.facts.env.get(VISIBLE))
 
 
-def _died_of_invalid_usage(scene: Scene) -> bool:
-    for actor in scene.ranks.values():
-        if actor.raised and _REFUSAL.search(actor.raised.message):
+def _died_of_invalid_usage(facts: AttemptFacts) -> bool:
+    for process in facts.ranks.values():
+        if process.raised and _REFUSAL.search(process.raised.message):
             return True
-        exited = actor.exited
+        exited = process.exited
         if exited and not exited.asked_by and _REFUSAL.search(exited.tail[-2000:]):
             return True
     return False

@@ -8,7 +8,7 @@ from itertools import takewhile
 from ..._devices import VISIBLE, DeviceUse, Line
 from ..._findings import Evidence, Fix, Variables, manual_fix
 from ..._text import count, name_some, one_line
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 from .binding_history import Whereabouts
 from .bindings import Seat, all_gpus, visible_to
 from .reassignment import SMALLER, Allotment, allot, device_names, is_overwritten
@@ -27,7 +27,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Sharing:
-    scene: Scene
+    facts: AttemptFacts
     whereabouts: Whereabouts
     seats: dict[int, Seat]  # Of all the ranks that were found.
     groups: list[list[Seat]]  # Those that share.
@@ -35,7 +35,7 @@ class Sharing:
     def cause(self) -> Cause:
         if not self.groups:
             return self._apart()
-        nodes = self.scene.nodes
+        nodes = self.facts.nodes
         sharers = [seat for group in self.groups for seat in group]
         fixed = [s for s in sharers if is_overwritten(nodes[s.host], s.rank, self.whereabouts)]
         fixed = [] if self._is_late() else fixed
@@ -52,20 +52,20 @@ class Sharing:
         return self.whereabouts.use(seat.rank)
 
     def _index(self, seat: Seat) -> int:
-        return self.whereabouts.cuda_index(self.scene.nodes[seat.host], seat)
+        return self.whereabouts.cuda_index(self.facts.nodes[seat.host], seat)
 
     def _all_use_index_0(self) -> bool:
         return not any(map(self._index, self.seats.values()))
 
     def _starts_own_ranks(self) -> bool:
         """Then neither their number nor their variables are ours to set."""
-        return any(node.launcher == "none" for node in self.scene.nodes.values())
+        return any(node.launcher == "none" for node in self.facts.nodes.values())
 
     def _is_late(self) -> bool:
         """A rank that is on a GPU which it has hidden started CUDA before it hid it."""
         for seat in (seat for group in self.groups for seat in group):
             use = self._use(seat)
-            shown = [gpu.index for gpu in visible_to(self.scene.nodes[seat.host], seat.rank, use)]
+            shown = [gpu.index for gpu in visible_to(self.facts.nodes[seat.host], seat.rank, use)]
             if use.changed_late or (
                 use.visible_devices_changed and shown and seat.gpu not in shown
             ):
@@ -107,7 +107,7 @@ class Sharing:
     def _fewer_ranks(self) -> list[Fix]:
         """As many of each node's first ranks as have a device to themselves."""
         repeats = {seat.rank for group in self.groups for seat in group[1:]}
-        nodes = self.scene.nodes.values()
+        nodes = self.facts.nodes.values()
         firsts = min(len(list(takewhile(lambda r: r not in repeats, node.ranks))) for node in nodes)
         # A rank that was stopped before it chose would otherwise count as having its own.
         used = max(
@@ -137,7 +137,7 @@ class Sharing:
 
     def _too_many(self, allotment: Allotment) -> Cause:
         node = max(
-            self.scene.nodes.values(), key=lambda n: bool(n.gpus) * len(n.ranks) - len(n.gpus)
+            self.facts.nodes.values(), key=lambda n: bool(n.gpus) * len(n.ranks) - len(n.gpus)
         )
         gpus = count(len(device_names(node)), "GPU")
         evidence: tuple[Evidence, ...] = ()
@@ -166,7 +166,7 @@ class Sharing:
                 fixes = [self._reorder(allotment), *self._fewer_ranks()]
             else:  # Without the hook, a script that overwrites the variable looks the same.
                 fixes = [*self._fewer_ranks(), self._reorder(allotment)]
-            fixes += _other_launcher(self.scene.nodes[seat.host].launcher, use)
+            fixes += _other_launcher(self.facts.nodes[seat.host].launcher, use)
         return Cause(words, (*fixes, _IN_SCRIPT), _quoted(seat, line))
 
     def _why_same_index(self, seat: Seat) -> tuple[str, Line | None]:
@@ -192,7 +192,7 @@ class Sharing:
         rank_env: dict[str, Variables] = {}
         for host, devices in allotment.devices.items():
             for place, (rank, own) in enumerate(devices.items()):
-                names = [name for name in device_names(self.scene.nodes[host]) if name != own]
+                names = [name for name in device_names(self.facts.nodes[host]) if name != own]
                 names.insert(self._index(self.seats[rank]) if rank in self.seats else place, own)
                 rank_env[str(rank)] = {VISIBLE: ",".join(names)}
         title = "Put each rank's own GPU at the index that it uses"

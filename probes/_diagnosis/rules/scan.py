@@ -28,7 +28,7 @@ class Place(NamedTuple):
     line: int
 
 
-class Clue(NamedTuple):
+class LogMatch(NamedTuple):
     rule: Rule
     line: str
     fields: Mapping[str, str] = {}
@@ -66,7 +66,7 @@ class Sieve:
 _sieve = cache(Sieve)
 
 
-def match_line(line: str, frames: str | None = None) -> Clue | None:
+def match_line(line: str, frames: str | None = None) -> LogMatch | None:
     """`frames` has a "file:function" for each frame, if the line is an exception's."""
     needles = _sieve().needles(line.encode("utf-8", "replace"))
     if not needles or _SOURCE_CODE.match(line):
@@ -75,9 +75,9 @@ def match_line(line: str, frames: str | None = None) -> Clue | None:
         rule, message = _MESSAGES[index]
         if rule.within and not (frames and any(part in frames for part in rule.within)):
             continue
-        if match := pattern_of(message).search(line):
+        if hit := pattern_of(message).search(line):
             indent = len(line) - len(line.lstrip())
-            return Clue(rule, line.strip(), match.groupdict(), max(0, match.start() - indent))
+            return LogMatch(rule, line.strip(), hit.groupdict(), max(0, hit.start() - indent))
     return None
 
 
@@ -93,13 +93,13 @@ def around(data: bytes, offsets: Iterable[int]) -> Iterator[tuple[int, int]]:
             yield start, end
 
 
-def scan(lines: bytes) -> Iterator[Clue]:
+def scan(lines: bytes) -> Iterator[LogMatch]:
     for start, end in around(lines, _sieve().offsets(lines)):
         # An error is often glued to a progress bar, and may be overwritten by its next state.
         for part in lines[start:end].decode("utf-8", "replace").split("\r"):
-            clue = match_line(visible(part))
-            if clue and clue.rule.role is not Role.NOISE:
-                yield clue
+            match = match_line(visible(part))
+            if match and match.rule.role is not Role.NOISE:
+                yield match
 
 
 def text_of(exception: Raised) -> str:
@@ -110,13 +110,13 @@ def frames_of(exception: Raised) -> str:
     return "\n".join(f"{frame.file}:{frame.function}" for frame in exception.stack)
 
 
-def clue_of(exception: Raised) -> Clue | None:
+def match_exception(exception: Raised) -> LogMatch | None:
     frames = frames_of(exception)
     lines = text_of(exception).split("\n")
     return most_telling(match_line(visible(line[: 2 * REACH]), frames) for line in lines)
 
 
-def most_telling(clues: Iterable[Clue | None]) -> Clue | None:
+def most_telling(matches: Iterable[LogMatch | None]) -> LogMatch | None:
     """Of one process's last words."""
-    known = [clue for clue in clues if clue and clue.rule.role in _PRECEDENCE]
-    return min(known, key=lambda clue: _PRECEDENCE.index(clue.rule.role), default=None)
+    known = [match for match in matches if match and match.rule.role in _PRECEDENCE]
+    return min(known, key=lambda match: _PRECEDENCE.index(match.rule.role), default=None)

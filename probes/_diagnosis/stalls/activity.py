@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..._node.common import frame_patterns
 from ..._observations import Progress, RankReading, Stack
 from ..facts import stacks
-from ..facts.attempt import Actor
+from ..facts.attempt import Process
 from .waits import is_asleep, is_in_debugger, is_in_loader
 
 _IDLE_AFTER = 2.5
@@ -41,16 +41,16 @@ _IS, _HAS, _DOES, _WAITS = ("is", "are"), ("has", "have"), ("does", "do"), ("wai
 _FOREVER = float("inf")
 
 
-def stack_of(actor: Actor) -> Stack:
-    progress = actor.reading.progress if actor.reading and not actor.exited else None
+def stack_of(process: Process) -> Stack:
+    progress = process.reading.progress if process.reading and not process.exited else None
     return progress.stack if progress else ()
 
 
-def is_starting(actor: Actor, waiting: Iterable[Stack]) -> bool:
+def is_starting(process: Process, waiting: Iterable[Stack]) -> bool:
     """It is yet to load torch, or is loading a module. `waiting` are the stacks of its peers."""
-    if actor.exited or not actor.reading:
+    if process.exited or not process.reading:
         return False
-    progress = actor.reading.progress
+    progress = process.reading.progress
     if not progress:
         return True
     # Some scripts do all their work while they are being imported.
@@ -63,10 +63,10 @@ def _is_importing(stack: Stack) -> bool:
     return any(frame_patterns.is_import(frame.file) for frame in stack)
 
 
-def has_just_moved(actor: Actor) -> bool:
-    progress = actor.reading.progress if actor.reading else None
-    if actor.exited or not progress:
-        return bool(actor.exited)
+def has_just_moved(process: Process) -> bool:
+    progress = process.reading.progress if process.reading else None
+    if process.exited or not progress:
+        return bool(process.exited)
     return _unmoved_for(progress) < _IDLE_AFTER
 
 
@@ -91,15 +91,15 @@ def at_prompt(progress: Progress) -> Conduct | None:
     return None
 
 
-def conduct_of(actor: Actor) -> Conduct:
-    reading = actor.reading
-    if actor.exited or not reading:
+def conduct_of(process: Process) -> Conduct:
+    reading = process.reading
+    if process.exited or not reading:
         return Conduct(Manner.HALTED, _FOREVER, _HAS, "exited", _SAME_CALLS)
     progress = reading.progress
     if reading.suspended:
-        pid = reading.pid or (actor.started.pid if actor.started else "PID")
+        pid = reading.pid or (process.started.pid if process.started else "PID")
         rest = f"suspended by a signal or a debugger{_place(progress)}"
-        advice = f"Let it go on with `kill -CONT {pid}` on {actor.host}."
+        advice = f"Let it go on with `kill -CONT {pid}` on {process.host}."
         seconds = progress.counters_still_for if progress else reading.idle_for
         return Conduct(Manner.HALTED, seconds, _IS, rest, advice)
     if not progress:
@@ -107,7 +107,7 @@ def conduct_of(actor: Actor) -> Conduct:
             return Conduct(Manner.WORKING, _FOREVER, _IS, "working")
         advice = "It has no hook, so its stack is unknown. Try `py-spy dump` on its node."
         return Conduct(Manner.IDLE, reading.idle_for, _DOES, "nothing", advice, is_certain=False)
-    return at_prompt(progress) or _of_running(reading, progress, actor.host)
+    return at_prompt(progress) or _of_running(reading, progress, process.host)
 
 
 def _place(progress: Progress | None) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..._findings import Evidence, Finding, manual_fix
 from ..._text import capitalised, name_ranks, name_some
 from ..facts import stacks
-from ..facts.attempt import Actor, Scene
+from ..facts.attempt import AttemptFacts, Process
 from . import stack_groups
 from .activity import Conduct, Manner, stack_of
 from .wait_graph import Party
@@ -19,12 +19,15 @@ _STACKS_SHOWN = 3
 
 class Suspect(NamedTuple):
     rank: int
-    actor: Actor
+    process: Process
     conduct: Conduct
 
 
 def finding(
-    suspects: Sequence[Suspect], waits: Mapping[int, Wait], parties: Sequence[Party], scene: Scene
+    suspects: Sequence[Suspect],
+    waits: Mapping[int, Wait],
+    parties: Sequence[Party],
+    facts: AttemptFacts,
 ) -> Finding:
     first = suspects[0]
     is_busy = first.conduct.manner is Manner.WORKING
@@ -33,7 +36,7 @@ def finding(
     alike: dict[Hashable, list[Suspect]] = {}
     for suspect in suspects:
         alike.setdefault(suspect.conduct.rest, []).append(suspect)
-    clauses = [_clause(same, scene) for same in list(alike.values())[:2]]
+    clauses = [_clause(same, facts) for same in list(alike.values())[:2]]
     clauses += [stack_groups.sentence(*group) for group in stack_groups.grouped(waits)[:1]]
     shown = [same[0] for same in alike.values()][:_STACKS_SHOWN]
     is_certain = (
@@ -47,19 +50,19 @@ def finding(
         confidence="certain" if is_certain or not parties else "likely",
         ranks=ranks,
         affected_ranks=tuple(sorted(waits)),
-        hosts=scene.hosts_of(ranks),
+        hosts=facts.hosts_of(ranks),
         summary=capitalised("; ".join(clauses)),
         evidence=(
-            *(item for suspect in shown for item in _stacks(suspect.actor)),
+            *(item for suspect in shown for item in _stacks(suspect.process)),
             *stack_groups.evidence(waits, _for_whom(parties)),
         ),
         fixes=() if is_busy else (fix,),
     )
 
 
-def _clause(same: Sequence[Suspect], scene: Scene) -> str:
+def _clause(same: Sequence[Suspect], facts: AttemptFacts) -> str:
     ranks = [suspect.rank for suspect in same]
-    who = f"{name_ranks(ranks)} on {name_some(scene.hosts_of(ranks))}"
+    who = f"{name_ranks(ranks)} on {name_some(facts.hosts_of(ranks))}"
     return f"{who} {same[0].conduct.predicate(len(ranks) > 1)}"
 
 
@@ -71,18 +74,18 @@ def _for_whom(parties: Sequence[Party]) -> dict[int, str]:
     return {min(p.ranks): f", for {name_ranks(p.awaited - p.ranks)}" for p in named}
 
 
-def _stacks(actor: Actor) -> Iterator[Evidence]:
-    progress = actor.reading.progress if actor.reading and not actor.exited else None
+def _stacks(process: Process) -> Iterator[Evidence]:
+    progress = process.reading.progress if process.reading and not process.exited else None
     if not progress:
         return
-    if stack_of(actor):
-        yield actor.evidence(
+    if stack_of(process):
+        yield process.evidence(
             "py-spy" if progress.is_spied else "stack", stacks.show(progress.stack)
         )
     if progress.spy_problem:
         whose = "its present stack" if progress.silent_for else "the worker's stack"
-        yield actor.evidence("py-spy", f"{whose} is unknown: {progress.spy_problem}")
+        yield process.evidence("py-spy", f"{whose} is unknown: {progress.spy_problem}")
     for worker in [worker for worker in progress.workers if worker.stack][:1]:
-        yield actor.evidence("worker", stacks.show(worker.stack, most=2))
+        yield process.evidence("worker", stacks.show(worker.stack, most=2))
     for stack in progress.threads[:2]:
-        yield actor.evidence("thread", stacks.show(stack, most=2))
+        yield process.evidence("thread", stacks.show(stack, most=2))

@@ -8,16 +8,16 @@ from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
 from ..._observations import Progress
 from ..._text import capitalised, name_ranks, name_some
 from ..facts import stacks
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 from ..rules import fixes
 from . import stack_groups
 from .wait_graph import Party, step_of
 from .waits import Wait, Way, on_nccl
 
 
-def finding(knot: Sequence[Party], waits: Mapping[int, Wait], scene: Scene) -> Finding:
+def finding(knot: Sequence[Party], waits: Mapping[int, Wait], facts: AttemptFacts) -> Finding:
     inside = {rank: waits[rank] for party in knot for rank in party.ranks}
-    readings = (scene.ranks[rank].reading for rank in inside)
+    readings = (facts.ranks[rank].reading for rank in inside)
     progress = [reading.progress for reading in readings if reading and reading.progress]
     sides: dict[Hashable, list[int]] = {}
     for rank, wait in sorted(inside.items()):
@@ -32,8 +32,8 @@ def finding(knot: Sequence[Party], waits: Mapping[int, Wait], scene: Scene) -> F
     else:
         is_hang = len(sides) == 1 or (is_first and is_unnamed and in_one_group)
     if is_hang or all(party.lacks_nobody for party in knot):
-        return _hang(inside, waits, progress, is_first and not pairs, scene)
-    return _mismatch(list(sides.values()), waits, scene)
+        return _hang(inside, waits, progress, is_first and not pairs, facts)
+    return _mismatch(list(sides.values()), waits, facts)
 
 
 def _groups(wait: Wait) -> Hashable:
@@ -60,17 +60,17 @@ def _hang(
     waits: Mapping[int, Wait],
     progress: Sequence[Progress],
     is_first: bool,
-    scene: Scene,
+    facts: AttemptFacts,
 ) -> Finding:
     _, wait = stack_groups.grouped(inside)[0]
     ranks = [rank for rank, other in waits.items() if rank in inside or other.where == wait.where]
-    who = f"all {len(ranks)} ranks" if len(ranks) == len(scene.ranks) > 1 else name_ranks(ranks)
+    who = f"all {len(ranks)} ranks" if len(ranks) == len(facts.ranks) > 1 else name_ranks(ranks)
     what = {Way.COLLECTIVE: "collective", Way.PAIRED: "transfer"}.get(wait.way, "call")
     is_first = is_first and wait.way is Way.COLLECTIVE
     summary = f"{who} {'are' if len(ranks) > 1 else 'is'} inside the same "
     summary += f"{'first ' if is_first else ''}{what}, which doesn't finish: "
     summary += f"{wait.call or 'they stand'}{stacks.at_place(wait.stack)}"
-    hosts = scene.hosts_of(ranks)
+    hosts = facts.hosts_of(ranks)
     nccl = any(map(on_nccl, progress)) and wait.way is not Way.MPI
     is_sure = all(each.is_sure and each.way is not Way.UNKNOWN for each in inside.values())
     return Finding(
@@ -82,17 +82,17 @@ def _hang(
         hosts=hosts,
         summary=capitalised(summary),
         evidence=(
-            scene.ranks[min(inside)].evidence("stack", stacks.show(inside[min(inside)].stack)),
+            facts.ranks[min(inside)].evidence("stack", stacks.show(inside[min(inside)].stack)),
             *stack_groups.evidence(waits, _details(waits)),
         ),
-        fixes=_for_hang(hosts, nccl, is_first, wait, scene),
+        fixes=_for_hang(hosts, nccl, is_first, wait, facts),
     )
 
 
 def _for_hang(
-    hosts: Sequence[str], nccl: bool, is_first: bool, wait: Wait, scene: Scene
+    hosts: Sequence[str], nccl: bool, is_first: bool, wait: Wait, facts: AttemptFacts
 ) -> tuple[Fix, ...]:
-    nodes = [scene.nodes[host] for host in hosts]
+    nodes = [facts.nodes[host] for host in hosts]
     # Direct transfers are between the GPUs of one node. Once some have worked, they are cleared.
     may_be_p2p = is_first and any(
         len(node.ranks) > 1 and node.env.get("NCCL_P2P_DISABLE") != "1" for node in nodes
@@ -107,7 +107,7 @@ def _for_hang(
     return (*((fixes.DISABLE_P2P,) if may_be_p2p else ()), fixes.NCCL_DEBUG, *checks, by_hand)
 
 
-def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], scene: Scene) -> Finding:
+def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], facts: AttemptFacts) -> Finding:
     def usualness(side: list[int]) -> tuple[int, bool, bool]:
         """Ranks outside the knot vote too. Between equals, torch's own calls are the regular."""
         wait = waits[side[0]]
@@ -145,9 +145,9 @@ def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], scene: Scene) -
         confidence=confidence if is_named else "possible",
         ranks=ranks,
         affected_ranks=tuple(sorted(others)),
-        hosts=scene.hosts_of(ranks),
+        hosts=facts.hosts_of(ranks),
         summary=f"The ranks' calls don't match: {'; '.join(clauses)}",
-        evidence=(*_stacks(shown, waits, scene), *stack_groups.evidence(waits, details)),
+        evidence=(*_stacks(shown, waits, facts), *stack_groups.evidence(waits, details)),
         fixes=(
             manual_fix(fixes.SAME_COLLECTIVES.id, fixes.SAME_COLLECTIVES.title, advice),
             *(() if is_named else (fixes.DEBUG_DETAIL,)),
@@ -155,8 +155,8 @@ def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], scene: Scene) -
     )
 
 
-def _stacks(ranks: Sequence[int], waits: Mapping[int, Wait], scene: Scene) -> list[Evidence]:
-    return [scene.ranks[rank].evidence("stack", stacks.show(waits[rank].stack)) for rank in ranks]
+def _stacks(ranks: Sequence[int], waits: Mapping[int, Wait], facts: AttemptFacts) -> list[Evidence]:
+    return [facts.ranks[rank].evidence("stack", stacks.show(waits[rank].stack)) for rank in ranks]
 
 
 def _details(waits: Mapping[int, Wait]) -> dict[int, str]:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..._findings import Finding
+from ..._kinds import kind_of
 from ..._observations import LoneMpi, NodeEvent, RankReading, Readings, Started
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 from ..failures.exits import Death
 from . import blockers, deadlocks, mpi_singletons, stragglers
 from .activity import Manner, at_prompt, conduct_of, has_just_moved, is_starting
@@ -20,7 +21,6 @@ from .usual_pauses import Habits
 from .wait_graph import Chains, Party
 from .waits import WAIT_AFTER, Wait, Way, find_waits, is_asleep
 
-_HANG_IDS = ("rank-stalled-", "collective-mismatch-", "collective-hang", "rendezvous-hang")
 _WARN_AFTER = 5.0
 _BUSY_AFTER = 6.0
 _UNSURE_AFTER = 15.0
@@ -31,11 +31,6 @@ _REWORD_AFTER = 30.0
 _LARGE_JOB = 256
 _REST_PER_RANK = 0.0005  # Seconds between two looks at a large job, which take a fifth of that.
 _JOB = "job"  # The owner of the pauses that are known by where the others wait.
-
-
-def is_hang(finding: Finding) -> bool:
-    """Whether it says, of a job that runs, that it has stopped moving."""
-    return finding.id.startswith(_HANG_IDS)
 
 
 class _Pause(NamedTuple):
@@ -63,47 +58,47 @@ class Stalls:
         self.waiting: set[int] = set()
         self.stalled: set[int] = set()
 
-    def observe(self, scene: Scene, host: str, event: NodeEvent) -> None:
+    def observe(self, facts: AttemptFacts, host: str, event: NodeEvent) -> None:
         if isinstance(event, Started):  # A restarted job begins with no pause under way.
             self._habits.drop_all()
             self._pause = None
         elif isinstance(event, LoneMpi):
             self._lone_mpi[event.rank] = event
-            self._mismatch = mpi_singletons.finding(self._lone_mpi, scene)
+            self._mismatch = mpi_singletons.finding(self._lone_mpi, facts)
 
-    def findings(self, scene: Scene, now: float) -> list[Finding]:
+    def findings(self, facts: AttemptFacts, now: float) -> list[Finding]:
         if now >= self._next_look:
-            self._found = self._look(scene, now)
-            is_large = len(scene.ranks) > _LARGE_JOB
-            self._next_look = now + len(scene.ranks) * _REST_PER_RANK if is_large else 0
+            self._found = self._look(facts, now)
+            is_large = len(facts.ranks) > _LARGE_JOB
+            self._next_look = now + len(facts.ranks) * _REST_PER_RANK if is_large else 0
         return [finding for finding in (self._mismatch, self._found) if finding]
 
-    def _look(self, scene: Scene, now: float) -> Finding | None:
-        nodes = self._fresh(scene, now)
+    def _look(self, facts: AttemptFacts, now: float) -> Finding | None:
+        nodes = self._fresh(facts, now)
         readings = {
-            rank: actor.reading
-            for rank, actor in scene.ranks.items()
-            if actor.reading and actor.is_running and actor.host in nodes
+            rank: process.reading
+            for rank, process in facts.ranks.items()
+            if process.reading and process.is_running and process.host in nodes
         }
         waits = find_waits(readings)
         self._learn(readings, waits)
-        self._pause = pause = self._confirmed(self._find_pause(scene, nodes, readings, waits), now)
+        self._pause = pause = self._confirmed(self._find_pause(facts, nodes, readings, waits), now)
         finding = self._judge(pause) if pause else None
-        self.stalled = set(finding.ranks if finding and is_hang(finding) else ())
+        self.stalled = set(finding.ranks if finding and kind_of(finding.kind).is_hang else ())
         self.waiting = waits.keys() - self.stalled
         if not finding:
             last = self._told[0] if self._told else None
             known = last.ranks if last and last.kind == "straggler" else ()
-            finding = stragglers.finding(readings, known, scene)
+            finding = stragglers.finding(readings, known, facts)
         return self._steady(finding, now)
 
     def last_findings(
         self, known: Sequence[Finding], first: Death | None, finished: bool
     ) -> list[Finding]:
         """What stays of the `known` ones as the attempt ends, given the `first` to die."""
-        kept = [finding for finding in known if is_hang(finding) or finding.kind == "rank-busy"]
+        kept = [finding for finding in known if finding.is_hang or finding.kind == "rank-busy"]
         if first and first.is_victim:  # Those who waited gave up.
-            timed_out = first.clue and first.clue.rule.kind == "collective-timeout"
+            timed_out = first.match and first.match.rule.kind == "collective-timeout"
             # It may have been too short to raise, or have passed for a habit.
             kept = kept or ([self._pause.finding] if self._pause and timed_out else [])
             kept = [replace(finding, severity="error") for finding in kept]
@@ -111,12 +106,12 @@ class Stalls:
             kept = []
         return [self._mismatch, *kept] if self._mismatch else kept
 
-    def _fresh(self, scene: Scene, now: float) -> dict[str, Readings]:
+    def _fresh(self, facts: AttemptFacts, now: float) -> dict[str, Readings]:
         """A node whose sampler is stuck says nothing of its ranks."""
-        for host, readings in scene.readings.items():
+        for host, readings in facts.readings.items():
             if host not in self._heard or self._heard[host][0] is not readings:
                 self._heard[host] = (readings, now)
-        return {h: r for h, r in scene.readings.items() if now - self._heard[h][1] < _READINGS_LAST}
+        return {h: r for h, r in facts.readings.items() if now - self._heard[h][1] < _READINGS_LAST}
 
     def _learn(self, readings: Mapping[int, RankReading], waits: Mapping[int, Wait]) -> None:
         for rank, reading in readings.items():
@@ -132,28 +127,28 @@ class Stalls:
 
     def _find_pause(
         self,
-        scene: Scene,
+        facts: AttemptFacts,
         nodes: dict[str, Readings],
         readings: Mapping[int, RankReading],
         waits: Mapping[int, Wait],
     ) -> _Pause | None:
-        arrivals = Arrivals(nodes, scene)
+        arrivals = Arrivals(nodes, facts)
         if contradiction := arrivals.contradiction():
             return _Pause(contradiction, arrivals.seconds)
         if waits:
-            chains = Chains(frozenset(scene.ranks), readings, waits)
+            chains = Chains(frozenset(facts.ranks), readings, waits)
             knot = chains.knot()
             if knot and not any(party.wait.way is Way.RENDEZVOUS for party in knot):
-                return self._in_knot(knot, readings, waits, scene)
+                return self._in_knot(knot, readings, waits, facts)
             # Of a rank that is out of reach or yet to start, nothing is known.
-            ends = [r for r in sorted(chains.ends()) if r in readings or scene.ranks[r].exited]
+            ends = [r for r in sorted(chains.ends()) if r in readings or facts.ranks[r].exited]
             if ends:
-                return self._held_up(ends, waits, chains.parties, scene)
+                return self._held_up(ends, waits, chains.parties, facts)
         if prompting := [
             r for r, each in readings.items() if each.progress and at_prompt(each.progress)
         ]:
-            return self._held_up(sorted(prompting), {}, (), scene)
-        unexplained = arrivals.unexplained() if len(nodes) == len(scene.nodes) else None
+            return self._held_up(sorted(prompting), {}, (), facts)
+        unexplained = arrivals.unexplained() if len(nodes) == len(facts.nodes) else None
         return _Pause(unexplained, arrivals.seconds, _START_PATIENCE) if unexplained else None
 
     def _confirmed(self, pause: _Pause | None, now: float) -> _Pause | None:
@@ -170,10 +165,10 @@ class Stalls:
         knot: Sequence[Party],
         readings: Mapping[int, RankReading],
         waits: Mapping[int, Wait],
-        scene: Scene,
+        facts: AttemptFacts,
     ) -> _Pause | None:
         ranks = [rank for party in knot for rank in party.ranks]
-        finding = deadlocks.finding(knot, waits, scene)
+        finding = deadlocks.finding(knot, waits, facts)
         seconds = min(waits[rank].seconds for rank in ranks)
         if finding.kind == "collective-hang" or any(party.is_vague for party in knot):
             # Calls that match and move data are only slow.
@@ -181,13 +176,17 @@ class Stalls:
         is_sure = all(waits[rank].is_sure for rank in ranks)
         pause = self._of_job(finding, waits, seconds, _WARN_AFTER if is_sure else _UNSURE_AFTER)
         # One that has just begun the collective counts as present, and is about to finish it.
-        is_news = any(has_just_moved(a) for r, a in scene.ranks.items() if r not in waits)
+        is_news = any(has_just_moved(a) for r, a in facts.ranks.items() if r not in waits)
         return pause._replace(needs_confirming=is_news)
 
     def _held_up(
-        self, ends: Sequence[int], waits: Mapping[int, Wait], parties: Sequence[Party], scene: Scene
+        self,
+        ends: Sequence[int],
+        waits: Mapping[int, Wait],
+        parties: Sequence[Party],
+        facts: AttemptFacts,
     ) -> _Pause:
-        every = [Suspect(rank, scene.ranks[rank], conduct_of(scene.ranks[rank])) for rank in ends]
+        every = [Suspect(rank, facts.ranks[rank], conduct_of(facts.ranks[rank])) for rank in ends]
         # An idle rank may be waiting, in a way that we can't see, for one that works.
         suspects = next(
             found
@@ -195,18 +194,18 @@ class Stalls:
             if (found := [suspect for suspect in every if suspect.conduct.manner is manner])
         )
         manner = suspects[0].conduct.manner
-        finding = blockers.finding(suspects, waits, parties, scene)
+        finding = blockers.finding(suspects, waits, parties, facts)
         direct = [p for p in parties if any(suspect.rank in p.awaited for suspect in suspects)]
         waited = max((waits[r].seconds for p in direct for r in p.ranks), default=float("inf"))
         seconds = min(waited, *(suspect.conduct.seconds for suspect in suspects))
-        is_news = all(has_just_moved(suspect.actor) for suspect in suspects)
+        is_news = all(has_just_moved(suspect.process) for suspect in suspects)
         if manner is Manner.HALTED:
             return _Pause(finding, seconds, needs_confirming=is_news)
         patience = _BUSY_AFTER if manner is Manner.WORKING else _WARN_AFTER
-        if all(is_starting(s.actor, (party.wait.stack for party in direct)) for s in suspects):
+        if all(is_starting(s.process, (party.wait.stack for party in direct)) for s in suspects):
             patience = _START_PATIENCE
         elif not any(party.wait.is_sure for party in direct) and not all(
-            suspect.actor.reading and is_asleep(suspect.actor.reading) for suspect in suspects
+            suspect.process.reading and is_asleep(suspect.process.reading) for suspect in suspects
         ):
             patience = _UNSURE_AFTER
         if manner is Manner.WORKING:
@@ -232,7 +231,7 @@ class Stalls:
             limit = max(_ERROR_AFTER, 4 * pause.usual, 2 * pause.patience)
         elif pause.patience > _WARN_AFTER:  # A short limit must not end a job that is starting.
             limit = max(limit, pause.patience)
-        if is_hang(pause.finding) and pause.seconds >= limit:
+        if kind_of(pause.finding.kind).is_hang and pause.seconds >= limit:
             return replace(pause.finding, severity="error")
         return pause.finding if pause.seconds >= pause.patience and not pause.is_habit else None
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ..._findings import Finding, Fix
 from ..._observations import LoneMpi
 from ..facts import stacks
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 
 _MPIRUN = Fix(
     "use-mpirun",
@@ -19,25 +19,25 @@ _MPIRUN = Fix(
 )
 
 
-def finding(seen: Mapping[int, LoneMpi], scene: Scene) -> Finding | None:
+def finding(seen: Mapping[int, LoneMpi], facts: AttemptFacts) -> Finding | None:
     # With a larger torch world the script has its rank from elsewhere, and merely loads mpi4py.
-    if not seen or len(scene.ranks) < 2 or any((e.world_size or 1) > 1 for e in seen.values()):
+    if not seen or len(facts.ranks) < 2 or any((e.world_size or 1) > 1 for e in seen.values()):
         return None
     first = min(seen.values(), key=lambda event: (event.world_size is None, event.rank))
-    actor, is_certain = scene.ranks[first.rank], first.world_size == 1
+    process, is_certain = facts.ranks[first.rank], first.world_size == 1
     text = "it loaded mpi4py, and no MPI launcher's variables are set"
     if is_certain:
         text += f"; it asked torch for a world of 1{stacks.at_place(first.stack)}"
-    ranks = tuple(sorted(scene.ranks))
+    ranks = tuple(sorted(facts.ranks))
     return Finding(
         id="launcher-mismatch-mpi",
         kind="launcher-mismatch",
         severity="error" if is_certain else "warning",
         confidence="certain" if is_certain else "likely",
         ranks=ranks,
-        hosts=scene.hosts_of(ranks),
+        hosts=facts.hosts_of(ranks),
         summary="The script takes its rank from mpi4py, but MPI did not start it: "
         f"it runs as {len(ranks)} jobs of one rank each",
-        evidence=(actor.evidence("process", text),),
+        evidence=(process.evidence("process", text),),
         fixes=(_MPIRUN,),
     )

@@ -10,7 +10,7 @@ from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
 from ..._observations import Arrival, RankReading, Readings
 from ..._text import capitalised, count, name_ranks, name_some, ranges
 from ..facts import stacks
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 
 _SHOWN = 6
 _LISTED_WORLD = 1 << 20
@@ -22,9 +22,9 @@ class _Waiter(NamedTuple):
 
 
 class Arrivals:
-    def __init__(self, readings: dict[str, Readings], scene: Scene) -> None:
-        self._scene = scene
-        hosts = [host for host in scene.nodes if host in readings]
+    def __init__(self, readings: dict[str, Readings], facts: AttemptFacts) -> None:
+        self._facts = facts
+        hosts = [host for host in facts.nodes if host in readings]
         self._all = [_Waiter(host, a) for host in hosts for a in readings[host].arrivals]
         self.seconds = max((waiter.arrival.seconds for waiter in self._all), default=0.0)
 
@@ -38,7 +38,7 @@ class Arrivals:
         first = self._all[0].arrival
         said = {waiter.arrival.rank for waiter in self._all}
         missing = [n for n in range(min(first.world_size or 0, _LISTED_WORLD)) if n not in said]
-        joined = [r for r, a in self._scene.ranks.items() if _has_joined(a.reading)]
+        joined = [r for r, a in self._facts.ranks.items() if _has_joined(a.reading)]
         missing = [number for number in missing if number not in joined]
         noun = "node" if first.is_launcher else "rank"
         if missing:
@@ -49,7 +49,7 @@ class Arrivals:
             summary = f"no {noun} is missing at the rendezvous, but they don't connect"
             advice = f"See that the nodes reach {first.master}, and each other on every port."
         fix = manual_fix("mend-rendezvous", "Let the rendezvous finish", advice)
-        ranks = [] if first.is_launcher else [r for r in missing if r in self._scene.ranks]
+        ranks = [] if first.is_launcher else [r for r in missing if r in self._facts.ranks]
         return self._finding(summary, ranks, (fix,), "possible")
 
     def _namesakes(self) -> Finding | None:
@@ -61,7 +61,7 @@ class Arrivals:
         first = twice[0].arrival
         firsts = {waiter.host for waiter in twice if waiter.arrival.rank == 0}
         if len(firsts) > 1:
-            every = "every node" if len(firsts) == len(self._scene.nodes) else "more than one node"
+            every = "every node" if len(firsts) == len(self._facts.nodes) else "more than one node"
             summary = f"{every} thinks that it is node 0: {name_some(hosts)} each wait as its "
             summary += f"first {'launcher' if first.is_launcher else 'rank'} for the others"
         else:
@@ -79,7 +79,7 @@ class Arrivals:
         return self._finding(summary, wrong, fixes, hosts=hosts)
 
     def _for_launchers(self) -> tuple[Fix, ...]:
-        nodes = list(self._scene.nodes.values())
+        nodes = list(self._facts.nodes.values())
         address = nodes[0].facts.address
         if not address or any("PET_NODE_RANK" in node.env for node in nodes):
             return ()
@@ -122,9 +122,9 @@ class Arrivals:
         return [w for w in known if value(w.arrival) != votes.most_common(1)[0][0]]
 
     def _too_few(self) -> Finding | None:
-        first, scene = self._all[0].arrival, self._scene
+        first, facts = self._all[0].arrival, self._facts
         here = {w.host if first.is_launcher else w.arrival.seat for w in self._all}
-        planned = scene.nodes.keys() if first.is_launcher else scene.ranks.keys()
+        planned = facts.nodes.keys() if first.is_launcher else facts.ranks.keys()
         if here != set(planned) or (first.world_size or 0) <= len(self._all):
             return None
         noun = "node" if first.is_launcher else "rank"
@@ -152,7 +152,7 @@ class Arrivals:
             confidence=confidence,
             ranks=ranks,
             affected_ranks=tuple(sorted(waiting.difference(ranks))),
-            hosts=tuple(hosts) or self._scene.hosts_of(ranks),
+            hosts=tuple(hosts) or self._facts.hosts_of(ranks),
             summary=capitalised(summary),
             evidence=self._evidence(),
             fixes=fixes,

@@ -8,7 +8,7 @@ from ..._findings import Evidence
 from ..._observations import Progress, Stack
 from ..._text import name_ranks, name_some, visible_lines
 from ..facts import stacks
-from ..facts.attempt import Actor, Scene
+from ..facts.attempt import AttemptFacts, Process
 from .waits import Wait
 
 _GROUPS_SHOWN = 6
@@ -45,27 +45,27 @@ def evidence(waits: Mapping[int, Wait], notes: Mapping[int, str]) -> tuple[Evide
     return tuple(Evidence("stack", None, None, text) for text in items)
 
 
-def report(scene: Scene, glimpses: Mapping[int, Stack] | None = None) -> str:
+def report(facts: AttemptFacts, glimpses: Mapping[int, Stack] | None = None) -> str:
     """Every rank's whole stack, innermost frame first. The odd ones out come first.
 
     `glimpses` are of the ranks that move, whose readings carry no stack.
     """
     groups: dict[str, list[int]] = {}
-    for rank, actor in sorted(scene.ranks.items()):
-        groups.setdefault(_account(actor, (glimpses or {}).get(rank)), []).append(rank)
+    for rank, process in sorted(facts.ranks.items()):
+        groups.setdefault(_account(process, (glimpses or {}).get(rank)), []).append(rank)
     parts = [
-        f"{name_ranks(ranks)} on {name_some(scene.hosts_of(ranks))}{text}"
+        f"{name_ranks(ranks)} on {name_some(facts.hosts_of(ranks))}{text}"
         for text, ranks in sorted(groups.items(), key=lambda item: len(item[1]))
     ]
-    for host, readings in scene.readings.items():
+    for host, readings in facts.readings.items():
         unseated = {arrival.stack for arrival in readings.arrivals if arrival.seat is None}
         parts += sorted(f"no rank yet, on {host}{_in_full(stack)}" for stack in unseated)
     return visible_lines("\n\n".join(parts)) + "\n"
 
 
-def _account(actor: Actor, glimpse: Stack | None) -> str:
-    progress = actor.reading.progress if actor.reading else None
-    if actor.exited:
+def _account(process: Process, glimpse: Stack | None) -> str:
+    progress = process.reading.progress if process.reading else None
+    if process.exited:
         return ": exited"
     if not progress:
         return ": no stack, for it has no hook, has not started or is out of reach"

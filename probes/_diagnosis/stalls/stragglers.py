@@ -8,7 +8,7 @@ from statistics import median_high
 from ..._findings import Evidence, Finding, manual_fix
 from ..._observations import RankReading, Span
 from ..._text import capitalised, name_ranks, name_some
-from ..facts.attempt import Scene
+from ..facts.attempt import AttemptFacts
 
 _WINDOWS = (15, 6, 3)  # In spans. The longest that shows it gives the best figure.
 _RECENT = 3
@@ -23,7 +23,7 @@ def _share(spans: Sequence[Span]) -> float:
 
 
 def finding(
-    readings: Mapping[int, RankReading], known: Collection[int], scene: Scene
+    readings: Mapping[int, RankReading], known: Collection[int], facts: AttemptFacts
 ) -> Finding | None:
     """`known` were stragglers a moment ago, and stay so on less evidence."""
     paces = {rank: r.progress.pace for rank, r in readings.items() if r.progress}
@@ -46,16 +46,20 @@ def finding(
             if stays or (usual - shares[rank] >= needed and min(gaps) >= _GAP_TO_STAY):
                 slow.append(rank)
         if slow:
-            return _finding(slow, shares, usual, paces[slow[0]][-window:], scene)
+            return _finding(slow, shares, usual, paces[slow[0]][-window:], facts)
     return None
 
 
 def _finding(
-    slow: list[int], shares: Mapping[int, float], usual: float, spans: Sequence[Span], scene: Scene
+    slow: list[int],
+    shares: Mapping[int, float],
+    usual: float,
+    spans: Sequence[Span],
+    facts: AttemptFacts,
 ) -> Finding:
     own = min(shares[rank] for rank in slow)
     seconds, operations = sum(s.seconds for s in spans), sum(s.operations for s in spans)
-    hosts, several = scene.hosts_of(slow), len(slow) > 1
+    hosts, several = facts.hosts_of(slow), len(slow) > 1
     summary = f"{name_ranks(slow)} on {name_some(hosts)} {'are' if several else 'is'} slow: the "
     summary += (
         f"others lose {usual - own:.0%} of their time waiting for {'them' if several else 'it'}"

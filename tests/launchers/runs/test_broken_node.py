@@ -95,7 +95,7 @@ def test_any_events_and_readings(tmp_path, launcher, seeds=SEEDS):
                 for order, finding in enumerate(diagnosis.conclude(step * 100)):
                     journal.add("finding", **finding.to_json(), order=order)
                 node.report_ranks()
-                stack_groups.report(diagnosis.scene)
+                stack_groups.report(diagnosis.facts)
             for finding in journal.state.findings():
                 explanation(finding, journal.state)
             report.report([journal.state], journal.state)

@@ -7,7 +7,7 @@ import pytest
 from ranktop.probes._diagnosis.rules import RULES, Role
 from ranktop.probes._diagnosis.rules.base import needle_of
 from ranktop.probes._diagnosis.rules.scan import match_line, scan
-from tests.findings_page import KINDS, PAGE, page
+from tests.findings_page import PAGE, page
 
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 
@@ -20,13 +20,15 @@ def filled(message):
 def test_its_example_and_each_of_its_messages_reach_it(rule):
     frames = rule.within[0] if rule.within else None
     for line in (rule.example, *map(filled, rule.messages)):
-        clue = match_line(line, frames)
-        assert clue and clue.rule is rule, line
+        match = match_line(line, frames)
+        assert match and match.rule is rule, line
 
 
 @each_rule
 def test_it_is_found_behind_a_progress_bar_and_colours(rule):
-    found = [clue.rule for clue in scan(f"step 1\n 4%|\r\x1b[31m{rule.example}\nstep 2\n".encode())]
+    found = [
+        match.rule for match in scan(f"step 1\n 4%|\r\x1b[31m{rule.example}\nstep 2\n".encode())
+    ]
     assert (rule in found) == (rule.role is not Role.NOISE and not rule.within)
 
 
@@ -50,10 +52,9 @@ def test_source_code_that_quotes_an_error_is_none():
 
 def test_a_flood_of_one_message_hides_no_other():
     flood = b"n1:7:9 [0] a.cc:1 NCCL WARN something\n" * 5000
-    found = {clue.rule.name for clue in scan(flood + b"CUDA out of memory\n" + flood)}
+    found = {match.rule.name for match in scan(flood + b"CUDA out of memory\n" + flood)}
     assert found == {"nccl-warning", "gpu-memory"}
 
 
 def test_the_findings_page_is_up_to_date():
-    assert {rule.kind for rule in RULES} <= {k for kinds in KINDS.values() for k in kinds}
     assert PAGE.read_text() == page(), "run `make docs`"

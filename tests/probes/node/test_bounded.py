@@ -173,5 +173,5 @@ def test_the_diagnosis_drops_a_nodes_readings_when_they_stop():
     (finding,) = job.findings()
     assert (finding.kind, finding.hosts) == ("readings-stopped", ("b",))
     assert "ranks 2, 3 would not be seen: the disk is full" in finding.summary
-    assert job.diagnosis.scene.ranks[2].reading is None
+    assert job.diagnosis.facts.ranks[2].reading is None
     assert job.read() == []
