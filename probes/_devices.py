@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, to_builtins
+from msgspec import Meta, Struct, to_builtins
+
+from ._bounds import Float, Int, Items, Name, Text
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -13,13 +15,13 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 class Holder(Struct, frozen=True):
     """A process that NVML lists on a GPU. In a container its pid may be the host's."""
 
-    pid: int
-    memory: int | None = None
-    instance: str | None = None  # The UUID of its MIG instance.
-    rank: int | None = None
+    pid: Int
+    memory: Int | None = None
+    instance: Name | None = None  # The UUID of its MIG instance.
+    rank: Int | None = None
     is_ours: bool = False  # Of the job, if not of a rank; or the MPS server, which works for it.
-    command: str | None = None  # None where the node has no such pid.
-    user: str | None = None
+    command: Name | None = None  # None where the node has no such pid.
+    user: Name | None = None
 
 
 class Device(Struct, frozen=True):
@@ -38,27 +40,27 @@ class Device(Struct, frozen=True):
 class Instance(Struct, frozen=True):
     """A MIG instance."""
 
-    uuid: str
-    memory_used: int | None = None
-    memory_total: int | None = None
+    uuid: Name
+    memory_used: Int | None = None
+    memory_total: Int | None = None
 
 
 class GpuReading(Struct, frozen=True):
-    index: int
-    uuid: str | None
-    name: str | None = None
-    utilization: int | None = None
-    memory_used: int | None = None
-    memory_total: int | None = None
-    ranks: tuple[int, ...] | None = None
-    power: float | None = None  # Watts.
-    temperature: int | None = None  # Degrees Celsius.
-    throttled: tuple[str, ...] | None = None  # What slows its clocks, other than the ordinary.
-    ecc_errors: int | None = None  # Uncorrected ones, since the driver was loaded.
-    unknown: Mapping[str, str] = {}  # Why each field that is None could not be read.
-    lost: str | None = None  # What NVML says of a GPU that no longer answers.
-    instances: tuple[Instance, ...] = ()
-    holders: tuple[Holder, ...] = ()
+    index: Int
+    uuid: Name | None
+    name: Name | None = None
+    utilization: Int | None = None
+    memory_used: Int | None = None
+    memory_total: Int | None = None
+    ranks: Items[Int] | None = None
+    power: Float | None = None  # Watts.
+    temperature: Int | None = None  # Degrees Celsius.
+    throttled: Items[Name] | None = None  # What slows its clocks, other than the ordinary.
+    ecc_errors: Int | None = None  # Uncorrected ones, since the driver was loaded.
+    unknown: Annotated[Mapping[Name, Name], Meta(max_length=64)] = {}  # Why each None is unread.
+    lost: Name | None = None  # What NVML says of a GPU that no longer answers.
+    instances: Items[Instance] = ()
+    holders: Items[Holder] = ()
 
     def to_event(self) -> dict[str, Any]:
         """One is stored each second, so it leaves out what is rare or is only for the diagnosis."""
@@ -68,9 +70,9 @@ class GpuReading(Struct, frozen=True):
 
 
 class Line(Struct, frozen=True):
-    file: str
-    line: int
-    source: str = ""
+    file: Name
+    line: Int
+    source: Name = ""
 
     @property
     def place(self) -> str:
@@ -80,21 +82,21 @@ class Line(Struct, frozen=True):
 class DeviceUse(Struct, frozen=True):
     """How one rank chooses its GPU, as its hook saw it."""
 
-    pid: int | None = None  # None without the hook.
-    revision: int = 0  # Rises with each choice that the process makes.
-    started_with: str | None = None  # CUDA_VISIBLE_DEVICES, here as below.
-    visible: str | None = None
+    pid: Int | None = None  # None without the hook.
+    revision: Int = 0  # Rises with each choice that the process makes.
+    started_with: Text | None = None  # CUDA_VISIBLE_DEVICES, here as below.
+    visible: Text | None = None
     visible_devices_changed: bool = False
     changed_at: Line | None = None
     changed_by_default: bool = False  # With setdefault, which yields to a setting.
     changed_late: bool = False  # After CUDA had read it.
-    chosen: int | None = None  # The index that it gave to set_device.
+    chosen: Int | None = None  # The index that it gave to set_device.
     chosen_at: Line | None = None
     has_torch: bool = False
     cuda_started: bool = False
     confined: bool = False  # Slurm gives it GPUs of its own, which it counts from 0.
     may_share: bool = False  # Its environment says that sharing is meant.
-    local_rank_option: str | None = None  # As the script spells it, if it was not given one.
+    local_rank_option: Name | None = None  # As the script spells it, if it was not given one.
 
 
 class Chose(Struct, frozen=True, tag_field="type", tag="chose"):

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from ._bounds import MAX_RANKS, Float, Int, Items, Name
 from ._devices import Chose, Device, DeviceUse, GpuReading, Xid
 
 
 class Frame(Struct, frozen=True):
-    file: str
-    line: int
-    function: str
+    file: Name
+    line: Int
+    function: Name
     own: bool = False
-    source: str = ""
+    source: Name = ""
 
     @property
     def place(self) -> str:
         return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
-Stack = tuple[Frame, ...]  # Outermost first.
+Stack = Items[Frame]  # Outermost first.
 
 
 class Tool(Struct, frozen=True):
@@ -72,33 +74,36 @@ class NodeFacts(Struct, frozen=True):
     clock_ahead: float = 0  # Of ours, and by the question's time under way.
 
 
-class _Event(Struct, frozen=True, tag_field="type", tag=str.lower):
-    """`at` is on the node's clock until the supervisor moves it to its own."""
+class _Event(Struct, frozen=True, tag_field="type"):
+    """`at` is on the node's clock until the supervisor moves it to its own.
+
+    Tags and field names are stored in `node-I.events`, so they must not change.
+    """
 
     at: float
 
 
-class Launched(_Event, frozen=True):
+class Launched(_Event, frozen=True, tag="launched"):
     """The node's agent has the plan."""
 
 
-class Stopping(_Event, frozen=True):
+class Stopping(_Event, frozen=True, tag="stopping"):
     """The node's agent has begun to end the attempt."""
 
 
-class Started(_Event, frozen=True):
+class Started(_Event, frozen=True, tag="started"):
     rank: int | None  # None is the launcher, here as below.
     pid: int
     restart: int = 0
 
 
-class Hooked(_Event, frozen=True):
+class Hooked(_Event, frozen=True, tag="hooked"):
     """The hook is in the rank's own process, and will report an exception that ends it."""
 
     rank: int
 
 
-class Raised(_Event, frozen=True):
+class Raised(_Event, frozen=True, tag="raised"):
     """An exception reached the top of a rank."""
 
     rank: int
@@ -109,7 +114,7 @@ class Raised(_Event, frozen=True):
     is_whole: bool = True  # Not if only the job's own code could have worded the message.
 
 
-class Exited(_Event, frozen=True):
+class Exited(_Event, frozen=True, tag="exited"):
     """Neither a code nor a signal: the process is gone, and nobody saw how."""
 
     rank: int | None
@@ -127,7 +132,7 @@ class Exited(_Event, frozen=True):
         return bool(self.exit_code or self.signal or self.asked_by)
 
 
-class LoneMpi(_Event, frozen=True):
+class LoneMpi(_Event, frozen=True, tag="lonempi"):
     """A rank has loaded mpi4py, although no MPI launcher started it."""
 
     rank: int
@@ -135,14 +140,14 @@ class LoneMpi(_Event, frozen=True):
     stack: Stack = ()
 
 
-class Dropped(_Event, frozen=True):
+class Dropped(_Event, frozen=True, tag="dropped"):
     """The node's disk was full, so that much of a rank's output is in no log."""
 
     rank: int | None
     bytes: int
 
 
-class Saving(_Event, frozen=True):
+class Saving(_Event, frozen=True, tag="saving"):
     """A rank that is being stopped writes, or has ceased to."""
 
     rank: int | None
@@ -150,7 +155,7 @@ class Saving(_Event, frozen=True):
     file: str | None = None
 
 
-class Killed(_Event, frozen=True):
+class Killed(_Event, frozen=True, tag="killed"):
     """A rank was still running when its time to stop was up."""
 
     rank: int | None
@@ -161,13 +166,13 @@ class Command(Struct, frozen=True):
     command: str
 
 
-class LeftRunning(_Event, frozen=True):
+class LeftRunning(_Event, frozen=True, tag="leftrunning"):
     """The node's ranks have succeeded, and these of the job's processes run on."""
 
     processes: tuple[Command, ...]
 
 
-class Nested(_Event, frozen=True):
+class Nested(_Event, frozen=True, tag="nested"):
     """A rank has begun to start the same ranks as another, and is held there."""
 
     rank: int
@@ -175,7 +180,7 @@ class Nested(_Event, frozen=True):
     stack: Stack = ()
 
 
-class Trains(_Event, frozen=True):
+class Trains(_Event, frozen=True, tag="trains"):
     """A process has an optimizer, and is rank 0 of a group or has ended without one."""
 
     rank: int | None
@@ -183,7 +188,7 @@ class Trains(_Event, frozen=True):
     stack: Stack = ()
 
 
-class SetAside(_Event, frozen=True):
+class SetAside(_Event, frozen=True, tag="setaside"):
     """The job was about to destroy an earlier attempt's checkpoint, which it had not loaded."""
 
     path: str
@@ -198,15 +203,15 @@ NodeEvent = (
 
 
 class Operation(Struct, frozen=True):
-    name: str
-    number: int  # Among its group's collectives.
-    tensors: str = ""
+    name: Name
+    number: Int  # Among its group's collectives.
+    tensors: Name = ""
 
 
 class Group(Struct, frozen=True):
-    name: str
-    count: int | None  # Collectives begun. gloo and old NCCL also count sends and receives.
-    ranks: tuple[int, ...] = ()  # Empty for a large group.
+    name: Name
+    count: Int | None  # Collectives begun. gloo and old NCCL also count sends and receives.
+    ranks: Items[Int] = ()  # Empty for a large group.
     pending: bool = False
     unfinished: Operation | None = None  # The oldest.
 
@@ -214,61 +219,61 @@ class Group(Struct, frozen=True):
 class Arguments(Struct, frozen=True):
     """Of the torch.distributed call that a rank stands in."""
 
-    group: str | None = None
-    peer: int | None = None  # The other end of a send or a receive, or a collective's root.
-    members: tuple[int, ...] = ()  # Of a group that it is making.
+    group: Name | None = None
+    peer: Int | None = None  # The other end of a send or a receive, or a collective's root.
+    members: Annotated[tuple[Int, ...], Meta(max_length=MAX_RANKS)] = ()  # Of a new group.
 
 
 class Span(Struct, frozen=True, array_like=True):
     """A few seconds in which the job moved."""
 
-    glances: int
-    waiting: int  # The glances that found the rank waiting.
-    seconds: float
-    operations: int
+    glances: Int
+    waiting: Int  # The glances that found the rank waiting.
+    seconds: Float
+    operations: Int
 
 
 class Worker(Struct, frozen=True):
     """Of a DataLoader."""
 
-    pid: int
+    pid: Int
     suspended: bool = False
     stack: Stack = ()
 
 
 class Progress(Struct, frozen=True):
-    stack_still_for: float = 0
-    counters_still_for: float = 0
-    silent_for: float = 0  # The hook has not run, so its counters are out of date.
-    nothing_new_for: float | None = None  # It has only been at lines that it had been at before.
+    stack_still_for: Float = 0
+    counters_still_for: Float = 0
+    silent_for: Float = 0  # The hook has not run, so its counters are out of date.
+    nothing_new_for: Float | None = None  # It has only been at lines that it had been at before.
     stack: Stack = ()
-    threads: tuple[Stack, ...] = ()  # The others that are in the user's code.
-    workers: tuple[Worker, ...] = ()
+    threads: Items[Stack] = ()  # The others that are in the user's code.
+    workers: Items[Worker] = ()
     is_spied: bool = False  # The stack is py-spy's, and so is not out of date.
-    spy_problem: str | None = None
-    groups: tuple[Group, ...] = ()
+    spy_problem: Name | None = None
+    groups: Items[Group] = ()
     pending: bool | None = None
-    backend: str | None = None
+    backend: Name | None = None
     arguments: Arguments = Arguments()
     polls: bool = False  # It is in a loop that asks whether a collective has finished.
     is_first: bool = False  # No collective is known to have finished.
     is_leaving: bool = False  # Its script has ended.
     has_torch: bool = True
     has_mpi: bool = False
-    pace: tuple[Span, ...] = ()  # Oldest first.
+    pace: Items[Span] = ()  # Oldest first.
 
 
 class RankReading(Struct, frozen=True):
-    rank: int
-    cpu: float | None = None
-    memory: int | None = None
-    pid: int | None = None  # Of its own Python.
-    idle_for: float = 0
-    quiet_for: float = 0  # It has moved no data, though it may have spun a core.
-    asleep_for: float = 0  # Its main thread has not woken once.
+    rank: Int
+    cpu: Float | None = None
+    memory: Int | None = None
+    pid: Int | None = None  # Of its own Python.
+    idle_for: Float = 0
+    quiet_for: Float = 0  # It has moved no data, though it may have spun a core.
+    asleep_for: Float = 0  # Its main thread has not woken once.
     awaits_storage: bool = False
     suspended: bool = False
-    gpus: tuple[int, ...] = ()  # The one that holds most of its memory is first.
+    gpus: Items[Int] = ()  # The one that holds most of its memory is first.
     devices: DeviceUse = DeviceUse()
     progress: Progress | None = None
 
@@ -276,22 +281,22 @@ class RankReading(Struct, frozen=True):
 class Arrival(Struct, frozen=True):
     """A process that waits at the rendezvous, and who it says it is."""
 
-    rank: int | None
-    world_size: int | None
-    master: str
-    seconds: float
-    seat: int | None = None  # The rank that we know it as.
+    rank: Int | None
+    world_size: Int | None
+    master: Name
+    seconds: Float
+    seat: Int | None = None  # The rank that we know it as.
     is_launcher: bool = False  # Then `rank` and `world_size` count nodes.
     stack: Stack = ()
 
 
 class Readings(Struct, frozen=True):
-    ranks: tuple[RankReading, ...] = ()
-    gpus: tuple[GpuReading, ...] = ()
-    no_gpu: str | None = None
-    arrivals: tuple[Arrival, ...] = ()
-    nvml_blocks_on: str | None = None
-    stopped: str | None = None  # Why the node takes no readings. It then comes alone.
+    ranks: Items[RankReading] = ()
+    gpus: Items[GpuReading] = ()
+    no_gpu: Name | None = None
+    arrivals: Items[Arrival] = ()
+    nvml_blocks_on: Name | None = None
+    stopped: Name | None = None  # Why the node takes no readings. It then comes alone.
 
 
 class NodeSetting(Struct, frozen=True):

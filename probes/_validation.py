@@ -1,7 +1,8 @@
 """What comes from a node passes through here before anything believes it.
 
-What is too much is cut, for a working job must not lose its node over it. What makes no sense
-raises Malformed. docs/limits.md gives the bounds.
+Readings come every second, so their types carry the bounds, and msgspec alone checks them. Readings
+that break a bound, and the rare other messages, are trimmed first: a working job must not lose its
+node over a long name. What makes no sense raises Malformed. docs/limits.md gives the bounds.
 """
 
 from __future__ import annotations
@@ -11,11 +12,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from ._bounds import MAX_GPUS, MAX_ITEMS, MAX_NAME, MAX_NUMBER, MAX_RANKS, MAX_TEXT
 from ._devices import GpuReading, Xid
 from ._inspection import Inspection
 from ._observations import NodeEvent, NodeFacts, Readings
@@ -23,31 +26,26 @@ from ._text import one_line, visible
 from ._watched import Seen, Sighting
 
 _T = TypeVar("_T")
-MAX_RANKS = 1 << 18
 MAX_EVENT_BYTES = 256 << 20
-_MOST_GPUS = 128
 _XID_CODES = 1024
 _MOST_EVENTS_OF_A_KIND = 100_000
 _LONGEST_EVENT = 1 << 20
 _READINGS_PER_SECOND = 4
 _READINGS_AT_ONCE = 30
 _DEEPEST = 16
-_LARGEST_NUMBER = 1 << 64
 _MOST_SECONDS = 1e9
 
-_MOST_ITEMS = 1024
 _ITEMS = {
     **dict.fromkeys(("digests", "names", "problems", "members"), MAX_RANKS),
-    **dict.fromkeys(("unknown", "instances", "throttled"), 64),
-    "gpus": _MOST_GPUS,
+    "unknown": 64,
+    "gpus": MAX_GPUS,
     "logs": 4096,
 }
-_LONGEST_NAME = 1024
 # These keep their control codes: they are matched or opened, and made safe where they are shown.
 _VERBATIM = {
     **dict.fromkeys(("cwd", "python", "spool", "path", "files", "programs", "modules"), 4096),
-    **dict.fromkeys(("tail", "message", "problem", "visible", "started_with"), 64 << 10),
-    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "library_path"), 64 << 10),
+    **dict.fromkeys(("tail", "message", "problem", "visible", "started_with"), MAX_TEXT),
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "library_path"), MAX_TEXT),
     "data": 4 << 20,
     **dict.fromkeys(("wanted", "listed"), 16 << 20),
 }
@@ -59,9 +57,12 @@ class Malformed(Exception):
     pass
 
 
-def vetted(message: object, shape: type[_T], asked: Mapping[str, Any] | None = None) -> _T:
+def validated(message: object, shape: type[_T], asked: Mapping[str, Any] | None = None) -> _T:
     """`asked` are the fields of the question that it answers."""
-    fields = _bounded(message, "", 0)
+    if shape is Readings:
+        with suppress(ValueError):
+            return msgspec.convert(message, shape)
+    fields = _trimmed(message, "", 0)
     try:
         value: Any = msgspec.convert(fields, shape)
         if asked is not None:
@@ -80,20 +81,20 @@ def vetted(message: object, shape: type[_T], asked: Mapping[str, Any] | None = N
     return checked
 
 
-def _bounded(value: Any, key: str, depth: int) -> Any:
+def _trimmed(value: Any, key: str, depth: int) -> Any:
     """A number that JSON or arithmetic would choke on counts as unknown."""
     if isinstance(value, str):
-        return value[: _VERBATIM[key]] if key in _VERBATIM else visible(value[:_LONGEST_NAME])
+        return value[: _VERBATIM[key]] if key in _VERBATIM else visible(value[:MAX_NAME])
     if isinstance(value, int | float):
-        return value if -_LARGEST_NUMBER < value < _LARGEST_NUMBER else None
+        return value if -MAX_NUMBER < value < MAX_NUMBER else None
     if depth > _DEEPEST:
         raise Malformed("it is nested too deeply")
-    most = _ITEMS.get(key, _MOST_ITEMS)
+    most = _ITEMS.get(key, MAX_ITEMS)
     if isinstance(value, list):
-        return [_bounded(item, key, depth + 1) for item in value[:most]]
+        return [_trimmed(item, key, depth + 1) for item in value[:most]]
     if isinstance(value, dict):
         items = value.items() if len(value) <= most else list(value.items())[:most]
-        return {visible(k[:_LONGEST_NAME]): _bounded(v, k, depth + 1) for k, v in items}
+        return {visible(k[:MAX_NAME]): _trimmed(v, k, depth + 1) for k, v in items}
     return value
 
 
@@ -160,7 +161,7 @@ def _sighting(sighting: Sighting) -> Sighting:
 
 
 def _gpus(gpus: tuple[GpuReading, ...], own: Collection[int]) -> tuple[GpuReading, ...]:
-    distinct = {gpu.index: gpu for gpu in gpus if 0 <= gpu.index < _MOST_GPUS}
+    distinct = {gpu.index: gpu for gpu in gpus[:MAX_GPUS] if 0 <= gpu.index < MAX_GPUS}
     return tuple(
         replace(
             gpu,
@@ -186,13 +187,13 @@ class Gate:
         if len(line) > _LONGEST_EVENT:
             return None
         try:
-            event: NodeEvent = msgspec.convert(_bounded(json.loads(line), "", 0), NodeEvent)
+            event: NodeEvent = msgspec.convert(_trimmed(json.loads(line), "", 0), NodeEvent)
         except (ValueError, RecursionError, Malformed):
             return None
         self._events[type(event)] += 1
         is_possible = 0 <= (getattr(event, "rank", None) or 0) < MAX_RANKS
         if isinstance(event, Xid):
-            is_possible = 0 <= event.gpu < _MOST_GPUS and 0 <= event.code < _XID_CODES
+            is_possible = 0 <= event.gpu < MAX_GPUS and 0 <= event.code < _XID_CODES
         return (
             event if is_possible and self._events[type(event)] <= _MOST_EVENTS_OF_A_KIND else None
         )

@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["ranktop"]):
     from ranktop.probes._logs.reader import Reader
     from ranktop.probes._node.common import wire
     from ranktop.probes._observations import Readings
-    from ranktop.probes._validation import Gate, Malformed, vetted
+    from ranktop.probes._validation import Gate, Malformed, validated
     from ranktop.tui._logs.logfile import LogFile
 
 SCRATCH = tempfile.TemporaryDirectory()
@@ -46,7 +46,7 @@ def frames(data):
     for stream in (data, len(data).to_bytes(4, "big") + bytes(4) + data):
         with suppress(wire.WireError, Malformed):
             for message, _ in wire.Decoder().feed(stream):
-                vetted(message, Readings)
+                validated(message, Readings)
 
 
 def hosts(data):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
+from ...probes._bounds import MAX_RANKS
 from ...probes._node.common.spool import raw
 from ...probes._text import one_line
-from ...probes._validation import MAX_RANKS
 from .._errors import UserError
 from .hostfile import MAX_SLOTS
 from .hosts import MAX_HOSTS

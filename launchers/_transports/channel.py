@@ -15,7 +15,7 @@ from ...probes._bundle import bundle, spy_for
 from ...probes._masking import Secrets, mask_by_look
 from ...probes._node.common import wire
 from ...probes._text import one_line, visible
-from ...probes._validation import Malformed, vetted
+from ...probes._validation import Malformed, validated
 from .._errors import NodeError
 from .._spec.job import Job
 from . import bootstrap
@@ -181,7 +181,7 @@ class Channel:
 
     def check(self, message: object, shape: type[_T], asked: dict[str, Any] | None = None) -> _T:
         try:
-            return vetted(message, shape, asked)
+            return validated(message, shape, asked)
         except Malformed as error:
             raise NodeError(self.host, f"it sent a malformed message: {error}") from None
 

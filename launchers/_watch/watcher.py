@@ -13,10 +13,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ...probes._bounds import MAX_RANKS
 from ...probes._diagnosis import job_grouping
 from ...probes._diagnosis.job_grouping import Member
 from ...probes._node.checkpoints.shell_guard import for_a_look
-from ...probes._validation import MAX_RANKS
 from ...probes._watched import Sighting
 from .._errors import NodeError, UserError
 from .._preflight import known_runs

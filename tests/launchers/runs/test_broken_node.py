@@ -22,8 +22,8 @@ from ranktop.probes._diagnosis.engine import Diagnosis
 from ranktop.probes._diagnosis.stalls import stack_groups
 from ranktop.probes._node.common import wire
 from ranktop.probes._node.system import network
-from ranktop.probes._observations import NodeEvent, NodeFacts, Readings
-from ranktop.probes._validation import Gate, Malformed, vetted
+from ranktop.probes._observations import Frame, NodeEvent, NodeFacts, Readings
+from ranktop.probes._validation import Gate, Malformed, validated
 from ranktop.probes._watched import Sighting
 from ranktop.tui._render import report, watch_output
 from ranktop.tui._render.plain_output import explanation
@@ -76,7 +76,7 @@ def test_any_events_and_readings(tmp_path, launcher, seeds=SEEDS):
         dice, facts = random.Random(seed), []
         while len(facts) < 2:
             with suppress(Malformed):
-                facts.append(vetted({**message(NodeFacts, dice), "interfaces": {}}, NodeFacts))
+                facts.append(validated({**message(NodeFacts, dice), "interfaces": {}}, NodeFacts))
         plan = make_plan(job, facts, Master("m", "1"), "t-1", 1)
         diagnosis = Diagnosis([node.setting() for node in plan.nodes], spawns=launcher == "none")
         with closing(Journal(RunFolder.create(job, root=tmp_path).latest(), 1)) as journal:
@@ -87,7 +87,7 @@ def test_any_events_and_readings(tmp_path, launcher, seeds=SEEDS):
             for step in range(12):
                 node = dice.choice(nodes)
                 with suppress(Malformed):
-                    node._take_readings(vetted(message(Readings, dice), Readings))
+                    node._take_readings(validated(message(Readings, dice), Readings))
                 if step > seed % 12:
                     node._take_event(json.dumps(message(NodeEvent, dice)).encode(), 0)
                 if step == 11:
@@ -109,7 +109,7 @@ def test_any_sightings(tmp_path, seeds=SEEDS):
         watcher = Watcher(Job(("true",), "/", parse_hosts("a,b")), None, folder, once=True)
         for _ in range(5):
             with suppress(Malformed):
-                watcher._sightings[dice.choice("ab")] = vetted(message(Sighting, dice), Sighting)
+                watcher._sightings[dice.choice("ab")] = validated(message(Sighting, dice), Sighting)
             watcher._sort_out()
         for job in watcher.jobs:
             watch_output.verdict(job.state, job.is_moving)
@@ -126,7 +126,7 @@ def test_watch_keeps_a_bounded_number_of_jobs(tmp_path, monkeypatch):
             for pid in range(first, first + 5)
         ]
         processes[0]["world_size"] = 10**12
-        watcher._sightings["a"] = vetted({"processes": processes}, Sighting)
+        watcher._sightings["a"] = validated({"processes": processes}, Sighting)
         watcher._sort_out()
     assert [job.id for job in watcher.jobs] == ["-21", "-22", "-31", "-32"]
     for job in watcher.jobs:
@@ -148,16 +148,50 @@ PEERS = {"peers": [{"names": ["a"]}]}
         ({**FACTS, "spool": "/s\0"}, NodeFacts, {}),
         ({"ranks": [{"rank": ODD_NUMBERS[-1]}]}, Readings, None),
         ({"ranks": [{"rank": 0, "idle_for": float("nan")}]}, Readings, None),
-        ({"more": json.loads("[" * 99 + "]" * 99)}, Readings, None),
+        ({**FACTS, "more": json.loads("[" * 99 + "]" * 99)}, NodeFacts, None),
     ],
 )
 def test_nonsense_is_refused(fields, shape, asked):
     with pytest.raises(Malformed):
-        vetted(fields, shape, asked)
+        validated(fields, shape, asked)
+
+
+def unbounded(shape, path):
+    """The fields of a type that would take a value of any size."""
+    match shape:
+        case inspect.StructType():
+            for field in shape.fields:
+                yield from unbounded(field.type, f"{path}.{field.name}")
+        case inspect.UnionType():
+            for member in shape.types:
+                yield from unbounded(member, path)
+        case inspect.CollectionType():
+            yield from unbounded(shape.item_type, path)
+        case inspect.DictType():
+            yield from unbounded(shape.key_type, path)
+            yield from unbounded(shape.value_type, path)
+    if isinstance(shape, inspect.AnyType) or None in (
+        getattr(shape, bound, 0) for bound in ("max_length", "le", "ge")
+    ):
+        yield path
+
+
+def test_every_field_of_the_readings_has_a_bound():
+    """Readings are not trimmed unless they break a bound. Use the types in probes/_bounds.py."""
+    assert list(unbounded(described(Readings), "readings")) == []
+
+
+def test_readings_that_break_a_bound_are_trimmed_and_not_refused():
+    frame = {"file": "caf\udce9.py", "line": 1, "function": "f\n", "source": "\x1b[2J" + "x" * 5000}
+    rank = {"rank": 0, "cpu": float("nan"), "progress": {"stack": [frame] * 5000}}
+    rank["devices"] = {"visible": "0,\udce9\n"}
+    (reading,) = validated({"ranks": [rank]}, Readings).ranks
+    assert (reading.cpu, reading.devices.visible) == (None, "0,\udce9\n")
+    assert reading.progress.stack == (Frame("caf\ufffd.py", 1, "f", source="x" * 1020),) * 1024
 
 
 def test_a_node_chooses_no_name_for_ssh_on_another():
-    facts = vetted({**FACTS, "hostname": "-Fx", "address": "-Fx", "peer_name": "-Fx"}, NodeFacts)
+    facts = validated({**FACTS, "hostname": "-Fx", "address": "-Fx", "peer_name": "-Fx"}, NodeFacts)
     assert (facts.hostname, facts.address, facts.peer_name) == ("", None, None)
 
 

@@ -16,7 +16,7 @@ from ranktop.probes._node.common import wire
 from ranktop.probes._node.sync import folder as sync_folder
 from ranktop.probes._node.sync import receiver as node
 from ranktop.probes._node.sync.folder import MANIFEST, PIECE, stamp
-from ranktop.probes._validation import vetted
+from ranktop.probes._validation import validated
 from tests.cluster.needs import program
 
 RELEASED = Path(__file__).with_name("released") / "version-1"
@@ -37,7 +37,7 @@ class Wire:
         self.sizes.append(len(data))
         ((message, data),) = wire.Decoder().feed(wire.encode({"type": kind, **fields}, data))
         reply = await asyncio.to_thread(self.receiver.handle, message, data)
-        return vetted(wire.Decoder().feed(wire.encode({"type": kind, **reply}))[0][0], answer)
+        return validated(wire.Decoder().feed(wire.encode({"type": kind, **reply}))[0][0], answer)
 
 
 @pytest.fixture(autouse=True)
