@@ -14,8 +14,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, database=None
 )
 settings.load_profile("seeded")
-# A shell's background job ignores SIGINT, and so would every command that the tests start.
-signal.signal(signal.SIGINT, signal.default_int_handler)
+# Under nohup or in a shell's background job these are ignored, and every command that the tests
+# start would inherit that. A handler is not inherited.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,11 @@ import zipfile
 from importlib.util import resolve_name
 
 import pytest
+import tomlkit
+from packaging.specifiers import SpecifierSet
 
 from tests.cluster.hosts import CHECKOUT
-from tests.cluster.needs import oldest_python, program
+from tests.cluster.needs import lacks, oldest_python, program
 
 CANARY = CHECKOUT / "probes/_node/canary.py"  # A rank, and no part of the agent.
 MAY_IMPORT = {
@@ -52,7 +54,11 @@ def test_node_code_stands_alone():
         assert is_allowed or name.startswith("ranktop.probes._node"), path
 
 
-def test_node_code_loads_in_an_old_python():
+def test_node_code_loads_in_python_3_8():
+    """Other tests run jobs in the oldest Python at hand. This one says if that is not 3.8."""
+    version = subprocess.check_output([oldest_python(), "-V"], text=True)
+    if not version.startswith("Python 3.8."):
+        lacks("needs Python 3.8, on PATH as python3.8 or from pyenv")
     modules = [
         ".".join(path.relative_to(CHECKOUT).with_suffix("").parts)
         for path in (CHECKOUT / "probes/_node").rglob("[a-z]*.py")
@@ -66,6 +72,12 @@ def test_the_diagnosis_has_no_io_and_no_clock():
     forbidden = {"os", "time", "datetime", "asyncio", "socket", "pathlib", "subprocess", "io"}
     for path, name in imports("probes/_diagnosis"):
         assert name.split(".")[0] not in forbidden, f"{path} imports {name}"
+
+
+def test_pip_refuses_a_python_for_which_a_dependency_has_no_wheel():
+    stated = tomlkit.parse((CHECKOUT / "pyproject.toml").read_text())["project"]["requires-python"]
+    versions = [f"3.{minor}" for minor in range(9, 16)]
+    assert list(SpecifierSet(stated).filter(versions)) == versions[1:-1]
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ FINDING = Finding(
 
 def test_our_sentences_wrap_and_quoted_lines_do_not():
     assert as_text(sections(FINDING, FINDING.fixes, with_files=True), width=48) == [
-        "  Affected: ranks 0, 2-3",
+        "  Affected: ranks 0, 2, 3",
         "  Evidence: rank 1: one line that is longer than the terminal is wide",
         "            rank 1, stack:",
         "              t.py:5",
