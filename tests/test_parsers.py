@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranktop.launchers._config.job_options import job_from
 from ranktop.launchers._config.pasted import understand
 from ranktop.launchers._config.settings import Settings
 from ranktop.launchers._errors import UserError
@@ -25,6 +24,7 @@ from ranktop.launchers._sync import project_files
 from ranktop.launchers._transports import bootstrap
 from ranktop.probes._logs import files
 from ranktop.probes._node.common import wire
+from ranktop.tui._cli.loading import job_from
 from ranktop.tui._cli.parser import parse
 from ranktop.tui._logs.logfile import LogFile
 

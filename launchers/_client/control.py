@@ -11,7 +11,7 @@ import msgspec
 
 from ...probes._findings import Fix
 from .._errors import ContactLost, UserError
-from .._retry.edits import Edits, next_request
+from .._retry.request import next_request
 from .._spec.hosts import LOCAL
 from .._spec.job import Job
 from .._store import canary_requests, shell_secrets
@@ -152,15 +152,6 @@ def find_fix(run: RunFolder, fix_id: str) -> Record:
 def next_job(attempt: AttemptFolder, fix: Record | None) -> Job:
     chosen = [msgspec.convert(fix, Fix)] if fix else []
     return next_request(attempt.request, attempt.job, chosen, None).job
-
-
-def request_after(last: AttemptFolder, fixes: list[Record], edits: Edits | None = None) -> Request:
-    chosen = [msgspec.convert(fix, Fix) for fix in fixes]
-    return next_request(last.request, last.job, chosen, AttemptState.load(last).root_kind, edits)
-
-
-def retry(last: AttemptFolder, fix: Record | None) -> AttemptFolder:
-    return submit(last, request_after(last, [fix] if fix else []))
 
 
 def submit(last: AttemptFolder, request: Request) -> AttemptFolder:

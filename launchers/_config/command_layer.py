@@ -16,7 +16,7 @@ _SET_BY_SETUP = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
 def from_command(words: list[str], others: Options, own: Options) -> Options:
-    """`own` are the options on ranktop's command line. `others` has the files' too."""
+    """`own` are the caller's options. `others` has the files' too."""
     implied: Options = {}
     # Under `none` the user means the line to be run as it stands, once on each node.
     if others.get("launcher") != "none":
@@ -66,7 +66,7 @@ def _from_pasted(line: Pasted, words: list[str], others: Options, own: Options) 
     head = words[: -len(line.command)]
     of_slurm = any(os.path.basename(word) == "srun" for word in head)
     folder, arguments = _without_folder(line)
-    has_own_hosts = bool(own.keys() & {"hosts", "hostfile"})
+    has_own_hosts = bool(own.keys() & {"hosts", "hostfile", "host_list"})
     is_local = list(line.included) == [LOCAL]  # The node on which the line is run.
     options = {
         "line": line,

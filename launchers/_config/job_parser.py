@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from functools import cache, partial
+from functools import cache
 from typing import Any, NoReturn
 
 from .._errors import UserError
 from .._launcher_names import LAUNCHERS
 from . import values
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`")
 
 
 class _Chained(argparse.Action):
@@ -24,16 +19,7 @@ class _Chained(argparse.Action):
         setattr(given, self.dest, f"{earlier} && {value}" if earlier else value)
 
 
-def add_recovery(parser: argparse.ArgumentParser) -> None:
-    add = partial(parser.add_argument_group("unattended").add_argument, default=argparse.SUPPRESS)
-    add("--auto-fix", type=values.tries, metavar="N", help="retry with the best fix, up to N times")
-    add("--max-restarts", type=values.tries, metavar="N", help="restart after a passing fault")
-    add("--spare", metavar="HOSTS", help="to take a dead host's place in a restart")
-    add("--retry-args", type=values.words, metavar="ARGS", help="added to every later attempt")
-    add("--notify", metavar="COMMAND", help="run here on a stall, a failure or the end")
-
-
-class JobOptionParser(Parser):
+class JobOptionParser(argparse.ArgumentParser):
     """The options that describe a job. One that is not given is absent, so that layers add up."""
 
     def __init__(self) -> None:
@@ -42,9 +28,12 @@ class JobOptionParser(Parser):
         self._add_start()
         self._add_login()
         self._add_watching()
-        add_recovery(self)
+        self._add_unattended()
         self.destinations = [action.dest for action in self._actions]
         self.switches = [action.dest for action in self._actions if action.nargs == 0]
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
 
     def _add_placement(self) -> None:
         add = self.add_argument_group("where").add_argument
@@ -124,6 +113,14 @@ class JobOptionParser(Parser):
         add("--on-stall", choices=("wait", "stop"), help="what to do then (default: wait)")
         add("--no-hook", action="store_true", help="load nothing into the ranks: no stalls seen")
         add("--no-check", action="store_true", help="skip the checks that a launch can do without")
+
+    def _add_unattended(self) -> None:
+        add, tries = self.add_argument_group("unattended").add_argument, values.tries
+        add("--auto-fix", type=tries, metavar="N", help="retry with the best fix, up to N times")
+        add("--max-restarts", type=tries, metavar="N", help="restarts after transient faults")
+        add("--spare", metavar="HOSTS", help="hosts that replace dead ones in a restart")
+        add("--retry-args", type=values.words, metavar="ARGS", help="added to every later attempt")
+        add("--notify", metavar="COMMAND", help="run here on a stall, a failure or the end")
 
 
 job_option_parser = cache(JobOptionParser)

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
-
 from .._errors import UserError
-from .._spec.plan import NO_COMMAND
 from .command_layer import from_command
-from .job_parser import job_option_parser
 from .settings import Options, Settings
 
 _ADDED_UP = ("env", "launcher_arg", "slurm_arg", "sync_include", "sync_exclude")
@@ -15,25 +11,16 @@ _NAMING_HOSTS = ("hosts", "hostfile", "host_list")
 _COUNTS = ("nproc_per_node", "total_ranks", "most_per_node")
 
 
-def gather(typed: Namespace) -> Options:
-    """Later layers win. `command` holds the words to run."""
-    settings = Settings()
-    own = {
-        key: value for key, value in vars(typed).items() if key in job_option_parser().destinations
-    }
-    if gpus_on := getattr(typed, "gpus_on", None):
-        own["node"] = {host: {"gpus": gpus} for host, gpus in gpus_on}
-    words = typed.words[1:] if typed.words[:1] == ["--"] else typed.words
-    layers = [*settings.defaults, settings.job(typed.job) if typed.job else {}]
-    cluster = typed.cluster or _merged(layers).get("cluster")
-    if cluster:
-        # A cluster that is named on the command line outranks the job's own hosts.
-        layers.insert(len(layers) - (not typed.cluster), settings.cluster(cluster))
-    command = [*_merged(layers).get("command", ()), *words]
-    if not command and getattr(typed, "command", None) == "check":
-        command = list(NO_COMMAND)
+def gather(own: Options, settings: Settings) -> Options:
+    """Later layers win. `own` are the caller's options, whose `command` extends a named job's."""
+    layers = [*settings.defaults, settings.job(own["job"]) if "job" in own else {}]
+    if cluster := settings.cluster_for(own):
+        # A cluster that the caller names outranks the job's own hosts.
+        layers.insert(len(layers) - ("cluster" not in own), settings.cluster(cluster))
+    command = [*_merged(layers).get("command", ()), *own.get("command", ())]
     if not command or not command[0] or command == ["-m"]:
         raise UserError("name a script or a command, as in: ranktop run -n 2 train.py")
+    own = {key: value for key, value in own.items() if key != "command"}
     return _merged([*layers, from_command(command, _merged([*layers, own]), own), own])
 
 

@@ -15,13 +15,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...probes._findings import Fix, Variables
-from ...tui._cli.commands import trust
 from .._errors import UserError
 from .._spec.hostfile import read_text
 from .._spec.job import Job, apply_fix
 from .._spec.secrets import is_secret
 from .._store.folder import AttemptFolder
-from . import settings
+from . import settings, trust
 
 _LEAD = re.compile(r"(?m)^([ \t]*\n(?:[ \t]*(?:#.*)?\n)*)([ \t]*\[.*)")
 _HEADER = re.compile(r"(?m)^(?:[ \t]*\n)*([ \t]*\[.*)")

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,28 @@ VERSION = 1
 Options = dict[str, Any]
 NODE_KEYS = ("address", "nproc_per_node", "gpus", "python", "cwd", "setup", "exec_prefix", "env")
 _SECTIONS = ("version", "defaults", "clusters", "jobs")
-_LOCAL_PATHS = ("hostfile", "ssh_config")
 _MAX_BYTES = 2 << 20
 _MOST_VALUES = 2048  # In one table. argparse's time grows with their square.
 _DEEP_KEY = r"""(?m)(?:^|[{,])[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){32}"""
 
 
-def nearest(here: Path) -> Path | None:
+def users_folder() -> Path:
+    from platformdirs import user_config_path
+
+    return user_config_path("ranktop")
+
+
+def this_folder() -> Path:
+    """As the shell shows it: what a link points to may have another name on a node."""
+    try:
+        here, shown = os.getcwd(), os.environ.get("PWD", "")
+    except FileNotFoundError:
+        raise UserError("this folder no longer exists. Change to another") from None
+    return Path(shown if os.path.isabs(shown) and os.path.realpath(shown) == here else here)
+
+
+def nearest(here: Path | None = None) -> Path | None:
+    here = (here or this_folder()).resolve()
     candidates = (folder / FILE_NAME for folder in (here, *here.parents))
     path = next((path for path in candidates if path.is_file()), None)
     if path and is_planted(path):  # As /tmp/ranktop.toml would be. It can name commands to run.
@@ -46,12 +61,7 @@ def nearest(here: Path) -> Path | None:
 
 def paths(here: Path | None = None) -> list[Path]:
     """The user's file, then the project's: the nearest one from this folder upwards."""
-    from platformdirs import user_config_path
-
-    try:
-        found = (user_config_path("ranktop") / FILE_NAME, nearest(here or Path.cwd()))
-    except FileNotFoundError:
-        raise UserError("this folder no longer exists. Change to another") from None
+    found = (users_folder() / FILE_NAME, nearest(here))
     return [path for path in dict.fromkeys(found) if path and path.is_file()]
 
 
@@ -72,7 +82,7 @@ class Settings:
         self.defaults: list[Options] = []
         self.clusters: dict[str, Options] = {}
         self.jobs: dict[str, Options] = {}
-        for path in files or paths():
+        for path in paths() if files is None else files:
             try:
                 self._read(path)
             except UserError as error:
@@ -84,12 +94,12 @@ class Settings:
         if document.get("version", VERSION) != VERSION:
             raise UserError(f"version = {document['version']!r}: this ranktop reads {VERSION}")
         self.defaults.append(
-            _options(document.get("defaults", {}), "[defaults]", path, ("cluster",))
+            _file_table(document.get("defaults", {}), "[defaults]", path, ("cluster",))
         )
         for name, table in _table(document.get("clusters", {}), "[clusters]").items():
-            self.clusters[name] = _options(table, f"[clusters.{name}]", path, ())
+            self.clusters[name] = _file_table(table, f"[clusters.{name}]", path, ())
         for name, table in _table(document.get("jobs", {}), "[jobs]").items():
-            options = _options(table, f"[jobs.{name}]", path, ("cluster", "command"))
+            options = _file_table(table, f"[jobs.{name}]", path, ("cluster", "command"))
             self.jobs[name] = {"name": name, "source": str(path.parent), **options}
 
     def cluster(self, name: str) -> Options:
@@ -97,6 +107,10 @@ class Settings:
 
     def job(self, name: str) -> Options:
         return _named(self.jobs, "job", name)
+
+    def cluster_for(self, options: Options) -> str | None:
+        layers = (options, self.jobs.get(options.get("job", ""), {}), *reversed(self.defaults))
+        return next((layer["cluster"] for layer in layers if "cluster" in layer), None)
 
 
 def _named(known: dict[str, Options], kind: str, name: str) -> Options:
@@ -112,15 +126,15 @@ def _near(word: str, known: Iterable[str]) -> str:
 
 
 def _table(value: object, where: str) -> Options:
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         raise UserError(f"{where} must be a table, not {_kind(value)}")
-    return value
+    return {str(key): item for key, item in value.items()}
 
 
 def _kind(value: object) -> str:
     """Not the value, which may be a secret."""
     kinds = {dict: "a table", list: "a list", str: "a string", bool: "true or false"}
-    return kinds.get(type(value), str(value))
+    return kinds.get(type(value), type(value).__name__)
 
 
 def _check_keys(table: Options, known: Iterable[str], where: str) -> None:
@@ -130,25 +144,42 @@ def _check_keys(table: Options, known: Iterable[str], where: str) -> None:
             raise UserError(f"{where} has an unknown key {key!r}. {advice}")
 
 
-def _options(value: object, where: str, path: Path, extra: tuple[str, ...]) -> Options:
-    table = _normalised(value, where)
-    _check_keys(table, (*job_option_parser().destinations, "node", *extra), where)
-    special = {key: table.pop(key) for key in ("node", "cluster", "command") if key in table}
-    options = _parse(table, where)
-    for key in _LOCAL_PATHS:
-        if key in options:
-            options[key] = str(path.parent / os.path.expanduser(options[key]))
-    if "cluster" in special:
-        options["cluster"] = str(special["cluster"])
-    if "command" in special:
-        options["command"] = _command(special["command"], where)
-    for host, own in _table(special.get("node", {}), f"{where} node").items():
-        options.setdefault("node", {})[host] = _node(own, f"{where[:-1]}.node.{host}]")
+def _file_table(value: object, where: str, path: Path, extra: tuple[str, ...]) -> Options:
+    options = read_options(value, where, extra)
+    options |= local_paths(options, path.parent)
     if "hosts" in options and "node" in options:
         names = [host.name for host in parse_hosts(",".join(options["hosts"]))]
         names += [host.name for host in parse_hosts(options["spare"])] if "spare" in options else []
-        _check_keys(options["node"], names, f"{where[:-1]}.node]")
+        _check_keys(options["node"], names, _inside(where, "node"))
     return options
+
+
+def read_options(value: object, where: str, extra: tuple[str, ...] = ()) -> Options:
+    """Checks a table of `run`'s options, which may also have `extra`. Errors name it `where`."""
+    table = _normalised(value, where)
+    _check_keys(table, (*job_option_parser().destinations, "node", *extra), where)
+    special = {key: table.pop(key) for key in ("node", *extra) if key in table}
+    options = _parse(table, where)
+    if "cluster" in special:
+        options["cluster"] = str(special["cluster"])
+    if "command" in special:
+        line = special["command"]
+        words = map(str, line) if _is_list(line) else split_words(f"{where} command", str(line))
+        options["command"] = list(words)
+    for host, own in _table(special.get("node", {}), f"{where} node").items():
+        options.setdefault("node", {})[host] = _node(own, _inside(where, f"node.{host}"))
+    return options
+
+
+def local_paths(options: Options, folder: Path) -> Options:
+    """The options that name a file on this machine, with their paths starting at the folder."""
+    named = (key for key in ("hostfile", "ssh_config") if key in options)
+    named = (key for key in named if (key, options[key]) != ("ssh_config", "none"))
+    return {key: str(folder / os.path.expanduser(options[key])) for key in named}
+
+
+def _inside(where: str, key: str) -> str:
+    return f"{where[:-1]}.{key}]" if where.endswith("]") else f"{where} {key}"
 
 
 def _normalised(value: object, where: str) -> Options:
@@ -162,13 +193,11 @@ def _node(value: object, where: str) -> Options:
     return {**_parse(table, where), **address}
 
 
-def _command(value: object, where: str) -> list[str]:
-    if isinstance(value, list):
-        return list(map(str, value))
+def split_words(label: str, line: str) -> list[str]:
     try:  # A line that was copied from a web page has no-break spaces.
-        return shlex.split(str(value).replace("\xa0", " "))
+        return shlex.split(line.replace("\xa0", " "))
     except ValueError as error:
-        raise UserError(f"{where} command: {error}") from None
+        raise UserError(f"{label}: {str(error).lower()}") from None
 
 
 def _parse(table: Options, where: str) -> Options:
@@ -181,21 +210,19 @@ def _parse(table: Options, where: str) -> Options:
             switches[key] = value
         else:
             words += [f"--{key.replace('_', '-')}={text}" for text in _texts(key, value, where)]
-    if len(words) > _MOST_VALUES:
+    if len(words) > _MOST_VALUES and where.startswith("["):  # Only a file may be someone else's.
         raise UserError(f"{where} has more than {_MOST_VALUES:,} variables and options")
     try:
         return vars(parser.parse_args(words)) | switches
     except UserError as error:
-        raise UserError(f"{where} {str(error).partition('. See ')[0]}") from None
+        raise UserError(f"{where} {error}") from None
 
 
-def _texts(key: str, value: object, where: str) -> list[str]:
-    if key == "env" and isinstance(value, dict):
+def _texts(key: str, value: Any, where: str) -> list[str]:
+    if key == "env" and isinstance(value, Mapping):
         return [f"{name}={_text(item, f'{where} env.{name}')}" for name, item in value.items()]
-    texts = [
-        _text(item, f"{where} {key}") for item in (value if isinstance(value, list) else [value])
-    ]
-    if key == "retry_args" and isinstance(value, list):
+    texts = [_text(item, f"{where} {key}") for item in (value if _is_list(value) else [value])]
+    if key == "retry_args" and _is_list(value):
         return [shlex.join(texts)]
     if key in ("gpus", "spare") or (key == "hosts" and texts):
         return [",".join(texts)]
@@ -205,8 +232,12 @@ def _texts(key: str, value: object, where: str) -> list[str]:
     return texts
 
 
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range)
+
+
 def _text(value: object, where: str) -> str:
-    if isinstance(value, dict | list):
+    if value is None or (isinstance(value, Collection) and not isinstance(value, str)):
         raise UserError(f"{where} must be a string or a number, not {_kind(value)}")
     if "\0" in str(value):
         raise UserError(f"{where} has a NUL character, which no command or path can hold")

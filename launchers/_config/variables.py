@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...probes._findings import Variables
@@ -68,10 +67,11 @@ def _is_the_shells_secret(name: str, value: str) -> bool:
     return is_secret(name, value) and os.environ.get(name) == value
 
 
-def write_variables(env: Mapping[str, Variables]) -> str:
-    return shlex.join(
+def variable_words(env: Mapping[str, Variables]) -> list[str]:
+    """What `parse_variables` reads back as `env`."""
+    return [
         f"{'-' * (value is None)}{'' if host == '*' else f'{host}:'}{name}"
         + ("" if value is None or _is_the_shells_secret(name, value) else f"={value}")
         for host, variables in env.items()
         for name, value in variables.items()
-    )
+    ]

@@ -16,7 +16,7 @@ from .._spec.hosts import Host
 from .._spec.job import Job, apply_fix, with_hosts
 from .._spec.plan import Plan
 from .._store.folder import Request
-from .edits import next_request
+from .request import next_request
 
 # Faults that may well not come again. The others would end the next attempt in the same way.
 _PASSING = (

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import ipaddress
 import re
 from collections import Counter
 from functools import lru_cache
 
-from ...probes._text import one_line
+from ...probes._text import encoding_of, one_line
 from .._errors import UserError
 from .hosts import MAX_HOSTS, Host, parse_hosts
 
@@ -38,32 +37,15 @@ def read_text(path: str, errors: str = "strict", most_bytes: int = _MAX_BYTES) -
         raise UserError(f"{path} can't be read: {error.strerror}. Check the path") from None
     if len(data) > most_bytes:
         raise UserError(f"{path} is over {most_bytes >> 20} MB. Check that it is the right file")
-    encoding = _encoding(data)
     try:
-        text = _plain(data.decode(encoding, errors))
+        # DOS tools end a file with Ctrl-Z.
+        text = re.sub(r"\r\n?", "\n", data.decode(encoding_of(data), errors)).rstrip("\x1a")
     except UnicodeDecodeError as error:
-        line = _plain(data[: error.start].decode(encoding)).count("\n") + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8") from None
     if _BINARY.search(text):
         raise UserError(f"{path} is not a text file. Check the path, or save it as UTF-8")
     return text
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith(codecs.BOM_UTF16_LE):
-        return "utf-16-le"
-    if data.startswith(codecs.BOM_UTF16_BE):
-        return "utf-16-be"
-    # In UTF-16, every other byte of mostly ASCII text is zero.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) * 4 <= len(data):
-        return "utf-8"
-    return "utf-16-be" if even > odd else "utf-16-le"
-
-
-def _plain(text: str) -> str:
-    # DOS tools end a file with Ctrl-Z.
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_hostfile(path: str) -> tuple[Host, ...]:

@@ -187,7 +187,7 @@ def with_hosts(job: Job, hosts: tuple[Host, ...]) -> Job:
 
 def with_arguments(job: Job, arguments: tuple[str, ...]) -> Job:
     """Unless they end the command already. Further up, a later argument may override them."""
-    if job.command[1:][-len(arguments) :] == arguments:
+    if not arguments or job.command[1:][-len(arguments) :] == arguments:
         return job
     return replace(job, command=(*job.command, *arguments))
 

@@ -16,7 +16,7 @@ FAILS = "python3 -c 'raise SystemExit(1)'"
 CHECK = """
     import json, sys
     from ranktop.tui._cli.canary import canary
-    from ranktop.tui._cli.job_options import job_from
+    from ranktop.tui._cli.loading import job_from
     from ranktop.tui._cli.parser import parse
     options = parse(["run", "--json", *sys.argv[1:]])
     for finding in canary(job_from(options), options):

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from ranktop.launchers._config import save_fix as keeping
+from ranktop.launchers._config import save_fix
 from ranktop.launchers._spec.job import Job
 from ranktop.probes._findings import Fix
 from tests.cluster.needs import until
@@ -90,7 +90,7 @@ def test_an_agreement_lasts_until_the_file_or_its_script_changes(alone, clone, m
 
     def save_a_fix(value):
         fix = Fix("f", "F", "fix", "none", True, env={"*": {"NCCL_DEBUG": value}})
-        keeping.save(Job(("count.py",), "/", source=str(alone.project)), [fix])
+        save_fix.save(Job(("count.py",), "/", source=str(alone.project)), [fix])
 
     for name in ("HOME", "RANKTOP_HOME"):
         monkeypatch.setenv(name, alone.env[name])

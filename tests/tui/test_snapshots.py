@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from ranktop.launchers._backends.planner import make_plan
+from ranktop.launchers._config import trust
 from ranktop.launchers._preflight.host_monitor import Lookout, Sight
 from ranktop.launchers._preflight.inventory import parse_slurm
 from ranktop.launchers._prompts import Question
@@ -32,7 +33,6 @@ from ranktop.probes._findings import Finding
 from ranktop.probes._observations import NodeFacts
 from ranktop.probes._watched import LogPiece, Sighting
 from ranktop.tui._app import RanktopApp
-from ranktop.tui._cli.commands import trust
 from ranktop.tui._dialogs.question import QuestionDialog
 from ranktop.tui._picker import screen
 from ranktop.tui._picker.app import PickerApp

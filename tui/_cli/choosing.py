@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 
+from ...launchers._client import control
 from ...launchers._errors import UserError
 from ...launchers._store import canary_requests
 from ...launchers._store.folder import RunFolder, runs_folder, runs_named
 from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
-from .commands.status import latest_states
+
+
+def latest_states(runs: list[RunFolder], patience: float) -> list[AttemptState]:
+    states = []
+    for run in runs:
+        try:
+            states.append(control.present_state(run.latest(), patience))
+        except UserError as error:  # One damaged folder must not hide the others.
+            print(f"ranktop: {error}", file=sys.stderr)
+    return states
 
 
 def run_to_act_on(name: str | None) -> RunFolder:

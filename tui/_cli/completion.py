@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -24,10 +23,10 @@ def completion(options: argparse.Namespace) -> int:
     return 0
 
 
-def _ssh_hosts(_typed: argparse.Namespace) -> Iterable[str]:
-    config = (Path.home() / ".ssh" / "config").read_text(errors="replace")
-    lines = re.findall(r"(?im)^\s*Host\s+(.*)", config)
-    return (name for line in lines for name in line.split() if not re.search(r"[*?!]", name))
+def _ssh_hosts(typed: argparse.Namespace) -> Iterable[str]:
+    from ...launchers._preflight.inventory import ssh_aliases
+
+    return ssh_aliases(Path(getattr(typed, "ssh_config", "~/.ssh/config")).expanduser())
 
 
 _CANDIDATES: dict[str, Callable[[argparse.Namespace], Iterable[str]]] = {

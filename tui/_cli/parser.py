@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import argparse
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from ...launchers._config import values
-from ...launchers._config.job_parser import Parser, add_recovery, job_option_parser
+from ...launchers._config.job_parser import job_option_parser
+from ...launchers._errors import UserError
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`")
 
 
 class _Version(argparse.Action):
@@ -26,6 +33,14 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
 
 def _add_detach(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--detach", action="store_true", help="return once the job has started")
+
+
+def _share_run_options(parser: argparse.ArgumentParser, *names: str, **helps: str) -> None:
+    """`helps` names more of them, each with a help text that suits this command."""
+    for action in map(copy, job_option_parser()._actions):
+        if action.dest in (*names, *helps):
+            action.help = helps.get(action.dest, action.help)
+            parser._add_action(action)
 
 
 def _add_job(parser: argparse.ArgumentParser) -> None:
@@ -64,16 +79,17 @@ def _add_retry_options(retry: argparse.ArgumentParser) -> None:
     many("--fix", metavar="ID", help="a fix to apply; it can be repeated")
     many("-e", "--env", metavar="[HOST:]K=V", help="set a variable")
     many("--unset", metavar="[HOST:]K", help="unset one")
-    add("--launcher", metavar="NAME")
-    add("-n", "--nproc-per-node", type=values.ranks, metavar="N")
-    many("-H", "--hosts", help="in place of the last attempt's")
+    _share_run_options(
+        retry,
+        *("no_check", "auto_fix", "max_restarts", "spare", "retry_args", "notify"),
+        hosts="replace the last attempt's hosts",
+        nproc_per_node="change the number of ranks on each node",
+        launcher="change the launcher",
+    )
     many("--without", metavar="HOSTS", help="leave these out")
-    add("--no-check", action="store_true", help="skip the checks that a launch can do without")
     add("--force", action="store_true", help="even if the last may still be running")
     add("--dry-run", action="store_true", help="print what would change, and start nothing")
     _add_detach(retry)
-    add_recovery(retry)
-    retry.set_defaults(retry_args=(), arguments=())
 
 
 def _add_fixes_options(fixes: argparse.ArgumentParser) -> None:
@@ -97,10 +113,8 @@ def _add_rm_options(rm: argparse.ArgumentParser) -> None:
 def _add_watch_options(watch: argparse.ArgumentParser) -> None:
     watch.add_argument("--once", action="store_true", help="give a verdict within 15 s, and return")
     watch.add_argument("-c", "--cluster", metavar="NAME", help="from ranktop.toml")
-    shared = ("hosts", "hostfile", "python", "setup", "stall_after")
-    for action in job_option_parser()._actions:
-        if action.dest in (*shared, "ssh_config", "jump", "transport", "exec_prefix"):
-            watch._add_action(action)
+    _share_run_options(watch, "hosts", "hostfile", "python", "setup", "stall_after")
+    _share_run_options(watch, "ssh_config", "jump", "transport", "exec_prefix")
     watch.set_defaults(job=None, words=["true"])
 
 
@@ -180,6 +194,19 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
 
 
+def job_options(typed: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given and describe a job, as `load_job` takes them."""
+    given = vars(typed)
+    options = {key: given[key] for key in job_option_parser().destinations if key in given}
+    others = {
+        "job": given.get("job"),
+        "cluster": given.get("cluster"),
+        "command": typed.words[typed.words[:1] == ["--"] :],
+        "node": {host: {"gpus": gpus} for host, gpus in given.get("gpus_on") or ()},
+    }
+    return options | {key: value for key, value in others.items() if value}
+
+
 def _parse_retry(arguments: list[str]) -> argparse.Namespace:
     """What follows `--` is the script's."""
     ours, words = [], iter(arguments)
@@ -188,21 +215,14 @@ def _parse_retry(arguments: list[str]) -> argparse.Namespace:
             break
         ours.append(f"{word}={next(words, '')}" if word == "--retry-args" else word)
     options = build_parser().parse_args(ours)
-    options.arguments = tuple(words)
+    options.words = ["--", *words]
     return options
 
 
 def _prepared(arguments: list[str]) -> list[str]:
     """argparse would take `-m`, and the value in `--launcher-arg --tee=3`, for options of ours."""
-    switches = (
-        "plain",
-        "json",
-        "detach",
-        "dry_run",
-        "canary",
-        "clear",
-        *job_option_parser().switches,
-    )
+    switches = ["plain", "json", "detach", "dry_run", "canary", "clear"]
+    switches += job_option_parser().switches
     words, position = list(arguments), 1
     while position < len(words) and words[position].startswith("-") and words[position] != "--":
         word = words[position]

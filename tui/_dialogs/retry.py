@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._backends.planner import validate
-from ...launchers._config import save_fix as keeping
-from ...launchers._config.variables import beyond, folded
+from ...launchers._config import save_fix
+from ...launchers._config.retry_layer import retry_request
+from ...launchers._config.settings import Options
+from ...launchers._config.variables import beyond, folded, parse_variables, variable_words
 from ...launchers._errors import UserError
-from ...launchers._retry.edits import Edits, next_request
+from ...launchers._spec.hosts import parse_hosts
 from ...launchers._spec.job import apply_fix, describe_changes
 from ...launchers._store.folder import Request
 from ...launchers._store.state import AttemptState
@@ -53,23 +54,20 @@ class RetryDialog(Dialog[Request]):
         own = {fix["id"] for finding in state.findings() for fix in finding["fixes"]}
         self._cursor = next(i for i, fix in enumerate(self._choices) if not fix or fix.id in own)
         self._ticked: list[Fix] = []
-        self._edits = Edits()
+        self._edits: Options = {}
 
     def _chosen(self) -> list[Fix]:
         at_cursor = self._choices[self._cursor]
         return self._ticked or ([at_cursor] if at_cursor else [])
 
-    def _request(self, fixes: list[Fix], edits: Edits) -> Request:
-        last = self._state.folder.request
-        request = next_request(last, self._job, fixes, self._state.root_kind, edits)
-        validate(request.job)
-        return request
+    def _request(self) -> Request:
+        return retry_request(self._state, self._chosen(), self._edits)
 
     def lines(self) -> list[Content]:
         lines = [line for position in range(len(self._choices)) for line in self._choice(position)]
         for fix in self._by_hand:
             lines += [text(""), text(f"By hand: {fix.title}", "bold"), text(fix.instructions or "")]
-        if len(self._ticked) > 1 or self._edits != Edits() or self._job.retry_args:
+        if len(self._ticked) > 1 or self._edits or self._job.retry_args:
             lines += [text(""), text("In all:", "bold"), *self._in_all()]
         if self._state.folder.wait_left():
             warning = "It takes the place of the restart that is waiting."
@@ -86,10 +84,8 @@ class RetryDialog(Dialog[Request]):
         style = "bold $text-success" if is_here else ""
         mark = "▶ " if is_here else "  "
         if not fix:
-            is_edited = self._edits != Edits()
-            return [
-                text(f"{mark}{'Only my edits' if is_edited else 'Run it again unchanged'}", style)
-            ]
+            title = "Only my edits" if self._edits else "Run it again unchanged"
+            return [text(mark + title, style)]
         mark += ("[x] " if fix in self._ticked else "[ ] ") * bool(self._ticked)
         try:
             changes = describe_changes(self._job, apply_fix(self._job, fix)) or ["nothing new"]
@@ -98,10 +94,10 @@ class RetryDialog(Dialog[Request]):
         return [
             text(f"{mark}{fix.title} [{fix.class_}]", style),
             *_listed(changes, _MOST_CHANGES if is_here else _CHANGES_IN_BRIEF),
-            text(f"    {self._standing(fix)}; cost: {fix.cost}", MUTED),
+            text(f"    {self._track_record(fix)}; cost: {fix.cost}", MUTED),
         ]
 
-    def _standing(self, fix: Fix) -> str:
+    def _track_record(self, fix: Fix) -> str:
         if fix.proven:
             return "proven on these nodes"
         known = self._state.get("remembered", fix.id)
@@ -109,7 +105,7 @@ class RetryDialog(Dialog[Request]):
 
     def _in_all(self) -> list[Content]:
         try:
-            job = self._request(self._chosen(), self._edits).job
+            job = self._request().job
         except UserError as error:
             return [text(f"    {error}", "$text-error")]
         return _listed(describe_changes(self._job, job) or ["nothing new"], _MOST_CHANGES)
@@ -135,34 +131,38 @@ class RetryDialog(Dialog[Request]):
         fixes = self._chosen()
         hosts = [host.name for host in self._job.hosts]
         own = [fix.env or {} for fix in fixes]
-        offered, shown = folded(own, hosts), folded([*own, self._edits.env], hosts)
+        offered = folded(own, hosts)
+        shown = folded([*own, parse_variables(self._edits.get("env", ()))], hosts)
 
-        def settle(edits: Edits) -> tuple[list[Fix], Edits]:
+        def separate(edits: Options) -> tuple[list[Fix], Options]:
             """Once its own variables are edited, a fix is no longer the one that was offered."""
-            if (added := beyond(edits.env, offered)) is not None:
-                is_on_new_hosts = any(host.name not in hosts for host in edits.hosts or ())
-                if is_on_new_hosts and "*" in edits.env:  # The fix may name only the old ones.
-                    added["*"] = edits.env["*"]
-                return fixes, replace(edits, env=added)
-            bare = (replace(fix, env=None, proven=False) for fix in fixes)
-            return [fix for fix in bare if apply_fix(self._job, fix) != self._job], edits
+            env = parse_variables(edits.get("env", ()))
+            added = beyond(env, offered)
+            if added is None:
+                bare = (replace(fix, env=None, proven=False) for fix in fixes)
+                return [fix for fix in bare if apply_fix(self._job, fix) != self._job], edits
+            named = (host.name for line in edits.get("hosts", ()) for host in parse_hosts(line))
+            if "*" in env and {*named} - {*hosts}:  # The fix may name only the old hosts.
+                added["*"] = env["*"]
+            edits = edits | {"env": variable_words(added)}
+            return fixes, {key: value for key, value in edits.items() if value}
 
-        def take(edits: Edits | None) -> None:
-            if edits:
-                kept, self._edits = settle(edits)
+        def take(edits: Options | None) -> None:
+            if edits is not None:
+                kept, self._edits = separate(edits)
                 if kept != fixes:
                     self._choices[-1:] = [*kept, None]
                     self._ticked = kept if len(kept) > 1 else []
                     self._cursor = len(self._choices) - 1 - len(kept)
                 self.redraw()
 
-        edits = replace(self._edits, env=shown)
-        form = RetryForm(self._job, edits, lambda edits: self._request(*settle(edits)))
+        edits = self._edits | {"env": variable_words(shown)}
+        form = RetryForm(self._job, edits, lambda new: retry_request(self._state, *separate(new)))
         self.app.push_screen(form, take)
 
     def _to_keep(self) -> list[Fix]:
         """With nothing new chosen, those that are in force."""
-        request = self._request(self._chosen(), self._edits)
+        request = self._request()
         fixes = [applied.fix for applied in request.fixes]
         if not fixes:
             raise UserError("No fix is chosen, and none is in force.")
@@ -171,7 +171,7 @@ class RetryDialog(Dialog[Request]):
     def action_copy(self) -> None:
         path = self._state.folder.run.path / "fix.sh"
         try:
-            script = "\n".join(keeping.export_lines(self._state.folder, self._to_keep())) + "\n"
+            script = "\n".join(save_fix.export_lines(self._state.folder, self._to_keep())) + "\n"
             path.write_text(script, "utf-8", "surrogateescape")
         except (UserError, OSError) as error:
             self.notify(str(error), severity="error", markup=False)
@@ -181,13 +181,13 @@ class RetryDialog(Dialog[Request]):
 
     def action_save(self) -> None:
         try:
-            self.notify("\n".join(keeping.save(self._job, self._to_keep())), markup=False)
+            self.notify("\n".join(save_fix.save(self._job, self._to_keep())), markup=False)
         except UserError as error:
             self.notify(str(error), severity="error", markup=False)
 
     def action_start(self) -> None:
         try:
-            request = self._request(self._chosen(), self._edits)
+            request = self._request()
         except UserError as error:
             self.notify(str(error), severity="error", markup=False)
             return

@@ -12,18 +12,22 @@ from textual.containers import Horizontal
 from textual.suggester import SuggestFromList
 from textual.widgets import Footer, Label, Static
 
-from ...launchers._backends import BACKENDS
-from ...launchers._config.variables import parse_variables, write_variables
+from ...launchers._config.settings import Options, read_options, split_words
 from ...launchers._errors import UserError
-from ...launchers._retry.edits import Edits
-from ...launchers._spec.hosts import parse_hosts
+from ...launchers._launcher_names import LAUNCHERS
 from ...launchers._spec.job import Job
 from .._widgets.marks import MUTED, text
 from .._widgets.text_field import TextField
 from .dialog import Body, Dialog
 
 _HINT = "Variables: NAME=VALUE, HOST:NAME=VALUE for one host, -NAME to unset."
-_MOST_RANKS = 1024
+_FIELDS = {  # By the option that each sets: its label, and the hint that it shows while empty.
+    "env": ("Variables", "such as NCCL_DEBUG=INFO"),
+    "launcher": ("Launcher", ""),
+    "nproc_per_node": ("Ranks a node", "one for each slot or GPU"),
+    "hosts": ("Nodes", "as Slurm grants them"),
+    "command": ("Add arguments", "such as --resume"),
+}
 
 
 class _Field(TextField):
@@ -31,7 +35,7 @@ class _Field(TextField):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "submit", "accept")]
 
 
-class RetryForm(Dialog[Edits]):
+class RetryForm(Dialog[Options]):
     DEFAULT_CSS = """
     RetryForm Horizontal { height: 1; }
     RetryForm Label { width: 15; }
@@ -44,27 +48,27 @@ class RetryForm(Dialog[Edits]):
         Binding("escape", "dismiss", "cancel"),
     ]
 
-    def __init__(self, job: Job, edits: Edits, check: Callable[[Edits], object]) -> None:
-        """`check` raises UserError for edits that can't be launched."""
+    def __init__(self, job: Job, options: Options, check: Callable[[Options], object]) -> None:
+        """`check` raises UserError for options that can't be launched."""
         super().__init__("Edit the retry")
-        self._job = job
         self._check = check
-        hosts = ",".join(host.name for host in edits.hosts or job.hosts)
-        ranks = edits.nproc_per_node or job.nproc_per_node or ""
-        self._fields = {
-            "Variables": _Field(write_variables(edits.env), "such as NCCL_DEBUG=INFO"),
-            "Launcher": _Field(edits.launcher or job.launcher),
-            "Ranks a node": _Field(str(ranks), "one for each slot or GPU"),
-            "Nodes": _Field(hosts, "as Slurm grants them"),
-            "Add arguments": _Field(shlex.join(edits.arguments), "such as --resume"),
+        self._unchanged = {
+            "launcher": job.launcher,
+            "nproc_per_node": str(job.nproc_per_node or ""),
+            "hosts": ",".join(host.name for host in job.hosts),
         }
-        self._fields["Launcher"].suggester = SuggestFromList(BACKENDS)
+        shown = self._unchanged | options
+        for key in ("env", "command"):
+            shown[key] = shlex.join(options.get(key, ()))
+        shown["hosts"] = ",".join(options.get("hosts", ())) or shown["hosts"]
+        self._fields = {key: _Field(str(shown[key]), hint) for key, (_, hint) in _FIELDS.items()}
+        self._fields["launcher"].suggester = SuggestFromList(LAUNCHERS)
 
     def compose(self) -> ComposeResult:
         with Body(can_focus=False) as body:
             body.border_title = text(self._heading, "bold")
-            for label, field in self._fields.items():
-                yield Horizontal(Label(label), field)
+            for key, field in self._fields.items():
+                yield Horizontal(Label(_FIELDS[key][0]), field)
             yield Static(text(_HINT, MUTED), id="problem")
         yield Footer(compact=True)
 
@@ -73,32 +77,17 @@ class RetryForm(Dialog[Edits]):
 
     def on_input_submitted(self) -> None:
         try:
-            edits = self._edits()
-            self._check(edits)
+            self._check(options := self._options())
         except UserError as error:
             self.query_one("#problem", Static).update(text(f"✗ {error}", "$text-error"))
         else:
-            self.dismiss(edits)
+            self.dismiss(options)
 
-    def _edits(self) -> Edits:
-        job = self._job
-        variables, launcher, ranks, nodes, arguments = (
-            field.text.strip() for field in self._fields.values()
-        )
-        if ranks and not (ranks.isdecimal() and 1 <= int(ranks) <= _MOST_RANKS):
-            raise UserError(f"{ranks!r} is not a number of ranks from 1 to {_MOST_RANKS}")
-        is_same = nodes == ",".join(host.name for host in job.hosts)
-        return Edits(
-            env=parse_variables(_words(variables)),
-            launcher=launcher if launcher not in ("", job.launcher) else None,
-            nproc_per_node=int(ranks) if ranks and int(ranks) != job.nproc_per_node else None,
-            hosts=None if is_same else parse_hosts(nodes),
-            arguments=tuple(_words(arguments)),
-        )
-
-
-def _words(line: str) -> list[str]:
-    try:
-        return shlex.split(line)
-    except ValueError as error:
-        raise UserError(f"{line}: {str(error).lower()}") from None
+    def _options(self) -> Options:
+        """Only what differs from the last attempt."""
+        typed = {key: field.text.strip() for key, field in self._fields.items()}
+        changed: Options = {k: text for k, text in typed.items() if text != self._unchanged.get(k)}
+        if "env" in changed:
+            changed["env"] = split_words("Variables", changed["env"])
+        given = {key: value for key, value in changed.items() if value or key == "hosts"}
+        return read_options(given, "The retry's", ("command",))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-import shlex
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 
 from msgspec import Struct
 
-from ...launchers._config.job_options import job_from
+from ...launchers._config.loading import load_job
+from ...launchers._config.settings import split_words
+from ...launchers._config.trust import Table, untrusted_for
 from ...launchers._errors import UserError
 from ...launchers._spec.job import Job
 from ...probes._text import ranges
-from .._cli.commands.trust import Table, wanted_for
-from .._cli.parser import parse
+from .._cli.parser import job_options, parse
 from .hosts import Entry, Group
 
 # The ticked hosts in the order of their ranks, each with its GPUs, or None for the whole host.
@@ -38,13 +38,6 @@ class Form(Struct, frozen=True, omit_defaults=True):
     options: str = ""
 
 
-def split(label: str, line: str) -> list[str]:
-    try:
-        return shlex.split(line.replace("\xa0", " "))
-    except ValueError as error:
-        raise UserError(f"{label}: {str(error).lower()}") from None
-
-
 def _parsed(arguments: list[str]) -> Namespace:
     if _HELP & set(takewhile(lambda word: word != "--", arguments)):
         raise UserError("Options: `ranktop run --help` in a shell lists them")
@@ -53,14 +46,12 @@ def _parsed(arguments: list[str]) -> Namespace:
 
 def job_of(arguments: list[str]) -> Job:
     """By the code that `ranktop run` uses, so that the line and the job can't differ."""
-    return job_from(_parsed(arguments))
+    return load_job(**job_options(_parsed(arguments)))
 
 
 def unagreed_in(arguments: list[str]) -> list[Table]:
     """The picker's -H replaces nothing, for its hosts may have come from the file."""
-    typed = _parsed(arguments)
-    typed.hosts = None
-    return wanted_for(typed)
+    return untrusted_for(job_options(_parsed(arguments)) | {"hosts": None})
 
 
 def arguments_for(groups: Sequence[Group], ticks: Ticks, form: Form) -> list[str]:
@@ -72,10 +63,10 @@ def arguments_for(groups: Sequence[Group], ticks: Ticks, form: Form) -> list[str
     given = {"-j": form.job, "--launcher": form.launcher, "-n": form.ranks.strip()}
     words = ["run", *_where(groups, chosen)]
     words += (word for flag, value in given.items() if value for word in (flag, value))
-    words += (word for item in split("Variables", form.variables) for word in ("-e", item))
+    words += (word for item in split_words("Variables", form.variables) for word in ("-e", item))
     words += ["--setup", form.setup.strip()] if form.setup.strip() else []
-    words += split("Options", form.options)
-    command = split("Command", form.command)
+    words += split_words("Options", form.options)
+    command = split_words("Command", form.command)
     options = _parsed(words)
     if options.words:
         raise UserError(

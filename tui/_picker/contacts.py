@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...launchers._config.settings import split_words
+from ...launchers._config.trust import Table
 from ...launchers._errors import UserError
 from ...launchers._preflight.host_monitor import Lookout, Sight
 from ...launchers._spec.hosts import LOCAL
 from ...launchers._spec.job import Job
 from ...launchers._spec.plan import NO_COMMAND
-from .._cli.commands.trust import Table
-from .choices import job_of, split, unagreed_in
+from .choices import job_of, unagreed_in
 from .hosts import Entry, Group
 
 _MOST_UNASKED = 64  # Hosts in a cluster. A larger one is read when the user says so.
@@ -38,7 +39,7 @@ def contact(
             continue
         words = ["run", *(["-c", cluster] if cluster else []), "-H", ",".join(own)]
         try:
-            words += [*split("Options", options), *NO_COMMAND]
+            words += [*split_words("Options", options), *NO_COMMAND]
             job = job_of(words)
             if job.slurm and not job.slurm.borrowed:
                 raise UserError("it is not read before Slurm grants it")

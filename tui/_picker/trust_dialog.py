@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.screen import Screen
 
+from ...launchers._config.trust import Table, agree, described, heading
 from ...launchers._errors import UserError
-from .._cli.commands.trust import Table, agree, described
 from .._dialogs.dialog import Dialog
 from .._widgets.marks import MUTED, text
 from .dialogs import BACK
@@ -22,21 +22,19 @@ class AgreementDialog(Dialog[bool]):
     # Not Enter, which leads here and may be pressed once too often.
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "dismiss(True)", "agree"), BACK]
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: list[Table]) -> None:
         super().__init__("Trust this ranktop.toml?")
         self._tables = tables
 
     def lines(self) -> list[Content]:
         return [
-            text(f"{self._tables[0].path} is new to ranktop, or has changed. It would use:"),
+            text(heading(self._tables)),
             *(text(line, "$text-accent") for line in described(self._tables)),
             text("If you agree, its commands are run and its hosts are contacted.", MUTED),
         ]
 
 
-def seek_agreement(
-    screen: Screen[None], tables: Sequence[Table], then: Callable[[], object]
-) -> None:
+def seek_agreement(screen: Screen[None], tables: list[Table], then: Callable[[], object]) -> None:
     def decided(has_agreed: bool | None) -> None:
         if has_agreed:
             try:

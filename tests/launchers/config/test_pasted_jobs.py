@@ -6,12 +6,12 @@ import shlex
 import pytest
 
 from ranktop.launchers._backends.planner import make_plan
-from ranktop.launchers._config.job_options import job_from
 from ranktop.launchers._errors import UserError
 from ranktop.launchers._spec.job import salloc_arguments
 from ranktop.launchers._spec.plan import Master
 from ranktop.probes._devices import Device
 from ranktop.probes._observations import NodeFacts, Tool
+from ranktop.tui._cli.loading import job_from
 from ranktop.tui._cli.parser import parse
 from tests.cluster.needs import program
 

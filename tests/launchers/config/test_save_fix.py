@@ -1,13 +1,12 @@
 """Fixes as export lines, and in ranktop.toml."""
 
-import shlex
 import subprocess
 
 import pytest
 
 from ranktop.launchers._config.save_fix import export_lines, save
 from ranktop.launchers._config.settings import Settings
-from ranktop.launchers._config.variables import beyond, folded, parse_variables, write_variables
+from ranktop.launchers._config.variables import beyond, folded, parse_variables, variable_words
 from ranktop.launchers._errors import UserError
 from ranktop.launchers._spec.hosts import Host
 from ranktop.launchers._spec.job import Job
@@ -66,12 +65,12 @@ def test_a_file_that_would_break_is_left_alone(job, tmp_path):
 
 def test_variables_are_read_as_they_are_written():
     env = {"*": {"A": "=x:y=z", "B": None}, "me@n1:2222": {"C": AWKWARD, "D": None}}
-    assert parse_variables(shlex.split(write_variables(env))) == env
+    assert parse_variables(variable_words(env)) == env
 
 
 def test_the_form_says_a_variable_once_and_keeps_a_fix_that_is_only_added_to():
     offered = folded([{"a": {"X": "1", "Y": "1"}, "b": {"X": "1", "Y": "2"}}], ["a", "b"])
-    assert write_variables(offered) == "X=1 a:Y=1 b:Y=2"
+    assert variable_words(offered) == ["X=1", "a:Y=1", "b:Y=2"]
     assert beyond(parse_variables(["X=1", "a:Y=1", "b:Y=2", "Z=3"]), offered) == {"*": {"Z": "3"}}
     assert beyond(parse_variables(["X=2", "a:Y=1", "b:Y=2"]), offered) is None
 
@@ -84,7 +83,7 @@ def test_a_secret_is_known_by_its_value_too(job, monkeypatch):
         "export MAX_TOKENS=4096",
     ]
     monkeypatch.setenv("HF_TOKEN", "abc")
-    assert write_variables(parse_variables(["HF_TOKEN"])) == "HF_TOKEN"
+    assert variable_words(parse_variables(["HF_TOKEN"])) == ["HF_TOKEN"]
 
 
 @pytest.mark.parametrize(

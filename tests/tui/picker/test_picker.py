@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ranktop.launchers._config import trust
 from ranktop.launchers._errors import UserError
 from ranktop.launchers._preflight.host_monitor import Sight
 from ranktop.launchers._preflight.inventory import parse_slurm, ssh_aliases
@@ -18,7 +19,6 @@ from ranktop.launchers._spec.job import Job
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.probes._devices import GpuReading, Holder
-from ranktop.tui._cli.commands import trust
 from ranktop.tui._picker.app import PickerApp
 from ranktop.tui._picker.choices import Form, arguments_for, fold, job_of
 from ranktop.tui._picker.free_gpus import take_free

@@ -11,7 +11,6 @@ from functools import partial
 
 from msgspec import to_builtins
 
-from ....launchers._config.job_options import job_from
 from ....launchers._config.shell_gpus import refuse_ignored_gpus
 from ....launchers._preflight.check_only import Left, check_nodes
 from ....launchers._spec.job import Job
@@ -20,14 +19,14 @@ from ....probes._inspection import Leftover
 from ....probes._text import visible
 from ..._render.check_table import explained, table, tally
 from ..._render.json_output import print_json
+from ..loading import job_from, require_trust
 from ..terminal import ask, can_ask
-from . import trust
 from .canary import canary
 
 
 def check(options: Namespace) -> int:
     job = job_from(options)
-    trust.require(options)
+    require_trust(options)
     refuse_ignored_gpus(job)
     report = check_nodes(job, ask, partial(_may_clear, options.clear))
     findings, cells = report.findings(), report.cells()

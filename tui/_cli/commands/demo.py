@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from ....launchers._client import control
+from ....launchers._config.retry_layer import retry_request
 from ....launchers._errors import UserError
 from ....launchers._store.folder import AttemptFolder
 from ....launchers._store.state import AttemptState
+from ....probes._findings import Fix
 from ..._demo.scenarios import SCENARIOS, Scenario, staged
 from ..._render.json_output import JsonOutput, print_json
 from ..._render.plain_output import PlainOutput
@@ -55,7 +58,8 @@ def _unattended(first: AttemptFolder, scenario: Scenario, story: str, options: N
         out.note("demo: no retry mends this one, so ranktop says what to change")
     elif fix:
         out.note(f"demo: retrying with that fix, as `r` does on the full screen: {fix['title']}")
-        return follow(control.retry(first, fix), options, ours=True)
+        request = retry_request(state, [convert(fix, Fix)], {})
+        return follow(control.submit(first, request), options, ours=True)
     return status
 
 

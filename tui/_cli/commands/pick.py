@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 
+from ....launchers._config.settings import this_folder
 from ....launchers._errors import UserError
 from ..._picker.app import PickerApp
 from ..._picker.last_choices import recall, remember, without_secrets
@@ -13,10 +13,7 @@ from ..._render.words import command_line
 
 def pick(carry_out: Callable[[list[str]], int]) -> int:
     """A launch that is refused leads back to the picker, with all that was typed."""
-    try:
-        os.getcwd()
-    except FileNotFoundError:
-        raise UserError("this folder no longer exists. Change to another") from None
+    this_folder()  # Refuses a folder that is gone.
     choices, refusal = recall(), None
     while True:
         app = PickerApp(choices, refusal)

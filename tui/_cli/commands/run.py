@@ -20,10 +20,10 @@ from ..terminal import ask
 
 
 def run(options: Namespace) -> int:
-    from ....launchers._config.job_options import (
-        job_from,  # `attach` has a second for its first paint.
-    )
-    from . import trust
+    # Imported here, because `attach` needs none of it and must paint quickly.
+    from ....launchers._backends.planner import needs_facts
+    from ....launchers._config import trust
+    from ..loading import job_from, require_trust
 
     try:
         job, fixes = _with_remembered(job_from(options), options.fix)
@@ -41,7 +41,8 @@ def run(options: Namespace) -> int:
     from ....launchers._preflight.preview import preview
     from ..._render.secrets import salloc_line
 
-    trust.require_for_preview(options, job)
+    if job.sync or needs_facts(job):  # Any other preview is a safe way to read someone else's job.
+        require_trust(options)
     plan = preview(job, ask, print_json if options.json else print_preview).to_event()
     if options.json:
         print_json({"type": "plan", **plan})

@@ -12,23 +12,14 @@ from collections.abc import Iterator
 from ....launchers._client import control
 from ....launchers._client.events import Feed
 from ....launchers._errors import UserError
-from ....launchers._store.folder import AttemptFolder, RunFolder, all_runs, find_run
+from ....launchers._store.folder import AttemptFolder, all_runs, find_run
 from ....launchers._store.state import LIVE, AttemptState, Record
 from ....probes._text import count, name_some, visible
 from ..._render import outdated, words
 from ..._render.json_output import print_json
 from ..._render.plain_output import explanation, prefixed, verdict
 from ..._render.sync_words import own_folders
-
-
-def latest_states(runs: list[RunFolder], patience: float) -> list[AttemptState]:
-    states = []
-    for run in runs:
-        try:
-            states.append(control.present_state(run.latest(), patience))
-        except UserError as error:  # One damaged folder must not hide the others.
-            print(f"ranktop: {error}", file=sys.stderr)
-    return states
+from ..choosing import latest_states
 
 
 def chosen_attempt(options: Namespace) -> AttemptFolder:

@@ -11,7 +11,6 @@ from contextlib import suppress
 
 import psutil
 
-from ....launchers._config.job_options import job_from
 from ....launchers._prompts import Question
 from ....launchers._spec.job import Job
 from ....launchers._store.state import AttemptState
@@ -20,13 +19,13 @@ from ....probes._text import name_some, visible
 from ..._render import watch_output
 from ..._render.json_output import print_json
 from ..following import _reader_has_left, wants_screen
+from ..loading import job_from, require_trust
 from ..terminal import ask
-from . import trust
 
 
 def watch(options: Namespace) -> int:
     job = job_from(options)
-    trust.require(options)
+    require_trust(options)
     with suppress(asyncio.CancelledError, KeyboardInterrupt):
         return asyncio.run(_watch(job, options))
     return 130 if options.once else 0

@@ -1,16 +1,14 @@
-"""From `ranktop run`'s options to a job."""
+"""Loads a job: from ranktop.toml and the options of `ranktop run` to a `Job`."""
 
 from __future__ import annotations
 
 import os
 import re
 import shutil
-from argparse import Namespace
-from typing import Any
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...tui._cli.own_arguments import hide_from_ps
 from .._backends.planner import validate
 from .._errors import UserError
 from .._spec.hosts import Host, parse_address, parse_hosts
@@ -18,6 +16,7 @@ from .._spec.job import Job
 from .launcher_variables import with_launchers_variables
 from .layers import gather
 from .placing import place, with_own_settings
+from .settings import Options, Settings, local_paths, paths, read_options, this_folder
 
 _AS_THEY_ARE = (
     "launcher", "launcher_program", "nproc_per_node", "gpus", "python", "sync", "name", "jump",
@@ -25,13 +24,43 @@ _AS_THEY_ARE = (
 )  # fmt: skip
 
 
-def job_from(typed: Namespace) -> Job:
-    hide_from_ps()
-    options = gather(typed)
+def load_job(
+    job: str | None = None, *, folder: str | os.PathLike[str] | None = None, **options: object
+) -> Job:
+    """The job that `ranktop run` would launch from `folder`. Nothing is run or contacted.
+
+    `job` names a `[jobs.NAME]` table in ranktop.toml, and the options are that file's keys.
+    An option that is None counts as not given.
+    """
+    here = this_folder() if folder is None else Path(os.path.abspath(os.path.expanduser(folder)))
+    if not here.is_dir():
+        raise UserError(f"{here} is not a folder")
+    own: Options = _read_keywords(options) | ({"job": job} if job else {})
+    merged = gather(own, Settings(paths(here)))
+    if folder is not None:
+        merged |= local_paths(merged, here)
+    loaded = _build(merged, merged.get("source") or str(here))
+    known = {host.name for host in (*loaded.hosts, *loaded.spares)}
+    if loaded.hosts and (unknown := own.get("node", {}).keys() - known):
+        raise UserError(f"{min(unknown)} is given settings, but is not one of the job's hosts")
+    return loaded
+
+
+def _read_keywords(keywords: Options) -> Options:
+    given = {key: value for key, value in keywords.items() if value is not None}
+    hosts, as_objects = given.get("hosts"), {}
+    if isinstance(hosts, list | tuple) and any(isinstance(host, Host) for host in hosts):
+        if not all(isinstance(host, Host) for host in hosts) or "hostfile" in given:
+            raise UserError("load_job takes Host objects only without names and a hostfile")
+        parse_hosts(",".join(host.name for host in hosts))  # Refuses bad and repeated names.
+        as_objects = {"host_list": tuple(given.pop("hosts"))}
+    if given.get("hosts") in ([], ()):  # Or the job would run on this machine.
+        raise UserError("the host list is empty. Write it as: hosts=['gpu1', 'gpu2']")
+    return read_options(given, "load_job", ("cluster", "command")) | as_objects
+
+
+def _build(options: Options, source: str) -> Job:
     hosts, slurm = place(options)
-    for name, _ in getattr(typed, "gpus_on", None) or ():
-        if hosts and all(host.name != name for host in hosts):
-            raise UserError(f"--gpus-on {name}: it is not one of the job's hosts")
     env = dict(map(_variable, options.get("env", ())))
     # The ranks must all be told of the same master, under every launcher.
     address, port = env.pop("MASTER_ADDR", None), env.pop("MASTER_PORT", None)
@@ -39,9 +68,8 @@ def job_from(typed: Namespace) -> Job:
         raise UserError(f"-e MASTER_PORT: {port!r} is not a port")
     for hop in options["jump"].split(",") if "jump" in options else ():
         parse_address(hop)
-    source = options.get("source") or _this_folder()
     python = shutil.which("python3")
-    cluster = typed.cluster or options.get("cluster")
+    tables = [(f"{key}s", options[key]) for key in ("job", "cluster") if options.get(key)]
     job = Job(
         command=tuple(map(_as_typed, options["command"])),
         source=source,
@@ -64,35 +92,32 @@ def job_from(typed: Namespace) -> Job:
         master_port=options.get("master_port", int(port) if port else None),
         ssh_config=_ssh_config(options.get("ssh_config")),
         hook=not options.get("no_hook"),
-        check=not options.get("no_check"),
-        table=("jobs", typed.job) if typed.job else ("clusters", cluster) if cluster else (),
+        table=tables[0] if tables else (),
         retry_args=tuple(map(_as_typed, options.get("retry_args", ()))),
-        **recovery_fields(options, hosts),
         **{key: options[key] for key in _AS_THEY_ARE if key in options},
     )
+    job = with_unattended_options(job, options)
     job = replace(job, spares=_resolved(job.spares, source))
     job = with_launchers_variables(job, options.get("starter"))
     validate(job)
-    if "max_restarts" not in options:  # With 0, the user has turned a file's restarts off.
-        refuse_idle_spares(job)
     return job
 
 
-def refuse_idle_spares(job: Job) -> None:
-    if job.spares and not job.max_restarts:
-        raise UserError("--spare is used only by a restart. Add --max-restarts")
-
-
-def recovery_fields(options: dict[str, Any], hosts: tuple[Host, ...]) -> dict[str, Any]:
+def with_unattended_options(job: Job, options: Options) -> Job:
+    """Those that a retry sets in the same way as a launch."""
     keys = ("auto_fix", "max_restarts", "notify")
-    fields: dict[str, Any] = {key: options[key] for key in keys if key in options}
-    if "spare" in options:
-        fields["spares"] = tuple(
-            with_own_settings(h, options) for h in parse_hosts(options["spare"])
-        )
-        if both := {host.name for host in hosts} & {host.name for host in fields["spares"]}:
-            raise UserError(f"--spare {min(both)}: it is one of the job's own hosts")
-    return fields
+    job = replace(job, **{key: options[key] for key in keys if key in options})
+    if options.get("no_check"):
+        job = replace(job, check=False)
+    if "spare" not in options:
+        return job
+    spares = tuple(with_own_settings(host, options) for host in parse_hosts(options["spare"]))
+    if both := {host.name for host in job.hosts} & {host.name for host in spares}:
+        raise UserError(f"--spare {min(both)}: it is one of the job's own hosts")
+    # With an explicit 0, the user has turned a file's restarts off.
+    if not job.max_restarts and "max_restarts" not in options:
+        raise UserError("--spare is used only by a restart. Add --max-restarts")
+    return replace(job, spares=spares)
 
 
 def _as_typed(text: str) -> str:
@@ -111,12 +136,6 @@ def _variable(text: str) -> tuple[str, str]:
     if not has_value and name not in os.environ:
         raise UserError(f"-e {name}: it is not set in this shell. Write -e {name}=VALUE")
     return _as_typed(name), _as_typed(value if has_value else os.environ[name])
-
-
-def _this_folder() -> str:
-    """As the shell shows it: what a link points to may be called otherwise on a node."""
-    here, shown = os.getcwd(), os.environ.get("PWD", "")
-    return shown if os.path.isabs(shown) and os.path.realpath(shown) == here else here
 
 
 def _resolved(hosts: tuple[Host, ...], source: str) -> tuple[Host, ...]:

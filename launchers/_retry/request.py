@@ -1,0 +1,23 @@
+"""The request for the next attempt: the last job, with some fixes applied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ...probes._findings import Fix
+from .._spec.job import Job, apply_fix, with_arguments
+from .._store.folder import Applied, Request
+
+
+def next_request(last: Request, job: Job, fixes: Sequence[Fix], against: str | None) -> Request:
+    """`job` is the last one as launched, and `against` the kind of fault. Later fixes win."""
+    for fix in fixes:
+        job = apply_fix(job, fix)
+    kept = (applied for applied in last.fixes if applied.fix not in fixes)
+    return Request(
+        replace(with_arguments(job, job.retry_args), retry_args=()),
+        fixes[0].id if fixes else None,
+        fixes=(*kept, *(Applied(fix, against) for fix in fixes)),
+    )
