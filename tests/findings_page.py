@@ -25,7 +25,9 @@ def row(rule):
     needles = (needle_of(message).strip(" :[(<,") for message in rule.messages)
     in_example = [needle for needle in needles if needle in rule.example]
     sample = re.sub(r"^(?:onnect|ailed|ut of|rror)", r"…\g<0>", in_example[0] if in_example else "")
-    meaning = rule.says.replace("{who}", "A rank") or "A rank lost its peer; the fault is elsewhere"
+    meaning = (
+        rule.summary.replace("{who}", "A rank") or "A rank lost its peer; the fault is elsewhere"
+    )
     fixes = ", ".join(f"[`{fix.id}`](#fixes)" for fix in rule.fixes)
     return f"| `{sample.replace('`', '') or rule.example}` | {meaning}. | {fixes} |"
 
@@ -44,7 +46,7 @@ def page():
         for kind in kinds:
             lines += [f"### `{kind.name}`", "", kind.meaning, ""]
             rules = [r for r in RULES if r.kind == kind.name and r.role is not Role.NOISE]
-            if rows := [row(rule) for rule in rules if rule.says or rule.role is Role.VICTIM]:
+            if rows := [row(rule) for rule in rules if rule.summary or rule.role is Role.VICTIM]:
                 lines += ["| The log has, for one | Meaning | Fixes |", "|---|---|---|", *rows, ""]
     lines += ["## Harmless", "", "| The log has, for one | Meaning |", "|---|---|"]
     lines += [row(rule).removesuffix("  |") for rule in RULES if rule.role is Role.NOISE]

@@ -188,7 +188,7 @@ def test_a_packed_bomb_is_refused(monkeypatch):
     monkeypatch.setattr(files, "_UNPACKED_REGARDLESS", 1 << 20)
     bomb = bz2.compress(b"a line\n" * 50_000) * 100
     with pytest.raises(files.Unreadable, match="500 times"):
-        list(files.chunks(io.BufferedReader(io.BytesIO(bomb))))
+        list(files.chunks(io.BufferedReader(io.BytesIO(bomb)), ".bz2"))
 
 
 def test_sync_refuses_a_folder_of_too_many_files(tmp_path, monkeypatch):

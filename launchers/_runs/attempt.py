@@ -14,6 +14,7 @@ from ...probes._diagnosis.engine import Diagnosis
 from ...probes._diagnosis.stalls import stack_groups
 from ...probes._findings import Evidence, Finding
 from ...probes._observations import Exited
+from ...probes._site_rules import load_site_rules
 from .._detached import Detached
 from .._retry import known_fixes
 from .._spec.plan import Plan
@@ -50,6 +51,7 @@ class Attempt:
             spawns=plan.started_by == "command",
             stall_after=self._job.stall_after,
             warnings=plan.warnings,
+            site_rules=load_site_rules(),
             known=[msgspec.convert(record, Finding) for record in self._state.all("finding")],
         )
         self._sessions = [

@@ -31,7 +31,7 @@ from .failures import (
 from .failures.exits import Death
 from .failures.own_ranks import OwnRanks
 from .gpus.detector import Devices
-from .rules.scan import scan
+from .rules import LogRule
 from .stalls.detector import Stalls
 
 
@@ -56,9 +56,10 @@ class Diagnosis:
         most_patience: float | None = None,
         warnings: Iterable[Finding] = (),
         known: Iterable[Finding] = (),
+        site_rules: tuple[LogRule, ...] = (),
     ) -> None:
         """`known` are an earlier supervisor's findings: the readings behind them are gone."""
-        self._facts = AttemptFacts(nodes)
+        self._facts = AttemptFacts(nodes, site_rules)
         self._hook = hook
         self._warnings = tuple(warnings)
         self._spawns = spawns
@@ -113,7 +114,7 @@ class Diagnosis:
 
     def observe_output(self, host: str, rank: int | None, lines: bytes) -> None:
         process = self._facts.process(host, rank)
-        for match in scan(lines):
+        for match in self._facts.scanner.scan(lines):
             process.note(match)
 
     def observe_readings(self, host: str, readings: Readings, now: float) -> None:

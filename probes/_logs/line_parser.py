@@ -1,4 +1,4 @@
-"""Turns each process's lines into remarks, and begins a new stretch where a new run may."""
+"""Turns each process's lines into log entries, and starts a segment where a new run may begin."""
 
 from __future__ import annotations
 
@@ -7,24 +7,24 @@ from collections.abc import Iterator
 
 from .._diagnosis.facts import stacks
 from .._diagnosis.rules import Role, Weight
-from .._diagnosis.rules.scan import LogMatch, Place, frames_of, match_line, most_telling, text_of
+from .._diagnosis.rules.scan import LogMatch, Place, Scanner, frames_of, most_specific, text_of
 from .._observations import Raised
-from . import prefixes as speakers
-from .prefixes import Speaker
+from . import prefixes
+from .prefixes import Source
 from .progress import Progress
-from .segment import Remark, Strength, Stretch
+from .segment import Entry, Segment, Strength
 from .tracebacks import Collector, Traceback
 
 _PYTHON_WARNING = re.compile(r"\wWarning: ")
 _WARNED = re.compile(r"(?:^|[\[\s])W(?:\d{3,4})? |WARNING|\b[Ww]arning\b")
 _INFORMED = re.compile(r"\b(?:INFO|DEBUG)\b|(?:^|\[)I\d{3,4} ")
-_SILENT = (Role.FACT, Role.WARNING)
+_NOT_ERRORS = (Role.FACT, Role.WARNING)
 _REST_OF_A_MESSAGE = 3  # Lines.
 _OPEN_QUOTE = re.compile(r"""[:=(\[,] ?(?:'[^']*|"[^"]*)$""")
-_HEADING = 120  # A logger's level stands this near the start of a line.
+_HEADING = 120  # A logger's level is at most this far from the start of a line.
 _STEPS_OF_A_NEW_RUN = 20
-_MOST_STRETCHES = 5000
-_MOST_SPEAKERS = 20_000
+_MOST_SEGMENTS = 5000
+_MOST_SOURCES = 20_000
 _BY_WEIGHT = {
     Weight.FATAL: Strength.FATAL,
     Weight.LOGGED: Strength.LOGGED,
@@ -32,182 +32,181 @@ _BY_WEIGHT = {
 }
 
 
-class Listener:
-    def __init__(self, file: str, order: Iterator[int]) -> None:
+class LineParser:
+    def __init__(self, file: str, order: Iterator[int], scanner: Scanner) -> None:
+        self._scanner = scanner
         self.progress = Progress()
         self._order = order
-        self._stretches = [Stretch(file)]
-        self._collectors: dict[Speaker, Collector] = {}
-        self._chains: dict[Speaker, Remark] = {}
+        self._segments = [Segment(file)]
+        self._collectors: dict[Source, Collector] = {}
+        self._chains: dict[Source, Entry] = {}
         # Whom a launcher's next lines are about: a row of its table, or a spawned process.
-        self._subjects: dict[Speaker, Speaker] = {}
-        self._passing: list[Remark] = []
+        self._subjects: dict[Source, Source] = {}
+        self._tentative: list[Entry] = []
 
     def note_time(self, text: str) -> None:
-        self._stretches[-1].note_time(text)
+        self._segments[-1].note_time(text)
 
-    def finish(self) -> list[Stretch]:
-        self._stretches[-1].end = self.progress.mark
-        return self._stretches
+    def finish(self) -> list[Segment]:
+        self._segments[-1].end = self.progress.mark
+        return self._segments
 
-    def hear(self, speaker: Speaker, prefixes: str, text: str, place: Place) -> bool:
+    def parse(self, source: Source, tags: str, text: str, place: Place) -> bool:
         """True while the lines that follow may continue a traceback."""
-        if len(self._collectors) > _MOST_SPEAKERS:
+        if len(self._collectors) > _MOST_SOURCES:
             self._collectors.clear()
-        collector = self._collectors.get(speaker) or self._collectors.setdefault(
-            speaker, Collector()
-        )
+        collector = self._collectors.get(source) or self._collectors.setdefault(source, Collector())
         if collector.take(text):
             return True
         if closed := collector.close(text):
-            self._hear_exception(speaker, "[rank" in prefixes, place, *closed)
+            self._parse_exception(source, "[rank" in tags, place, *closed)
             return True
-        match = match_line(text)
-        if match and match.rule.role is Role.CAUSE and self._goes_on(speaker, match, place):
+        match = self._scanner.match_line(text)
+        if match and match.rule.role is Role.CAUSE and self._goes_on(source, match, place):
             return False
         if match and match.rule.role is not Role.NOISE:
-            self._hear_match(speaker, match._replace(place=place))
-            self.note_time(prefixes + text)
+            self._parse_match(source, match._replace(place=place))
+            self.note_time(tags + text)
         elif not match:
             self.progress.count(text.encode())
         return False
 
-    def _goes_on(self, speaker: Speaker, match: LogMatch, place: Place) -> bool:
+    def _goes_on(self, source: Source, match: LogMatch, place: Place) -> bool:
         """Whether the line belongs to the message of an exception that said nothing known."""
-        last = self._chains.get(speaker)
+        last = self._chains.get(source)
         if not last or last.match or place.line - last.place.line > _REST_OF_A_MESSAGE:
             return False
         last.match = match._replace(place=place)
         return True
 
-    def _hear_exception(
+    def _parse_exception(
         self,
-        speaker: Speaker,
+        source: Source,
         is_from_excepthook: bool,
         place: Place,
         exception: Raised,
         traceback: Traceback,
     ) -> None:
-        own = match_line(text_of(exception), frames_of(exception))
+        own = self._scanner.match_line(text_of(exception), frames_of(exception))
         if traceback.is_harmless or (own and own.rule.role is Role.NOISE):
             return
-        own = own._replace(place=place) if own and own.rule.role not in _SILENT else None
+        own = own._replace(place=place) if own and own.rule.role not in _NOT_ERRORS else None
         traceback.earlier.append(own)
-        match = most_telling(reversed(traceback.earlier)) or own
+        match = most_specific(reversed(traceback.earlier)) or own
         strength = _strength_of_exception(traceback, is_from_excepthook)
-        if match and match.rule.weight is Weight.FATAL and strength is not Strength.ASIDE:
+        if match and match.rule.weight is Weight.FATAL and strength is not Strength.BACKGROUND:
             strength = Strength.FATAL
-        earlier = self._chains.pop(speaker, None)
+        earlier = self._chains.pop(source, None)
         if traceback.is_chained and earlier:
-            if own and own.rule.role is Role.ENDING and not most_telling(traceback.earlier):
+            if own and own.rule.role is Role.ENDING and not most_specific(traceback.earlier):
                 match = own  # A launcher's wrapper around the exception that matters.
             else:
-                self._stretches[-1].discard([earlier])
+                self._segments[-1].discard([earlier])
             strength = min(strength, earlier.strength, key=lambda one: one.value)
-        subject = speaker
+        subject = source
         if traceback.is_chained and earlier:
-            subject = speaker._replace(spawned=earlier.speaker.spawned)
+            subject = source._replace(spawned=earlier.source.spawned)
         if not (match and match.rule.role is Role.ENDING):
-            parent_named = self._subjects.get(speaker, speaker)
+            parent_named = self._subjects.get(source, source)
             if parent_named.spawned is not None:  # Its parent reports what it died of.
                 subject, strength = parent_named, Strength.FATAL
         if match:
-            subject = self._spoken_of(subject, match)
+            subject = self._subject_of(subject, match)
         key = match.rule if match else exception.name + stacks.at_place(exception.stack)
         if subject.spawned is not None:
-            self._subjects.pop(speaker, None)
-        self._chains[speaker] = self._add(subject, place, strength, match, exception, key)
+            self._subjects.pop(source, None)
+        self._chains[source] = self._add(subject, place, strength, match, exception, key)
         if is_from_excepthook and strength is Strength.FATAL and not traceback.is_chained:
-            self._stretches[-1].dead.add(("raised", speaker.rank))
+            self._segments[-1].dead.add(("raised", source.rank))
 
-    def _hear_match(self, speaker: Speaker, match: LogMatch) -> None:
+    def _parse_match(self, source: Source, match: LogMatch) -> None:
         assert match.place
         name = match.rule.name
         if name in ("job-began", "job-restarted"):
-            self._hear_start(is_restart=name == "job-restarted")
+            self._parse_start(is_restart=name == "job-restarted")
         elif name == "barrier-passed" or (name == "nccl-init" and "COMPLETE" in match.line):
-            if self._passing:
-                self._stretches[-1].discard(self._passing)
-                self._passing = []
+            if self._tentative:
+                self._segments[-1].discard(self._tentative)
+                self._tentative = []
         elif name in ("failure-table", "spawned-raised"):
-            known = self._subjects.get(speaker, speaker) if "rank" in match.fields else speaker
-            named = {"host": speaker.host} if speaker.host else {}  # One name for each host.
-            self._subjects[speaker] = known.updated({**match.fields, **named})
+            known = self._subjects.get(source, source) if "rank" in match.fields else source
+            named = {"host": source.host} if source.host else {}  # One name for each host.
+            self._subjects[source] = known.updated({**match.fields, **named})
             return
-        subject = speakers.in_nccl_line(match.line, speaker)
+        subject = prefixes.in_nccl_line(match.line, source)
         is_row = name == "rank-ended" and match.line.startswith(("exitcode", "=  "))
         if is_row:
-            subject = self._subjects.pop(speaker, speaker)
+            subject = self._subjects.pop(source, source)
         strength = _strength_of_match(match)
         if strength is None:
             return
-        subject = self._spoken_of(subject, match)
+        subject = self._subject_of(subject, match)
         fields = tuple(
             text for name, text in match.fields.items() if name not in ("detail", "peer")
         )
         key = (match.rule, fields, "peer" in match.fields, name == "nccl-init" and match.line[-5:])
-        remark = self._add(subject, match.place, strength, match, None, key)
+        entry = self._add(subject, match.place, strength, match, None, key)
         if is_row and subject.host:
-            self._stretches[-1].dead.add(("launcher", (subject.host, subject.rank)))
+            self._segments[-1].dead.add(("launcher", (subject.host, subject.rank)))
         if strength is Strength.LOGGED and _INFORMED.search(match.line[:_HEADING]):
-            self._passing = [*self._passing[-_MOST_SPEAKERS:], remark]
+            self._tentative = [*self._tentative[-_MOST_SOURCES:], entry]
 
     @staticmethod
-    def _spoken_of(speaker: Speaker, match: LogMatch) -> Speaker:
+    def _subject_of(source: Source, match: LogMatch) -> Source:
         if match.rule.role is Role.ENDING:
-            return speaker.updated(dict(match.fields))
-        if speaker.rank is not None or match.rule.role is Role.VERDICT:
-            return speaker
+            return source.updated(dict(match.fields))
+        if source.rank is not None or match.rule.role is Role.VERDICT:
+            return source
         rank = match.number("rank")
-        if rank is None and match.rule.role is not Role.FACT and speaker.pid is None:
-            rank = speakers.rank_before(match.line[: match.start])
-        return speaker._replace(rank=rank)
+        if rank is None and match.rule.role is not Role.FACT and source.pid is None:
+            rank = prefixes.rank_before(match.line[: match.start])
+        return source._replace(rank=rank)
 
-    def _hear_start(self, is_restart: bool) -> None:
-        stretch = self._stretches[-1]
-        stretch.was_restarted |= is_restart
+    def _parse_start(self, is_restart: bool) -> None:
+        segment = self._segments[-1]
+        segment.was_restarted |= is_restart
         self._subjects.clear()
-        if stretch.failed_at or is_restart:
-            self._begin_stretch()
-        self._stretches[-1].has_a_start = True
+        if segment.failed_at or is_restart:
+            self._begin_segment()
+        self._segments[-1].has_a_start = True
 
-    def _begin_stretch(self) -> None:
-        self._stretches[-1].end = self.progress.mark
-        self._stretches.append(Stretch(self._stretches[-1].file))
-        del self._stretches[1:-_MOST_STRETCHES]
-        self._passing = []
+    def _begin_segment(self) -> None:
+        self._segments[-1].end = self.progress.mark
+        self._segments.append(Segment(self._segments[-1].file))
+        del self._segments[1:-_MOST_SEGMENTS]
+        self._tentative = []
 
     def _add(
         self,
-        speaker: Speaker,
+        source: Source,
         place: Place,
         strength: Strength,
         match: LogMatch | None,
         exception: Raised | None,
         key: object,
-    ) -> Remark:
-        stretch, mark = self._stretches[-1], self.progress.mark
+    ) -> Entry:
+        segment, mark = self._segments[-1], self.progress.mark
         at = next(self._order)
-        remark = Remark(speaker, place, at, mark, strength, match, exception, (speaker, key))
-        is_ending = remark.role in (Role.ENDING, Role.VERDICT)
-        went_on = stretch.failed_at and mark.since(stretch.failed_at).steps >= _STEPS_OF_A_NEW_RUN
-        if went_on or (stretch.has_exit_report and not is_ending):
-            self._begin_stretch()
-            stretch = self._stretches[-1]
-        stretch.add(remark)
+        entry = Entry(source, place, at, mark, strength, match, exception, (source, key))
+        is_ending = entry.role in (Role.ENDING, Role.VERDICT)
+        went_on = segment.failed_at and mark.since(segment.failed_at).steps >= _STEPS_OF_A_NEW_RUN
+        if went_on or (segment.has_exit_report and not is_ending):
+            self._begin_segment()
+            segment = self._segments[-1]
+        segment.add(entry)
         if strength is Strength.FATAL:
-            stretch.failed_at = mark
+            segment.failed_at = mark
         if match and match.rule.name == "rank-ended":
-            stretch.has_exit_report = True
-        if remark.role is not Role.FACT or (match and match.rule.name == "nccl-bootstrap"):
+            segment.has_exit_report = True
+        if entry.role is not Role.FACT or (match and match.rule.name == "nccl-bootstrap"):
             self.progress.watch()
-        return remark
+        return entry
 
 
 def _strength_of_exception(traceback: Traceback, is_from_excepthook: bool) -> Strength:
-    heading = traceback.lead
+    heading = traceback.heading
     if traceback.is_in_thread or _WARNED.search(heading) or _INFORMED.search(heading):
-        return Strength.ASIDE
+        return Strength.BACKGROUND
     if not traceback.frames:
         return Strength.BARE
     # Either sign may mislead: a logger can imitate the tag, and a whole script can be caught.
@@ -217,15 +216,15 @@ def _strength_of_exception(traceback: Traceback, is_from_excepthook: bool) -> St
 
 def _strength_of_match(match: LogMatch) -> Strength | None:
     """None for words that only quote an error."""
-    if match.rule.role in _SILENT:
+    if match.rule.role in _NOT_ERRORS:
         return Strength.NONE
     heading = match.line[: match.start]
     if _PYTHON_WARNING.search(heading) or heading.startswith("+ "):  # Or a shell's trace.
         return None
     if _OPEN_QUOTE.search(heading) and match.rule.name != "rank-ended":
-        return Strength.ASIDE  # A record in JSON, or text that a model wrote.
+        return Strength.BACKGROUND  # A record in JSON, or text that a model wrote.
     if match.rule.weight is not Weight.RAISED or "NCCL WARN" in match.line:
         return _BY_WEIGHT[Weight.FATAL if match.rule.weight is Weight.FATAL else Weight.LOGGED]
     if _INFORMED.search(heading[:_HEADING]):
         return None
-    return Strength.ASIDE if _WARNED.search(heading[:_HEADING]) else Strength.BARE
+    return Strength.BACKGROUND if _WARNED.search(heading[:_HEADING]) else Strength.BARE

@@ -10,21 +10,23 @@ import msgspec
 from msgspec.structs import replace
 
 from .._findings import Evidence, Finding, manual_fix
+from .._kinds import kind_of
 from .._text import visible
 
 _OURS = re.compile(rb"^(?:ranktop: |  Cause: |\xe2\x9c\x93 )[^\n]{1,2000}$", re.MULTILINE)
 _END = re.compile(rb'\{"schema": 1, [^\n]{0,200}?"type": "end", [^\n]*')
 _BEGAN = re.compile(r"ranktop: (?P<run>[\w-]+), attempt \d+: ")
-_SAID = re.compile(
+_FINDING = re.compile(
     r"(?:ranktop: (?P<label>error|warning|resolved):|  Cause:) +(?P<summary>\S.*)"
-    r" \[(?P<kind>[a-z-]+)(?:, (?P<doubt>likely|possible))?\]"
+    r" \[(?P<kind>[a-z0-9-]+)(?:, (?P<doubt>likely|possible))?\]"
 )
 _BLAMED = re.compile(r"Ranks? ((?:[0-9]{1,5}(?:-[0-9]{1,5})?(?:, )?)+)")
-_HANGS = ("rank-stalled", "collective-mismatch", "collective-hang", "rendezvous-failure")
+# In a finding of these kinds, the first ranks that are named may only have waited for another.
+_NAMES_VICTIMS = ("collective-hang", "collective-timeout", "node-lost", "rendezvous-failure")
 
 
-class Verdicts:
-    """It saw stacks and exit statuses, of which the ranks' own lines show nothing."""
+class OwnVerdict:
+    """The run saw stacks and exit statuses, which the ranks' own lines don't show."""
 
     def __init__(self, file: str) -> None:
         self.latest: Finding | None = None
@@ -43,47 +45,47 @@ class Verdicts:
         for match in _OURS.finditer(chunk):
             lines_before += chunk.count(b"\n", position, match.start())
             position = match.start()
-            self._hear(visible(match[0].decode("utf-8", "replace").rstrip()), lines_before + 1)
+            self._parse(visible(match[0].decode("utf-8", "replace").rstrip()), lines_before + 1)
 
-    def _hear(self, line: str, number: int) -> None:
+    def _parse(self, line: str, number: int) -> None:
         if began := _BEGAN.match(line):
             self._run, self.latest = began["run"], None
-        elif line.startswith(f"✓ {self._run} succeeded"):
+        elif line.startswith(f"✓ {self._run} "):
             self.latest = None
-        elif said := _SAID.fullmatch(line):
-            label, known = said["label"], self.latest
+        elif shown := _FINDING.fullmatch(line):
+            label, known = shown["label"], self.latest
             if label == "resolved":
-                self.latest = None if known and known.kind == said["kind"] else known
+                self.latest = None if known and known.kind == shown["kind"] else known
             elif label == "warning":
-                if not known and said["kind"] in _HANGS:
-                    self.latest = replace(self._finding(said, number), severity="warning")
+                if not known and kind_of(shown["kind"]).is_hang:
+                    self.latest = replace(self._finding(shown, number), severity="warning")
             elif not label or not known or known.severity == "warning":
-                self.latest = self._finding(said, number)
+                self.latest = self._finding(shown, number)
 
-    def _finding(self, said: re.Match[str], number: int) -> Finding:
+    def _finding(self, shown: re.Match[str], number: int) -> Finding:
         advice = f"Run `ranktop status {self._run or 'RUN'}` where the job was started."
         return Finding(
             id="log-ranktop",
-            kind=said["kind"],
-            confidence=said["doubt"] or "certain",  # type: ignore[arg-type]
-            ranks=_blamed(said["summary"]),
-            summary=said["summary"],
-            evidence=(Evidence("log", None, None, said[0].strip(), self._file, number),),
+            kind=shown["kind"],
+            confidence=shown["doubt"] or "certain",  # type: ignore[arg-type]
+            ranks=_blamed(shown),
+            summary=shown["summary"],
+            evidence=(Evidence("log", None, None, shown[0].strip(), self._file, number),),
             fixes=(manual_fix("see-run", "See the run's evidence and fixes", advice),),
         )
 
 
-def _blamed(summary: str) -> tuple[int, ...]:
-    """A summary that begins with ranks blames them, unless they only waited or lost a peer."""
-    named = _BLAMED.match(summary)
-    if not named or re.search(r"timed out in|lost the connection|gave up on|all wait", summary):
+def _blamed(shown: re.Match[str]) -> tuple[int, ...]:
+    """The ranks with which a summary begins, if its `[kind]` says that they are at fault."""
+    named = _BLAMED.match(shown["summary"])
+    if not named or shown["kind"] in _NAMES_VICTIMS or shown["doubt"] == "possible":
         return ()
     ends = ([int(n) for n in part.split("-")] for part in named[1].rstrip(", ").split(", "))
     return tuple(sorted({rank for pair in ends for rank in range(pair[0], pair[-1] + 1)}))
 
 
 def with_verdict(found: list[Finding], verdict: Finding) -> list[Finding]:
-    """The log's own account has the evidence and the fixes, so it stays where the two agree."""
+    """If the two agree, the finding from the ranks' lines wins: it has evidence and fixes."""
     errors = [f for f in found if f.severity == "error" and f.status == "open"]
     if errors and verdict.severity == "warning":
         return [*found, verdict]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 
-class Speaker(NamedTuple):
+class Source(NamedTuple):
     rank: int | None = None
     host: str = ""
     local: int | None = None
@@ -16,7 +16,7 @@ class Speaker(NamedTuple):
     pid: int | None = None
     spawned: int | None = None  # torch.multiprocessing's.
 
-    def updated(self, fields: dict[str, str | None]) -> Speaker:
+    def updated(self, fields: dict[str, str | None]) -> Source:
         known = {name: text for name, text in fields.items() if text and name in self._fields}
         values = {name: text if name == "host" else int(text) for name, text in known.items()}
         return self._replace(**values)  # type: ignore[arg-type]
@@ -54,19 +54,19 @@ _RANK_IN_PATH = re.compile(
 _RANK_IN_TEXT = re.compile(rf"(?<!local)(?<!local[ _-])\brank[ =:]{{0,2}}({_N})\b", re.IGNORECASE)
 
 
-def of_file(name: str) -> Speaker:
+def of_file(name: str) -> Source:
     matches = list(_RANK_IN_PATH.finditer(name))
-    return Speaker().updated(matches[-1].groupdict()) if matches else Speaker()
+    return Source().updated(matches[-1].groupdict()) if matches else Source()
 
 
-def split(line: str, default: Speaker) -> Iterator[tuple[Speaker, str, str]]:
+def split(line: str, default: Source) -> Iterator[tuple[Source, str, str]]:
     """Each process's part of a line: who printed it, its prefixes, and the rest."""
-    speaker, prefixes, text = peel(line, default)
-    outer = speaker._replace(rank=default.rank, local=default.local)
+    source, prefixes, text = peel(line, default)
+    outer = source._replace(rank=default.rank, local=default.local)
     while (glued := _GLUED.search(text)) and not _leads_up_to(text, glued.start()):
-        yield speaker, prefixes, text[: glued.start()]
-        speaker, prefixes, text = peel(text[glued.start() :], outer)
-    yield speaker, prefixes, text
+        yield source, prefixes, text[: glued.start()]
+        source, prefixes, text = peel(text[glued.start() :], outer)
+    yield source, prefixes, text
 
 
 def _leads_up_to(text: str, position: int) -> bool:
@@ -74,28 +74,28 @@ def _leads_up_to(text: str, position: int) -> bool:
     return text[position] != "[" and text[position - 1] in " |"
 
 
-def peel(line: str, speaker: Speaker) -> tuple[Speaker, str, str]:
+def peel(line: str, source: Source) -> tuple[Source, str, str]:
     position = 0
     while match := _PREFIX.match(line, position):
-        speaker, position = _with_prefix(speaker, match[0]), match.end()
-    return speaker, line[:position], line[position:]
+        source, position = _with_prefix(source, match[0]), match.end()
+    return source, line[:position], line[position:]
 
 
 @lru_cache(maxsize=4096)
-def _with_prefix(speaker: Speaker, prefix: str) -> Speaker:
+def _with_prefix(source: Source, prefix: str) -> Source:
     match = next(filter(None, (each.fullmatch(prefix) for each in _EACH)), None)
     fields = match.groupdict() if match else {}
-    if speaker.host and "pid" not in fields:  # The outermost prefix knows it best.
+    if source.host and "pid" not in fields:  # The outermost prefix knows it best.
         fields.pop("host", None)
-    return speaker.updated(fields)
+    return source.updated(fields)
 
 
-def in_nccl_line(text: str, speaker: Speaker) -> Speaker:
+def in_nccl_line(text: str, source: Source) -> Source:
     """Containers share host names, so a prefix's host is the better one."""
     match = _NCCL.search(text) if " NCCL " in text else None
     if not match:
-        return speaker
-    return speaker.updated({"pid": match["pid"], "host": speaker.host or match["host"]})
+        return source
+    return source.updated({"pid": match["pid"], "host": source.host or match["host"]})
 
 
 def rank_before(text: str) -> int | None:

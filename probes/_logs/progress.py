@@ -16,7 +16,7 @@ _FINISHED = re.compile(
     rb"\b(?:done|finished|completed?|succe(?:ss|eded|ssfully)|saved|train_runtime)\b", re.IGNORECASE
 )
 # What a dying job prints besides its errors.
-_AFTERMATH = re.compile(
+_SHUTDOWN_OUTPUT = re.compile(
     rb"NCCL|nccl|wandb:|frame #|Sending process|Killing subprocess|[Ww]arn|WARN|CUDA|srun:"
     rb"|[-=*]{8}|\] +\S+ +: |(?:^|: ) {2}|Last error|mpirun|exit|^(?:\S+:)? *$"
 )
@@ -28,7 +28,7 @@ def last_step(data: bytes) -> str | None:
     """As the log words it: "epoch 3, step 120"."""
     for line in reversed(re.split(rb"[\r\n]", data)):
         counters = [match[0] for match in _COUNTER.finditer(line[:400])]
-        if counters and not _AFTERMATH.search(line[:400].strip()):
+        if counters and not _SHUTDOWN_OUTPUT.search(line[:400].strip()):
             words = (re.sub(rb"[^\w./]+", b" ", one).strip(b" ._") for one in counters[:2])
             return b", ".join(words).decode()
     return None
@@ -69,7 +69,7 @@ class Progress:
                     self._steps_left -= 1
                     steps += 1
                 finishes += bool(_FINISHED.search(line))
-                lines += not _AFTERMATH.search(line)
+                lines += not _SHUTDOWN_OUTPUT.search(line)
             if self._steps_left <= 0 or self._lines_left <= 0:
                 break
         self.mark = Mark(steps, lines, finishes)

@@ -1,4 +1,4 @@
-"""What was said in a stretch of a log, and which stretches belong to one run."""
+"""What was said in a segment of a log, and which segments belong to one run."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from .._diagnosis.rules import Role
 from .._diagnosis.rules.scan import LogMatch, Place
 from .._findings import Finding
 from .._observations import Raised
-from .prefixes import Speaker
+from .prefixes import Source
 from .progress import Mark
 
-_MOST_REMARKS = 20_000
+_MOST_ENTRIES = 20_000
 _STAMP = re.compile(
     r"(?:\d{4}-(\d\d)-(\d\d)[ T_]|\b[IWEF](\d\d?)(\d\d) )(\d\d):(\d\d):(\d\d)", re.ASCII
 )
 _DAYS_BEFORE = (0, 0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335)
-_APART = 3 * 3600
-_TEARDOWN = 60
-_A_WHILE = 3  # Steps, or lines.
+_SECONDS_BETWEEN_RUNS = 3 * 3600
+_SECONDS_OF_SHUTDOWN = 60
+_REPEAT_GAP = 3  # Steps, or lines.
 _LINES_OF_A_START = 10
 
 
@@ -34,13 +34,13 @@ class Strength(Enum):
     LOGGED = auto()
     CAUGHT = auto()
     BARE = auto()  # An exception's words, without a traceback.
-    ASIDE = auto()  # A thread's exception, or a logger's warning.
+    BACKGROUND = auto()  # A thread's exception, or a logger's warning.
     NONE = auto()  # A fact.
 
 
 @dataclass(eq=False)
-class Remark:
-    speaker: Speaker
+class Entry:
+    source: Source
     place: Place
     at: int
     mark: Mark
@@ -57,11 +57,15 @@ class Remark:
     def is_a_cause(self) -> bool:
         if self.match and self.role is Role.ENDING:
             return logged_exits.is_a_cause(self.match) and "ABRT" not in self.match.line
-        return self.strength is not Strength.ASIDE and self.role in (None, Role.CAUSE, Role.VERDICT)
+        return self.strength is not Strength.BACKGROUND and self.role in (
+            None,
+            Role.CAUSE,
+            Role.VERDICT,
+        )
 
 
 @dataclass(eq=False)
-class Stretch:
+class Segment:
     """It ends with its file, or where a job that has failed seems to begin anew."""
 
     file: str
@@ -74,37 +78,38 @@ class Stretch:
     verdict: Finding | None = None  # ranktop's own, with which the file ends.
     # Each of these can die only once in a run.
     dead: set[tuple[str, object]] = field(default_factory=set)
-    _remarks: dict[object, Remark] = field(default_factory=dict)
+    _entries: dict[object, Entry] = field(default_factory=dict)
 
     @property
-    def remarks(self) -> list[Remark]:
-        return sorted(self._remarks.values(), key=lambda remark: remark.at)
+    def entries(self) -> list[Entry]:
+        return sorted(self._entries.values(), key=lambda entry: entry.at)
 
-    def add(self, remark: Remark) -> None:
+    def add(self, entry: Entry) -> None:
         """Of those with one key, the first is kept, unless the job has gone on since."""
-        key = remark.key
-        known = self._remarks.get(key)
-        if known and remark.strength is not Strength.NONE:
-            since = remark.mark.since(known.mark)
-            is_stale = since.steps >= _A_WHILE or (
-                known.strength is not Strength.FATAL and (since.lines >= _A_WHILE or since.finishes)
+        key = entry.key
+        known = self._entries.get(key)
+        if known and entry.strength is not Strength.NONE:
+            since = entry.mark.since(known.mark)
+            is_stale = since.steps >= _REPEAT_GAP or (
+                known.strength is not Strength.FATAL
+                and (since.lines >= _REPEAT_GAP or since.finishes)
             )
-            if is_stale or remark.strength.value < known.strength.value:
-                self._remarks[key] = remark
+            if is_stale or entry.strength.value < known.strength.value:
+                self._entries[key] = entry
         elif not known:
-            if len(self._remarks) >= _MOST_REMARKS:
+            if len(self._entries) >= _MOST_ENTRIES:
                 self._forget_middle()
-            self._remarks[key] = remark
+            self._entries[key] = entry
 
     def _forget_middle(self) -> None:
-        keys = list(self._remarks)
-        for key in keys[_MOST_REMARKS // 2 : -_MOST_REMARKS // 4]:
-            del self._remarks[key]
+        keys = list(self._entries)
+        for key in keys[_MOST_ENTRIES // 2 : -_MOST_ENTRIES // 4]:
+            del self._entries[key]
 
-    def discard(self, unwanted: Iterable[Remark]) -> None:
-        for remark in unwanted:
-            if self._remarks.get(remark.key) is remark:
-                del self._remarks[remark.key]
+    def discard(self, unwanted: Iterable[Entry]) -> None:
+        for entry in unwanted:
+            if self._entries.get(entry.key) is entry:
+                del self._entries[entry.key]
 
     def note_time(self, text: str) -> None:
         """Launchers leave the year out, so it is ignored."""
@@ -116,36 +121,36 @@ class Stretch:
                 self.times = (min(first, at), max(last, at))
 
 
-def runs_of(stretches: Iterable[Stretch]) -> list[list[Stretch]]:
+def runs_of(segments: Iterable[Segment]) -> list[list[Segment]]:
     """One job's logs come as several files, or one after the other in one file."""
-    runs: list[list[Stretch]] = []
+    runs: list[list[Segment]] = []
     dead: set[tuple[str, object]] = set()
-    for stretch in stretches:
-        if not runs or dead & stretch.dead or not _continues(runs[-1], stretch):
+    for segment in segments:
+        if not runs or dead & segment.dead or not _continues(runs[-1], segment):
             runs.append([])
             dead = set()
-        runs[-1].append(stretch)
-        dead |= stretch.dead
+        runs[-1].append(segment)
+        dead |= segment.dead
     return runs
 
 
-def _continues(run: list[Stretch], later: Stretch) -> bool:
+def _continues(run: list[Segment], later: Segment) -> bool:
     earlier = run[-1]
     if earlier.was_restarted and earlier.file == later.file:
         return False
     gap = None
     if later.times and (times := next((s.times for s in reversed(run) if s.times), None)):
         gap = max(later.times[0] - times[1], times[0] - later.times[1])
-    if gap is not None and gap > _APART:
+    if gap is not None and gap > _SECONDS_BETWEEN_RUNS:
         return False
     if earlier.file != later.file:
         return True
-    if gap is not None and gap <= (0 if later.has_a_start else _TEARDOWN):
+    if gap is not None and gap <= (0 if later.has_a_start else _SECONDS_OF_SHUTDOWN):
         return True
     # One node's log often has only victims, and another's the cause.
     if not _has_cause([later]) or not _has_cause(s for s in run if s.file == later.file):
         return True
-    between = later.remarks[0].mark.since(earlier.failed_at or earlier.end)
+    between = later.entries[0].mark.since(earlier.failed_at or earlier.end)
     has_output = between.steps or between.lines >= _LINES_OF_A_START
     if not (later.has_a_start or later.has_exit_report or has_output):
         return True
@@ -153,9 +158,9 @@ def _continues(run: list[Stretch], later: Stretch) -> bool:
     return gap is None and bool(hosts and later_hosts) and not hosts & later_hosts
 
 
-def _has_cause(stretches: Iterable[Stretch]) -> bool:
-    return any(remark.is_a_cause for stretch in stretches for remark in stretch.remarks)
+def _has_cause(segments: Iterable[Segment]) -> bool:
+    return any(entry.is_a_cause for segment in segments for entry in segment.entries)
 
 
-def _hosts(stretch: Stretch) -> set[str]:
-    return {remark.speaker.host for remark in stretch.remarks if remark.speaker.host}
+def _hosts(segment: Segment) -> set[str]:
+    return {entry.source.host for entry in segment.entries if entry.source.host}

@@ -31,13 +31,13 @@ _ANY_CLASS = re.compile(
 _ENTRIES = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CLEAN_UPS = ("_run_finalizers", "__del__", "_exit_function", "_exitfunc")
 _MOST_FRAMES = 80
-_PATIENCE = 30  # Lines of others that may come between two of a traceback's.
+_MOST_LINES_BETWEEN = 30  # Lines of others that may come between two of a traceback's.
 
 
 @dataclass
 class Traceback:
     frames: list[Frame] = field(default_factory=list)
-    lead: str = ""  # What a logger puts before each of its lines.
+    heading: str = ""  # What a logger puts before each of its lines.
     is_ignored: bool = False
     is_in_thread: bool = False
     earlier: list[LogMatch | None] = field(
@@ -88,7 +88,7 @@ class Collector:
                 self._open = Traceback()
             self._since_frame = 0
         else:
-            return self._take_source(self.without_lead(text))
+            return self._take_source(self.without_heading(text))
         return True
 
     def _add_frame(self, match: re.Match[str], text: str) -> None:
@@ -99,7 +99,7 @@ class Collector:
         frame = Frame(match["file"], int(match["line"]), match["function"] or "<module>", own)
         self._open.frames.append(frame)
         del self._open.frames[1:-_MOST_FRAMES]
-        self._open.lead = text[: max(0, match.start() - 1)] if match.re is _FRAME else ""
+        self._open.heading = text[: max(0, match.start() - 1)] if match.re is _FRAME else ""
         self._since_frame = 0
 
     def _take_source(self, text: str) -> bool:
@@ -113,18 +113,22 @@ class Collector:
             self._since_frame = max(1, self._since_frame)
             return True
         self._since_frame += 2 if text.strip() else 0
-        if self._since_frame > 2 * _PATIENCE:
+        if self._since_frame > 2 * _MOST_LINES_BETWEEN:
             self._open = None
         return False
 
-    def without_lead(self, text: str) -> str:
-        """The lead holds a time, so only its shape is compared."""
-        lead = self._open.lead if self._open else ""
-        return text[len(lead) :] if lead and _shape(text[: len(lead)]) == _shape(lead) else text
+    def without_heading(self, text: str) -> str:
+        """The heading holds a time, so only its shape is compared."""
+        heading = self._open.heading if self._open else ""
+        return (
+            text[len(heading) :]
+            if heading and _shape(text[: len(heading)]) == _shape(heading)
+            else text
+        )
 
     def close(self, text: str) -> tuple[Raised, Traceback] | None:
         """If the line is an exception's. One without a traceback has no frames."""
-        text = self.without_lead(text).rstrip()
+        text = self.without_heading(text).rstrip()
         is_next = self._open and self._open.frames and self._since_frame <= 3
         match = _NAMED.fullmatch(text) or (_ANY_CLASS.fullmatch(text) if is_next else None)
         if not match or (match["name"] == "Error" and not is_next):

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from ahocorasick_rs import BytesAhoCorasick
 
 from ...probes._diagnosis.rules import Role
-from ...probes._diagnosis.rules.scan import REACH, Sieve, around, match_line
+from ...probes._diagnosis.rules.scan import REACH, around, scanner
 from ...probes._text import visible
 
 _BLOCK = 128 << 10  # Larger ones get fresh pages from the system each time, at thrice the cost.
@@ -32,7 +31,7 @@ class Hit(NamedTuple):
 
 def look_of(line: str) -> str | None:
     """ "error", or "echo" for what a victim prints, which must not outshine the cause."""
-    clue = match_line(line[: 2 * REACH])
+    clue = scanner().match_line(line[: 2 * REACH])
     role = clue.rule.role if clue else None
     if role in (None, Role.FACT, Role.NOISE):
         return "error" if _EXCEPTION.match(line) else None
@@ -65,13 +64,8 @@ def _spellings(needle: bytes) -> Iterator[list[bytes]]:
         yield list(map(bytes, product(*({byte, *bytes([byte]).upper()} for byte in piece))))
 
 
-@cache
-def _error_sieve() -> Sieve:
-    return Sieve(("Error", "Exception", "Interrupt"))
-
-
 def for_errors(block: bytes, forwards: bool) -> int | None:
-    spans = list(around(block, _error_sieve().offsets(block)))
+    spans = list(around(block, scanner(more=("Error", "Exception", "Interrupt")).offsets(block)))
     for start, end in spans if forwards else reversed(spans):
         if look_of(visible(block[start:end].decode("utf-8", "replace"))):
             return start

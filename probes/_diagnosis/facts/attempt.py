@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from ..._findings import AllocationEnd, Evidence
 from ..._observations import Exited, NodeSetting, Raised, RankReading, Readings, Started
 from ..._text import name_ranks, name_some, one_line
-from ..rules import Role
-from ..rules.scan import LogMatch, Place
+from ..rules import LogRule, Role
+from ..rules.scan import LogMatch, Place, scanner
 
 _MATCHES_PER_RULE = 3
 _QUOTED = 500
@@ -54,7 +54,8 @@ class Process:
 
 
 class AttemptFacts:
-    def __init__(self, nodes: Sequence[NodeSetting]) -> None:
+    def __init__(self, nodes: Sequence[NodeSetting], site_rules: tuple[LogRule, ...] = ()) -> None:
+        self.scanner = scanner(site_rules)
         self.nodes = {node.host: node for node in nodes}
         self.ranks = {rank: Process(rank, node.host) for node in nodes for rank in node.ranks}
         self.launchers = {node.host: Process(None, node.host) for node in nodes}

@@ -14,7 +14,7 @@ from ..._text import capitalised, name_ranks, one_line, visible
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts, Process, ranks_of, who
 from ..rules import Role, fixes
-from ..rules.scan import LogMatch, Place, match_exception, most_telling, scan, text_of
+from ..rules.scan import LogMatch, Place, most_specific, text_of
 from . import signals
 
 _LAST_WORDS = 5
@@ -65,15 +65,16 @@ def death_of(process: Process, facts: AttemptFacts) -> Death | None:
             return None
         exception = printed
     if exception:
-        return Death(process, exception.at, exception, match_exception(exception))
+        return Death(process, exception.at, exception, facts.scanner.match_exception(exception))
     if not exited or not exited.was_seen:
         return None
     exception = None if exited.signal else _printed_exception(process)
     if exception:
-        return Death(process, exited.at, exception, match_exception(exception))
+        return Death(process, exited.at, exception, facts.scanner.match_exception(exception))
     # NCCL's watchdog and gloo's threads abort the process; any other signal came from outside.
-    spoke = exited.signal in (None, "SIGABRT")
-    return Death(process, exited.at, None, _match_in(exited.tail[-12000:]) if spoke else None)
+    tail = exited.tail[-12000:] if exited.signal in (None, "SIGABRT") else ""
+    matches = facts.scanner.scan(tail.encode("utf-8", "replace"))
+    return Death(process, exited.at, None, most_specific(matches))
 
 
 def _printed_exception(process: Process) -> Raised | None:
@@ -112,10 +113,6 @@ def swallowed(process: Process) -> Evidence | None:
         return None
     text = f"before it left, it printed {one_line(text_of(printed), 160)}"
     return process.evidence("log", text + stacks.at_place(printed.stack))
-
-
-def _match_in(text: str) -> LogMatch | None:
-    return most_telling(scan(text.encode("utf-8", "replace")))
 
 
 def explain(deaths: list[Death], facts: AttemptFacts) -> list[tuple[float, Finding]]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from ..._findings import Evidence, Finding, manual_fix
 from ..._text import name_ranks, one_line
 from ..facts.attempt import AttemptFacts, ranks_of
-from ..rules.scan import scan
 from .exits import Death
 
 _READINGS_BEFORE_HOOK_IS_MISSED = 8
@@ -35,7 +34,7 @@ def _allocation_end(facts: AttemptFacts) -> Finding | None:
 def _launchers_login(facts: AttemptFacts, died: list[Death]) -> Finding | None:
     for process in (death.process for death in died if death.process.rank is None):
         tail = process.exited.tail.encode("utf-8", "replace") if process.exited else b""
-        said = next((match for match in scan(tail) if match.rule.name == "ssh-refused"), None)
+        said = next((m for m in facts.scanner.scan(tail) if m.rule.name == "ssh-refused"), None)
         if said and len(facts.nodes) > 1:
             line = one_line(said.line)
             advice = (

@@ -10,7 +10,7 @@ from ..._findings import Evidence, Finding, Fix, Severity
 from ..._text import capitalised, name_ranks, one_line
 from ..facts import nccl_facts, stacks
 from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
-from ..rules import Rule, fixes
+from ..rules import LogRule, fixes
 from ..rules.scan import LogMatch
 from .exits import Death
 
@@ -22,7 +22,7 @@ def by_rule(deaths: Iterable[Death]) -> list[list[Death]]:
     alike: dict[tuple[str, str], list[Death]] = {}
     for death in deaths:
         assert death.match
-        alike.setdefault((death.match.rule.kind, death.match.rule.says), []).append(death)
+        alike.setdefault((death.match.rule.kind, death.match.rule.summary), []).append(death)
     return list(alike.values())
 
 
@@ -31,11 +31,11 @@ def finding(deaths: Sequence[Death], facts: AttemptFacts, severity: Severity = "
     rule = said[0][1].rule
     speakers = [process for process, _ in said]
     named = culprits((match for _, match in said), all_of_them=rule.kind == "duplicate-device")
-    personal = "{who}" in rule.says
+    personal = "{who}" in rule.summary
     ranks = named or (ranks_of(speakers) if personal else ())
-    summary = rule.says.replace("{who}", name_ranks(named) if named else who(speakers))
+    summary = rule.summary.replace("{who}", name_ranks(named) if named else who(speakers))
     raised = next((death for death in deaths if death.exception and death.exception.stack), None)
-    if raised and raised.exception and rule.says.startswith("{who}"):
+    if raised and raised.exception and rule.summary.startswith("{who}"):
         place = stacks.at_place(raised.exception.stack, own_only=True)
         summary += f",{place}" if place else ""
     if named and not personal:
@@ -90,6 +90,6 @@ def unheeded(said: Iterable[tuple[Process, LogMatch]]) -> list[Death]:
     return [Death(process, float("-inf"), None, match) for process, match in said]
 
 
-def rule_of(death: Death) -> Rule:
+def rule_of(death: Death) -> LogRule:
     assert death.match
     return death.match.rule

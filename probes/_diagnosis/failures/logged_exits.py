@@ -19,14 +19,14 @@ def is_from_outside(match: LogMatch) -> bool:
 
 def is_a_cause(match: LogMatch) -> bool:
     """SIGTERM is not: it is how launchers and schedulers end the rest of a failed job."""
-    return bool(match.rule.says) or signals.named_in(match) not in (None, "SIGTERM")
+    return bool(match.rule.summary) or signals.named_in(match) not in (None, "SIGTERM")
 
 
 def causes(ended: Sequence[Death], facts: AttemptFacts) -> list[tuple[float, Finding]]:
     alike: dict[str | None, list[Death]] = {}
     for death in ended:
         if death.match and is_a_cause(death.match):
-            key = death.match.rule.says or signals.named_in(death.match)
+            key = death.match.rule.summary or signals.named_in(death.match)
             alike.setdefault(key, []).append(death)
     return [(same[0].at, _finding(same, facts)) for same in alike.values()]
 
@@ -88,7 +88,7 @@ def _status(death: Death) -> int | None:
 def _finding(same: Sequence[Death], facts: AttemptFacts) -> Finding:
     said = [(death.process, death.match) for death in same if death.match]
     first = said[0][1]
-    if first.rule.says:
+    if first.rule.summary:
         return log_findings.finding(same, facts)
     name = signals.named_in(first) or "SIGTERM"
     processes = [process for process, _ in said]

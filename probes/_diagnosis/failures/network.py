@@ -9,7 +9,7 @@ from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import name_some, one_line
 from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
-from ..rules import Role, Rule, fixes
+from ..rules import LogRule, Role, fixes
 from ..rules.scan import LogMatch
 from . import log_findings
 from .exits import Death
@@ -142,7 +142,7 @@ def _set_interface(facts: AttemptFacts, variables: list[str]) -> Fix:
     return Fix("set-interface", title, "fix", cost, True, env=env)
 
 
-def interface_fix(facts: AttemptFacts, rule: Rule) -> Fix:
+def interface_fix(facts: AttemptFacts, rule: LogRule) -> Fix:
     if any(node.facts.is_bridged for node in facts.nodes.values()):
         return fixes.HOST_NETWORK
     return _set_interface(facts, [GLOO if rule.name.startswith("gloo") else NCCL])

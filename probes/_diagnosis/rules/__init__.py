@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from . import c10d, cuda, launch, nccl, noise, system
-from .base import Role, Rule, Weight
+from .base import LogRule, Role, Weight
 
-__all__ = ["RULES", "Role", "Rule", "Weight"]
+__all__ = ["RULES", "LogRule", "Role", "Weight"]
 
 # One line often holds a vague message around a precise one, so the precise roles go first.
 _ORDER = (

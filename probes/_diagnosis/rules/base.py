@@ -18,7 +18,7 @@ from functools import cache
 
 from ..._findings import Confidence, Fix
 
-_FIELD = re.compile(r"\{(\w*)(?::([d*]))?\}")
+FIELD = re.compile(r"\{(\w*)(?::([d*]))?\}")
 _WORD = r"""[^\s,;'"<>()\[\]]+"""
 
 
@@ -42,14 +42,14 @@ class Weight(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class LogRule:
     name: str
     kind: str
     role: Role
     messages: tuple[str, ...]
     example: str
     source: str
-    says: str = ""  # The finding's summary. `{who}` is whoever printed the message.
+    summary: str = ""  # The finding's summary. `{who}` is whoever printed the message.
     fixes: tuple[Fix, ...] = ()
     weight: Weight = Weight.RAISED
     confidence: Confidence = "certain"
@@ -60,7 +60,7 @@ class Rule:
 
 def needle_of(message: str) -> str:
     """The longest plain text in it, by which most output is passed over cheaply."""
-    return max(_FIELD.split(message.removeprefix("^"))[::3], key=len)
+    return max(FIELD.split(message.removeprefix("^"))[::3], key=len)
 
 
 @cache
@@ -68,7 +68,7 @@ def pattern_of(message: str) -> re.Pattern[str]:
     if message.startswith("^"):
         return re.compile(rf"^\s*{pattern_of(message[1:]).pattern}\s*$")
     parts, position = [], 0
-    for field in _FIELD.finditer(message):
+    for field in FIELD.finditer(message):
         name, form = field.groups()
         text = ".+" if field.end() == len(message) else ".*?"
         body = r"-?[0-9]{1,10}" if form == "d" else _WORD if name and not form else text

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import Role, Rule, Weight
+from .base import LogRule, Role, Weight
 
 _WORK = "WorkNCCL(SeqNum={number:d}, OpType={operation}, "
 _COUNTS = "world_size={size:d}, {}={joined:d}"
@@ -17,7 +17,7 @@ _MEETING = (
 )
 
 _NETWORK = (
-    Rule(
+    LogRule(
         "gloo-no-interface",
         "wrong-interface",
         Role.CAUSE,
@@ -28,7 +28,7 @@ _NETWORK = (
         "{who} lacked the network interface that gloo was told to use",
         (fixes.NAME_GLOO_INTERFACE,),
     ),
-    Rule(
+    LogRule(
         "gloo-unreachable",
         "wrong-interface",
         Role.CAUSE,
@@ -49,7 +49,7 @@ _NETWORK = (
         (fixes.NAME_GLOO_INTERFACE,),
         confidence="likely",
     ),
-    Rule(
+    LogRule(
         "gloo-connect",
         "wrong-interface",
         Role.SYMPTOM,
@@ -60,7 +60,7 @@ _NETWORK = (
         (fixes.NAME_GLOO_INTERFACE,),
         confidence="possible",
     ),
-    Rule(
+    LogRule(
         "port-taken",
         "port-in-use",
         Role.CAUSE,
@@ -76,7 +76,7 @@ _NETWORK = (
         "{who} could not listen on a port, because it was taken",
         (fixes.FREE_PORT,),
     ),
-    Rule(
+    LogRule(
         "master-name",
         "rendezvous-failure",
         Role.CAUSE,
@@ -90,7 +90,7 @@ _NETWORK = (
 )
 
 _DISAGREEMENTS = (
-    Rule(
+    LogRule(
         "models-unheard",
         "collective-mismatch",
         Role.SYMPTOM,  # An all-gather that was aborted leaves zeros.
@@ -103,7 +103,7 @@ _DISAGREEMENTS = (
         confidence="possible",
         goes_first=True,
     ),
-    Rule(
+    LogRule(
         "collectives-differ",
         "collective-mismatch",
         Role.CAUSE,
@@ -125,7 +125,7 @@ _DISAGREEMENTS = (
         "The ranks disagree on their collective calls, or on the model",
         (fixes.SAME_COLLECTIVES, fixes.DEBUG_DETAIL),
     ),
-    Rule(
+    LogRule(
         "unused-parameters",
         "unused-parameters",
         Role.CAUSE,
@@ -140,7 +140,7 @@ _DISAGREEMENTS = (
         "{who} had parameters that took no part in the loss, so DDP could not finish the step",
         (fixes.FIND_UNUSED, fixes.DEBUG_DETAIL),
     ),
-    Rule(
+    LogRule(
         "ready-twice",
         "unused-parameters",
         Role.CAUSE,
@@ -153,7 +153,7 @@ _DISAGREEMENTS = (
 )
 
 _TIMEOUTS = (
-    Rule(
+    LogRule(
         "late-rank",
         "collective-timeout",
         Role.VICTIM,
@@ -171,7 +171,7 @@ _TIMEOUTS = (
         "The others gave up waiting for a rank that the message names",
         (fixes.LONGER_TIMEOUT,),
     ),
-    Rule(
+    LogRule(
         "nccl-timeout",
         "collective-timeout",
         Role.VICTIM,
@@ -191,7 +191,7 @@ _TIMEOUTS = (
         (fixes.DESYNC_DEBUG, fixes.LONGER_TIMEOUT),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "watchdog-stuck",
         "collective-timeout",
         Role.SYMPTOM,
@@ -203,7 +203,7 @@ _TIMEOUTS = (
         (fixes.LONGER_HEARTBEAT, fixes.NCCL_DEBUG),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "gloo-timeout",
         "collective-timeout",
         Role.VICTIM,
@@ -219,7 +219,7 @@ _TIMEOUTS = (
         "A rank waited in a gloo collective until the timeout. The fault is elsewhere",
         (fixes.DEBUG_DETAIL, fixes.LONGER_TIMEOUT),
     ),
-    Rule(
+    LogRule(
         "store-timeout",
         "rendezvous-failure",
         Role.VICTIM,
@@ -243,7 +243,7 @@ _TIMEOUTS = (
 )
 
 _LOST_PEERS = (
-    Rule(
+    LogRule(
         "master-gone",
         "node-lost",
         Role.VICTIM,
@@ -252,7 +252,7 @@ _LOST_PEERS = (
         "torch: elastic/agent/server/api.py, which polls the store while the job runs",
         within=(":num_nodes_waiting", ":_keep_alive"),
     ),
-    Rule(
+    LogRule(
         "rendezvous-broken",
         "rendezvous-failure",
         Role.VICTIM,
@@ -275,7 +275,7 @@ _LOST_PEERS = (
         (fixes.CHECK_RENDEZVOUS,),
         within=_MEETING,
     ),
-    Rule(
+    LogRule(
         "gloo-peer-closed",
         "unknown",
         Role.VICTIM,
@@ -292,7 +292,7 @@ _LOST_PEERS = (
         "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:4151",
         "gloo: transport/tcp/pair.cc",
     ),
-    Rule(
+    LogRule(
         "store-closed",
         "node-lost",
         Role.VICTIM,
@@ -311,7 +311,7 @@ _LOST_PEERS = (
         "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.",
         "torch: c10d/Utils.hpp, ProcessGroupNCCL.cpp, elastic/rendezvous",
     ),
-    Rule(
+    LogRule(
         "told-of-timeout",
         "collective-timeout",
         Role.VICTIM,
@@ -329,7 +329,7 @@ _LOST_PEERS = (
 )
 
 _FACTS = (
-    Rule(
+    LogRule(
         "joined-barrier",
         "rendezvous-failure",
         Role.FACT,
@@ -337,7 +337,7 @@ _FACTS = (
         "INFO:root:Added key: store_based_barrier_key:1 to store for rank: 3",
         "torch 1.8 to 2.0: distributed_c10d.py",
     ),
-    Rule(
+    LogRule(
         "barrier-waits",
         "rendezvous-failure",
         Role.VICTIM,
@@ -349,7 +349,7 @@ _FACTS = (
         (fixes.CHECK_RENDEZVOUS,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "barrier-passed",
         "rendezvous-failure",
         Role.FACT,

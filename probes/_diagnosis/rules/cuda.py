@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import Role, Rule, Weight
+from .base import LogRule, Role, Weight
 
 RULES = (
-    Rule(
+    LogRule(
         "gpu-memory",
         "gpu-out-of-memory",
         Role.CAUSE,
@@ -29,7 +29,7 @@ RULES = (
         "{who} ran out of GPU memory",
         (fixes.LESS_GPU_MEMORY, fixes.EXPANDABLE_SEGMENTS),
     ),
-    Rule(
+    LogRule(
         "device-index",
         "bad-device-index",
         Role.CAUSE,
@@ -48,7 +48,7 @@ RULES = (
         "{who} asked for a GPU index that the node doesn't have",
         (fixes.LOCAL_RANK,),
     ),
-    Rule(
+    LogRule(
         "device-list-index",
         "bad-device-index",
         Role.CAUSE,
@@ -59,7 +59,7 @@ RULES = (
         (fixes.LOCAL_RANK,),
         within=(":_get_stream", "/torch/cuda/random.py:"),
     ),
-    Rule(
+    LogRule(
         "gpu-hardware",
         "gpu-fault",
         Role.CAUSE,
@@ -80,7 +80,7 @@ RULES = (
         (fixes.REPLACE_GPU,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "xid-hardware",
         "gpu-fault",
         Role.VERDICT,
@@ -91,7 +91,7 @@ RULES = (
         (fixes.REPLACE_GPU,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "fabric-not-ready",
         "gpu-fault",
         Role.CAUSE,
@@ -103,7 +103,7 @@ RULES = (
         (fixes.RESTART_FABRIC,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "gpu-busy",
         "gpu-occupied",
         Role.CAUSE,
@@ -119,7 +119,7 @@ RULES = (
         (fixes.FREE_GPU,),
         confidence="likely",
     ),
-    Rule(
+    LogRule(
         "driver-version",
         "version-mismatch",
         Role.CAUSE,
@@ -142,7 +142,7 @@ RULES = (
         (fixes.MATCHING_DRIVER,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "library-version",
         "version-mismatch",
         Role.CAUSE,
@@ -163,7 +163,7 @@ RULES = (
         "{who} loaded libraries that were not built for each other",
         (fixes.MATCHING_LIBRARIES,),
     ),
-    Rule(
+    LogRule(
         "toolkit-version",
         "version-mismatch",
         Role.CAUSE,
@@ -177,7 +177,7 @@ RULES = (
         "{who} could not build an extension, because the CUDA toolkit is not torch's",
         (fixes.MATCHING_TOOLKIT,),
     ),
-    Rule(
+    LogRule(
         "no-gpu",
         "cuda-error",
         Role.CAUSE,
@@ -193,7 +193,7 @@ RULES = (
         "{who} could see no GPU",
         (fixes.FIND_GPUS,),
     ),
-    Rule(
+    LogRule(
         "device-assert",
         "cuda-error",
         Role.CAUSE,
@@ -204,7 +204,7 @@ RULES = (
         (fixes.CHECK_INDICES, fixes.LAUNCH_BLOCKING),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "cuda-error",
         "cuda-error",
         Role.CAUSE,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import Role, Rule, Weight
+from .base import LogRule, Role, Weight
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 _MISMATCHES = (
-    Rule(
+    LogRule(
         "no-rank-variable",
         "launcher-mismatch",
         Role.CAUSE,
@@ -26,7 +26,7 @@ _MISMATCHES = (
         "The script needs a variable that only a launcher sets",
         (fixes.USE_LAUNCHER,),
     ),
-    Rule(
+    LogRule(
         "local-rank-argument",
         "launcher-mismatch",
         Role.CAUSE,
@@ -47,7 +47,7 @@ _MISMATCHES = (
         (fixes.READ_LOCAL_RANK,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "no-process-group",
         "launcher-mismatch",
         Role.CAUSE,
@@ -59,7 +59,7 @@ _MISMATCHES = (
         (fixes.INIT_GROUP,),
         confidence="likely",
     ),
-    Rule(
+    LogRule(
         "task-counts",
         "launcher-mismatch",
         Role.CAUSE,
@@ -79,7 +79,7 @@ _MISMATCHES = (
         (fixes.MATCH_TASKS,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "launcher-options",
         "launcher-mismatch",
         Role.CAUSE,
@@ -97,7 +97,7 @@ _MISMATCHES = (
         (fixes.LAUNCHER_OPTIONS,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "launcher-missing",
         "launcher-mismatch",
         Role.CAUSE,
@@ -115,7 +115,7 @@ _MISMATCHES = (
         (fixes.INSTALL_LAUNCHER,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "mpi-under-srun",
         "launcher-mismatch",
         Role.CAUSE,
@@ -127,7 +127,7 @@ _MISMATCHES = (
         Weight.FATAL,
         "likely",
     ),
-    Rule(
+    LogRule(
         "ssh-refused",
         "ssh-failure",
         Role.CAUSE,
@@ -152,7 +152,7 @@ _MISMATCHES = (
         "The launcher could not log in to a node",
         (fixes.NODE_KEYS,),
     ),
-    Rule(
+    LogRule(
         "no-daemon",
         "ssh-failure",
         Role.SYMPTOM,
@@ -164,7 +164,7 @@ _MISMATCHES = (
         Weight.FATAL,
         "likely",
     ),
-    Rule(
+    LogRule(
         "script-refused",
         "user-exception",
         Role.CAUSE,
@@ -182,7 +182,7 @@ _MISMATCHES = (
 )
 
 _FROM_OUTSIDE = (
-    Rule(
+    LogRule(
         "node-failed",
         "node-lost",
         Role.VERDICT,
@@ -197,7 +197,7 @@ _FROM_OUTSIDE = (
         (fixes.CHECK_NODE,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "mpi-peer-gone",
         "node-lost",
         Role.VICTIM,
@@ -213,7 +213,7 @@ _FROM_OUTSIDE = (
         "An MPI communication peer process has unexpectedly disconnected.  This",
         "Open MPI: help-mpi-btl-tcp.txt, help-errmgr-base.txt; OpenSSH; Horovod",
     ),
-    Rule(
+    LogRule(
         "time-limit",
         "killed",
         Role.ENDING,
@@ -224,7 +224,7 @@ _FROM_OUTSIDE = (
         (fixes.MORE_TIME,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "preempted",
         "killed",
         Role.ENDING,
@@ -235,7 +235,7 @@ _FROM_OUTSIDE = (
         (fixes.EXPECT_PREEMPTION,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "signalled",
         "killed",
         Role.ENDING,
@@ -252,7 +252,7 @@ _FROM_OUTSIDE = (
 )
 
 _EXITS = (
-    Rule(
+    LogRule(
         "rank-ended",
         "unknown",
         Role.ENDING,
@@ -279,7 +279,7 @@ _EXITS = (
         "torch: elastic/, multiprocessing/spawn.py; DeepSpeed; Lightning; Open MPI; Hydra; srun",
         weight=Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "child-ended",
         "unknown",
         Role.ENDING,
@@ -294,7 +294,7 @@ _EXITS = (
         "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGKILL: 9>.",
         "torch 1.8: distributed/launch.py; accelerate; scripts that start a launcher",
     ),
-    Rule(
+    LogRule(
         "job-failed",
         "unknown",
         Role.ENDING,
@@ -321,7 +321,7 @@ _EXITS = (
 )
 
 _FACTS = (
-    Rule(
+    LogRule(
         "failure-table",
         "unknown",
         Role.FACT,
@@ -334,7 +334,7 @@ _FACTS = (
         "  rank      : 9 (local_rank: 1)",
         "torch: elastic/multiprocessing/errors; Hydra",
     ),
-    Rule(
+    LogRule(
         "spawned-raised",
         "unknown",
         Role.FACT,
@@ -342,7 +342,7 @@ _FACTS = (
         "-- Process 1 terminated with the following error:",
         "torch: multiprocessing/spawn.py",
     ),
-    Rule(
+    LogRule(
         "job-began",
         "unknown",
         Role.FACT,
@@ -359,7 +359,7 @@ _FACTS = (
         "nohup: ignoring input",
         "torch: run.py, launcher/api.py; accelerate; DeepSpeed; Lightning",
     ),
-    Rule(
+    LogRule(
         "job-restarted",
         "unknown",
         Role.FACT,

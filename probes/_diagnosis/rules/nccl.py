@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import Role, Rule, Weight
+from .base import LogRule, Role, Weight
 
 _WARN = "[2026-01-05 10:00:00] n1:71:90 [0] {} NCCL WARN {}".format
 _INFO = "n1:71:90 [0] NCCL INFO {}".format
 
 _DEVICES = (
-    Rule(
+    LogRule(
         "nccl-duplicate",
         "duplicate-device",
         Role.CAUSE,
@@ -25,7 +25,7 @@ _DEVICES = (
         (fixes.OWN_DEVICE,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "nccl-duplicate-unnamed",
         "duplicate-device",
         Role.CAUSE,
@@ -39,7 +39,7 @@ _DEVICES = (
         (fixes.OWN_DEVICE,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "nccl-p2p",
         "p2p-failure",
         Role.CAUSE,
@@ -61,7 +61,7 @@ _DEVICES = (
         (fixes.DISABLE_P2P, fixes.P2P_ON_NVLINK, fixes.MEND_P2P),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "nccl-nvls",
         "p2p-failure",
         Role.CAUSE,
@@ -72,7 +72,7 @@ _DEVICES = (
         (fixes.DISABLE_NVLS, fixes.RESTART_FABRIC),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "nccl-gpu-memory",
         "gpu-out-of-memory",
         Role.CAUSE,
@@ -84,7 +84,7 @@ _DEVICES = (
         Weight.LOGGED,
         "likely",
     ),
-    Rule(
+    LogRule(
         "nccl-shm-full",
         "shm-exhausted",
         Role.CAUSE,
@@ -100,7 +100,7 @@ _DEVICES = (
         (fixes.LARGER_SHM, fixes.DISABLE_SHM),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "nccl-shm-gone",
         "shm-exhausted",
         Role.SYMPTOM,
@@ -115,7 +115,7 @@ _DEVICES = (
 )
 
 _INFINIBAND = (
-    Rule(
+    LogRule(
         "ib-memlock",
         "infiniband-failure",
         Role.CAUSE,
@@ -133,7 +133,7 @@ _INFINIBAND = (
         Weight.LOGGED,
         "likely",
     ),
-    Rule(
+    LogRule(
         "ib-queue-pair",
         "infiniband-failure",
         Role.CAUSE,
@@ -145,7 +145,7 @@ _INFINIBAND = (
         Weight.LOGGED,
         "likely",
     ),
-    Rule(
+    LogRule(
         "ib-no-answer",
         "infiniband-failure",
         Role.SYMPTOM,  # A peer that has died doesn't answer either.
@@ -165,7 +165,7 @@ _INFINIBAND = (
         (fixes.CHECK_FABRIC, fixes.LONGER_IB_TIMEOUT, fixes.DISABLE_IB),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "ib-transfer",
         "infiniband-failure",
         Role.SYMPTOM,
@@ -182,7 +182,7 @@ _INFINIBAND = (
         (fixes.CHECK_FABRIC, fixes.DISABLE_IB),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "ib-port-down",
         "infiniband-failure",
         Role.CAUSE,
@@ -194,7 +194,7 @@ _INFINIBAND = (
         Weight.LOGGED,
         goes_first=True,
     ),
-    Rule(
+    LogRule(
         "ib-adapter",
         "infiniband-failure",
         Role.CAUSE,
@@ -217,7 +217,7 @@ _INFINIBAND = (
 )
 
 _SOCKETS = (
-    Rule(
+    LogRule(
         "nccl-no-interface",
         "wrong-interface",
         Role.CAUSE,
@@ -234,7 +234,7 @@ _SOCKETS = (
         (fixes.NAME_NCCL_INTERFACE,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "nccl-unreachable",
         "wrong-interface",
         Role.CAUSE,
@@ -249,7 +249,7 @@ _SOCKETS = (
         Weight.LOGGED,
         "likely",
     ),
-    Rule(
+    LogRule(
         "nccl-connect",
         "wrong-interface",
         Role.SYMPTOM,  # A peer that has died refuses too.
@@ -267,7 +267,7 @@ _SOCKETS = (
         Weight.LOGGED,
         "possible",
     ),
-    Rule(
+    LogRule(
         "nccl-no-address",
         "wrong-interface",
         Role.SYMPTOM,
@@ -279,7 +279,7 @@ _SOCKETS = (
         Weight.LOGGED,
         "possible",
     ),
-    Rule(
+    LogRule(
         "nccl-no-network",
         "nccl-error",
         Role.CAUSE,
@@ -290,7 +290,7 @@ _SOCKETS = (
         (fixes.CHOOSE_NETWORK,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "nccl-peer-closed",
         "nccl-error",
         Role.VICTIM,
@@ -307,7 +307,7 @@ _SOCKETS = (
         "NCCL: misc/socket.cc, os/linux.cc",
         weight=Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "nccl-remote-error",
         "nccl-error",
         Role.VICTIM,
@@ -319,7 +319,7 @@ _SOCKETS = (
 )
 
 _DISAGREEMENTS = (
-    Rule(
+    LogRule(
         "nccl-size-mismatch",
         "collective-mismatch",
         Role.CAUSE,
@@ -339,7 +339,7 @@ _DISAGREEMENTS = (
         Weight.LOGGED,
         "likely",
     ),
-    Rule(
+    LogRule(
         "nccl-versions",
         "version-mismatch",
         Role.CAUSE,
@@ -350,7 +350,7 @@ _DISAGREEMENTS = (
         (fixes.SAME_VERSIONS,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "nccl-garbled",
         "version-mismatch",
         Role.SYMPTOM,
@@ -362,7 +362,7 @@ _DISAGREEMENTS = (
         Weight.LOGGED,
         "possible",
     ),
-    Rule(
+    LogRule(
         "nccl-numbering",
         "launcher-mismatch",
         Role.CAUSE,
@@ -380,7 +380,7 @@ _DISAGREEMENTS = (
 )
 
 _VAGUE = (
-    Rule(
+    LogRule(
         "nccl-result",
         "nccl-error",
         Role.SYMPTOM,
@@ -397,7 +397,7 @@ _VAGUE = (
         "NCCL returned an error, and not its cause",
         (fixes.NCCL_DEBUG,),
     ),
-    Rule(
+    LogRule(
         "nccl-exception",
         "nccl-error",
         Role.SYMPTOM,
@@ -418,7 +418,7 @@ _VAGUE = (
         "A call to NCCL failed",
         (fixes.NCCL_DEBUG,),
     ),
-    Rule(
+    LogRule(
         "nccl-warning",
         "nccl-error",
         Role.WARNING,
@@ -431,7 +431,7 @@ _VAGUE = (
 )
 
 _FACTS = (
-    Rule(
+    LogRule(
         "nccl-bootstrap",
         "wrong-interface",
         Role.FACT,
@@ -447,7 +447,7 @@ _FACTS = (
         _INFO("Bootstrap : Using eth0:10.0.0.1<0>"),
         "NCCL: bootstrap.cc, transport/net_socket.cc",
     ),
-    Rule(
+    LogRule(
         "nccl-version",
         "version-mismatch",
         Role.FACT,
@@ -455,7 +455,7 @@ _FACTS = (
         "NCCL version 2.27.3+cuda12.9",
         "NCCL: init.cc",
     ),
-    Rule(
+    LogRule(
         "nccl-init",
         "nccl-error",
         Role.FACT,
@@ -466,7 +466,7 @@ _FACTS = (
         _INFO("comm 0x1 rank 1 nranks 2 cudaDev 1 nvmlDev 1 busId 3b000 - Init COMPLETE"),
         "NCCL: init.cc",
     ),
-    Rule(
+    LogRule(
         "nccl-setting",
         "nccl-error",
         Role.FACT,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .base import Role, Rule
+from .base import LogRule, Role
 
 RULES = (
-    Rule(
+    LogRule(
         "nccl-optional-part",
         "nccl-error",
         Role.NOISE,
@@ -29,7 +29,7 @@ RULES = (
         "NCCL: misc/ibvwrap.cc, transport/net_ib.cc, init.cc; aws-ofi-nccl",
         "NCCL goes on without a part that it can do without",
     ),
-    Rule(
+    LogRule(
         "nccl-passing-event",
         "nccl-error",
         Role.NOISE,
@@ -49,7 +49,7 @@ RULES = (
         "NCCL: misc/socket.cc, transport/net_ib.cc, proxy.cc",
         "A port scan, or a change in the fabric, that NCCL rides out",
     ),
-    Rule(
+    LogRule(
         "store-aside",
         "rendezvous-failure",
         Role.NOISE,
@@ -68,7 +68,7 @@ RULES = (
         "torch: c10d/socket.cpp, ProcessGroupNCCL.cpp, elastic/rendezvous",
         "The store tries one address of several, or closes before its last client",
     ),
-    Rule(
+    LogRule(
         "harmless-exception",
         "user-exception",
         Role.NOISE,

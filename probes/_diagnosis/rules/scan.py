@@ -1,25 +1,24 @@
-"""Finds the lines that the rules know, without splitting the rest."""
+"""Finds the lines that match a rule, without splitting the output into lines."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 from ..._observations import Raised
 from ..._text import visible
-from . import RULES, Role, Rule
+from . import RULES, LogRule, Role
 from .base import needle_of, pattern_of
 
 REACH = 1500  # Of a longer line, only this much on each side of a needle is read.
-# In one chunk, a needle that floods is read this often from the start, and from the end.
+# Of a needle that repeats in one chunk, only this many hits at each end are read.
 _FLOOD = 150
 _SOURCE_CODE = re.compile(r"\s*(?:\[rank\d+\]:)?\s+(?:raise|except|warnings\.warn)\b")
-_MESSAGES = tuple((rule, message) for rule in RULES for message in rule.messages)
 _PRECEDENCE = (Role.VERDICT, Role.CAUSE, Role.VICTIM, Role.SYMPTOM)
 
 
@@ -29,7 +28,7 @@ class Place(NamedTuple):
 
 
 class LogMatch(NamedTuple):
-    rule: Rule
+    rule: LogRule
     line: str
     fields: Mapping[str, str] = {}
     start: int = 0  # Of the message, in the line.
@@ -39,17 +38,17 @@ class LogMatch(NamedTuple):
         return int(self.fields[name]) if name in self.fields else None
 
 
-class Sieve:
-    """Looks for the rules' needles, and for `more`, all in one pass."""
+class Scanner:
+    """Looks for every rule's needle, and for the `more` needles, in one pass."""
 
-    def __init__(self, more: Iterable[str] = ()) -> None:
-        needles = [*(needle_of(message) for _, message in _MESSAGES), *more]
-        self._automaton = BytesAhoCorasick(
-            [needle.encode() for needle in needles], implementation=Implementation.DFA
-        )
+    def __init__(self, rules: Iterable[LogRule], more: Iterable[str] = ()) -> None:
+        self._messages = [(rule, message) for rule in rules for message in rule.messages]
+        self._more = more
 
-    def needles(self, data: bytes) -> set[int]:
-        return {hit[0] for hit in self._automaton.find_matches_as_indexes(data, overlapping=True)}
+    @cached_property
+    def _automaton(self) -> BytesAhoCorasick:
+        needles = [*(needle_of(message) for _, message in self._messages), *self._more]
+        return BytesAhoCorasick(list(map(str.encode, needles)), implementation=Implementation.DFA)
 
     def offsets(self, data: bytes) -> list[int]:
         hits = self._automaton.find_matches_as_indexes(data, overlapping=True)
@@ -62,23 +61,38 @@ class Sieve:
                 kept.append(start)
         return sorted(kept)
 
-
-_sieve = cache(Sieve)
-
-
-def match_line(line: str, frames: str | None = None) -> LogMatch | None:
-    """`frames` has a "file:function" for each frame, if the line is an exception's."""
-    needles = _sieve().needles(line.encode("utf-8", "replace"))
-    if not needles or _SOURCE_CODE.match(line):
+    def match_line(self, line: str, frames: str | None = None) -> LogMatch | None:
+        """`frames` has a "file:function" for each frame, if the line is an exception's."""
+        data = line.encode("utf-8", "replace")
+        hits = self._automaton.find_matches_as_indexes(data, overlapping=True)
+        if not hits or _SOURCE_CODE.match(line):
+            return None
+        for index in sorted({hit[0] for hit in hits if hit[0] < len(self._messages)}):
+            rule, message = self._messages[index]
+            if rule.within and not (frames and any(part in frames for part in rule.within)):
+                continue
+            if hit := pattern_of(message).search(line):
+                indent = len(line) - len(line.lstrip())
+                return LogMatch(rule, line.strip(), hit.groupdict(), max(0, hit.start() - indent))
         return None
-    for index in sorted(needles):
-        rule, message = _MESSAGES[index]
-        if rule.within and not (frames and any(part in frames for part in rule.within)):
-            continue
-        if hit := pattern_of(message).search(line):
-            indent = len(line) - len(line.lstrip())
-            return LogMatch(rule, line.strip(), hit.groupdict(), max(0, hit.start() - indent))
-    return None
+
+    def scan(self, lines: bytes) -> Iterator[LogMatch]:
+        for start, end in around(lines, self.offsets(lines)):
+            # An error often follows a progress bar on one line, and the bar may overwrite it.
+            for part in lines[start:end].decode("utf-8", "replace").split("\r"):
+                match = self.match_line(visible(part))
+                if match and match.rule.role is not Role.NOISE:
+                    yield match
+
+    def match_exception(self, exception: Raised) -> LogMatch | None:
+        frames, lines = frames_of(exception), text_of(exception).split("\n")
+        return most_specific(self.match_line(visible(line[: 2 * REACH]), frames) for line in lines)
+
+
+@cache
+def scanner(site_rules: tuple[LogRule, ...] = (), more: tuple[str, ...] = ()) -> Scanner:
+    """A site's rules are tried before ours, so they can override one."""
+    return Scanner((*site_rules, *RULES), more)
 
 
 def around(data: bytes, offsets: Iterable[int]) -> Iterator[tuple[int, int]]:
@@ -93,15 +107,6 @@ def around(data: bytes, offsets: Iterable[int]) -> Iterator[tuple[int, int]]:
             yield start, end
 
 
-def scan(lines: bytes) -> Iterator[LogMatch]:
-    for start, end in around(lines, _sieve().offsets(lines)):
-        # An error is often glued to a progress bar, and may be overwritten by its next state.
-        for part in lines[start:end].decode("utf-8", "replace").split("\r"):
-            match = match_line(visible(part))
-            if match and match.rule.role is not Role.NOISE:
-                yield match
-
-
 def text_of(exception: Raised) -> str:
     return f"{exception.name}: {exception.message}" if exception.message else exception.name
 
@@ -110,13 +115,7 @@ def frames_of(exception: Raised) -> str:
     return "\n".join(f"{frame.file}:{frame.function}" for frame in exception.stack)
 
 
-def match_exception(exception: Raised) -> LogMatch | None:
-    frames = frames_of(exception)
-    lines = text_of(exception).split("\n")
-    return most_telling(match_line(visible(line[: 2 * REACH]), frames) for line in lines)
-
-
-def most_telling(matches: Iterable[LogMatch | None]) -> LogMatch | None:
-    """Of one process's last words."""
+def most_specific(matches: Iterable[LogMatch | None]) -> LogMatch | None:
+    """Of the errors that one process printed before it ended."""
     known = [match for match in matches if match and match.rule.role in _PRECEDENCE]
     return min(known, key=lambda match: _PRECEDENCE.index(match.rule.role), default=None)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import Role, Rule, Weight
+from .base import LogRule, Role, Weight
 
 RULES = (
-    Rule(
+    LogRule(
         "oom-killer",
         "host-out-of-memory",
         Role.VERDICT,
@@ -32,7 +32,7 @@ RULES = (
         (fixes.MORE_RAM,),
         Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "loader-shm",
         "shm-exhausted",
         Role.CAUSE,
@@ -50,7 +50,7 @@ RULES = (
         (fixes.LARGER_SHM, fixes.FEWER_WORKERS),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "python-shm",
         "shm-exhausted",
         Role.CAUSE,
@@ -66,7 +66,7 @@ RULES = (
             ":_new_shared",
         ),
     ),
-    Rule(
+    LogRule(
         "open-files",
         "resource-limit",
         Role.CAUSE,
@@ -77,7 +77,7 @@ RULES = (
         (fixes.MORE_FILES,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "threads",
         "resource-limit",
         Role.CAUSE,
@@ -97,7 +97,7 @@ RULES = (
         (fixes.MORE_THREADS,),
         Weight.LOGGED,
     ),
-    Rule(
+    LogRule(
         "fork-refused",
         "resource-limit",
         Role.CAUSE,
@@ -108,7 +108,7 @@ RULES = (
         (fixes.MORE_THREADS,),
         within=("/multiprocessing/popen_", "/subprocess.py:_execute_child"),
     ),
-    Rule(
+    LogRule(
         "disk-full",
         "resource-limit",
         Role.CAUSE,
@@ -123,7 +123,7 @@ RULES = (
         "{who} could not write a file: the disk or the quota is full",
         (fixes.MORE_DISK,),
     ),
-    Rule(
+    LogRule(
         "host-memory",
         "host-out-of-memory",
         Role.CAUSE,
@@ -145,7 +145,7 @@ RULES = (
         "{who} could not get host memory",
         (fixes.MORE_RAM,),
     ),
-    Rule(
+    LogRule(
         "worker-killed",
         "host-out-of-memory",
         Role.CAUSE,
@@ -156,7 +156,7 @@ RULES = (
         (fixes.MORE_RAM,),
         confidence="likely",
     ),
-    Rule(
+    LogRule(
         "worker-crashed",
         "killed",
         Role.CAUSE,
@@ -171,7 +171,7 @@ RULES = (
         "{who} lost a DataLoader worker to a crash in native code",
         (fixes.FEWER_WORKERS, fixes.DEBUG_CRASH),
     ),
-    Rule(
+    LogRule(
         "worker-gone",
         "killed",
         Role.SYMPTOM,
@@ -187,7 +187,7 @@ RULES = (
         (fixes.FEWER_WORKERS, fixes.MORE_RAM),
         confidence="possible",
     ),
-    Rule(
+    LogRule(
         "pipe-to-worker",
         "killed",
         Role.SYMPTOM,
@@ -205,7 +205,7 @@ RULES = (
         confidence="possible",
         within=("/multiprocessing/connection.py:", "/multiprocessing/spawn.py:_main"),
     ),
-    Rule(
+    LogRule(
         "ras-crash",
         "killed",
         Role.CAUSE,
@@ -216,7 +216,7 @@ RULES = (
         (fixes.DISABLE_RAS,),
         confidence="possible",
     ),
-    Rule(
+    LogRule(
         "crashed",
         "killed",
         Role.ENDING,
@@ -236,7 +236,7 @@ RULES = (
         "Python: faulthandler.c; UCX; Open MPI; bash",
         weight=Weight.FATAL,
     ),
-    Rule(
+    LogRule(
         "thread-at-exit",
         "killed",
         Role.SYMPTOM,

@@ -6,9 +6,10 @@ import pytest
 
 from ranktop.probes._diagnosis.rules import RULES, Role
 from ranktop.probes._diagnosis.rules.base import needle_of
-from ranktop.probes._diagnosis.rules.scan import match_line, scan
+from ranktop.probes._diagnosis.rules.scan import scanner
 from tests.findings_page import PAGE, page
 
+match_line, scan = scanner().match_line, scanner().scan
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 
 
@@ -37,7 +38,7 @@ def test_causes_say_what_happened_and_what_to_do():
     for rule in RULES:
         assert rule.source and min(len(needle_of(m)) for m in rule.messages) >= 6, rule.name
         if rule.role in (Role.VERDICT, Role.CAUSE, Role.SYMPTOM):
-            assert rule.says and rule.fixes, rule.name
+            assert rule.summary and rule.fixes, rule.name
 
 
 def test_no_folklore_is_offered():

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from pathlib import Path
 
 from ranktop.probes._logs import explain as explaining
 from ranktop.probes._logs import files
@@ -65,14 +66,14 @@ def torchrun_failed(rank, code=1, host="n1", time="10:00:05"):
 
 
 def explain(text=None, **named):
-    stretches, order = [], itertools.count()
+    segments, order = [], itertools.count()
     for name, content in (named or {"job.log": text}).items():
         reader = Reader(name, order)
         data = content if isinstance(content, bytes) else content.encode()
-        for chunk in files.chunks(io.BufferedReader(io.BytesIO(data))):
+        for chunk in files.chunks(io.BytesIO(data), Path(name).suffix):
             reader.feed(chunk)
-        stretches += reader.finish()
-    return explaining.explain(stretches)
+        segments += reader.finish()
+    return explaining.explain(segments)
 
 
 def cause(text=None, **named):

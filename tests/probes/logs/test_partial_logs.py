@@ -11,18 +11,18 @@ LOG = b"".join(b"step %d %s\n" % (n, os.urandom(20).hex().encode()) for n in ran
 LOG += b"torch.OutOfMemoryError: CUDA out of memory.\n"
 
 
-@pytest.mark.parametrize("packer", [gzip, bz2, lzma], ids=lambda module: module.__name__)
-def test_an_archive_that_is_cut_before_its_error_is_unknown(alone, packer):
-    (alone.project / "cut").write_bytes(packer.compress(LOG)[:2000])
-    result = alone("explain cut")
+@pytest.mark.parametrize(("packer", "name"), [(gzip, "a.gz"), (bz2, "a.bz2"), (lzma, "a.xz")])
+def test_an_archive_that_is_cut_before_its_error_is_unknown(alone, packer, name):
+    (alone.project / name).write_bytes(packer.compress(LOG)[:2000])
+    result = alone("explain", name)
     assert result.status == 2
-    assert "No error" not in result.out and "cut could not be read to the end" in result.out
+    assert "No error" not in result.out and f"{name} could not be read to the end" in result.out
 
 
 def test_a_folder_with_a_log_that_cannot_be_read_is_unknown(alone):
     alone.write("logs/rank-0.log", "step 1\n")
     (alone.project / "logs/core").write_bytes(bytes(range(256)))
     assert alone("explain logs").status == 0
-    (alone.project / "logs/rank-1.log").write_bytes(b"\x28\xb5\x2f\xfd")
+    (alone.project / "logs/rank-1.log").write_bytes(gzip.compress(LOG))
     result = alone("explain --json logs")
-    assert (result.status, "rank-1.log: it is compressed with zstd" in result.err) == (2, True)
+    assert (result.status, "rank-1.log: it is not text" in result.err) == (2, True)

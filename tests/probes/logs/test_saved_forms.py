@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import zipfile
 
 import pytest
 from hypothesis import given, settings
@@ -34,10 +35,10 @@ FORMS = {
     "UTF-16": LOG.encode("utf-16"),
     "UTF-16 BE, unmarked": LOG.encode("utf-16-be"),
     "UTF-32": LOG.encode("utf-32"),
-    "gzip": gzip.compress(LOG.encode()),
-    "gzip of UTF-16": gzip.compress(LOG.encode("utf-16")),
-    "bzip2": bz2.compress(LOG.encode(), 1),
-    "xz": lzma.compress(LOG.encode()),
+    "log.gz": gzip.compress(LOG.encode()),
+    "UTF-16.gz": gzip.compress(LOG.encode("utf-16")),
+    "log.bz2": bz2.compress(LOG.encode(), 1),
+    "log.xz": lzma.compress(LOG.encode()),
     "invalid bytes": LOG.encode().replace(b"loss", b"\xff\xc3"),
     "zeros from NFS": b"\0" * 9000 + LOG.encode(),
     "colours": "".join(f"\x1b[1;31m{line}\x1b[0m\n" for line in LOG.splitlines()),
@@ -52,9 +53,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("log", FORMS.values(), ids=FORMS)
-def test_the_form_changes_nothing(log):
-    (finding,) = explain(log)
+@pytest.mark.parametrize("name", FORMS)
+def test_the_form_changes_nothing(name):
+    (finding,) = explain(**{name: FORMS[name]})
     assert finding.summary == "Rank 1 raised KeyError at train.py:31: 'größe'"
     assert (finding.evidence[-1].line, finding.affected_ranks) == (15, (0,))
 
@@ -159,6 +160,13 @@ STALLED = "Ranks 1-2 on n1 do nothing at data.py:4; rank 0 waits in barrier [ran
         (f"ranktop: error: {STALLED}\nranktop: resolved: {STALLED}\n", None),
         (f"ranktop: error: {STALLED}\n✓ t-1 succeeded after 0:09\n", None),
         (f"ranktop: error: {STALLED}\nranktop: t-1, attempt 2: 3 ranks\n", None),
+        ("  Cause:    Rank 0 sat idle [collective-timeout]\n", ("collective-timeout", ())),
+        ("  Cause:    Rank 0 was cut off [unknown, possible]\n", ("unknown", ())),
+        (
+            "  Cause:    Rank 0 raised E: timed out in x [user-exception]\n",
+            ("user-exception", (0,)),
+        ),
+        ("  Cause:    Rank 0 lost a file [s3-outage]\n", ("s3-outage", (0,))),
         (f"[n1:0] ranktop: error: {STALLED}\n", None),
     ],
 )
@@ -189,13 +197,16 @@ def test_the_command_on_standard_input_and_a_cut_archive(person):
     [
         ("gone.log", "No such file"),
         ("empty", "named like a log"),
-        ("a.zip", "Unpack"),
+        ("a.zip", "unpack"),
+        ("gzipped", "unpack"),
         ("a.pt", "not text"),
     ],
 )
 def test_bad_input_is_named(person, name, words):
     (person.project / "empty").mkdir()
-    (person.project / "a.zip").write_bytes(b"PK\x03\x04")
+    with zipfile.ZipFile(person.project / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("job.log", LOG)
+    (person.project / "gzipped").write_bytes(gzip.compress(OUT_OF_MEMORY.encode(), mtime=1))
     (person.project / "a.pt").write_bytes(bytes(range(256)))
     result = person("explain", name)
     assert (result.status, result.out) == (2, "")

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import itertools
-import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
-from io import BufferedReader
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
@@ -19,10 +15,8 @@ from ....launchers._errors import UserError
 from ....launchers._store.folder import AttemptFolder, RunFolder
 from ....launchers._store.state import AttemptState
 from ....probes._findings import Finding, Fix
-from ....probes._logs import explain as explaining
-from ....probes._logs import files
-from ....probes._logs.reader import Reader
-from ....probes._logs.segment import Stretch
+from ....probes._logs.saved import is_folder, read_logs
+from ....probes._site_rules import load_site_rules
 from ....probes._text import count, name_some, visible
 from ..._render.finding import Section, as_text, headline, place_in_log, sections, shell_steps
 from ..._render.json_output import print_json
@@ -34,17 +28,20 @@ _MOST_FIXES = 3
 def explain(options: argparse.Namespace) -> int:
     first, *more = options.logs
     unread: list[str] = []
-    attempt = _attempt_at(first) if not more and _is_folder(first) else None
+    attempt = _attempt_at(first) if not more and is_folder(first) else None
     if attempt:
         findings = without_secrets(_recorded(attempt), options.logs)
         extent = f"attempt {attempt.number} of {attempt.run.id}"
         report = _report(findings, extent, run=attempt.run.id)
     else:
-        findings, lines, read, unread = _from_logs(options.logs)
-        findings = without_secrets(findings, options.logs)
-        extent = f"{lines:,} line{'s' * (lines != 1)}"
-        extent += f" of {count(read, 'file')}" * (read != 1)
-        report = _report(findings, extent, with_files=read > 1, unread=unread)
+        try:
+            logs = read_logs(options.logs, load_site_rules())
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        findings, unread = without_secrets(logs.findings, options.logs), logs.unread
+        extent = f"{logs.lines:,} line{'s' * (logs.lines != 1)}"
+        extent += f" of {count(logs.files, 'file')}" * (logs.files != 1)
+        report = _report(findings, extent, with_files=logs.files > 1, unread=unread)
     if options.json:
         for finding in findings:
             print_json({"type": "finding", **finding.to_json()})
@@ -55,12 +52,8 @@ def explain(options: argparse.Namespace) -> int:
     return 2 if unread else 0
 
 
-def _is_folder(name: str) -> bool:
-    return name != "-" and os.path.isdir(name)
-
-
 def _attempt_at(folder: str) -> AttemptFolder | None:
-    """Where it is the folder of one of our runs, or of an attempt, that has ended."""
+    """The attempt that has ended there, if the folder is a run's or an attempt's."""
     with suppress(OSError, ValueError, LookupError, TypeError, UserError):
         path = Path(folder).resolve()
         number = path.name.removeprefix("attempt-")
@@ -74,66 +67,13 @@ def _attempt_at(folder: str) -> AttemptFolder | None:
 
 
 def _recorded(attempt: AttemptFolder) -> list[Finding]:
-    """The run saw stacks and exit statuses, of which its logs show nothing."""
+    """The run saw stacks and exit statuses, which its logs don't show."""
     state = AttemptState.load(attempt)
     cause = (state.end or {}).get("cause")
     # A hang that the user ended was still a warning.
     records = [{**cause, "severity": "error"}] if cause else []
     records += (f for f in state.findings() if not cause or f["id"] != cause["id"])
     return [msgspec.convert(f, Finding) for f in records if f["severity"] != "info"]
-
-
-def _from_logs(names: list[str]) -> tuple[list[Finding], int, int, list[str]]:
-    """With the numbers of lines and of files that were read, and the files that were not, whole."""
-    unread: list[str] = []
-    stretches: list[Stretch] = []
-    order, lines, read = itertools.count(), 0, 0
-    for name, was_named in _logs(names):
-        reader = Reader("standard input" if name == "-" else name, order)
-        try:
-            _feed(reader, name)
-        except files.Truncated as error:
-            _note(f"{name} is damaged or cut short ({error}); what came before was read")
-            unread.append(name)
-        except (files.Unreadable, OSError) as error:
-            problem = f"{name}: {getattr(error, 'strerror', None) or error}"
-            if was_named:
-                raise UserError(problem) from error
-            if not isinstance(error, files.NotText):
-                _note(problem)
-                unread.append(name)
-            continue
-        stretches += reader.finish()
-        if was_named and not reader.lines:
-            _note(f"{name} is empty. A job's errors may be in another file, or were never saved")
-        lines, read = lines + reader.lines, read + 1
-    return explaining.explain(stretches), lines, read, unread
-
-
-def _logs(names: list[str]) -> Iterator[tuple[str, bool]]:
-    for name in dict.fromkeys(names):
-        if not _is_folder(name):
-            yield name, True
-            continue
-        try:
-            found = files.logs_under(Path(name))
-        except files.Unreadable as error:
-            raise UserError(f"{name}: {error}") from error
-        if not found:
-            raise UserError(f"{name}: no file there is named like a log. Name the files themselves")
-        yield from ((str(path), False) for path in found)
-
-
-def _feed(reader: Reader, name: str) -> None:
-    if name == "-" and sys.stdin is None:
-        raise files.Unreadable("standard input is closed")
-    with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
-        for chunk in files.chunks(cast(BufferedReader, file)):
-            reader.feed(chunk)
-
-
-def _note(text: str) -> None:
-    print(f"ranktop: {visible(text)}", file=sys.stderr)
 
 
 def _report(

@@ -1,0 +1,79 @@
+"""Reads the logs that the user names, for `ranktop explain` and for `ranktop.probes.explain`."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+from .._diagnosis.rules import LogRule
+from .._findings import Finding
+from .._text import visible
+from . import files
+from .explain import explain
+from .reader import Reader
+from .segment import Segment
+
+
+class Logs(NamedTuple):
+    findings: list[Finding]
+    lines: int
+    files: int
+    unread: list[str]  # The files that could not be read to the end.
+
+
+def is_folder(name: str) -> bool:
+    return name != "-" and os.path.isdir(name)
+
+
+def read_logs(names: Iterable[str], site_rules: tuple[LogRule, ...]) -> Logs:
+    """Raises ValueError if one of the names can't be read at all. "-" is standard input."""
+    unread: list[str] = []
+    segments: list[Segment] = []
+    order, lines, read = itertools.count(), 0, 0
+    for name, was_named in _each_file(names):
+        reader = Reader("standard input" if name == "-" else name, order, site_rules)
+        try:
+            _feed(reader, name)
+        except files.Truncated as error:
+            _warn(f"{name} is damaged or cut short ({error}). Only the part before that was read")
+            unread.append(name)
+        except (files.Unreadable, OSError) as error:
+            problem = f"{name}: {getattr(error, 'strerror', None) or error}"
+            if was_named:
+                raise ValueError(problem) from error
+            # A folder may hold core dumps and programs, whose names look like those of logs.
+            if not isinstance(error, files.NotText) or name.endswith((".log", ".err")):
+                _warn(problem)
+                unread.append(name)
+            continue
+        segments += reader.finish()
+        if was_named and not reader.lines:
+            _warn(f"{name} is empty. The job's errors may be in another file, or were never saved")
+        lines, read = lines + reader.lines, read + 1
+    return Logs(explain(segments), lines, read, unread)
+
+
+def _each_file(names: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    for name in dict.fromkeys(names):
+        if is_folder(name):
+            yield from ((str(path), False) for path in files.logs_under(Path(name)))
+        else:
+            yield name, True
+
+
+def _feed(reader: Reader, name: str) -> None:
+    if name == "-" and sys.stdin is None:
+        raise files.Unreadable("standard input is closed")
+    with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+        for chunk in files.chunks(file, Path(name).suffix):
+            reader.feed(chunk)
+
+
+def _warn(text: str) -> None:
+    logging.getLogger("ranktop").warning("ranktop: %s", visible(text))
