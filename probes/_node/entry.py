@@ -1,40 +1,32 @@
-"""Decides how much of the hook a Python gets. One that is no rank loads next to nothing."""
+"""Decides how much of the hook a Python gets. A rank's helper loads next to nothing."""
 
 from __future__ import annotations
 
 import os
 
-from .inrank.after_import import after_import
+from .inrank.wrapping import C10D, after_import
 
-HOOKED = "RANKTOP_HOOKED"  # The pid of the first Python in a rank.
-CLAIMED = "RANKTOP_CLAIMED"  # The rank that a process of the command has turned out to be.
 EARLIER = "RANKTOP_EARLIER"  # The times that `Guard` takes, on the node's clock.
 
 
 def install() -> None:
-    role, keeper = os.environ["RANKTOP_KEEPER"].split(":")
-    is_top, pid = os.getppid() == int(keeper), str(os.getpid())
     keep_compiler_out()
     if EARLIER in os.environ:
-        from .checkpoints.guard import Guard
+        from .inrank.checkpoint_guard import Guard
 
         Guard(*map(float, os.environ[EARLIER].split(":"))).install()
-    if not role.isdigit():
-        if CLAIMED not in os.environ:
-            from .inrank.spawned import Spawned
-
-            Spawned().install()
-    elif is_top or os.environ.get(HOOKED, pid) == pid:
-        os.environ[HOOKED] = pid
-        _watch(int(role), is_top, is_first=True)
+    # The variables are those of `common.spool`, which a helper should not have to load.
+    pid = str(os.getpid())
+    if "RANKTOP_RANK" not in os.environ or os.environ.setdefault("RANKTOP_HOOKED", pid) == pid:
+        _install_hook(is_first=True)
     else:
-        after_import("torch.distributed.distributed_c10d", lambda _: _watch(int(role)))
+        after_import(C10D, lambda _: _install_hook(is_first=False))
 
 
-def _watch(rank: int, is_top: bool = False, is_first: bool = False) -> None:
-    from .inrank.kept_rank import KeptRank
+def _install_hook(is_first: bool) -> None:
+    from .inrank.hook import Hook
 
-    KeptRank(rank, is_top, is_first).install()
+    Hook(is_first).install()
 
 
 def keep_compiler_out() -> None:

@@ -22,7 +22,7 @@ from .checks import facts
 from .common import saved_env, wire
 from .common.mirror import Mirror
 from .common.restore import GuardedSpool, begin
-from .common.spool import DONE, EVENTS, PULSES, SAVING, SIGNALS, SPEC, STOP, Spool, now, raw
+from .common.spool import DONE, EVENTS, HEARTBEATS, SAVING, SIGNALS, SPEC, STOP, Spool, now, raw
 from .system import network, pyspy
 from .system.gpu_processes import devices
 from .system.nvml import Gpus
@@ -213,7 +213,7 @@ class Link:
         self._spool.note(f"{SIGNALS}/{time.time_ns()}", [message["signal"], message["rank"]])
 
     def _on_stacks(self, message: dict[str, Any]) -> None:
-        pulses = ((pid, self._spool.read(f"{PULSES}/{pid:d}")) for pid in message["pids"])
+        pulses = ((pid, self._spool.read(f"{HEARTBEATS}/{pid:d}")) for pid in message["pids"])
         self._send("stacks", stacks=[(pid, pulse["stack"]) for pid, pulse in pulses if pulse])
 
     def _on_knock(self, message: dict[str, Any]) -> None:

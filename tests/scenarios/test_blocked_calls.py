@@ -118,7 +118,7 @@ def test_gpus_that_block_after_they_were_counted_each_get_their_rank(user):
 def test_a_sampler_that_blocks_is_reported_and_its_readings_are_old_everywhere(holding):
     terminal = holding.terminal("attach", width=140)
     terminal.expect("70%", times=2)
-    pipe = spool_on(holding, "g2") / "pulses" / "1"
+    pipe = spool_on(holding, "g2") / "heartbeats" / "1"
     os.mkfifo(pipe)
     status = holding.await_status(lambda status: status.findings)
     (finding,) = status.findings

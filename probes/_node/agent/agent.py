@@ -16,7 +16,6 @@ from ..common.light import suppress
 from ..common.quick_json import loads
 from ..common.restore import GuardedSpool
 from ..common.spool import (
-    CLAIMS,
     DONE,
     EVENTS,
     FAILED,
@@ -27,6 +26,7 @@ from ..common.spool import (
     VARIABLE,
     log_name,
     now,
+    rank_note,
 )
 from ..system.processes import Kept, Process, ProcessTable
 from .agent_host import ignore_ending_signals, wake_on_child_exit
@@ -203,8 +203,7 @@ class Agent:
         for other, kept in list(self._live.items()):
             if rank is None and gone and kept.pid == gone.pid:
                 del self._live[other]
-                tail = self._spool.tail(other) if event["exit_code"] != 0 else ""
-                self._spool.append({**event, "rank": other, "tail": tail})
+                self._spool.append({**event, "rank": other, "tail": self._spool.tail(other)})
         # An end that nobody saw may have been a success, so it stops no other rank.
         failed = event["exit_code"] or event["signal"] or event["asked_by"]
         has_parent = self._started_by == "command" and None not in self._exited  # That decides.
@@ -245,9 +244,8 @@ class Agent:
         for rank, kept in list(self._live.items()):
             if self._table.is_alive(kept.keeper):
                 continue
-            claim = f"{CLAIMS}/{kept.pid}"  # By which its parent knows it, unless that was deleted.
-            if self._started_by == "command" and rank is not None and not self._spool.has(claim):
-                self._spool.note(claim, rank)
+            if rank is not None:  # Its parent goes by this note, which a cleaner may have taken.
+                self._spool.note(rank_note(kept.pid), rank)
             if not self._table.is_alive(kept.process):
                 kept.missed += 1
                 if kept.missed >= 3:  # By now its parent's record, if any, would have been read.

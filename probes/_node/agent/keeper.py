@@ -14,7 +14,19 @@ import time
 from ..common import output, saved_env
 from ..common.light import suppress
 from ..common.restore import GuardedSpool
-from ..common.spool import CLAIMS, FAILED, LAUNCHER, SPEC, STOP, VARIABLE, Spool, asked_note, raw
+from ..common.spool import (
+    CLAIMS,
+    FAILED,
+    FIRST_PYTHON,
+    LAUNCHER,
+    RANK,
+    SPEC,
+    STOP,
+    VARIABLE,
+    Spool,
+    asked_note,
+    raw,
+)
 from .agent_host import wake_on_child_exit
 from .pumping import let_go_of_inherited, pump_to_the_end, pump_until
 
@@ -29,7 +41,7 @@ AS = "--ranktop-as"  # How the agent names the role. A launcher names it in a va
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 _HANDLED = (*_ENDING, *_WARNINGS)
-_SPEC_PATIENCE = 120
+_SPEC_TIMEOUT = 120
 TAKEN = 98  # The exit status of a keeper whose rank has one already.
 
 
@@ -73,9 +85,7 @@ class Keeper:
             os.setpgid(self._child, self._child)
         pump.announce(os.getpid())
         restart = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
-        self._spool.emit(
-            "started", rank=self._rank, pid=self._child, keeper=os.getpid(), restart=restart
-        )
+        self._spool.register(self._rank, self._child, os.getpid(), restart)
         status = self._wait(pump)
         left = _children() if remote else []
         self._leave_output(pump)
@@ -114,8 +124,8 @@ class Keeper:
             hook = os.fsencode(spool.path("code", "ranktop_node", "hook"))
             theirs = environment.get(b"PYTHONPATH")
             environment[b"PYTHONPATH"] = hook + b":" + theirs if theirs else hook
-            role = LAUNCHER if self._rank is None else self._rank
-            environment[b"RANKTOP_KEEPER"] = f"{role}:{os.getpid()}".encode()
+            for name in (RANK, FIRST_PYTHON):  # Those of a job that has started this one.
+                environment.pop(raw(name), None)
         return environment
 
     def _become(self, environment: dict[bytes, bytes], readable: int, writable: int) -> NoReturn:
@@ -132,6 +142,8 @@ class Keeper:
                 for number in _WARNINGS:  # Slurm's warning is for the ranks, and would kill this.
                     signal.signal(number, signal.SIG_IGN)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            if self._spec["hook"] and self._rank is not None:
+                environment[raw(RANK)] = raw(f"{self._rank}:{os.getpid()}:keeper")
             environment[raw(output.VARIABLE)] = raw(output.hold_open(readable))
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             os.dup2(writable, 1)
@@ -197,7 +209,7 @@ def _claim(spool: Spool, role: str) -> None:
 
 def _await_spec(spool: Spool) -> Any:
     """Another node's launcher can be quicker than the plan's way to this one."""
-    for _ in range(_SPEC_PATIENCE * 20):
+    for _ in range(_SPEC_TIMEOUT * 20):
         spec = spool.read(SPEC)
         if spec:
             return spec

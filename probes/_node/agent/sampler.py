@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import Any, Callable
 
-from ..common.spool import PULSES, READINGS, Spool, log_name, now
+from ..common.spool import HEARTBEATS, READINGS, Spool, log_name, now
 from ..system.gpu_processes import Holdings
 from ..system.load import Load
 from ..system.processes import Process, ProcessTable
@@ -74,14 +74,14 @@ class Sampler:
 
 def _pulses(spool: Spool, table: ProcessTable) -> dict[int, dict[str, Any]]:
     found = {}
-    for name in filter(str.isdigit, os.listdir(spool.path(PULSES))):
+    for name in filter(str.isdigit, os.listdir(spool.path(HEARTBEATS))):
         if table.source.process(int(name)):
-            pulse = spool.read(f"{PULSES}/{name}")
+            pulse = spool.read(f"{HEARTBEATS}/{name}")
             if isinstance(pulse, dict) and pulse.keys() >= _IN_EVERY_PULSE:
                 found[int(name)] = pulse
         else:
             with suppress(FileNotFoundError):
-                os.unlink(spool.path(PULSES, name))
+                os.unlink(spool.path(HEARTBEATS, name))
     return found
 
 

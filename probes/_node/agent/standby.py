@@ -10,7 +10,7 @@ from ..common import trim
 from ..common.light import suppress
 from ..common.output import Pump
 from ..common.restore import GrowingFile, GuardedSpool
-from ..common.spool import EVENTS, PULSES, SPEC, VARIABLE, log_name, now
+from ..common.spool import EVENTS, HEARTBEATS, SPEC, VARIABLE, log_name, now
 from ..system.processes import Process, ProcessTable
 from .agent_host import lock_for_agent
 
@@ -94,7 +94,7 @@ class Standby:
     def guard_spool(self) -> None:
         spool = self._spool
         spool.follow()
-        is_whole = all(map(spool.has, (SPEC, EVENTS, PULSES)))
+        is_whole = all(map(spool.has, (SPEC, EVENTS, HEARTBEATS)))
         if not is_whole or now() >= self._full_look_at:
             self._full_look_at = now() + _FULL_LOOK_EVERY
             spool.restore()

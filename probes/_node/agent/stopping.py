@@ -7,7 +7,7 @@ import signal
 from typing import Any
 
 from ..common.frame_patterns import C10D_FILE
-from ..common.spool import PULSES, SAVING, STOP, Spool, now
+from ..common.spool import HEARTBEATS, SAVING, STOP, Spool, now
 from ..system.processes import Process, ProcessTable
 from . import saving
 from .sampler import main_process
@@ -124,7 +124,7 @@ class Stop:
         """Python runs no signal handler inside a collective, and this one will never finish."""
         if not (has_lost_rank or self._has_lost_rank) or self._grace is not None:
             return False
-        pulse = self._spool.read(f"{PULSES}/{main.pid}")
+        pulse = self._spool.read(f"{HEARTBEATS}/{main.pid}")
         if not pulse or not pulse["stack"]:
             return False
         moves = (

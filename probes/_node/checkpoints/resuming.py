@@ -26,7 +26,7 @@ _LOADS = "loads"
 _KEY = "ranktop/loads"
 _RESUMED = dumps({"resumed": True})
 _MOST_LOADS = 256  # A data set may be a million such files.
-_STORE_PATIENCE = 5
+_STORE_TIMEOUT = 5
 
 
 class Loads:
@@ -37,14 +37,9 @@ class Loads:
         self._others: list[str] = []
         self._store_pid = 0  # The store is not held: its server must end with the group.
 
-    def share_through(self, c10d: Any) -> None:
-        from ..inrank.rendezvous import on_joining
-
-        def joined(_: object) -> None:
-            self._store_pid, self._others = os.getpid(), []
-            self._publish(self._own)
-
-        on_joining(c10d, joined)
+    def joined(self, _group: object) -> None:
+        self._store_pid, self._others = os.getpid(), []
+        self._publish(self._own)
 
     def wants_more(self) -> bool:
         worker = sys.modules.get("torch.utils.data._utils.worker")
@@ -120,7 +115,7 @@ class Loads:
             done.release()
 
         _thread.start_new_thread(run, ())
-        if not done.acquire(timeout=_STORE_PATIENCE):
+        if not done.acquire(timeout=_STORE_TIMEOUT):
             self._store_pid = 0
 
 

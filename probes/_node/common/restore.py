@@ -13,7 +13,7 @@ import stat
 import time
 
 from .light import suppress
-from .spool import BACKUP, CLAIMS, EVENTS, PULSES, SIGNALS, SPEC, Spool
+from .spool import BACKUP, CLAIMS, EVENTS, HEARTBEATS, SIGNALS, SPEC, Spool
 from .trim import floor
 from .unpack import claim, is_private, make_private
 
@@ -57,7 +57,7 @@ class GuardedSpool(Spool):
             if os.path.lexists(base) and not self.is_taken():
                 os.chmod(base, 0o700)
             claim(base)
-        for folder in (PULSES, CLAIMS, SIGNALS):
+        for folder in (HEARTBEATS, CLAIMS, SIGNALS):
             make_private(self.path(folder))
 
     def is_ours(self) -> bool:
@@ -88,7 +88,7 @@ def begin(spool: Spool, spec: bytes) -> None:
     with open(spool.path(BACKUP), "wb") as backup:
         marshal.dump({**files, SPEC: spec}, backup, _MARSHAL_VERSION)
     spool.mark(EVENTS)
-    for folder in (PULSES, CLAIMS, SIGNALS):
+    for folder in (HEARTBEATS, CLAIMS, SIGNALS):
         os.makedirs(spool.path(folder), exist_ok=True)
     with Draft(spool.path(SPEC)) as draft, open(draft, "wb", closefd=False) as written:
         written.write(spec)

@@ -21,7 +21,7 @@ SPEC = "spec.json"
 STOP = "stop"
 FAILED = "failed"
 READINGS = "readings.json"
-PULSES = "pulses"
+HEARTBEATS = "heartbeats"
 CLAIMS = "claims"
 SIGNALS = "signals"
 DONE = "done"
@@ -29,6 +29,8 @@ BACKUP = "backup"
 SAVING = "saving"
 VARIABLE = "RANKTOP_SPOOL"  # Marks the job's processes.
 OWNER = "RANKTOP_OWNER"  # Marks those, ours, and what `--setup` started.
+RANK = "RANKTOP_RANK"  # In a rank: its number, its pid, and "keeper" or "self" for who registered.
+FIRST_PYTHON = "RANKTOP_HOOKED"  # In a rank: the pid of its first Python.
 _TRIES_WHILE_DELETED = 30
 
 
@@ -44,6 +46,11 @@ def log_name(rank: int | None) -> str:
 def asked_note(pid: int) -> str:
     """Holds the signal by which that process was asked to end."""
     return f"{CLAIMS}/asked-{pid}"
+
+
+def rank_note(pid: int) -> str:
+    """Holds the rank as which that process is registered."""
+    return f"{CLAIMS}/{pid}"
 
 
 def raw(text: str) -> bytes:
@@ -152,6 +159,14 @@ class Spool:
                 break
         return False
 
+    def register(
+        self, rank: int | None, pid: int, keeper: int | None = None, restart: int = 0
+    ) -> None:
+        """The one way by which a process becomes known as a rank, or with None as the launcher."""
+        if rank is not None:
+            self.renew_note(rank_note(pid), rank)
+        self.emit("started", rank=rank, pid=pid, keeper=keeper, restart=restart)
+
     def emit_exit(
         self,
         rank: int | None,
@@ -172,7 +187,7 @@ class Spool:
             exit_code=code,
             signal=_signal_name(killer),
             asked_by=_signal_name(asked_by),
-            tail="" if code == 0 else self.tail(rank) + dropped.decode("utf-8", "replace"),
+            tail=self.tail(rank) + dropped.decode("utf-8", "replace"),
             left=left or [],
         )
 

@@ -1,4 +1,4 @@
-"""From inside a rank: the arguments of the torch.distributed call that it stands in.
+"""From inside a rank: the arguments of the torch.distributed call that it is in.
 
 They are read from torch's frames, so nothing is wrapped and a call costs what it did. The user's
 frames are never read: that would keep their tensors alive.

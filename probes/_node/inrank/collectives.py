@@ -9,12 +9,12 @@ import sys
 from contextlib import suppress
 
 from ..common.quick_json import loads
+from .wrapping import C10D
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-C10D = "torch.distributed.distributed_c10d"
 _LIBRARY = "torch._C._distributed_c10d"
 _GLOO_RECORDER, _NCCL_RECORDER = "_dump_fr_trace_json", "_dump_nccl_trace_json"
 LISTED_MEMBERS = 64

@@ -1,6 +1,6 @@
 """From inside a rank: how it chooses its GPU. It never calls CUDA.
 
-It stands in the two calls by which a script chooses: `os.putenv`, which `os.environ` writes
+It wraps the two calls by which a script chooses: `os.putenv`, which `os.environ` writes
 through, and torch's `set_device`. An audit hook would see the first too, but slows every `id()`.
 """
 
@@ -13,9 +13,8 @@ from contextlib import suppress
 from functools import partial
 
 from ..common.frames import describe, places_up_from
-from ..common.spool import LAUNCHER, VARIABLE, Spool
-from .after_import import after_import
-from .wrapping import listen
+from ..common.spool import RANK, VARIABLE, Spool
+from .wrapping import C10D, after_import, listen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -99,9 +98,8 @@ class DeviceWatch:
 
     def _report(self) -> None:
         self._revision += 1
-        if self._revision <= _MOST_EVENTS and os.getpid() == self._pid:
-            role = os.environ["RANKTOP_KEEPER"].partition(":")[0]
-            rank = int(os.environ["RANKTOP_CLAIMED"] if role == LAUNCHER else role)
+        if self._revision <= _MOST_EVENTS and os.getpid() == self._pid and RANK in os.environ:
+            rank = int(os.environ[RANK].partition(":")[0])
             Spool(os.environ[VARIABLE]).emit("chose", rank=rank, use=self.read())
 
     def _missing_option(self) -> str | None:
@@ -133,7 +131,7 @@ def _has_cuda_started() -> bool:
 def _device_of_group() -> int | None:
     """The `device_id` that init_process_group was given."""
     with suppress(Exception):
-        world = sys.modules["torch.distributed.distributed_c10d"]._world
+        world = sys.modules[C10D]._world
         return _index_of(world.default_pg.bound_device_id)
     return None
 

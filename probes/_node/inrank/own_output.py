@@ -41,14 +41,14 @@ def redirect(spool: Spool, rank: int, ranks: int) -> None:
         os.close(writable)
 
 
-class LastResort:
+class BackupPump:
     """With every process of ours gone from the node, the rank would block on its full pipe."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._unread = 0  # The looks in a row that found output waiting.
+        self._unread = 0  # The checks in a row that found output waiting.
 
-    def look(self, rank: int) -> None:
+    def check(self, rank: int) -> None:
         import select
 
         pipe, inode = _held()

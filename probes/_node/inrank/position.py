@@ -1,4 +1,4 @@
-"""From inside a rank: where it stands, and since when."""
+"""From inside a rank: where it is, and since when."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from ..common import frame_patterns
 from ..common.frames import describe, is_own, polling_loop
 from ..common.spool import now
 from . import calls, collectives, threads
-from .wait_share import Pace, looks_waiting
+from .wait_share import WaitShare, looks_waiting
+from .wrapping import C10D
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,11 +38,11 @@ class _Unchanged:
         return self._since
 
 
-class Standing:
+class Position:
     def __init__(self) -> None:
         self._main_thread = get_ident()
         self._recorder = collectives.Recorder()
-        self._pace = Pace()
+        self._wait_share = WaitShare()
         self._stack = _Unchanged()
         self._counters = _Unchanged()
         self._visited: set[int] = set()  # The user's places since the counters last moved.
@@ -49,10 +50,12 @@ class Standing:
         self._calls_seen = 0
         self._backend: str | None = None
 
-    def glance(self) -> None:
+    def sample(self) -> None:
         for place in threads.places(self._main_thread, most=1) if self._backend else ():
             on_nccl = "nccl" in (self._backend or "")
-            self._pace.glance(looks_waiting(*place) or (on_nccl and collectives.nccl_is_pending()))
+            self._wait_share.sample(
+                looks_waiting(*place) or (on_nccl and collectives.nccl_is_pending())
+            )
 
     def read(self) -> dict[str, Any]:
         at = now()
@@ -67,7 +70,7 @@ class Standing:
         stack_since = self._stack.since([(id(code), line) for code, line in places], at)
         is_still = counters_since < at
         if not is_still:
-            self._pace.moved(at, sum(filter(None, counts)))
+            self._wait_share.moved(at, sum(filter(None, counts)))
             self._visited.clear()
         self._visit(places, at)
         is_paused = is_still and stack_since < at
@@ -85,9 +88,9 @@ class Standing:
             "backend": self._backend,
             "polls": polls,
             "is_first": self._is_first(counts),
-            "has_torch": collectives.C10D in sys.modules,
+            "has_torch": C10D in sys.modules,
             "has_mpi": "mpi4py.MPI" in sys.modules,
-            "pace": self._pace.read(),
+            "pace": self._wait_share.read(),
             **(_call(thread, places) if is_paused else {}),
         }
 
@@ -134,7 +137,7 @@ def _own(places: Places) -> Places:
 
 def _up_to_polling_loop(places: Places) -> tuple[Places, bool]:
     """A loop that polls a collective is one place, whichever of its lines is running."""
-    if collectives.C10D in sys.modules:
+    if C10D in sys.modules:
         for depth in range(len(places) - 1, max(-1, len(places) - 4), -1):
             code, line = places[depth]
             file = code.co_filename

@@ -1,8 +1,22 @@
-"""The exception that has ended the script, read without running any of the job's code."""
+"""Reports the exception that has ended the script, without running any of the job's code."""
 
 from __future__ import annotations
 
+import atexit
+import os
 import sys
+from contextlib import suppress
+
+from ..common.frames import describe, places_of
+from . import collectives
+from .wrapping import listen
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+
+    from .registration import Registration
+    from .separate import MpiWatch
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _OUTERMOST = (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
@@ -10,7 +24,47 @@ _C_METHOD = type(object.__str__)
 _ARGUMENTS = vars(BaseException)["args"]
 
 
-def last() -> BaseException | None:
+class ExceptionWatch:
+    def __init__(self, own: Registration, mpi: MpiWatch) -> None:
+        self._own, self._mpi = own, mpi
+        self.pid = 0  # The process whose exception is yet to come. A fork inherits this watch.
+        # A script may replace our excepthook, and may even exit from its own.
+        self._next_excepthook, sys.excepthook = sys.excepthook, self._on_exception
+        listen(os, "_exit", lambda *_, **__: self.check())
+        atexit.register(self.check)
+
+    def check(self, known: BaseException | None = None) -> None:
+        with suppress(Exception):
+            error = _last() if known is None else known
+            # A helper process may fail without harm to the rank.
+            if error is not None and (self._own.is_top or collectives.groups()):
+                self.report(error)
+
+    def report(self, error: BaseException) -> None:
+        if self.pid != os.getpid():
+            return
+        self.pid = 0
+        with suppress(Exception):
+            self._mpi.failed(error.__traceback__)
+        message, is_whole = _message(error)
+        self._own.emit(
+            "raised",
+            name=type(error).__name__,
+            fatal=self._own.is_top,
+            message=message[:4000],
+            is_whole=is_whole,
+            stack=describe(places_of(error.__traceback__), with_source=True),
+        )
+
+    def _on_exception(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        # A script may call it too, to show an exception that it has caught.
+        self.check(None if sys._getframe().f_back else error)
+        self._next_excepthook(kind, error, trace)
+
+
+def _last() -> BaseException | None:
     """Python notes it before it calls `sys.excepthook`, whoever has replaced that.
 
     So do pytest and consoles for those that they catch, whose tracebacks begin further in.
@@ -22,8 +76,8 @@ def last() -> BaseException | None:
     return error if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _OUTERMOST else None
 
 
-def message(error: BaseException) -> tuple[str, bool]:
-    """And whether that is all of it: a class or an argument may word itself in Python."""
+def _message(error: BaseException) -> tuple[str, bool]:
+    """Also whether it is complete. A `__str__` that is written in Python is not called."""
     arguments = _ARGUMENTS.__get__(error)
     if type(type(error).__str__) is _C_METHOD and all(map(_is_plain, arguments)):
         return str(error), True

@@ -32,15 +32,15 @@ def looks_waiting(code: CodeType, line: int) -> bool:
     )
 
 
-class Pace:
+class WaitShare:
     def __init__(self) -> None:
         self._spans: deque[tuple[int, int, float, int]] = deque(maxlen=_SPANS_KEPT)
-        self._glances = self._waiting = 0
+        self._samples = self._waiting = 0
         self._began: tuple[float, int] | None = None
         self._moved_at = 0.0
 
-    def glance(self, is_waiting: bool) -> None:
-        self._glances += 1
+    def sample(self, is_waiting: bool) -> None:
+        self._samples += 1
         self._waiting += is_waiting
 
     def moved(self, at: float, operations: int) -> None:
@@ -52,10 +52,10 @@ class Pace:
             if seconds < _SPAN:
                 return
             begun = max(0, operations - self._began[1])
-            self._spans.append((self._glances, self._waiting, round(seconds, 2), begun))
+            self._spans.append((self._samples, self._waiting, round(seconds, 2), begun))
         else:
             self._spans.clear()
-        self._glances = self._waiting = 0
+        self._samples = self._waiting = 0
         self._began = (at, operations)
 
     def read(self) -> list[Any]:

@@ -10,9 +10,11 @@ from tests.cluster.hosts import CHECKOUT
 
 
 class Hooked:
+    has_keeper = True
+
     def __init__(self, folder):
         self.spool, self.cwd = folder / "spool", folder / "job"
-        for path in (self.spool / "code", self.spool / "pulses", self.cwd):
+        for path in (self.spool / "code", self.spool / "heartbeats", self.cwd):
             path.mkdir(parents=True)
         (self.spool / "code/ranktop_node").symlink_to(CHECKOUT / "probes/_node")
         (self.spool / "events").touch()
@@ -22,7 +24,6 @@ class Hooked:
             "PWD": str(self.cwd),
             "PYTHONPATH": str(self.spool / "code/ranktop_node/hook"),
             "RANKTOP_SPOOL": str(self.spool),
-            "RANKTOP_KEEPER": f"0:{os.getpid()}",
             "RANKTOP_RUN": "run",
             "RANKTOP_ATTEMPT": "1",
         }
@@ -30,7 +31,13 @@ class Hooked:
     def start(self, script, python=sys.executable, name="job.py", **env):
         (self.cwd / name).write_text(textwrap.dedent(script))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen([python, name], cwd=self.cwd, env=self.env | env, **pipes)
+        rank = "export RANKTOP_RANK=0:$$:keeper; " * self.has_keeper
+        return subprocess.Popen(
+            ["sh", "-c", f'{rank}exec "$@"', "sh", python, name],
+            cwd=self.cwd,
+            env=self.env | env,
+            **pipes,
+        )
 
     def run(self, script, python=sys.executable, status=0, **env):
         process = self.start(script, python, **env)

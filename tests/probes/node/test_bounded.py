@@ -14,7 +14,7 @@ from ranktop.probes._node.agent import relay
 from ranktop.probes._node.agent import sampler as readings
 from ranktop.probes._node.checks import facts
 from ranktop.probes._node.common import bounded
-from ranktop.probes._node.common.spool import EVENTS, PULSES, READINGS, Spool, now
+from ranktop.probes._node.common.spool import EVENTS, HEARTBEATS, READINGS, Spool, now
 from ranktop.probes._node.system import pyspy
 from ranktop.probes._node.system.nvml import Gpus
 from ranktop.probes._node.system.processes import ProcessTable, ProcSource
@@ -34,7 +34,7 @@ def hang():
 
 @pytest.fixture
 def spool(tmp_path):
-    (tmp_path / PULSES).mkdir()
+    (tmp_path / HEARTBEATS).mkdir()
     return Spool(str(tmp_path))
 
 
@@ -127,7 +127,7 @@ def test_any_call_of_nvml_may_block_and_come_back(tmp_path):
 
 
 def test_a_pulse_that_makes_no_sense_costs_no_reading(spool):
-    spool.write(f"{PULSES}/{os.getpid()}", [1])
+    spool.write(f"{HEARTBEATS}/{os.getpid()}", [1])
     (rank,) = readings.Sampler(spool).read({0: os.getpid()})["ranks"]
     assert (rank["rank"], rank["progress"]) == (0, None)
 

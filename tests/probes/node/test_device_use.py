@@ -25,7 +25,7 @@ def watched(folder, script, python=sys.executable, **env):
     """Gives the last reading, and the events."""
     (folder / "train.py").write_text(textwrap.dedent(script))
     (folder / "events").touch()
-    env |= {"RANKTOP_SPOOL": str(folder), "RANKTOP_KEEPER": "3:1", "PYTHONPATH": str(CHECKOUT)}
+    env |= {"RANKTOP_SPOOL": str(folder), "RANKTOP_RANK": "3:1:keeper", "PYTHONPATH": str(CHECKOUT)}
     command = [python, "-B", "-c", START, folder / "train.py"]
     out = subprocess.run(command, env=env, cwd=folder, check=True, stdout=subprocess.PIPE).stdout
     lines = filter(None, (folder / "events").read_text().splitlines())

@@ -12,7 +12,7 @@ import pytest
 from ranktop.probes._bundle import spy_for
 from ranktop.probes._node.common import frame_patterns, frames
 from ranktop.probes._node.common.spool import Spool
-from ranktop.probes._node.inrank.wait_share import Pace
+from ranktop.probes._node.inrank.wait_share import WaitShare
 from ranktop.probes._node.system import pyspy
 from tests.cluster.hosts import CHECKOUT
 from tests.cluster.needs import program, until
@@ -58,9 +58,9 @@ def test_the_users_frame_is_kept_under_any_depth_of_library_frames():
 
 
 def test_a_long_pause_is_no_part_of_the_pace():
-    pace = Pace()
+    pace = WaitShare()
     for second in (100, 101, 102, 103, 104):
-        pace.glance(is_waiting=second % 2 == 0)
+        pace.sample(is_waiting=second % 2 == 0)
         pace.moved(second, 3 * second)
     assert pace.read() == [(2, 1, 2, 6)] * 2
     pace.moved(160, 400)
@@ -114,12 +114,11 @@ def test_denied_ptrace_is_said(tmp_path):
 def test_a_signal_that_the_script_blocks_waits_for_it(tmp_path):
     script = """
         import os, signal, sys, threading
-        from probes._node.inrank.heartbeat import Pulse
-        from probes._node.common.spool import PULSES, Spool
-        os.mkdir(os.path.join(sys.argv[1], PULSES))
-        pulse, beaten = Pulse(Spool(sys.argv[1])), threading.Event()
-        pulse.on_beat = beaten.set
-        pulse.start()
+        from probes._node.inrank.heartbeat import Heartbeat
+        from probes._node.common.spool import HEARTBEATS, Spool
+        os.mkdir(os.path.join(sys.argv[1], HEARTBEATS))
+        beaten = threading.Event()
+        Heartbeat(Spool(sys.argv[1]), beaten.set).start()
         assert not signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         beaten.wait()
         os.kill(os.getpid(), signal.SIGTERM)

@@ -15,7 +15,7 @@ PYTHONS = pytest.mark.parametrize(
 # It allocates nothing that the collector counts.
 AWAIT_BEATS = """
         import os, time
-        pulse = f"{os.environ['RANKTOP_SPOOL']}/pulses/{os.getpid()}"
+        pulse = f"{os.environ['RANKTOP_SPOOL']}/heartbeats/{os.getpid()}"
         def await_beats(count):
             while count:
                 if os.access(pulse, os.F_OK):
@@ -71,8 +71,8 @@ def test_a_local_goes_when_its_function_returns(hooked):
     """The hook is made to beat often, and Python to change threads at every chance."""
     script = """
         import sys, time, weakref
-        from ranktop_node import pulse
-        pulse._PERIOD = 0.001
+        from ranktop_node.inrank import heartbeat
+        heartbeat._PERIOD = 0.001
         sys.setswitchinterval(1e-6)
         class Tensor: pass
         def step():
@@ -156,18 +156,18 @@ def test_a_helpers_harmless_traceback_is_not_blamed(alone, ending, blamed):
     assert blamed in alone("run --json job.py").end["cause"]["summary"]
 
 
-@pytest.mark.parametrize("role", ["0", "launcher"])
-def test_a_child_python_gets_no_thread_and_loads_next_to_nothing(hooked, role):
+@pytest.mark.parametrize("by", ["keeper", "self"])
+def test_a_child_python_gets_no_thread_and_loads_next_to_nothing(hooked, by):
     look = "import os, sys; print(len(os.listdir('/proc/self/task')), *sys.modules)"
     script = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {look!r}])"
-    claimed = {"RANKTOP_CLAIMED": "0"} if role == "launcher" else {}
-    threads, *modules = hooked.run(script, RANKTOP_KEEPER=f"{role}:1", **claimed).split()
+    hooked.has_keeper = False
+    threads, *modules = hooked.run(script, RANKTOP_RANK=f"0:1:{by}").split()
     bare = subprocess.check_output([sys.executable, "-c", look], text=True).split()
     ours = {
         "ranktop_node",
         "ranktop_node.entry",
         "ranktop_node.inrank",
-        "ranktop_node.inrank.after_import",
+        "ranktop_node.inrank.wrapping",
         "sitecustomize",
     }
     assert (threads, set(modules) - set(bare) - {"__future__"} - ours) == ("1", set())
@@ -209,9 +209,26 @@ def test_no_frame_of_another_thread_is_read_without_the_gil_in_3_13():
 import sys
 sys.abiflags, sys.version_info, asked = "t", (3, 13, 0), []
 sys.addaudithook(lambda event, _: asked.append(event))
-from probes._node.inrank.position import Standing
-print(Standing().read()["stack"], "sys._current_frames" in asked)
+from probes._node.inrank.position import Position
+print(Position().read()["stack"], "sys._current_frames" in asked)
 """
     assert (
         subprocess.check_output([sys.executable, "-B", "-c", script], cwd=CHECKOUT) == b"[] False\n"
     )
+
+
+def test_a_worker_that_only_inherits_local_rank_does_not_register(hooked):
+    """Lightning sets the variable in its first process, which may then start a DataLoader."""
+    script = """
+        import multiprocessing, os
+        if __name__ == "__main__":
+            os.environ["LOCAL_RANK"] = "0"
+            worker = multiprocessing.get_context("spawn").Process(target=print)
+            worker.start(); worker.join()
+    """
+    hooked.has_keeper = False
+    (hooked.spool / "spec.json").write_text('{"local_ranks": [5]}')
+    hooked.run(script)
+    assert not hooked.events("started")
+    hooked.run("", LOCAL_RANK="0")
+    assert [event["rank"] for event in hooked.events("started")] == [5]

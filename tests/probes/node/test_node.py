@@ -127,9 +127,9 @@ def test_quick_json_is_json(value, torn_at):
 
 def test_an_agent_and_a_keeper_start_without_the_slow_modules():
     slow = {"json", "re", "enum", "typing", "contextlib", "subprocess"}
-    code = f"import sys, _node.agent; print({slow} & {{*sys.modules}})"
+    code = f"import sys, _node.agent.agent, _node.agent.keeper; print({slow} & {{*sys.modules}})"
     for python in (sys.executable, oldest_python()):
-        command = [python, "-BS", "-c", code + "; assert _node.quick_json._encode"]
+        command = [python, "-BS", "-c", code + "; assert _node.common.quick_json._encode"]
         assert subprocess.check_output(command, cwd=CHECKOUT / "probes") == b"set()\n"
 
 

@@ -12,12 +12,11 @@ import sys
 from contextlib import suppress
 from functools import partial
 
+from ..checkpoints import aside
+from ..checkpoints.formats import is_checkpoint
+from ..checkpoints.resuming import Loads
 from ..common.spool import VARIABLE, Spool
-from ..inrank.after_import import after_import
-from ..inrank.wrapping import listen
-from . import aside
-from .formats import is_checkpoint
-from .resuming import Loads
+from .wrapping import C10D, after_import, listen, on_joining
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ class Guard:
         after_import("torch.serialization", self._watch_torch)
         after_import("torch.jit._script", self._watch_scripts)
         after_import("safetensors", self._watch_safetensors)
-        after_import("torch.distributed.distributed_c10d", self._loads.share_through)
+        after_import(C10D, lambda c10d: on_joining(c10d, self._loads.joined))
 
     def _watch_torch(self, module: Any) -> None:
         listen(module, "_open_zipfile_writer", self._before_write)
@@ -124,7 +123,7 @@ class Guard:
                         self._keep(path, aside.link, tree)
 
     def _on_command(self, words: Any, cwd: Any) -> None:
-        from .file_commands import targets
+        from ..checkpoints.file_commands import targets
 
         for program, path in targets(words, cwd):
             with suppress(OSError):

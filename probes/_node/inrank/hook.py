@@ -1,0 +1,155 @@
+"""The hook in one Python of the job. It decides when the process is a rank, and is to be watched.
+
+A rank's first Python is watched from its start. Any other is left alone until it comes to a process
+group. The other modules are loaded only once they are needed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from functools import partial, wraps
+
+from ..common.spool import VARIABLE, Spool
+from .registration import Registration, record_exits
+from .wrapping import C10D, after_import, listen, on_joining
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .heartbeat import Heartbeat
+    from .uncaught import ExceptionWatch
+
+# torchrun's function also serves accelerate, and the tools that call torchrun.
+_LAUNCHERS = {
+    "torch.distributed.launcher.api": ("launch_agent", "torchrun"),
+    "deepspeed.launcher.runner": ("main", "deepspeed"),
+    "horovod.runner.launch": ("run_commandline", "horovodrun"),
+}
+
+
+class Hook:
+    def __init__(self, is_first: bool) -> None:
+        """`is_first` is false in a Python that a rank's first Python has started."""
+        self._spool = Spool(os.environ[VARIABLE])
+        self._own = Registration(self._spool)
+        self._is_first = is_first
+        self._heartbeat: Heartbeat | None = None
+        self._exceptions: ExceptionWatch | None = None
+        self._watched = 0  # A pid, because a fork inherits this hook without its thread.
+
+    def install(self) -> None:
+        if self._own.rank is None:
+            record_exits(self._spool)
+            after_import("multiprocessing.process", self._on_multiprocessing)
+            local_rank = os.environ.get("LOCAL_RANK", "")
+            # `multiprocessing` starts helpers with -c, and they only inherit the variable.
+            if local_rank.isdigit() and sys.argv[:1] != ["-c"]:
+                with suppress(Exception):
+                    self._own.register_local(int(local_rank))
+        elif self._own.by_keeper:
+            for module, (function, name) in _LAUNCHERS.items():
+                listener = partial(self._on_launcher, name)
+                after_import(module, partial(listen, name=function, listener=listener))
+        after_import(C10D, self._on_torch)
+        if self._is_first and self._own.rank is not None:
+            self._watch()
+
+    def _watch(self) -> None:
+        from .heartbeat import Heartbeat
+
+        if self._own.rank is not None and self._watched != os.getpid():
+            self._watch_rank()
+        if not self._heartbeat or self._heartbeat.pid != os.getpid():
+            self._heartbeat = Heartbeat(self._spool, self._on_beat)
+        self._heartbeat.start()
+
+    def _watch_rank(self) -> None:
+        import faulthandler
+
+        from .own_output import BackupPump
+        from .separate import MpiWatch
+        from .uncaught import ExceptionWatch
+
+        if not self._exceptions:
+            self._mpi, self._pump = MpiWatch(self._own), BackupPump(self._spool)
+            self._exceptions = ExceptionWatch(self._own, self._mpi)
+        self._watched = self._exceptions.pid = os.getpid()
+        if self._own.is_top:
+            self._own.emit("hooked")
+            if not faulthandler.is_enabled():
+                faulthandler.enable(all_threads=False)  # A crash in C then shows its Python line.
+
+    def _on_beat(self) -> None:
+        if self._exceptions and self._own.rank is not None:
+            self._exceptions.check()
+            with suppress(Exception):
+                self._mpi.check()
+            with suppress(Exception):
+                self._pump.check(self._own.rank)
+
+    def _on_launcher(self, name: str, config: Any = None, *_: object, **__: object) -> None:
+        from .copies import Copies
+
+        Copies(self._own).launching(name, getattr(config, "max_nodes", None))
+
+    def _on_torch(self, c10d: Any) -> None:
+        from .separate import TrainingWatch
+
+        self._training = TrainingWatch(self._own, self._is_first and self._own.by_keeper)
+        listen(c10d, "rendezvous", self._on_rendezvous)
+        on_joining(c10d, self._on_joined)
+        if self._own.rank is None:  # It may get stuck before it becomes a rank.
+            self._watch()
+
+    def _on_rendezvous(self, _url: str, rank: int = -1, world_size: int = -1, **_: object) -> None:
+        if self._own.by_keeper:
+            with suppress(Exception):  # The disk may be full.
+                from .copies import Copies
+
+                Copies(self._own).arriving(rank, world_size)
+        self._watch()
+
+    def _on_joined(self, group: Any) -> None:
+        with suppress(Exception):
+            self._own.register(group.rank())  # The process group has the last word.
+        self._watch()
+        if self._own.by_keeper or self._own.is_top:
+            self._training.joined(group)
+        if self._own.by_keeper:
+            from .copies import Copies
+
+            self._mpi.joined(group)
+            Copies(self._own).joined()
+
+    def _on_multiprocessing(self, module: Any) -> None:
+        run = module.BaseProcess.run
+
+        @wraps(run)
+        def run_in_child(process: Any) -> None:
+            target = getattr(process, "_target", None)
+            by_torch = getattr(target, "__module__", "") == "torch.multiprocessing.spawn"
+            if by_torch and self._own.rank is None:
+                with suppress(Exception):
+                    self._own.register_local(process._args[1])
+                    self._watch()
+            try:
+                run(process)
+            except BaseException as error:
+                with suppress(Exception):
+                    self._on_child_exception(error, by_torch)
+                raise
+
+        module.BaseProcess.run = run_in_child
+
+    def _on_child_exception(self, error: BaseException, by_torch: bool) -> None:
+        if not self._exceptions or not self._own.is_top:
+            return
+        if not isinstance(error, SystemExit):
+            self._exceptions.report(error)
+        elif by_torch and (hidden := error.__context__) is not None:
+            # torch hands a child's exception to the parent, and exits while handling it.
+            self._exceptions.report(hidden)
+            sys.__excepthook__(type(hidden), hidden, hidden.__traceback__)
