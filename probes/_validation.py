@@ -23,7 +23,7 @@ from ._devices import GpuReading, Xid
 from ._inspection import Inspection
 from ._observations import NodeEvent, NodeFacts, Readings
 from ._text import one_line, visible
-from ._watched import Seen, Sighting
+from ._watched import FoundProcess, ProcessSnapshot
 
 _T = TypeVar("_T")
 MAX_EVENT_BYTES = 256 << 20
@@ -46,7 +46,6 @@ _VERBATIM = {
     **dict.fromkeys(("cwd", "python", "spool", "path", "files", "programs", "modules"), 4096),
     **dict.fromkeys(("tail", "message", "problem", "visible", "started_with"), MAX_TEXT),
     **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "library_path"), MAX_TEXT),
-    "data": 4 << 20,
     **dict.fromkeys(("wanted", "listed"), 16 << 20),
 }
 _HOSTNAME = re.compile(r"\w[\w.-]{0,252}")
@@ -69,8 +68,8 @@ def validated(message: object, shape: type[_T], asked: Mapping[str, Any] | None 
             _check_answer(fields, asked)
         if isinstance(value, NodeFacts):
             value = _facts(value)
-        elif isinstance(value, Sighting):
-            value = _sighting(value)
+        elif isinstance(value, ProcessSnapshot):
+            value = _snapshot(value)
         elif isinstance(value, Inspection):
             _check_inspection(value)
         elif getattr(value, "offset", 0) < 0:
@@ -139,25 +138,27 @@ def _check_inspection(found: Inspection) -> None:
         ipaddress.ip_address(address)
 
 
-def _sighting(sighting: Sighting) -> Sighting:
+def _snapshot(snapshot: ProcessSnapshot) -> ProcessSnapshot:
     """Any process there may say of itself what it likes."""
 
-    def is_possible(seen: Seen) -> bool:
-        is_somebody = seen.is_launcher or seen.rank is not None
+    def is_possible(process: FoundProcess) -> bool:
+        is_somebody = process.is_launcher or process.rank is not None
         return (
-            is_somebody and 0 <= (seen.rank or 0) < MAX_RANKS and 0 <= seen.world_size <= MAX_RANKS
+            is_somebody
+            and 0 <= (process.rank or 0) < MAX_RANKS
+            and 0 <= process.world_size <= MAX_RANKS
         )
 
     processes = {
-        seen.pid: replace(
-            seen,
-            age=min(max(0, seen.age), _MOST_SECONDS),
-            reading=replace(seen.reading, rank=seen.pid),
+        process.pid: replace(
+            process,
+            age=min(max(0, process.age), _MOST_SECONDS),
+            reading=replace(process.reading, rank=process.pid),
         )
-        for seen in filter(is_possible, sighting.processes)
+        for process in filter(is_possible, snapshot.processes)
     }
-    gpus = _gpus(sighting.gpus, processes)
-    return replace(sighting, processes=tuple(processes.values()), gpus=gpus)
+    gpus = _gpus(snapshot.gpus, processes)
+    return replace(snapshot, processes=tuple(processes.values()), gpus=gpus)
 
 
 def _gpus(gpus: tuple[GpuReading, ...], own: Collection[int]) -> tuple[GpuReading, ...]:

@@ -25,7 +25,7 @@ class WatchApp(BaseApp[None]):
 
     async def _listen(self) -> None:
         while True:
-            await self._watcher.pause()
+            await self._watcher.tick()
 
     async def _ask(self, question: Question) -> str | None:
         answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()

@@ -11,13 +11,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...probes._diagnosis import job_grouping
-from ...probes._diagnosis.external_job import Onlooker
+from ...probes._diagnosis.external_job import ExternalJob
 from ...probes._diagnosis.gpus.bindings import with_ranks_placed
 from ...probes._diagnosis.job_grouping import Member
 from ...probes._diagnosis.stalls import stack_groups
 from ...probes._findings import Finding
 from ...probes._observations import Readings
-from ...probes._watched import LogPiece, Sighting
+from ...probes._watched import LogChunk, ProcessSnapshot
 from .._spec.job import Job
 from .._store import known_fingerprints
 from .._store.folder import Request, RunFolder
@@ -29,32 +29,31 @@ _STACKS_FOR = 10  # Seconds after a viewer has asked.
 
 
 class WatchedJob:
-    def __init__(self, path: Path, options: Job, first: Member, is_brief: bool) -> None:
+    def __init__(self, path: Path, options: Job, first: Member, once: bool) -> None:
         self.id = path.name
         self._options = options
-        self._is_brief = is_brief
+        self._once = once
         path.mkdir(0o700)
-        job = Job((first.seen.script,), "/", options.hosts)
+        job = Job((first.process.script,), "/", options.hosts)
         self.folder = RunFolder(path).add_attempt(1, Request(job))
         self._journal = Journal(self.folder, 1)
         self.state = self._journal.state
         self._members: dict[tuple[str, int, float], Member] = {}
         self._ranks: dict[int, Member] = {}
-        self._kin: set[tuple[str, int]] = set()
-        self._onlooker: Onlooker | None = None
-        self._heard: dict[str, Sighting] = {}
-        self._copied: dict[str, Sighting] = {}
+        self._pids: set[tuple[str, int]] = set()
+        self._external: ExternalJob | None = None
+        self._heard: dict[str, ProcessSnapshot] = {}
         self._streams: dict[Path, LogStream] = {}
         self._offsets: dict[tuple[str, str], int] = {}
         self._ages = {host.name: ReadingsAge(self._journal, host.name) for host in options.hosts}
         self._is_backlog = False
         self._hang_saved: Finding | None = None
         self._stacks_until = 0.0
-        self._began = {"time": round(time.time() - first.seen.age, 3), "command": job.command}
+        self._began = {"time": round(time.time() - first.process.age, 3), "command": job.command}
 
     @property
     def is_moving(self) -> bool:
-        return not self._onlooker or self._onlooker.is_moving
+        return not self._external or self._external.is_moving
 
     @property
     def has_error(self) -> bool:
@@ -71,40 +70,42 @@ class WatchedJob:
 
     def is_of(self, members: Sequence[Member]) -> bool:
         """A launcher's new ranks are of the same job."""
-        return not self.state.end and any(self._kin & _kin(member) for member in members)
+        return not self.state.end and any(self._pids & _pids(member) for member in members)
 
     def update(
         self,
         members: Sequence[Member],
-        sightings: Mapping[str, Sighting],
-        away: Mapping[str, str],
+        snapshots: Mapping[str, ProcessSnapshot],
+        new_logs: Mapping[str, Mapping[str, bytes]],
+        unreachable: Mapping[str, str],
     ) -> None:
-        """`members` are those that live. `away` says why each other host has no sighting."""
-        if self._regroup(members, sightings):
-            known_fingerprints.store(self.folder.run, (s for m in members for s in m.seen.secrets))
-            self._begin(sightings)
-        onlooker, now = self._onlooker, time.monotonic()
-        assert onlooker
+        """`members` are those that live. `unreachable` says why each other host has no snapshot."""
+        if self._regroup(members, snapshots):
+            known_fingerprints.store(
+                self.folder.run, (s for m in members for s in m.process.secrets)
+            )
+            self._begin(snapshots)
+        external, now = self._external, time.monotonic()
+        assert external
         for host in (host.name for host in self._options.hosts):
-            if host in away:
+            if host in unreachable:
                 self._journal.update(
-                    "node", host, host=host, state="unreachable", reason=away[host]
+                    "node", host, host=host, state="unreachable", reason=unreachable[host]
                 )
-            elif host in sightings:
+            elif host in snapshots:
                 self._journal.update("node", host, host=host, state="connected")
-        for host in onlooker.hosts:
-            if host not in sightings:
-                onlooker.observe_unreachable(host)
-            elif sightings[host] is not self._heard.get(host):
-                self._heard[host] = sightings[host]
-                self._note(host, onlooker.observe(host, sightings[host], now))
-            if host in sightings and sightings[host] is not self._copied.get(host):
-                self._copied[host] = sightings[host]
-                self._copy_logs(host, sightings[host].logs)
-        has_ended = not members and all(host in sightings for host in onlooker.hosts)
-        self._report(onlooker, [] if has_ended else onlooker.conclude(now))
+        for host in external.hosts:
+            if host not in snapshots:
+                external.observe_unreachable(host)
+            elif snapshots[host] is not self._heard.get(host):
+                self._heard[host] = snapshots[host]
+                self._note(host, external.observe(host, snapshots[host], now))
+            if host in new_logs:
+                self._copy_logs(host, snapshots[host].logs, new_logs[host])
+        has_ended = not members and all(host in snapshots for host in external.hosts)
+        self._report(external, [] if has_ended else external.conclude(now))
         if self.wants_stacks():
-            self.folder.store_present_stacks(onlooker.stacks())
+            self.folder.store_present_stacks(external.stacks())
         else:
             self.folder.drop_present_stacks()
         if has_ended:
@@ -112,47 +113,49 @@ class WatchedJob:
                 stream.flush()
             self._journal.add("end", state="unknown", cause=None)
 
-    def _regroup(self, members: Sequence[Member], sightings: Mapping[str, Sighting]) -> bool:
+    def _regroup(self, members: Sequence[Member], snapshots: Mapping[str, ProcessSnapshot]) -> bool:
         """A rank that has ended keeps its seat, until another claims it. True if any is new."""
         living = {member.identity: member for member in members}
-        claimed = {member.seen.rank for member in members if not member.seen.is_launcher}
+        claimed = {member.process.rank for member in members if not member.process.is_launcher}
         before = self._members
         self._members = living | {
             identity: member
             for identity, member in before.items()
             if identity not in living
             and (
-                member.host not in sightings
+                member.host not in snapshots
                 or not members
-                or not (member.seen.is_launcher or member.seen.rank in claimed)
+                or not (member.process.is_launcher or member.process.rank in claimed)
             )
         }
-        self._kin.update(*map(_kin, members))
+        self._pids.update(*map(_pids, members))
         return self._members.keys() != before.keys()
 
-    def _begin(self, sightings: Mapping[str, Sighting]) -> None:
+    def _begin(self, snapshots: Mapping[str, ProcessSnapshot]) -> None:
         order = [host.name for host in self._options.hosts]
-        members = sorted(self._members.values(), key=lambda m: (order.index(m.host), m.seen.born))
-        self._ranks = job_grouping.seats(
-            member for member in members if not member.seen.is_launcher
+        members = sorted(
+            self._members.values(), key=lambda m: (order.index(m.host), m.process.born)
         )
-        launchers = [member for member in members if member.seen.is_launcher]
-        self._onlooker = onlooker = Onlooker(
-            self._ranks, launchers, sightings, self._options.stall_after, self._is_brief
+        self._ranks = job_grouping.by_rank(
+            member for member in members if not member.process.is_launcher
+        )
+        launchers = [member for member in members if member.process.is_launcher]
+        self._external = external = ExternalJob(
+            self._ranks, launchers, snapshots, self._options.stall_after, self._once
         )
         self._heard.clear()
-        self._journal.add("run", **self._began, hosts=onlooker.hosts)
+        self._journal.add("run", **self._began, hosts=external.hosts)
         nodes = [
-            {"host": host, "ranks": onlooker.diagnosis.facts.nodes[host].ranks, "gpus": []}
-            for host in onlooker.hosts
+            {"host": host, "ranks": external.diagnosis.facts.nodes[host].ranks, "gpus": []}
+            for host in external.hosts
         ]
-        launcher = members[0].seen.launcher
-        self._journal.add("plan", launcher=launcher, world_size=onlooker.world_size, nodes=nodes)
+        launcher = members[0].process.launcher
+        self._journal.add("plan", launcher=launcher, world_size=external.world_size, nodes=nodes)
 
     def _note(self, host: str, readings: Readings) -> None:
-        assert self._onlooker
+        assert self._external
         self._ages[host].renew()
-        shown = with_ranks_placed(self._onlooker.diagnosis.facts.nodes[host], readings)
+        shown = with_ranks_placed(self._external.diagnosis.facts.nodes[host], readings)
         for gpu in shown.gpus:
             self._journal.add("gpu", host=host, **gpu.to_event())
         loads = [
@@ -162,21 +165,25 @@ class WatchedJob:
             no_gpu = readings.no_gpu or "it holds none"
             self._journal.add("load", host=host, no_gpu=no_gpu, loads=loads)
 
-    def _copy_logs(self, host: str, pieces: Mapping[str, LogPiece]) -> None:
+    def _copy_logs(
+        self, host: str, chunks: Mapping[str, LogChunk], new: Mapping[str, bytes]
+    ) -> None:
         """A file that several ranks share counts as their launcher's."""
-        here = [member.seen for member in self._members.values() if member.host == host]
-        writers = Counter(name for seen in here for name in seen.logs)
-        own = {r: m.seen for r, m in self._ranks.items() if m.host == host and m.seen.owns_logs}
-        owners = {name: rank for rank, seen in own.items() for name in seen.logs}
-        for name, piece in ((name, pieces[name]) for name in writers if name in pieces):
+        here = [member.process for member in self._members.values() if member.host == host]
+        writers = Counter(name for process in here for name in process.logs)
+        own = {
+            r: m.process for r, m in self._ranks.items() if m.host == host and m.process.owns_logs
+        }
+        owners = {name: rank for rank, process in own.items() for name in process.logs}
+        for name, chunk in ((name, chunks[name]) for name in writers if name in chunks):
             rank = owners.get(name) if writers[name] == 1 else None
-            data, known = piece.data.encode("latin-1", "replace"), self._offsets.get((host, name))
-            self._offsets[host, name] = piece.offset + len(data)
-            if known is not None and piece.offset > known:
-                self._journal.add("gap", rank=rank, host=host, bytes=piece.offset - known)
-            elif known is not None and piece.is_backlog:  # After a reconnect.
-                data = data[known - piece.offset :]
-            self._is_backlog = known is None and piece.is_backlog
+            data, known = new[name], self._offsets.get((host, name))
+            self._offsets[host, name] = chunk.offset + len(data)
+            if known is not None and chunk.offset > known:
+                self._journal.add("gap", rank=rank, host=host, bytes=chunk.offset - known)
+            elif known is not None and chunk.is_backlog:  # After a reconnect.
+                data = data[known - chunk.offset :]
+            self._is_backlog = known is None and chunk.is_backlog
             stream = self._stream(host, rank)
             stream.receive(stream.offset, data)
 
@@ -189,24 +196,24 @@ class WatchedJob:
 
     def _scan(self, host: str, rank: int | None, lines: bytes) -> None:
         """A log that is appended to may still hold an earlier job's errors."""
-        if self._onlooker and not self._is_backlog:
-            self._onlooker.diagnosis.observe_output(host, rank, lines)
+        if self._external and not self._is_backlog:
+            self._external.diagnosis.observe_output(host, rank, lines)
 
-    def _report(self, onlooker: Onlooker, findings: list[Finding]) -> None:
-        for rank, (host, seen) in self._ranks.items():
-            pieces = self._heard[host].logs if host in self._heard else {}
+    def _report(self, external: ExternalJob, findings: list[Finding]) -> None:
+        for rank, (host, process) in self._ranks.items():
+            chunks = self._heard[host].logs if host in self._heard else {}
             known = (self.state.get("rank", rank) or {}).get("logs", [])
             self._journal.update(
                 "rank",
                 rank,
                 rank=rank,
                 host=host,
-                pid=seen.pid,
-                state=onlooker.diagnosis.rank_state(rank),
+                pid=process.pid,
+                state=external.diagnosis.rank_state(rank),
                 exit_code=None,
                 signal=None,
-                logs=[pieces[name].path for name in seen.logs if name in pieces] or known,
-                **{} if seen.rank == rank else {"claims": seen.rank},
+                logs=[chunks[name].path for name in process.logs if name in chunks] or known,
+                **{} if process.rank == rank else {"claims": process.rank},
             )
         ids = {finding.id for finding in findings}
         for old in (old for old in self.state.findings() if old["id"] not in ids):
@@ -216,12 +223,12 @@ class WatchedJob:
             self._journal.update("finding", finding.id, **finding.to_json(), order=order)
         hang = next((replace(f, evidence=()) for f in findings if f.is_hang), None)
         if hang and hang != self._hang_saved:
-            self.folder.store_stacks(stack_groups.report(onlooker.diagnosis.facts))
+            self.folder.store_stacks(stack_groups.report(external.diagnosis.facts))
         self._hang_saved = hang
 
     def close(self) -> None:
         self._journal.close()
 
 
-def _kin(member: Member) -> set[tuple[str, int]]:
-    return {(member.host, pid) for pid in (member.seen.pid, member.seen.starter) if pid}
+def _pids(member: Member) -> set[tuple[str, int]]:
+    return {(member.host, pid) for pid in (member.process.pid, member.process.launcher_pid) if pid}

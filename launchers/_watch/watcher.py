@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from io import BytesIO
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from ...probes._bounds import MAX_RANKS
 from ...probes._diagnosis import job_grouping
 from ...probes._diagnosis.job_grouping import Member
 from ...probes._node.checkpoints.shell_guard import for_a_look
-from ...probes._watched import Sighting
+from ...probes._watched import ProcessSnapshot
 from .._errors import NodeError, UserError
 from .._preflight import known_runs
 from .._prompts import Question
@@ -31,14 +32,14 @@ from .watched import WatchedJob
 _PERIOD = 1.0
 _SILENCE_LIMIT = 30
 _BACK_OFF = (2, 4, 8, 15, 30)  # sshd penalises an address that keeps failing to log in.
-_PARTING = (1.2, 0.3)  # For the links, and then for their logins.
+_CLOSE_TIMEOUTS = (1.2, 0.3)  # For the links, and then for their logins.
 _MOST_JOBS = 256  # That live, and as many that have ended. Each holds a file open.
 # For one verdict: how long a stall has to last, and how long a job has to move.
-_BRIEF_STALL = 7.0
-_LEAST_LOOKS = 5
-_SPARE_LOOKS = 3
+_STALL_AFTER_ONCE = 7.0
+_LEAST_SCANS = 5
+_SPARE_SCANS = 3
 _TIME_FOR_VERDICT = 13.0  # With the parting, under 15 s.
-_TIME_FOR_FIRST_SIGHT = 5.0
+_TIME_FOR_FIRST_SCAN = 5.0
 
 
 class Watcher:
@@ -46,20 +47,25 @@ class Watcher:
         if options.slurm and not options.slurm.borrowed:
             raise UserError("watch asks Slurm for no nodes. Name the job's hosts with -H")
         if once and options.stall_after is None:
-            options = replace(options, stall_after=_BRIEF_STALL)
+            options = replace(options, stall_after=_STALL_AFTER_ONCE)
         self.ask = ask
         self.hosts = [host.name for host in options.hosts]
         self.jobs: list[WatchedJob] = []
-        self.away: dict[str, str] = {}  # Why each host that doesn't answer doesn't.
-        self.glimpsed: dict[str, int] = {}  # For how few seconds each host that came late was seen.
+        self.unreachable: dict[str, str] = {}  # Why each host that doesn't answer doesn't.
+        self.seen_briefly: dict[
+            str, int
+        ] = {}  # For how few seconds each host that came late was seen.
         self._options = options
         self._folder = folder
         self._once = once
         self._access = Access(None, folder, self._ask)
-        self._sightings: dict[str, Sighting] = {}
-        self._news: set[str] = set()  # Hosts whose sighting or silence the jobs don't know yet.
-        self._looks = dict.fromkeys(self.hosts, 0)
-        self._asked_for = 0.0  # Seconds that the user took to answer logins.
+        self._snapshots: dict[str, ProcessSnapshot] = {}
+        self._unprocessed: set[str] = (
+            set()
+        )  # Hosts whose snapshot or silence the jobs don't know yet.
+        self._new_logs: dict[str, dict[str, bytes]] = {}  # By host and file.
+        self._scans = dict.fromkeys(self.hosts, 0)
+        self._time_in_prompts = 0.0  # Seconds that the user took to answer logins.
         self._tasks: list[asyncio.Task[None]] = []
         self._channels: dict[str, Channel] = {}
 
@@ -68,7 +74,7 @@ class Watcher:
         try:
             return await self.ask(question)
         finally:
-            self._asked_for += time.monotonic() - began
+            self._time_in_prompts += time.monotonic() - began
 
     def start(self) -> None:
         self._tasks = [asyncio.create_task(self._follow(host)) for host in self._options.hosts]
@@ -76,8 +82,10 @@ class Watcher:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        # A link that doesn't hear in time removes its spool when its connection ends.
-        for step, patience in zip((self._part(), self._access.close()), _PARTING, strict=True):
+        # A link that doesn't take_snapshot in time removes its spool when its connection ends.
+        for step, patience in zip(
+            (self._part(), self._access.close()), _CLOSE_TIMEOUTS, strict=True
+        ):
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(step, patience)
         for job in self.jobs:
@@ -97,12 +105,12 @@ class Watcher:
             try:
                 self._channels[host.name] = channel = await self._open(host)
                 while True:
-                    await self._look(channel)
+                    await self._scan(channel)
                     failures = 0
             except NodeError as error:
-                self._make_room(host.name)
-                self.away[host.name] = error.message
-                self._sightings.pop(host.name, None)
+                self._mark_unprocessed(host.name)
+                self.unreachable[host.name] = error.message
+                self._snapshots.pop(host.name, None)
             if lost := self._channels.pop(host.name, None):
                 await lost.close()
             if self._once or self._access.prompter.went_unanswered:
@@ -123,36 +131,39 @@ class Watcher:
             await Channel.open(transport, job, host.name, spool, prelude=prelude)
         )
 
-    async def _look(self, channel: Channel) -> None:
+    async def _scan(self, channel: Channel) -> None:
         host, began = channel.host, time.monotonic()
-        look = channel.ask("look", Sighting, with_glimpses=any(j.wants_stacks() for j in self.jobs))
+        channel.send("scan", with_stacks=any(job.wants_stacks() for job in self.jobs))
         try:
-            sighting = await asyncio.wait_for(look, _SILENCE_LIMIT)
+            message, logs = await asyncio.wait_for(channel.receive(_SILENCE_LIMIT), _SILENCE_LIMIT)
         except asyncio.TimeoutError:
             raise NodeError(host, f"it has been silent for {_SILENCE_LIMIT} s") from None
-        self.hear(host, sighting)
-        if not sighting.awaits_spy:
+        snapshot = channel.check(message, ProcessSnapshot)
+        self.take_snapshot(host, snapshot, logs)
+        if not snapshot.awaits_spy:
             await asyncio.sleep(max(0.1, began + _PERIOD - time.monotonic()))
 
-    def hear(self, host: str, sighting: Sighting) -> None:
-        self._make_room(host)
-        self.away.pop(host, None)
-        self._sightings[host] = sighting
-        self._looks[host] += not sighting.awaits_spy
+    def take_snapshot(self, host: str, snapshot: ProcessSnapshot, logs: bytes = b"") -> None:
+        self._mark_unprocessed(host)
+        read = BytesIO(logs).read
+        self._new_logs[host] = {name: read(max(0, c.size)) for name, c in snapshot.logs.items()}
+        self.unreachable.pop(host, None)
+        self._snapshots[host] = snapshot
+        self._scans[host] += not snapshot.awaits_spy
 
-    def _make_room(self, host: str) -> None:
-        """No sighting may be passed over, because each has its own pieces of the logs."""
-        if host in self._news:
-            self._sort_out()
-        self._news.add(host)
+    def _mark_unprocessed(self, host: str) -> None:
+        """No snapshot may be passed over, because each has its own pieces of the logs."""
+        if host in self._unprocessed:
+            self._update_jobs()
+        self._unprocessed.add(host)
 
-    def _sort_out(self) -> None:
-        self._news.clear()
-        sightings = {name: self._sightings[name] for name in self.hosts if name in self._sightings}
+    def _update_jobs(self) -> None:
+        self._unprocessed.clear()
+        snapshots = {name: self._snapshots[name] for name in self.hosts if name in self._snapshots}
         found: dict[WatchedJob, list[Member]] = {job: [] for job in self.jobs if not job.state.end}
         room = MAX_RANKS
-        for members in job_grouping.jobs(sightings)[:_MOST_JOBS]:
-            if (size := max(member.seen.world_size for member in members)) > room:
+        for members in job_grouping.jobs(snapshots)[:_MOST_JOBS]:
+            if (size := max(member.process.world_size for member in members)) > room:
                 continue
             room -= size
             job, *same = [job for job in found if job.is_of(members)] or [self._add(members[0])]
@@ -162,7 +173,8 @@ class Watcher:
                 self.jobs.remove(part)
                 part.close()
         for job, members in found.items():
-            job.update(members, sightings, self.away)
+            job.update(members, snapshots, self._new_logs, self.unreachable)
+        self._new_logs.clear()
         self._forget_old_jobs()
 
     def _forget_old_jobs(self) -> None:
@@ -174,14 +186,14 @@ class Watcher:
                 job.close()
 
     def _add(self, first: Member) -> WatchedJob:
-        stem = re.sub(r"\W+", "-", first.seen.script.removesuffix(".py"), flags=re.ASCII)[:40]
-        name = f"{stem}-{first.seen.pid}"
+        stem = re.sub(r"\W+", "-", first.process.script.removesuffix(".py"), flags=re.ASCII)[:40]
+        name = f"{stem}-{first.process.pid}"
         while (self._folder / name).exists():
             name += "+"
         self.jobs.append(WatchedJob(self._folder / name, self._options, first, self._once))
         return self.jobs[-1]
 
-    async def pause(self) -> None:
+    async def tick(self) -> None:
         """Lets the hosts be heard, and brings the jobs up to date."""
         await asyncio.sleep(0.1)
         for task in self._tasks:
@@ -190,48 +202,48 @@ class Watcher:
         for job in self.jobs:
             job.notice_old_readings()
         # Hosts that are a moment apart should not show half a job first.
-        is_complete = len(self._sightings) + len(self.away) >= len(self.hosts)
-        if self._news and (is_complete or self.jobs):
-            self._sort_out()
+        is_complete = len(self._snapshots) + len(self.unreachable) >= len(self.hosts)
+        if self._unprocessed and (is_complete or self.jobs):
+            self._update_jobs()
 
-    async def first_sight(self) -> None:
+    async def first_scan(self) -> None:
         """Returns once all have answered. Some job to show makes the slow ones not worth it."""
         began = time.monotonic()
-        while not all(self._looks[host] or host in self.away for host in self.hosts):
-            waited = time.monotonic() - began - self._asked_for
-            if waited >= (_TIME_FOR_FIRST_SIGHT if self.jobs else _SILENCE_LIMIT):
+        while not all(self._scans[host] or host in self.unreachable for host in self.hosts):
+            waited = time.monotonic() - began - self._time_in_prompts
+            if waited >= (_TIME_FOR_FIRST_SCAN if self.jobs else _SILENCE_LIMIT):
                 break
-            await self.pause()
-        self._name_the_silent()
+            await self.tick()
+        self._give_up_on_silent_hosts()
 
     async def verdict(self, began: float) -> None:
         """Returns once each job is seen to move or to be at fault, or when the time is up."""
         limit = self._options.stall_after or 0
         while True:
-            await self.pause()
-            here = [host for host in self.hosts if host not in self.away]
-            busy = [h for h in here if h not in self._sightings or self._sightings[h].processes]
-            is_long_enough = all(self._looks[h] >= (_LEAST_LOOKS if self.jobs else 1) for h in busy)
+            await self.tick()
+            here = [host for host in self.hosts if host not in self.unreachable]
+            busy = [h for h in here if h not in self._snapshots or self._snapshots[h].processes]
+            is_long_enough = all(self._scans[h] >= (_LEAST_SCANS if self.jobs else 1) for h in busy)
             is_open = not all(job.is_moving or job.has_error for job in self.jobs)
-            early = [h for h in busy if is_open and 0 < self._looks[h] < limit + _SPARE_LOOKS]
+            early = [h for h in busy if is_open and 0 < self._scans[h] < limit + _SPARE_SCANS]
             # Only a user who asks for more patience than usual waits beyond the time.
-            more = limit if early and limit > _BRIEF_STALL else 0
-            spent = time.monotonic() - began - self._asked_for
+            more = limit if early and limit > _STALL_AFTER_ONCE else 0
+            spent = time.monotonic() - began - self._time_in_prompts
             if spent >= _TIME_FOR_VERDICT + more:
                 break
-            if is_long_enough and not is_open and not self._news:
+            if is_long_enough and not is_open and not self._unprocessed:
                 break
-        self._name_the_silent()
+        self._give_up_on_silent_hosts()
         if not all(job.is_moving or job.has_error for job in self.jobs):
             # A slow login must not pass a hung job for healthy.
-            seen_for = {host: max(0, self._looks[host] - 1) for host in self._sightings}
-            self.glimpsed = {h: s for h, s in seen_for.items() if h in busy and s <= limit}
+            seen_for = {host: max(0, self._scans[host] - 1) for host in self._snapshots}
+            self.seen_briefly = {h: s for h, s in seen_for.items() if h in busy and s <= limit}
 
-    def _name_the_silent(self) -> None:
+    def _give_up_on_silent_hosts(self) -> None:
         for host in self.hosts:
-            if host not in self._sightings:
-                self.away.setdefault(host, "it gave no answer in time")
-        self._sort_out()
+            if host not in self._snapshots:
+                self.unreachable.setdefault(host, "it gave no answer in time")
+        self._update_jobs()
 
 
 @asynccontextmanager

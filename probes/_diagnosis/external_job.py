@@ -10,7 +10,7 @@ from .._devices import VISIBLE, Device, GpuReading, Holder, visible_devices
 from .._findings import Evidence, Finding, Fix, Severity, manual_fix
 from .._observations import Arrival, Exited, NodeFacts, NodeSetting, Readings, Started
 from .._text import capitalised, count, name_ranks, name_some
-from .._watched import Seen, Sighting
+from .._watched import FoundProcess, ProcessSnapshot
 from .engine import Diagnosis
 from .job_grouping import Member
 from .stalls import stack_groups
@@ -19,76 +19,82 @@ from .stalls.waits import Way, find_waits
 _ELSEWHERE = ""  # The host of the ranks that were not found.
 _WARN_AFTER = 5.0
 _USUAL_LIMIT = 60.0
-_STARTED_AFTER = 60.0  # A job that is older gets no patience for its start.
+_STARTED_AFTER = 60.0  # A job that is older gets no timeout for its start.
 _NODE_RANK = (
     "Give each node its own node rank, and all the same master address: --node-rank and "
     "--master-addr. Under srun, the node rank is $SLURM_NODEID as each task sees it."
 )
 
 
-class Onlooker:
+class ExternalJob:
     """For one set of processes. The nodes measure all durations, so a new one loses little."""
 
     def __init__(
         self,
         ranks: Mapping[int, Member],
         launchers: Sequence[Member],
-        sightings: Mapping[str, Sighting],
+        snapshots: Mapping[str, ProcessSnapshot],
         stall_after: float | None,
-        is_brief: bool,
+        once: bool,
     ) -> None:
-        """`is_brief`: there is no time to wait longer than `stall_after` for anything."""
+        """`once`: there is no time to wait longer than `stall_after` for anything."""
         self._ranks, self._launchers = dict(ranks), list(launchers)
         self._limit = _USUAL_LIMIT if stall_after is None else stall_after
         members = [*ranks.values(), *launchers]
-        self._is_old = min(member.seen.age for member in members) >= _STARTED_AFTER
-        self.world_size = max((member.seen.world_size for member in ranks.values()), default=0)
-        self._has_namesakes = any(rank != member.seen.rank for rank, member in ranks.items())
+        self._is_old = min(member.process.age for member in members) >= _STARTED_AFTER
+        self.world_size = max((member.process.world_size for member in ranks.values()), default=0)
+        self._has_duplicates = any(rank != member.process.rank for rank, member in ranks.items())
         self._unseen = tuple(rank for rank in range(self.world_size) if rank not in ranks)
-        self._nodes = max((member.seen.world_size for member in launchers), default=0)
+        self._nodes = max((member.process.world_size for member in launchers), default=0)
         self.hosts = list(dict.fromkeys(member.host for member in members))
-        nodes = [self._setting(host, sightings.get(host) or Sighting()) for host in self.hosts]
+        nodes = [
+            self._setting(host, snapshots.get(host) or ProcessSnapshot()) for host in self.hosts
+        ]
         if self._unseen or len(launchers) < self._nodes:
             nodes.append(NodeSetting(_ELSEWHERE, self._unseen, NodeFacts("", "", "")))
-        patience = stall_after if is_brief and self._is_old else None
+        timeout = stall_after if once and self._is_old else None
         self.diagnosis = Diagnosis(
-            nodes, hook=False, stall_after=stall_after, most_patience=patience
+            nodes, hook=False, stall_after=stall_after, most_patience=timeout
         )
-        self._latest: dict[tuple[str, int], Seen] = {}
+        self._latest: dict[tuple[str, int], FoundProcess] = {}
         self._silences: dict[tuple[str, str], float] = {}
         for rank, member in ranks.items():
-            self.diagnosis.observe(member.host, Started(0, rank, member.seen.pid))
+            self.diagnosis.observe(member.host, Started(0, rank, member.process.pid))
 
-    def _setting(self, host: str, sighting: Sighting) -> NodeSetting:
-        here = {rank: m.seen for rank, m in self._ranks.items() if m.host == host}
-        pids = {seen.pid for seen in here.values()}
-        gpus = tuple(_as_device(gpu, pids) for gpu in sighting.gpus)
-        envs = [seen.env for seen in here.values()] or [{}]
+    def _setting(self, host: str, snapshot: ProcessSnapshot) -> NodeSetting:
+        here = {rank: m.process for rank, m in self._ranks.items() if m.host == host}
+        pids = {process.pid for process in here.values()}
+        gpus = tuple(_as_device(gpu, pids) for gpu in snapshot.gpus)
+        envs = [process.env for process in here.values()] or [{}]
         env = {k: v for k, v in envs[0].items() if all(other.get(k) == v for other in envs)}
-        facts = NodeFacts("", "", "", env, gpus=gpus, no_gpu=sighting.no_gpu)
-        rank_env = {rank: {VISIBLE: seen.env.get(VISIBLE)} for rank, seen in here.items()}
+        facts = NodeFacts("", "", "", env, gpus=gpus, no_gpu=snapshot.no_gpu)
+        rank_env = {rank: {VISIBLE: process.env.get(VISIBLE)} for rank, process in here.items()}
         visible = visible_devices(env.get(VISIBLE), gpus)
         return NodeSetting(host, tuple(here), facts, env, visible, "none", rank_env)
 
-    def observe(self, host: str, sighting: Sighting, now: float) -> Readings:
-        """Returns this job's share of the sighting, by rank."""
+    def observe(self, host: str, snapshot: ProcessSnapshot, now: float) -> Readings:
+        """Returns this job's share of the snapshot, by rank."""
         self._forget(host)
-        alive = {(seen.pid, seen.born): seen for seen in sighting.processes}
-        seats: dict[int, int] = {}
+        alive = {(process.pid, process.born): process for process in snapshot.processes}
+        rank_of: dict[int, int] = {}
         arrivals: list[Arrival] = []
         for rank, member in (*self._ranks.items(), *((None, m) for m in self._launchers)):
-            seen = alive.get((member.seen.pid, member.seen.born)) if member.host == host else None
-            if seen:
-                self._latest[host, seen.pid] = seen
-                arrivals += filter(None, [_arrival(seen, rank, self._has_namesakes)])
-                seats |= {} if rank is None else {seen.pid: rank}
-                for name in sighting.logs.keys() & seen.logs:
-                    self._silences[host, name] = sighting.logs[name].silent_for
+            process = (
+                alive.get((member.process.pid, member.process.born))
+                if member.host == host
+                else None
+            )
+            if process:
+                self._latest[host, process.pid] = process
+                arrivals += filter(None, [_arrival(process, rank, self._has_duplicates)])
+                rank_of |= {} if rank is None else {process.pid: rank}
+                for name in snapshot.logs.keys() & process.logs:
+                    self._silences[host, name] = snapshot.logs[name].silent_for
             elif member.host == host and rank is not None:
                 self.diagnosis.observe(host, Exited(0, rank))
-        ranks = tuple(replace(self._latest[host, p].reading, rank=r) for p, r in seats.items())
-        gpus = tuple(_by_rank(gpu, seats) for gpu in sighting.gpus)
-        readings = Readings(ranks, gpus, sighting.no_gpu, tuple(arrivals), sighting.nvml_blocks_on)
+        ranks = tuple(replace(self._latest[host, p].reading, rank=r) for p, r in rank_of.items())
+        gpus = tuple(_by_rank(gpu, rank_of) for gpu in snapshot.gpus)
+        readings = Readings(ranks, gpus, snapshot.no_gpu, tuple(arrivals), snapshot.nvml_blocks_on)
         self.diagnosis.observe_readings(host, readings, now)
         return readings
 
@@ -97,32 +103,40 @@ class Onlooker:
         self.diagnosis.observe_unreachable(host)
 
     def _forget(self, host: str) -> None:
-        self._latest = {key: seen for key, seen in self._latest.items() if key[0] != host}
+        self._latest = {key: process for key, process in self._latest.items() if key[0] != host}
         self._silences = {key: age for key, age in self._silences.items() if key[0] != host}
 
-    def _present(self) -> dict[int, Seen]:
-        found = ((rank, self._latest.get((m.host, m.seen.pid))) for rank, m in self._ranks.items())
-        return {rank: seen for rank, seen in found if seen}
+    def _present(self) -> dict[int, FoundProcess]:
+        found = (
+            (rank, self._latest.get((m.host, m.process.pid))) for rank, m in self._ranks.items()
+        )
+        return {rank: process for rank, process in found if process}
 
     def stacks(self) -> str:
         present = self._present()
-        glimpses = {rank: seen.glimpse for rank, seen in present.items()}
-        blind = {rank: seen.spy_problem for rank, seen in present.items() if seen.spy_problem}
-        why = f"No stacks of {name_ranks(blind)}: {blind[min(blind)]}\n\n" if blind else ""
-        if blind and len(blind) == len(present):
+        sampled = {rank: process.sampled_stack for rank, process in present.items()}
+        unreadable = {
+            rank: process.spy_problem for rank, process in present.items() if process.spy_problem
+        }
+        why = (
+            f"No stacks of {name_ranks(unreadable)}: {unreadable[min(unreadable)]}\n\n"
+            if unreadable
+            else ""
+        )
+        if unreadable and len(unreadable) == len(present):
             return why
-        return why + stack_groups.report(self.diagnosis.facts, glimpses)
+        return why + stack_groups.report(self.diagnosis.facts, sampled)
 
     @property
     def is_moving(self) -> bool:
         """Whether there is nothing that a longer look could turn into a stall."""
         present = self._present().values()
-        readings = {rank: seen.reading for rank, seen in self._present().items()}
+        readings = {rank: process.reading for rank, process in self._present().items()}
         return not (
             self._launchers
             or find_waits(readings)
-            or any(seen.is_arriving or seen.reading.suspended for seen in present)
-            or all(seen.reading.idle_for >= 2 and _is_still(seen) for seen in present)
+            or any(process.at_rendezvous or process.reading.suspended for process in present)
+            or all(process.reading.idle_for >= 2 and _is_still(process) for process in present)
         )
 
     def conclude(self, now: float) -> list[Finding]:
@@ -131,10 +145,10 @@ class Onlooker:
         is_explained = any(finding.is_hang for finding in found)
         found += [*self._missing(is_explained), *self._unreadable(is_explained)]
         order = ("error", "warning", "info")
-        return sorted(map(self._tempered, found), key=lambda finding: order.index(finding.severity))
+        return sorted(map(self._adjusted, found), key=lambda finding: order.index(finding.severity))
 
-    def _tempered(self, finding: Finding) -> Finding:
-        finding = replace(finding, fixes=tuple(map(_by_hand, finding.fixes)))
+    def _adjusted(self, finding: Finding) -> Finding:
+        finding = replace(finding, fixes=tuple(map(_as_manual, finding.fixes)))
         if not finding.is_hang:
             return finding
         silence = min(self._silences.values(), default=None)
@@ -149,7 +163,7 @@ class Onlooker:
         return finding
 
     def _severity(self, seconds: float, is_starting: bool) -> Severity:
-        is_old = all(seen.age >= _STARTED_AFTER for seen in self._latest.values())
+        is_old = all(process.age >= _STARTED_AFTER for process in self._latest.values())
         if seconds < min(_WARN_AFTER, self._limit):
             return "info"
         return "error" if seconds >= self._limit and (is_old or not is_starting) else "warning"
@@ -158,7 +172,7 @@ class Onlooker:
         """The diagnosis blames no rank of which it knows nothing."""
         advice = "Name all of the job's hosts. If these are all, see why the rest never started."
         fix = manual_fix("find-ranks", "Find the rest of the job", advice)
-        waiting = [seen for seen in self._latest.values() if seen.is_launcher]
+        waiting = [process for process in self._latest.values() if process.is_launcher]
         if waiting and len(self._launchers) < self._nodes and not is_explained:
             summary = f"The launcher on {name_some(self.hosts)} waits for {self._nodes} nodes "
             summary += f"at {waiting[0].master}, and the hosts that answered have "
@@ -166,7 +180,7 @@ class Onlooker:
                 id="rendezvous-hang",
                 detector="stalls",
                 kind="rendezvous-failure",
-                severity=self._severity(min(seen.reading.idle_for for seen in waiting), True),
+                severity=self._severity(min(process.reading.idle_for for process in waiting), True),
                 confidence="likely",
                 hosts=tuple(self.hosts),
                 summary=f"{summary}{len(self._launchers)} of them",
@@ -175,7 +189,7 @@ class Onlooker:
         if not self._unseen:
             return
         present = self._present()
-        waits = find_waits({rank: seen.reading for rank, seen in present.items()})
+        waits = find_waits({rank: process.reading for rank, process in present.items()})
         lack = f"{name_ranks(self._unseen)} of {self.world_size} "
         lack += f"{'is' if len(self._unseen) == 1 else 'are'} on no host that answered"
         is_starting = any(wait.way is Way.RENDEZVOUS for wait in waits.values())
@@ -202,14 +216,16 @@ class Onlooker:
 
     def _unreadable(self, is_explained: bool) -> Iterator[Finding]:
         present = self._present()
-        blind = {rank: seen.spy_problem for rank, seen in present.items() if seen.spy_problem}
-        if not blind:
+        unreadable = {
+            rank: process.spy_problem for rank, process in present.items() if process.spy_problem
+        }
+        if not unreadable:
             return
-        problem = blind[min(blind)]
-        summary = f"No stacks of {name_ranks(blind)}, so a stall can't be traced: {problem}"
-        idle = min(seen.reading.idle_for for seen in present.values())
+        problem = unreadable[min(unreadable)]
+        summary = f"No stacks of {name_ranks(unreadable)}, so a stall can't be traced: {problem}"
+        idle = min(process.reading.idle_for for process in present.values())
         is_idle = idle >= _WARN_AFTER and not is_explained
-        stopped = [rank for rank, seen in present.items() if seen.reading.suspended]
+        stopped = [rank for rank, process in present.items() if process.reading.suspended]
         summary += f". Suspended: {name_ranks(stopped)}" if stopped else ""
         advice = (
             "Watch as root, or have an admin set kernel.yama.ptrace_scope=0. Give a container "
@@ -219,49 +235,51 @@ class Onlooker:
             id="stacks-unreadable",
             kind="stacks-unreadable",
             severity="warning" if is_idle or stopped else "info",
-            hosts=self.diagnosis.facts.hosts_of(blind),
+            hosts=self.diagnosis.facts.hosts_of(unreadable),
             summary=summary + ". All ranks are idle" * is_idle,
             fixes=(manual_fix("allow-ptrace", "Let py-spy read the ranks", advice),)
             * ("ptrace" in problem),
         )
 
 
-def _is_still(seen: Seen) -> bool:
-    return not seen.reading.progress or seen.reading.progress.counters_still_for >= 2
+def _is_still(process: FoundProcess) -> bool:
+    return not process.reading.progress or process.reading.progress.counters_still_for >= 2
 
 
-def _arrival(seen: Seen, seat: int | None, has_namesakes: bool) -> Arrival | None:
-    progress, seconds = seen.reading.progress, seen.reading.idle_for
-    if seen.is_launcher:
-        is_waiting = seen.rank is not None and seen.has_torch and seconds > 0
+def _arrival(process: FoundProcess, rank: int | None, has_duplicates: bool) -> Arrival | None:
+    progress, seconds = process.reading.progress, process.reading.idle_for
+    if process.is_launcher:
+        is_waiting = process.rank is not None and process.has_torch and seconds > 0
     elif progress:
-        is_waiting, seconds = seen.is_arriving, progress.stack_still_for
+        is_waiting, seconds = process.at_rendezvous, progress.stack_still_for
     else:  # Two that claim one rank can't have got past it, so that takes no stack.
-        is_waiting = has_namesakes and not seen.has_joined and seconds > 0
+        is_waiting = has_duplicates and not process.has_joined and seconds > 0
     if not is_waiting:
         return None
     stack = progress.stack if progress else ()
-    return Arrival(seen.rank, seen.world_size, seen.master, seconds, seat, seen.is_launcher, stack)
+    return Arrival(
+        process.rank, process.world_size, process.master, seconds, rank, process.is_launcher, stack
+    )
 
 
 def _as_device(gpu: GpuReading, pids: set[int]) -> Device:
     """Its holders are those that are known not to be the job's."""
-    strangers = (h for h in gpu.holders if h.command and h.rank not in pids)
-    holders = tuple(replace(holder, rank=None) for holder in strangers)
+    others = (h for h in gpu.holders if h.command and h.rank not in pids)
+    holders = tuple(replace(holder, rank=None) for holder in others)
     instances = tuple(instance.uuid for instance in gpu.instances)
     return Device(gpu.index, gpu.uuid, instances, holders, gpu.memory_total, gpu.ecc_errors)
 
 
-def _by_rank(gpu: GpuReading, seats: Mapping[int, int]) -> GpuReading:
-    def seated(holder: Holder) -> Holder:
-        rank = seats.get(holder.rank or 0)
+def _by_rank(gpu: GpuReading, rank_of: Mapping[int, int]) -> GpuReading:
+    def with_rank(holder: Holder) -> Holder:
+        rank = rank_of.get(holder.rank or 0)
         return replace(holder, rank=rank, is_ours=holder.is_ours or rank is not None)
 
-    ranks = gpu.ranks and tuple(sorted(seats[pid] for pid in gpu.ranks if pid in seats))
-    return replace(gpu, ranks=ranks, holders=tuple(map(seated, gpu.holders)))
+    ranks = gpu.ranks and tuple(sorted(rank_of[pid] for pid in gpu.ranks if pid in rank_of))
+    return replace(gpu, ranks=ranks, holders=tuple(map(with_rank, gpu.holders)))
 
 
-def _by_hand(fix: Fix) -> Fix:
+def _as_manual(fix: Fix) -> Fix:
     """There is no retry of such a job."""
     if fix.id == "pass-node-rank":
         return replace(fix, instructions=_NODE_RANK)

@@ -47,7 +47,7 @@ class Link:
         self._mirrors: dict[str, Mirror] = {}
         self._holder: Holder | None = None
         self._receiver: Any = None
-        self._lookout: Any = None
+        self._scanner: Any = None
         self._next_beat = 0.0
         self._drained = self._is_done = False
         self._stop: list[Any] | None = None
@@ -155,17 +155,17 @@ class Link:
         self._receiver = self._receiver or Receiver(self._cwd)
         self._send("sync", **self._receiver.handle(message, message["data"]))
 
-    def _on_look(self, message: dict[str, Any]) -> None:
-        from .watch.scanner import Lookout
+    def _on_scan(self, message: dict[str, Any]) -> None:
+        from .watch.scanner import ProcessScanner
 
-        if not self._lookout:
-            self._lookout = Lookout(self._spool)
+        if not self._scanner:
+            self._scanner = ProcessScanner(self._spool)
             # Nobody would come back for this spool, so any end has to remove it.
             for number in (signal.SIGALRM, signal.SIGHUP, signal.SIGTERM):
                 signal.signal(number, lambda *_: sys.exit(1))
-        sighting = self._lookout.look(message.get("with_glimpses", False))
+        snapshot, logs = self._scanner.scan(message["with_stacks"])
         self._ask_for_spy()
-        self._send("look", **sighting)
+        self._send("scan", logs, **snapshot)
 
     def _ask_for_spy(self) -> None:
         if not self._asked_for_spy and self._spool.has(pyspy.WANTED):

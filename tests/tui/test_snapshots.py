@@ -31,7 +31,7 @@ from ranktop.probes._diagnosis.checks.report import Level, Report
 from ranktop.probes._diagnosis.rules import fixes
 from ranktop.probes._findings import Finding
 from ranktop.probes._observations import NodeFacts
-from ranktop.probes._watched import LogPiece, Sighting
+from ranktop.probes._watched import LogChunk, ProcessSnapshot
 from ranktop.tui._app import RanktopApp
 from ranktop.tui._dialogs.question import QuestionDialog
 from ranktop.tui._picker import screen
@@ -39,7 +39,7 @@ from ranktop.tui._picker.app import PickerApp
 from ranktop.tui._picker.choices import Form
 from ranktop.tui._picker.last_choices import Choices
 from ranktop.tui._watch_app import WatchApp
-from tests.probes.diagnosis.test_external_job import AT_LOCK, IN_ALL_REDUCE, seen
+from tests.probes.diagnosis.test_external_job import AT_LOCK, IN_ALL_REDUCE, process
 from tests.tui.picker.test_picker import SINFO
 from tests.tui.runs import failing, text_of
 
@@ -153,25 +153,27 @@ async def test_a_run(recording, size):
 
 
 async def test_a_watched_job(tmp_path, monkeypatch, size):
-    frozen = SimpleNamespace(time=time.time, monotonic=lambda: 1000.0)  # Or the sightings age.
+    frozen = SimpleNamespace(time=time.time, monotonic=lambda: 1000.0)  # Or the readings age.
     for module in ("_watch.watched", "_store.stale"):
         monkeypatch.setattr(f"ranktop.launchers.{module}.time", frozen)
     watcher = Watcher(Job(("-",), "/", (Host("a"), Host("b"))), None, tmp_path, once=True)
-    log = {"out": LogPiece("/w/out.log", 0, "step 1 loss 2.5\nstep 2 loss 2.25\n", True, 9)}
+    lines = b"step 1 loss 2.5\nstep 2 loss 2.25\n"
+    log = {"out": LogChunk("/w/out.log", 0, len(lines), True, 9)}
     stacks = {"a": {0: IN_ALL_REDUCE, 1: IN_ALL_REDUCE}, "b": {2: IN_ALL_REDUCE, 3: AT_LOCK}}
     for host, ranks in stacks.items():
         processes = tuple(
-            seen(rank, 4, stack=stack, idle_for=9, age=90, launcher="torchrun", logs=("out",))
+            process(rank, 4, stack=stack, idle_for=9, age=90, launcher="torchrun", logs=("out",))
             for rank, stack in ranks.items()
         )
-        watcher.hear(host, last := Sighting(host, (host,), processes, log, no_gpu="no driver"))
-    await watcher.pause()
+        last = ProcessSnapshot(host, (host,), processes, log, no_gpu="no driver")
+        watcher.take_snapshot(host, last, lines)
+    await watcher.tick()
     try:
         async with album("watch", WatchApp(watcher), size) as shoot:
             await shoot("job", "step 2 loss")
             await shoot("findings", "Findings of t-100", "f")
             await shoot("stacks-awaited", "Asking the nodes", "p")
-            watcher.hear("b", last)
+            watcher.take_snapshot("b", last, lines)
             await shoot("stacks", "lock.acquire()")
             await shoot("help", "never touched", "escape", "?")
             await shoot("palette", "key: h", "escape", "ctrl+p", *"heat map")

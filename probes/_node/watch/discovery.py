@@ -13,7 +13,7 @@ from ..system import abandoned
 from ..system.processes import Process, ProcessTable
 from ..system.resources import text_of
 from . import rank_env
-from .rank_env import Claim
+from .rank_env import Identity
 
 # As torch and gloo name them. A forked child has none of its parent's threads.
 _GROUP_THREADS = {"pt_nccl_": "nccl", "pt_gloo_": "gloo", "gloo_tcp_loop": "gloo"}
@@ -39,9 +39,9 @@ class Python(NamedTuple):
 
 class Member(NamedTuple):
     python: Python
-    claim: Claim
+    identity: Identity
     script: str
-    starters: tuple[int, ...] = ()  # The launchers above it, the nearest first.
+    launcher_pids: tuple[int, ...] = ()  # The launchers above it, the nearest first.
     is_launcher: bool = False
 
 
@@ -72,10 +72,10 @@ class Finder:
         launchers = {pid for pid, python in pythons.items() if rank_env.launcher_of(python.argv)}
         others = {pid: python for pid, python in pythons.items() if pid not in launchers}
         spawned = list(self._spawned(others))
-        spawners = {member.starters[0] for member in spawned}
+        spawners = {member.launcher_pids[0] for member in spawned}
         taken = {process.pid for process in self._table.family(spawners)}
-        ranks = [*spawned, *self._claimed({p: y for p, y in others.items() if p not in taken})]
-        busy = {pid for member in ranks for pid in member.starters}
+        ranks = [*spawned, *self._identified({p: y for p, y in others.items() if p not in taken})]
+        busy = {pid for member in ranks for pid in member.launcher_pids}
         waiting = (pythons[pid] for pid in sorted(launchers - busy))
         return [*ranks, *filter(None, map(self._as_launcher, waiting))]
 
@@ -88,38 +88,42 @@ class Finder:
                 return None
             env = dict(entry.partition("=")[::2] for entry in _words(pid, "environ"))
             process = self._table.source.process(pid)
-            if process and _is_foreign(process, env):
+            if process and _is_external(process, env):
                 has_torch = (pid, process.born) in self._with_torch or _loads_torch(pid)
                 threads = _threads(pid) if has_torch else {}
                 return Python(process, _words(pid, "cmdline"), env, has_torch, threads)
         return None
 
-    def _claimed(self, pythons: dict[int, Python]) -> Iterator[Member]:
-        """Workers, wrappers and loggers inherit a rank's claim. One of them is the rank."""
-        heirs: dict[tuple[Claim, str], list[Member]] = {}
+    def _identified(self, pythons: dict[int, Python]) -> Iterator[Member]:
+        """Workers, wrappers and loggers inherit a rank's identity. One of them is the rank."""
+        inheritors: dict[tuple[Identity, str], list[Member]] = {}
         for pid, python in pythons.items():
-            claim = rank_env.of_rank(python.argv, python.env)
-            if claim:
-                member = self._with_starters(Member(python, claim, rank_env.script_of(python.argv)))
-                heirs.setdefault((member.claim, namespace(pid, "net")), []).append(member)
-        chosen = [min(same, key=lambda m: _precedence(m.python)) for same in heirs.values()]
+            identity = rank_env.of_rank(python.argv, python.env)
+            if identity:
+                member = self._with_launchers(
+                    Member(python, identity, rank_env.script_of(python.argv))
+                )
+                inheritors.setdefault((member.identity, namespace(pid, "net")), []).append(member)
+        chosen = [min(same, key=lambda m: _precedence(m.python)) for same in inheritors.values()]
         pids = {member.python.process.pid for member in chosen if member.python.backend}
         for member in chosen:
-            # A helper's own command line may make its claim differ from its rank's.
+            # A helper's own command line may make its identity differ from its rank's.
             above = self._ancestors(member.python.process)
             if member.python.backend or pids.isdisjoint(above):
                 yield member
 
-    def _with_starters(self, member: Member) -> Member:
-        claim, starters = member.claim, []
+    def _with_launchers(self, member: Member) -> Member:
+        identity, launcher_pids = member.identity, []
         for pid in self._ancestors(member.python.process):
             argv = _words(pid, "cmdline")
             launcher = rank_env.launcher_of(argv)
             if launcher or os.path.basename(argv[0]).startswith(_MPI_PROGRAMS):
-                starters.append(pid)
-            if "--control-port" in argv[:-1] and not claim.job:  # MPICH has no other name for it.
-                claim = claim._replace(job=argv[argv.index("--control-port") + 1][:80])
-        return member._replace(claim=claim, starters=tuple(starters))
+                launcher_pids.append(pid)
+            if (
+                "--control-port" in argv[:-1] and not identity.job
+            ):  # MPICH has no other name for it.
+                identity = identity._replace(job=argv[argv.index("--control-port") + 1][:80])
+        return member._replace(identity=identity, launcher_pids=tuple(launcher_pids))
 
     def _ancestors(self, process: Process) -> Iterator[int]:
         for _ in range(_MOST_ANCESTORS):
@@ -131,35 +135,40 @@ class Finder:
 
     def _spawned(self, pythons: dict[int, Python]) -> Iterator[Member]:
         """mp.spawn sets no variable. Its ranks show by their threads, and start in order."""
-        broods: dict[int, list[Python]] = {}
+        by_parent: dict[int, list[Python]] = {}
         for python in pythons.values():
             parent = pythons.get(python.process.parent)
             is_child = parent and (_SPAWNED in python.argv or python.argv == parent.argv)
             if parent and is_child and python.has_torch and not parent.backend:
                 same = rank_env.of_rank([], python.env) == rank_env.of_rank([], parent.env)
-                broods.setdefault(parent.process.pid, []).extend([python] * same)
-        for pid, brood in broods.items():
-            joined = [python for python in brood if python.backend]
-            serves = any(n.startswith(_STORE_THREAD) for y in brood for n in y.threads.values())
-            brood = joined if len(joined) > 1 else brood
-            if len(brood) < 2 or not (joined or serves):
+                by_parent.setdefault(parent.process.pid, []).extend([python] * same)
+        for pid, siblings in by_parent.items():
+            joined = [python for python in siblings if python.backend]
+            serves = any(n.startswith(_STORE_THREAD) for y in siblings for n in y.threads.values())
+            siblings = joined if len(joined) > 1 else siblings
+            if len(siblings) < 2 or not (joined or serves):
                 continue
             parent = pythons[pid]
-            node = rank_env.of_rank(parent.argv, parent.env) or Claim("", 0, 1, job=f"spawn {pid}")
-            brood.sort(key=lambda python: (python.process.born, python.process.pid))
-            for index, python in enumerate(brood):
-                rank, size = (node.rank or 0) * len(brood) + index, node.world_size * len(brood)
-                claim = node._replace(launcher="mp.spawn", rank=rank, world_size=size)
-                yield Member(python, claim, rank_env.script_of(parent.argv), (pid,))
+            node = rank_env.of_rank(parent.argv, parent.env) or Identity(
+                "", 0, 1, job=f"spawn {pid}"
+            )
+            siblings.sort(key=lambda python: (python.process.born, python.process.pid))
+            for index, python in enumerate(siblings):
+                rank, size = (
+                    (node.rank or 0) * len(siblings) + index,
+                    node.world_size * len(siblings),
+                )
+                identity = node._replace(launcher="mp.spawn", rank=rank, world_size=size)
+                yield Member(python, identity, rank_env.script_of(parent.argv), (pid,))
 
     def _as_launcher(self, python: Python) -> Member | None:
-        claim = rank_env.of_launcher(python.argv, python.env)
-        if not claim or len(self._table.family([python.process.pid])) > 1:
+        identity = rank_env.of_launcher(python.argv, python.env)
+        if not identity or len(self._table.family([python.process.pid])) > 1:
             return None
-        return Member(python, claim, rank_env.script_of(python.argv), is_launcher=True)
+        return Member(python, identity, rank_env.script_of(python.argv), is_launcher=True)
 
 
-def _is_foreign(process: Process, env: dict[str, str]) -> bool:
+def _is_external(process: Process, env: dict[str, str]) -> bool:
     if VARIABLE in env:
         is_keeper = any(word.startswith(env[VARIABLE]) for word in _words(process.pid, "cmdline"))
         return not is_keeper and abandoned.is_abandoned(process, env[VARIABLE])

@@ -1,4 +1,4 @@
-"""Who a process that ranktop did not start says it is, by its variables and its command line.
+"""Reads a process's rank, world size and master from its variables and its command line.
 
 Both may hold secrets, so nothing leaves here but what is asked for by name.
 """
@@ -24,9 +24,9 @@ _LARGEST_WORLD = 1 << 17
 _ADDRESS = re.compile(r"(?:tcp://)?([\w.:\[\]-]{1,255})")
 
 
-class Claim(NamedTuple):
+class Identity(NamedTuple):
     launcher: str
-    rank: int | None  # A launcher's counts nodes, and is None where the rendezvous deals them out.
+    rank: int | None  # A launcher's counts nodes, and is None where the rendezvous assigns them.
     world_size: int
     master: str = ""
     job: str = ""  # What MPI or Slurm calls the job.
@@ -81,7 +81,7 @@ def script_of(argv: list[str]) -> str:
     return program[:80] or "python"
 
 
-def of_launcher(argv: list[str], env: dict[str, str]) -> Claim | None:
+def of_launcher(argv: list[str], env: dict[str, str]) -> Identity | None:
     """Of torch's own, if it has other nodes to wait for."""
     name = launcher_of(argv)
     if name not in ("torchrun", "torch-launch"):
@@ -97,10 +97,10 @@ def of_launcher(argv: list[str], env: dict[str, str]) -> Claim | None:
     master = f"{given('master-addr', '127.0.0.1')}:{given('master-port', '29500')}"
     is_static = given("rdzv-backend", "static") == "static"
     rank = _number(given("node-rank", "0")) if is_static else None
-    return Claim(name, rank, nodes, _address(given("rdzv-endpoint", master)))
+    return Identity(name, rank, nodes, _address(given("rdzv-endpoint", master)))
 
 
-def of_rank(argv: list[str], env: dict[str, str]) -> Claim | None:
+def of_rank(argv: list[str], env: dict[str, str]) -> Identity | None:
     """The innermost launcher wins: torchrun's ranks also inherit srun's variables."""
     master = ""
     if "MASTER_ADDR" in env and "MASTER_PORT" in env:
@@ -120,11 +120,11 @@ def of_rank(argv: list[str], env: dict[str, str]) -> Claim | None:
     for launcher, said, among, job in ways:
         rank, size = _number(said), _number(among)
         if not outer and rank is not None and size and size > max(1, rank):
-            outer = Claim(launcher, rank, size, url, job[:80])
+            outer = Identity(launcher, rank, size, url, job[:80])
     rank, size = _number(env.get("RANK")), _number(env.get("WORLD_SIZE"))
     if rank is None or not size or rank >= size:
         return outer
     if "TORCHELASTIC_RUN_ID" in env:
-        return Claim("torchrun", rank, size, master)
+        return Identity("torchrun", rank, size, master)
     is_passed_on = outer and (outer.rank, outer.world_size) == (rank, size)
-    return outer if is_passed_on else Claim("by hand", rank, size, url)
+    return outer if is_passed_on else Identity("by hand", rank, size, url)

@@ -1,6 +1,6 @@
-"""One look at the jobs that something else started. It only reads: /proc, NVML and py-spy.
+"""Scans a node for jobs that something else started. It only reads /proc, NVML and py-spy.
 
-Which rank a process is can be told only across nodes, so here each goes by its pid.
+Processes are grouped into jobs across nodes, so here each process goes by its pid.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ..system.processes import Process, ProcessTable
 from ..system.progress import progress
 from ..system.resources import text_of
 from .discovery import Finder, Member, namespace
-from .stack_sampler import Stillness, glimpse
+from .stack_sampler import StackSampler, sample_stack
 from .tails import Tails, stat_of
 
 # Only what the diagnosis reads: the rest of the environment may hold secrets.
@@ -29,35 +29,35 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "NCCL_DEBUG")
 _SPIES_AT_ONCE = 8
 
 
-class Lookout:
+class ProcessScanner:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._table = ProcessTable()
         self._finder = Finder(self._table)
         self._tails = Tails()
         self._spy = pyspy.Spy(spool)
-        self._known: dict[tuple[int, float], tuple[Load, Stillness]] = {}
+        self._known: dict[tuple[int, float], tuple[Load, StackSampler]] = {}
         self._salt = os.urandom(8).hex()
 
     @cached_property
     def _holdings(self) -> Holdings:
         return Holdings(self._table)
 
-    def look(self, with_glimpses: bool = False) -> dict[str, Any]:
-        """`with_glimpses`: a viewer wants the stacks of the ranks that move, too."""
+    def scan(self, with_stacks: bool) -> tuple[dict[str, Any], bytes]:
+        """A snapshot, and the logs' new bytes. `with_stacks` samples healthy ranks too."""
         self._table.refresh()
         members = {member.python.process.pid: member for member in self._finder.find()}
         keys = [(pid, member.python.process.born) for pid, member in members.items()]
-        self._known = {k: self._known.get(k) or (Load(self._table), Stillness()) for k in keys}
+        self._known = {k: self._known.get(k) or (Load(self._table), StackSampler()) for k in keys}
         has_torch = any(member.python.has_torch for member in members.values())
         program, problem = self._spy.program() if has_torch else (None, None)
         families = {pid: self._table.family([pid], members) for pid in members}
 
         def read(key: tuple[int, float]) -> dict[str, Any]:
-            meter, stillness = self._known[key]
-            told = self._read(members[key[0]], families[key[0]], meter, stillness, program)
-            if with_glimpses and program and not stillness.stack:
-                told["glimpse"] = glimpse(key[0], program)
+            meter, sampler = self._known[key]
+            told = self._read(members[key[0]], families[key[0]], meter, sampler, program)
+            if with_stacks and program and not sampler.stack:
+                told["sampled_stack"] = sample_stack(key[0], program)
             return told
 
         with ThreadPoolExecutor(_SPIES_AT_ONCE) as pool:
@@ -68,26 +68,27 @@ class Lookout:
             each["reading"].update(held[each["pid"]])
             each["spy_problem"] = each["spy_problem"] or problem
             each.update(self._logs(members[each["pid"]]))
+        chunks, data = self._tails.read()
         return {
             "machine": text_of("/proc/sys/kernel/random/boot_id") + namespace("self", "pid"),
             "names": [os.uname().nodename, *(a for i in network.interfaces().values() for a in i)],
             "processes": [each for each in seen if not each.pop("is_leaving")],
-            "logs": self._tails.read(),
+            "logs": chunks,
             "awaits_spy": has_torch and not program and not problem,
             **gpus,
-        }
+        }, data
 
     def _gpus(self, families: dict[int, list[Process]]) -> tuple[dict[str, Any], dict[int, Any]]:
         gpus, held = self._holdings.read(families, dict.fromkeys(families))
         for holder in (holder for gpu in gpus["gpus"] for holder in gpu["holders"]):
-            if holder.get("rank"):  # To another job it is a stranger, and needs a name.
+            if holder.get("rank"):  # Another job on this GPU needs its command and user.
                 holder.update(describe_process(holder["pid"]))
         return gpus, held
 
     def _logs(self, member: Member) -> dict[str, Any]:
         """Its own, else those of the launcher that passes its output on."""
         own = self._tails.of(member.python.process.pid)
-        logs = own or next(filter(None, map(self._tails.of, member.starters)), [])
+        logs = own or next(filter(None, map(self._tails.of, member.launcher_pids)), [])
         return {"logs": logs, "owns_logs": bool(own)}
 
     def _read(
@@ -95,32 +96,32 @@ class Lookout:
         member: Member,
         family: list[Process],
         meter: Load,
-        stillness: Stillness,
+        sampler: StackSampler,
         program: str | None,
     ) -> dict[str, Any]:
         python, process = member.python, member.python.process
         load = meter.update(family, process, _printed(process.pid))
-        pulse = stillness.read(python, program) if program else None
-        told = pulse and {**progress(pulse, family, load, self._spy), "is_spied": True}
+        heartbeat = sampler.read(python, program) if program else None
+        told = heartbeat and {**progress(heartbeat, family, load, self._spy), "is_spied": True}
         secrets = (*secrets_in_variables(python.env), *secrets_in_options(python.argv))
         uptime = float(text_of("/proc/uptime").partition(" ")[0] or 0)
         return {
-            **member.claim._asdict(),
+            **member.identity._asdict(),
             "pid": process.pid,
             "born": process.born,
             "age": max(0.0, uptime - process.born / os.sysconf("SC_CLK_TCK")),
             "network": namespace(process.pid, "net"),
             "script": member.script,
-            "starter": next(iter(member.starters), None),
+            "launcher_pid": next(iter(member.launcher_pids), None),
             "is_launcher": member.is_launcher,
-            "is_leaving": any(f["function"] == "_exit_barrier" for f in stillness.stack),
+            "is_leaving": any(f["function"] == "_exit_barrier" for f in sampler.stack),
             "has_torch": python.has_torch,
-            "has_joined": bool(pulse["groups"] if pulse else python.backend)
+            "has_joined": bool(heartbeat["groups"] if heartbeat else python.backend)
             and not member.is_launcher,
-            "is_arriving": bool(pulse and pulse["is_arriving"]),
+            "at_rendezvous": bool(heartbeat and heartbeat["at_rendezvous"]),
             "env": {name: python.env[name] for name in _VARIABLES if name in python.env},
             "secrets": fingerprints(secrets, self._salt),
-            "spy_problem": stillness.problem,
+            "spy_problem": sampler.problem,
             "reading": {
                 **load,
                 "rank": process.pid,

@@ -1,6 +1,6 @@
-"""From outside a rank: where it stands, and since when. It gives what a hook would have written.
+"""Finds from outside where a rank is, and since when. It gives what the hook would have written.
 
-Equal stacks prove nothing: a healthy rank can be at the same line at every look. The kernel's
+Equal stacks prove nothing: a healthy rank can be at the same line in every scan. The kernel's
 counts tell one long call from many short ones. gloo's workers wake for each collective, autograd's
 for each backward pass, and the main thread whenever a blocking call returns.
 """
@@ -26,7 +26,7 @@ _LIBRARY = re.compile(r"/lib(?:64)?/python3\.\d+t?/")
 _OTHER_THREADS = 4
 
 
-class Stillness:
+class StackSampler:
     def __init__(self) -> None:
         self._steps: list[str] | None = None
         self._main: object = None
@@ -56,7 +56,7 @@ class Stillness:
         elif has_woken or not (main and main.is_asleep and before.get("stack")):
             self._seen = pyspy.dump(program, pid, _stacks)
         problem = self._seen.get("problem")
-        # One failure is no news: the memory of a busy rank changes under the reader.
+        # One failure is normal: the memory of a busy rank changes under the reader.
         self.problem = problem if before.get("problem") else None
         if problem:
             return None
@@ -66,7 +66,7 @@ class Stillness:
             self._stack_since = at
             if has_stepped or _may_wait(stack) or _may_wait(earlier):
                 self._counters_since = at
-        return self._as_pulse(python, at)
+        return self._as_heartbeat(python, at)
 
     def _polls(self, python: Python) -> bool:
         """These waits wake the main thread again and again."""
@@ -75,10 +75,10 @@ class Stillness:
         in_barrier = calls == ["barrier"] and python.backend == "nccl"
         return by_store or in_barrier or bool(self._seen.get("polls"))
 
-    def _as_pulse(self, python: Python, at: float) -> dict[str, Any]:
+    def _as_heartbeat(self, python: Python, at: float) -> dict[str, Any]:
         stack = self._seen["stack"]
-        is_arriving = _calls(stack)[:1] == ["init_process_group"]
-        self._has_joined = not is_arriving and (
+        at_rendezvous = _calls(stack)[:1] == ["init_process_group"]
+        self._has_joined = not at_rendezvous and (
             self._has_joined or bool(python.backend) or _may_wait(stack)
         )
         return {
@@ -98,12 +98,12 @@ class Stillness:
                 frame["function"] == "__init__" and "/torch/nn/parallel/" in frame["file"]
                 for frame in stack
             ),
-            "is_arriving": is_arriving,
+            "at_rendezvous": at_rendezvous,
         }
 
 
-def glimpse(pid: int, program: str) -> list[dict[str, Any]]:
-    """Where a rank that moves happens to be."""
+def sample_stack(pid: int, program: str) -> list[dict[str, Any]]:
+    """Where a rank that makes progress is at this moment."""
     return pyspy.dump(program, pid, _stacks).get("stack") or []
 
 

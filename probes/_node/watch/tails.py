@@ -28,7 +28,7 @@ class _Tail:
         self.descriptor = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
         self.offset: int | None = None
 
-    def read(self, most: int) -> dict[str, Any]:
+    def read(self, most: int) -> tuple[dict[str, Any], bytes]:
         info = os.fstat(self.descriptor)
         size, known = info.st_size, self.offset
         start = max(size - _BACKLOG, 0) if known is None else known if known <= size else 0
@@ -40,10 +40,10 @@ class _Tail:
         return {
             "path": self.path,
             "offset": self.offset - len(data),
-            "data": data.decode("latin-1"),
+            "size": len(data),
             "is_backlog": known is None,
             "silent_for": max(0.0, time.time() - info.st_mtime),
-        }
+        }, data
 
 
 @lru_cache(maxsize=1024)
@@ -62,7 +62,7 @@ class Tails:
         self._wanted: set[str] = set()
 
     def of(self, pid: int) -> list[str]:
-        """Names the files behind its output and its errors. To read a pipe would rob its reader."""
+        """The files behind its stdout and stderr. Reading a pipe would take its data away."""
         names = []
         for link in (f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"):
             with suppress(OSError):
@@ -77,13 +77,13 @@ class Tails:
         self._wanted.update(names)
         return names
 
-    def read(self) -> dict[str, dict[str, Any]]:
-        """Also the last words in the files of those that have just ended."""
-        found, most = {}, _MOST_AT_ONCE // max(1, len(self._open))
+    def read(self) -> tuple[dict[str, Any], bytes]:
+        """A file whose writers have just ended is read one last time."""
+        chunks, data, most = {}, {}, _MOST_AT_ONCE // max(1, len(self._open))
         for name, tail in list(self._open.items()):
             with suppress(OSError):
-                found[name] = within(_FILE_LIMIT, tail, partial(tail.read, most))
+                chunks[name], data[name] = within(_FILE_LIMIT, tail, partial(tail.read, most))
             if name not in self._wanted:
                 os.close(self._open.pop(name).descriptor)
         self._wanted = set()
-        return found
+        return chunks, b"".join(data.values())

@@ -24,7 +24,7 @@ from ranktop.probes._node.common import wire
 from ranktop.probes._node.system import network
 from ranktop.probes._observations import Frame, NodeEvent, NodeFacts, Readings
 from ranktop.probes._validation import Gate, Malformed, validated
-from ranktop.probes._watched import Sighting
+from ranktop.probes._watched import ProcessSnapshot
 from ranktop.tui._render import report, watch_output
 from ranktop.tui._render.plain_output import explanation
 from tests.cluster.needs import until
@@ -102,15 +102,17 @@ def test_any_events_and_readings(tmp_path, launcher, seeds=SEEDS):
             assert [diagnosis.host_of(rank) for rank in range(4)] == list("aabb")
 
 
-def test_any_sightings(tmp_path, seeds=SEEDS):
+def test_any_snapshots(tmp_path, seeds=SEEDS):
     for seed in seeds:
         dice, folder = random.Random(seed), tmp_path / str(seed)
         folder.mkdir()
         watcher = Watcher(Job(("true",), "/", parse_hosts("a,b")), None, folder, once=True)
         for _ in range(5):
             with suppress(Malformed):
-                watcher._sightings[dice.choice("ab")] = validated(message(Sighting, dice), Sighting)
-            watcher._sort_out()
+                watcher._snapshots[dice.choice("ab")] = validated(
+                    message(ProcessSnapshot, dice), ProcessSnapshot
+                )
+            watcher._update_jobs()
         for job in watcher.jobs:
             watch_output.verdict(job.state, job.is_moving)
             job.close()
@@ -126,8 +128,8 @@ def test_watch_keeps_a_bounded_number_of_jobs(tmp_path, monkeypatch):
             for pid in range(first, first + 5)
         ]
         processes[0]["world_size"] = 10**12
-        watcher._sightings["a"] = validated({"processes": processes}, Sighting)
-        watcher._sort_out()
+        watcher._snapshots["a"] = validated({"processes": processes}, ProcessSnapshot)
+        watcher._update_jobs()
     assert [job.id for job in watcher.jobs] == ["-21", "-22", "-31", "-32"]
     for job in watcher.jobs:
         job.close()

@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from ranktop.probes._diagnosis import job_grouping
-from ranktop.probes._diagnosis.external_job import Onlooker
+from ranktop.probes._diagnosis.external_job import ExternalJob
 from ranktop.probes._node.watch import rank_env
-from ranktop.probes._node.watch.rank_env import Claim
+from ranktop.probes._node.watch.rank_env import Identity
 from ranktop.probes._observations import Frame, Group, Progress, RankReading
-from ranktop.probes._watched import LogPiece, Seen, Sighting
+from ranktop.probes._watched import FoundProcess, LogChunk, ProcessSnapshot
 
 SLURM = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2"
 MASTER = "MASTER_ADDR=a MASTER_PORT=1"
@@ -23,117 +23,120 @@ def variables(text):
 
 
 @pytest.mark.parametrize(
-    ("line", "env", "claim"),
+    ("line", "env", "identity"),
     [
-        ("t.py", SLURM, Claim("srun", 1, 2, "", "7.0")),
-        ("t.py", f"{SLURM} {MASTER} RANK=1 WORLD_SIZE=2", Claim("srun", 1, 2, "a:1", "7.0")),
+        ("t.py", SLURM, Identity("srun", 1, 2, "", "7.0")),
+        ("t.py", f"{SLURM} {MASTER} RANK=1 WORLD_SIZE=2", Identity("srun", 1, 2, "a:1", "7.0")),
         (
             "t.py",
             f"{SLURM} {MASTER} RANK=5 WORLD_SIZE=8 TORCHELASTIC_RUN_ID=x",
-            Claim("torchrun", 5, 8, "a:1"),
+            Identity("torchrun", 5, 8, "a:1"),
         ),
         ("t.py", "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=2", None),  # A batch script's own.
         (
             "t.py",
             "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 PMIX_NAMESPACE=n",
-            Claim("mpirun", 3, 4, "", "n"),
+            Identity("mpirun", 3, 4, "", "n"),
         ),
-        ("t.py --rank 1 --world_size=2 --url tcp://a:1?k=v", "", Claim("by hand", 1, 2, "a:1")),
+        ("t.py --rank 1 --world_size=2 --url tcp://a:1?k=v", "", Identity("by hand", 1, 2, "a:1")),
         ("t.py --rank 16", "", None),  # LoRA's.
         ("t.py", "RANK=² WORLD_SIZE=99999999999", None),
     ],
 )
-def test_what_a_rank_says_of_itself(line, env, claim):
-    assert rank_env.of_rank(["python", "-u", *line.split()], variables(env)) == claim
+def test_what_a_rank_says_of_itself(line, env, identity):
+    assert rank_env.of_rank(["python", "-u", *line.split()], variables(env)) == identity
 
 
 def test_a_launchers_options_end_at_the_script():
     argv = ["python", "/bin/torchrun", "--nnodes", "2", "t.py", "--node-rank", "1"]
     env = {"PET_MASTER_ADDR": "a"}
-    assert rank_env.of_launcher(argv, env) == Claim("torchrun", 0, 2, "a:29500")
+    assert rank_env.of_launcher(argv, env) == Identity("torchrun", 0, 2, "a:29500")
 
 
-def seen(rank, size, master="a:1", stack=(), backend="gloo", idle_for=0, **more):
+def process(rank, size, master="a:1", stack=(), backend="gloo", idle_for=0, **more):
     progress = Progress(9, 9, stack=stack, groups=(Group("0", None),), backend=backend)
     reading = RankReading(100 + rank, idle_for=idle_for, quiet_for=9, progress=progress)
     fields = {"has_joined": True, "age": 9000, "script": "t.py", **more}
-    return Seen(100 + rank, rank, size, reading, master, **fields)
+    return FoundProcess(100 + rank, rank, size, reading, master, **fields)
 
 
-def sightings(**hosts):
-    return {host: Sighting(host, (host,), tuple(found)) for host, found in hosts.items()}
+def snapshots(**hosts):
+    return {host: ProcessSnapshot(host, (host,), tuple(found)) for host, found in hosts.items()}
 
 
 def shapes(found):
-    return sorted([f"{m.host}{m.seen.rank}" for m in job] for job in job_grouping.jobs(found))
+    return sorted([f"{m.host}{m.process.rank}" for m in job] for job in job_grouping.jobs(found))
 
 
 def test_whole_jobs_on_loopback_stay_apart():
-    whole = [seen(rank, 2, "127.0.0.1:29500") for rank in range(2)]
-    assert shapes(sightings(a=whole, b=whole)) == [["a0", "a1"], ["b0", "b1"]]
+    whole = [process(rank, 2, "127.0.0.1:29500") for rank in range(2)]
+    assert shapes(snapshots(a=whole, b=whole)) == [["a0", "a1"], ["b0", "b1"]]
 
 
 def test_parts_join_only_where_one_leads_the_other():
-    assert shapes(sightings(a=[seen(0, 2, "10.0.0.1:1")], b=[seen(1, 2)])) == [["a0", "b1"]]
-    assert shapes(sightings(a=[seen(0, 2)], b=[seen(1, 2, "c:1")])) == [["a0"], ["b1"]]
+    assert shapes(snapshots(a=[process(0, 2, "10.0.0.1:1")], b=[process(1, 2)])) == [["a0", "b1"]]
+    assert shapes(snapshots(a=[process(0, 2)], b=[process(1, 2, "c:1")])) == [["a0"], ["b1"]]
 
 
 def test_the_remains_of_two_jobs_on_loopback_stay_apart():
-    a, b = ([seen(rank, 2, "127.0.0.1:29500")] for rank in range(2))
-    assert shapes(sightings(a=a, b=b)) == [["a0"], ["b1"]]
+    a, b = ([process(rank, 2, "127.0.0.1:29500")] for rank in range(2))
+    assert shapes(snapshots(a=a, b=b)) == [["a0"], ["b1"]]
 
 
 def test_a_launcher_whose_ranks_have_finished_is_not_at_the_rendezvous():
-    launcher = seen(1, 2, is_launcher=True, has_joined=False)
-    assert shapes(sightings(a=[seen(0, 4)], b=[launcher])) == [["a0"]]
+    launcher = process(1, 2, is_launcher=True, has_joined=False)
+    assert shapes(snapshots(a=[process(0, 4)], b=[launcher])) == [["a0"]]
 
 
 def test_two_names_for_one_machine_show_its_job_once():
-    found = sightings(a=[seen(0, 2)])
+    found = snapshots(a=[process(0, 2)])
     assert shapes({**found, "alias": found["a"]}) == [["a0"]]
 
 
 def findings(found):
     (job,) = job_grouping.jobs(found)
-    onlooker = Onlooker(job_grouping.seats(job), [], found, stall_after=7, is_brief=True)
-    for host, sighting in found.items():
-        onlooker.observe(host, sighting, now=0)
-    return onlooker.conclude(now=0)
+    external = ExternalJob(job_grouping.by_rank(job), [], found, stall_after=7, once=True)
+    for host, snapshot in found.items():
+        external.observe(host, snapshot, now=0)
+    return external.conclude(now=0)
 
 
 def test_ranks_on_two_nodes_that_both_say_0():
     stack = (Frame("/w/t.py", 3, "main", True), Frame(C10D, 1, "init_process_group"))
-    first = [seen(0, 2, "127.0.0.1:1", stack, is_arriving=True, has_joined=False)]
-    (finding,) = findings(sightings(a=first, b=first))
+    first = [process(0, 2, "127.0.0.1:1", stack, at_rendezvous=True, has_joined=False)]
+    (finding,) = findings(snapshots(a=first, b=first))
     assert finding.summary.startswith("Every node thinks that it is node 0")
 
 
-def test_that_takes_no_stacks():
-    blind = seen(0, 2, "127.0.0.1:1", has_joined=False, spy_problem="ptrace is denied")
+def test_two_ranks_0_are_found_without_stacks():
+    blind = process(0, 2, "127.0.0.1:1", has_joined=False, spy_problem="ptrace is denied")
     first = [replace(blind, reading=RankReading(blind.pid, idle_for=9))]
-    cause, unreadable = findings(sightings(a=first, b=first))
+    cause, unreadable = findings(snapshots(a=first, b=first))
     assert cause.summary.startswith("Every node thinks that it is node 0")
     assert (unreadable.kind, unreadable.severity) == ("stacks-unreadable", "info")
 
 
 def test_a_part_of_a_job_is_not_taken_for_the_whole():
-    (finding,) = findings(sightings(a=[seen(rank, 4, stack=IN_ALL_REDUCE) for rank in range(2)]))
+    (finding,) = findings(snapshots(a=[process(rank, 4, stack=IN_ALL_REDUCE) for rank in range(2)]))
     assert (finding.kind, finding.ranks, finding.severity) == ("rank-stalled", (2, 3), "error")
     assert "on no host that answered" in finding.summary
 
 
 def test_a_wait_on_nccl_is_judged_in_one_look_unless_the_job_is_young():
-    ranks = [seen(0, 2, "a:1", AT_ITEM, "nccl"), seen(1, 2, "a:1", AT_LOCK, "nccl", idle_for=9)]
-    (finding,) = findings(sightings(a=ranks))
+    ranks = [
+        process(0, 2, "a:1", AT_ITEM, "nccl"),
+        process(1, 2, "a:1", AT_LOCK, "nccl", idle_for=9),
+    ]
+    (finding,) = findings(snapshots(a=ranks))
     assert (finding.kind, finding.ranks, finding.severity) == ("rank-stalled", (1,), "error")
-    assert not findings(sightings(a=[replace(rank, age=20) for rank in ranks]))
+    assert not findings(snapshots(a=[replace(rank, age=20) for rank in ranks]))
 
 
 @pytest.mark.parametrize(("silent_for", "severity"), [(9, "warning"), (9 * 3600, "error")])
 def test_what_may_be_a_long_computation_is_an_error_only_with_a_silent_log(silent_for, severity):
-    ranks = tuple(seen(rank, 2, "a:1", AT_ITEM, "nccl", logs=("out",)) for rank in range(2))
-    logs = {"out": LogPiece("/w/out", 0, "", True, silent_for)}
-    (finding,) = findings({"a": Sighting(processes=ranks, logs=logs)})
+    ranks = tuple(process(rank, 2, "a:1", AT_ITEM, "nccl", logs=("out",)) for rank in range(2))
+    logs = {"out": LogChunk("/w/out", 0, 0, True, silent_for)}
+    (finding,) = findings({"a": ProcessSnapshot(processes=ranks, logs=logs)})
     assert (finding.kind, finding.severity) == ("collective-hang", severity)
     assert "NCCL_DEBUG=INFO" in finding.fixes[0].instructions
     assert not any(fix.applicable for fix in finding.fixes)

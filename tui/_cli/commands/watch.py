@@ -48,7 +48,7 @@ async def _watch(job: Job, options: Namespace) -> int:
         if options.once:
             await watcher.verdict(began=time.monotonic() - _time_to_load())
         else:
-            await watcher.first_sight()
+            await watcher.first_scan()
         if options.once or not watcher.jobs:
             _print_verdicts(watcher, options.json)
         elif wants_screen(options):
@@ -65,7 +65,7 @@ async def _watch(job: Job, options: Namespace) -> int:
             return 0
         if any(job.has_error for job in watcher.jobs):
             return 1
-        return 3 if watcher.away or watcher.glimpsed else 0
+        return 3 if watcher.unreachable or watcher.seen_briefly else 0
 
 
 def _time_to_load() -> float:
@@ -91,17 +91,17 @@ def _print_late(host: str, seconds: int, as_json: bool) -> None:
 
 def _print_verdicts(watcher: Watcher, as_json: bool) -> None:
     for host in watcher.hosts:
-        if host in watcher.glimpsed:
-            _print_late(host, watcher.glimpsed[host], as_json)
-        elif as_json or host in watcher.away:
-            _print_node(host, watcher.away.get(host), as_json)
+        if host in watcher.seen_briefly:
+            _print_late(host, watcher.seen_briefly[host], as_json)
+        elif as_json or host in watcher.unreachable:
+            _print_node(host, watcher.unreachable.get(host), as_json)
     for position, job in enumerate(watcher.jobs):
         if as_json:
             watch_output.print_present(job.state)
         else:
-            gap = [""] * bool(position or watcher.away or watcher.glimpsed)
+            gap = [""] * bool(position or watcher.unreachable or watcher.seen_briefly)
             print(*gap, *watch_output.verdict(job.state, job.is_moving), sep="\n")
-    answered = [host for host in watcher.hosts if host not in watcher.away]
+    answered = [host for host in watcher.hosts if host not in watcher.unreachable]
     if answered and not watcher.jobs:
         told = f"No distributed job of yours runs on {name_some(answered)}"
         told += ", other than any that `ranktop ls` lists."
@@ -112,11 +112,11 @@ def _print_verdicts(watcher: Watcher, as_json: bool) -> None:
 async def _as_lines(watcher: Watcher, as_json: bool) -> None:
     """Until all the jobs have ended."""
     followers: dict[str, watch_output.Follower] = {}
-    away: set[str] = set(watcher.hosts if as_json else ()) - watcher.away.keys()
+    unreachable: set[str] = set(watcher.hosts if as_json else ()) - watcher.unreachable.keys()
     while not _reader_has_left():
-        for host in (h for h in watcher.hosts if (h in away) != (h in watcher.away)):
-            _print_node(host, watcher.away.get(host), as_json)
-        away = set(watcher.away)
+        for host in (h for h in watcher.hosts if (h in unreachable) != (h in watcher.unreachable)):
+            _print_node(host, watcher.unreachable.get(host), as_json)
+        unreachable = set(watcher.unreachable)
         for job in watcher.jobs:
             if job.id not in followers:
                 followers[job.id] = watch_output.Follower(AttemptState(job.folder), as_json)
@@ -124,4 +124,4 @@ async def _as_lines(watcher: Watcher, as_json: bool) -> None:
         sys.stdout.flush()
         if all(job.state.end for job in watcher.jobs):
             return
-        await watcher.pause()
+        await watcher.tick()
