@@ -1,4 +1,4 @@
-"""The diagnosis of a job that is seen from outside: with no hook, perhaps in part, and too late."""
+"""Diagnoses a job that ranktop did not start. It has no hook, and some ranks may be unseen."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .stalls.waits import Way, find_waits
 _ELSEWHERE = ""  # The host of the ranks that were not found.
 _WARN_AFTER = 5.0
 _USUAL_LIMIT = 60.0
-_STARTED_AFTER = 60.0  # A job that is older gets no timeout for its start.
+_STARTED_AFTER = 60.0  # An older job gets no extra time for its start.
 _NODE_RANK = (
     "Give each node its own node rank, and all the same master address: --node-rank and "
     "--master-addr. Under srun, the node rank is $SLURM_NODEID as each task sees it."
@@ -27,7 +27,7 @@ _NODE_RANK = (
 
 
 class ExternalJob:
-    """For one set of processes. The nodes measure all durations, so a new one loses little."""
+    """It is made anew when the job's processes change. Nodes measure durations, so none is lost."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class ExternalJob:
         stall_after: float | None,
         once: bool,
     ) -> None:
-        """`once`: there is no time to wait longer than `stall_after` for anything."""
+        """With `once`, no timeout is longer than `stall_after`."""
         self._ranks, self._launchers = dict(ranks), list(launchers)
         self._limit = _USUAL_LIMIT if stall_after is None else stall_after
         members = [*ranks.values(), *launchers]
@@ -119,7 +119,7 @@ class ExternalJob:
             rank: process.spy_problem for rank, process in present.items() if process.spy_problem
         }
         why = (
-            f"No stacks of {name_ranks(unreadable)}: {unreadable[min(unreadable)]}\n\n"
+            f"Can't read the stack of {name_ranks(unreadable)}: {unreadable[min(unreadable)]}\n\n"
             if unreadable
             else ""
         )
@@ -129,7 +129,7 @@ class ExternalJob:
 
     @property
     def is_moving(self) -> bool:
-        """Whether there is nothing that a longer look could turn into a stall."""
+        """False if watching for longer could show a stall."""
         present = self._present().values()
         readings = {rank: process.reading for rank, process in self._present().items()}
         return not (
@@ -169,13 +169,13 @@ class ExternalJob:
         return "error" if seconds >= self._limit and (is_old or not is_starting) else "warning"
 
     def _missing(self, is_explained: bool) -> Iterator[Finding]:
-        """The diagnosis blames no rank of which it knows nothing."""
-        advice = "Name all of the job's hosts. If these are all, see why the rest never started."
+        """Ranks and launchers that were not found. The stall detector never blames those."""
+        advice = "Pass all of the job's hosts with -H. If you did, see why the rest never started."
         fix = manual_fix("find-ranks", "Find the rest of the job", advice)
         waiting = [process for process in self._latest.values() if process.is_launcher]
         if waiting and len(self._launchers) < self._nodes and not is_explained:
             summary = f"The launcher on {name_some(self.hosts)} waits for {self._nodes} nodes "
-            summary += f"at {waiting[0].master}, and the hosts that answered have "
+            summary += f"at {waiting[0].master}, and it was found on only "
             yield Finding(
                 id="rendezvous-hang",
                 detector="stalls",
@@ -222,7 +222,7 @@ class ExternalJob:
         if not unreadable:
             return
         problem = unreadable[min(unreadable)]
-        summary = f"No stacks of {name_ranks(unreadable)}, so a stall can't be traced: {problem}"
+        summary = f"Stalls can't be traced without the stack of {name_ranks(unreadable)}: {problem}"
         idle = min(process.reading.idle_for for process in present.values())
         is_idle = idle >= _WARN_AFTER and not is_explained
         stopped = [rank for rank, process in present.items() if process.reading.suspended]
@@ -252,7 +252,7 @@ def _arrival(process: FoundProcess, rank: int | None, has_duplicates: bool) -> A
         is_waiting = process.rank is not None and process.has_torch and seconds > 0
     elif progress:
         is_waiting, seconds = process.at_rendezvous, progress.stack_still_for
-    else:  # Two that claim one rank can't have got past it, so that takes no stack.
+    else:  # Two processes with one rank can't pass the rendezvous, so no stack is needed.
         is_waiting = has_duplicates and not process.has_joined and seconds > 0
     if not is_waiting:
         return None
@@ -263,7 +263,7 @@ def _arrival(process: FoundProcess, rank: int | None, has_duplicates: bool) -> A
 
 
 def _as_device(gpu: GpuReading, pids: set[int]) -> Device:
-    """Its holders are those that are known not to be the job's."""
+    """It lists only the processes that are known not to be the job's."""
     others = (h for h in gpu.holders if h.command and h.rank not in pids)
     holders = tuple(replace(holder, rank=None) for holder in others)
     instances = tuple(instance.uuid for instance in gpu.instances)
@@ -280,7 +280,7 @@ def _by_rank(gpu: GpuReading, rank_of: Mapping[int, int]) -> GpuReading:
 
 
 def _as_manual(fix: Fix) -> Fix:
-    """There is no retry of such a job."""
+    """ranktop can't retry this job, so the user has to apply the fix."""
     if fix.id == "pass-node-rank":
         return replace(fix, instructions=_NODE_RANK)
     if not fix.applicable:

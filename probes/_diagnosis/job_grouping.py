@@ -1,4 +1,4 @@
-"""Joins the processes that nodes have found into jobs, and gives each its rank."""
+"""Groups the processes that the nodes have found into jobs, and numbers their ranks."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def jobs(snapshots: Mapping[str, ProcessSnapshot]) -> list[list[Member]]:
                 parts.setdefault((host, process.network, _name(process)), []).append(
                     Member(host, process)
                 )
-    # One that is whole needs no other: any number of nodes may each have a job on 127.0.0.1:29500.
+    # A complete job joins no other: many nodes may each have their own on 127.0.0.1:29500.
     found = [part for part in parts.values() if _is_whole(part)]
     named: dict[Hashable, list[Member]] = {}
     for part in (part for part in parts.values() if not _is_whole(part)):
@@ -69,7 +69,7 @@ def _merged(
 def _belong_together(
     one: list[Member], other: list[Member], snapshots: Mapping[str, ProcessSnapshot]
 ) -> bool:
-    """They name their master differently."""
+    """Whether two groups are one job, although they name their master differently."""
     a, b = one[0].process, other[0].process
     if _is_whole(one) or _is_whole(other) or a.world_size != b.world_size:
         return False

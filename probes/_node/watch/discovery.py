@@ -80,7 +80,7 @@ class Finder:
         return [*ranks, *filter(None, map(self._as_launcher, waiting))]
 
     def _python(self, pid: int) -> Python | None:
-        """None too for another user's, and for ranktop's own."""
+        """None for what is no Python, is another user's, or was started by ranktop."""
         with suppress(OSError):
             if os.stat(f"/proc/{pid}").st_uid != os.getuid():
                 return None
@@ -95,7 +95,7 @@ class Finder:
         return None
 
     def _identified(self, pythons: dict[int, Python]) -> Iterator[Member]:
-        """Workers, wrappers and loggers inherit a rank's identity. One of them is the rank."""
+        """Workers, wrappers and loggers inherit a rank's variables. Picks the rank among them."""
         inheritors: dict[tuple[Identity, str], list[Member]] = {}
         for pid, python in pythons.items():
             identity = rank_env.of_rank(python.argv, python.env)

@@ -38,7 +38,7 @@ async def _ask_here(question: Question) -> str | None:
 async def _watch(job: Job, options: Namespace) -> int:
     task = asyncio.current_task()
     assert task
-    for number in (signal.SIGTERM, signal.SIGHUP):  # The passing folder has to go.
+    for number in (signal.SIGTERM, signal.SIGHUP):  # The temporary folder has to go.
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     if sys.stderr and sys.stderr.isatty():
@@ -69,7 +69,7 @@ async def _watch(job: Job, options: Namespace) -> int:
 
 
 def _time_to_load() -> float:
-    """It counts towards the time for a verdict, but must leave enough of that for a look."""
+    """It counts towards the time for a verdict, but must leave enough for the scans."""
     return min(5.0, max(0.0, time.time() - psutil.Process().create_time()))
 
 
