@@ -17,7 +17,7 @@ from ...probes._findings import Finding, Fix
 from .._errors import UserError
 from .._spec.job import Job, apply_fix, describe_changes
 from .._spec.secrets import is_secret
-from .._store.folder import AttemptFolder, runs_folder, write_json
+from .._store.folder import Applied, AttemptFolder, runs_folder, write_json
 from .._store.home import open_private
 from .._store.journal import Journal
 from .._store.state import AttemptState
@@ -122,6 +122,20 @@ def for_job(job: Job) -> list[Memory]:
         if memory.suits(job) and _changes(job, memory.fix):
             found.setdefault(memory.fix.id, memory)
     return list(found.values())
+
+
+def with_remembered(job: Job, ids: list[str]) -> tuple[Job, tuple[Applied, ...]]:
+    """For `ranktop run --fix`."""
+    applied = []
+    for fix_id in dict.fromkeys(ids):
+        known = next((m for m in load() if m.fix.id == fix_id and m.suits(job)), None)
+        if not known:
+            problem = f"no fix {fix_id!r} has worked on these nodes"
+            raise UserError(f"{problem}. `ranktop fixes` lists those that are remembered")
+        applied.append(Applied(known.fix, known.against))
+    for each in applied:
+        job = apply_fix(job, each.fix)
+    return job, tuple(applied)
 
 
 def put_first(finding: Finding, state: AttemptState) -> Finding:

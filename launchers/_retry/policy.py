@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ...probes._devices import VISIBLE
 from ...probes._findings import Finding, Fix, Variables
+from ...probes._kinds import kind_of
 from ...probes._text import count, name_some
 from .._errors import NodeError
 from .._spec.hosts import Host
@@ -18,15 +19,9 @@ from .._spec.plan import Plan
 from .._store.folder import Request
 from .request import next_request
 
-# Faults that may well not come again. The others would end the next attempt in the same way.
-_PASSING = (
-    "node-lost", "killed", "unknown", "gpu-fault", "gpu-occupied", "cuda-error", "nccl-error",
-    "infiniband-failure", "collective-timeout", "collective-hang", "rank-stalled",
-    "rendezvous-failure", "port-in-use", "ssh-failure", "host-out-of-memory",
-)  # fmt: skip
-_PASSING_EXCEPTION = re.compile(r"Connection|Timeout|BrokenPipe|HTTP|SSL|IncompleteRead")
+_TRANSIENT_EXCEPTION = re.compile(r"Connection|Timeout|BrokenPipe|HTTP|SSL|IncompleteRead")
 _FILE_SERVER_IS_AWAY = (5, 107, 110, 116)  # Linux's EIO, ENOTCONN, ETIMEDOUT and ESTALE.
-_PASSING_IN_SLURM = ("NODE_FAIL", "PREEMPTED", "TIMEOUT")
+_TRANSIENT_IN_SLURM = ("NODE_FAIL", "PREEMPTED", "TIMEOUT")
 _MUCH_LONGER = 60.0
 _QUICK = 300.0  # Seconds. A large job takes minutes to reach the place where it fails.
 _FIRST_WAIT, _LONGEST_WAIT = 5, 300
@@ -142,8 +137,8 @@ def _resizes(fix: Fix, job: Job) -> bool:
 
 
 def _may_apply(fix: Fix, job: Job) -> bool:
-    mends = fix.applicable and fix.class_ in ("fix", "workaround")
-    return mends and not _resizes(fix, job) and apply_fix(job, fix) != job
+    is_a_fix = fix.applicable and fix.class_ in ("fix", "workaround")
+    return is_a_fix and not _resizes(fix, job) and apply_fix(job, fix) != job
 
 
 def _moves_gpus(fix: Fix) -> bool:
@@ -174,10 +169,10 @@ def _pinned(past: Past) -> Job:
 def _restart(history: Sequence[Past]) -> Request | Declined:
     last = history[-1]
     cause = last.cause
-    if cause and not _may_pass(cause, last):
+    if cause and not _is_transient(cause, last):
         return Declined(f"a restart would meet this {cause.kind} again")
-    is_of_hosts = cause and cause.kind in ("node-lost", "gpu-fault", "ssh-failure")
-    bad = list(dict.fromkeys([*last.unconfirmed, *(cause.hosts if cause and is_of_hosts else ())]))
+    blamed = cause.hosts if cause and kind_of(cause.kind).blames_host else ()
+    bad = list(dict.fromkeys([*last.unconfirmed, *blamed]))
     base, undone = last, ""
     before = _before_its_fix(history)
     if before and _is_same_fault(before, last) and not got_further(before, last):
@@ -209,18 +204,18 @@ def _back_off(history: Sequence[Past]) -> int:
     return wait
 
 
-def _may_pass(cause: Finding, last: Past) -> bool:
+def _is_transient(cause: Finding, last: Past) -> bool:
     if cause.id == "killed-by-slurm":  # A new allocation can be asked for, unless it was cancelled.
         is_ours = last.job.slurm and not last.job.slurm.borrowed
-        return bool(is_ours) and cause.scheduler_state in _PASSING_IN_SLURM
+        return bool(is_ours) and cause.scheduler_state in _TRANSIENT_IN_SLURM
     if cause.id == "not-started":  # At first it is the user's mistake, and the run is removed.
-        is_mended = cause.kind == "gpu-fault" and 0 < len(cause.hosts) <= len(last.job.spares)
-        return last.request.by != "user" and (cause.kind == "ssh-failure" or is_mended)
+        has_spare = cause.kind == "gpu-fault" and 0 < len(cause.hosts) <= len(last.job.spares)
+        return last.request.by != "user" and (cause.kind == "ssh-failure" or has_spare)
     if cause.kind == "user-exception":
         name = (cause.exception or "").rpartition(".")[2]
         is_of_files = name == "OSError" and cause.errno in _FILE_SERVER_IS_AWAY
-        return is_of_files or bool(_PASSING_EXCEPTION.search(name))
-    return cause.kind in _PASSING
+        return is_of_files or bool(_TRANSIENT_EXCEPTION.search(name))
+    return kind_of(cause.kind).transient
 
 
 def _with_spares(past: Past, bad: list[str]) -> Job:

@@ -83,6 +83,10 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
     notify: str | None = None
     table: tuple[str, ...] = ()  # The one in ranktop.toml that it was named by.
 
+    def __repr__(self) -> str:
+        """Without its secrets, because a notebook saves what it shows."""
+        return Secrets(self.secret_values()).mask(Struct.__repr__(self))
+
     @property
     def is_script(self) -> bool:
         return self.command[0].endswith(".py") or self.command[0] == "-m"

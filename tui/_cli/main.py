@@ -12,25 +12,11 @@ from importlib import import_module
 from ...launchers._errors import ContactLost, UserError
 from .parser import build_parser, parse
 
+# A command is the function of its name, in the module of its name unless this table has another.
 _MODULES = {
-    "run": "commands.run",
-    "retry": "commands.retry",
-    "attach": "commands.run",
-    "canary": "commands.canary",
-    "check": "commands.check",
-    "demo": "commands.demo",
-    "ls": "commands.status",
-    "status": "commands.status",
-    "logs": "commands.status",
-    "attempts": "commands.history",
-    "fixes": "commands.history",
-    "report": "commands.report",
-    "stop": "commands.stop",
+    **dict.fromkeys(("ls", "logs"), "commands.status"),
+    **dict.fromkeys(("attempts", "fixes"), "commands.history"),
     "signal": "commands.stop",
-    "rm": "commands.rm",
-    "explain": "commands.explain",
-    "watch": "commands.watch",
-    "trust": "commands.trust",
     "completion": "completion",
 }
 # These only show something, so a reader that leaves has had what it wanted. For the others, status
@@ -55,7 +41,8 @@ def _carry_out(arguments: list[str]) -> int:
 
 
 def _run_command(options: Namespace) -> int:
-    module = import_module(f"{__package__}.{_MODULES[options.command]}")
+    name = _MODULES.get(options.command, f"commands.{options.command}")
+    module = import_module(f"{__package__}.{name}")
     is_viewer = options.command == "watch" and not options.once
     only_shows = options.command in _SHOWING or is_viewer or getattr(options, "dry_run", False)
     status = 0 if only_shows else 3

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ....launchers._client import control
 from ....launchers._config.retry_layer import retry_request
 from ....launchers._errors import UserError
-from ....launchers._store.folder import AttemptFolder
+from ....launchers._store.folder import AttemptFolder, RunFolder
 from ....launchers._store.state import AttemptState
 from ....probes._findings import Fix
 from ..._demo.scenarios import SCENARIOS, Scenario, staged
@@ -36,7 +36,7 @@ def demo(options: Namespace) -> int:
         if name != "wrong-interface":
             patience = _HANG_ON_SCREEN if on_screen else _HANG_UNATTENDED
             job = replace(job, stall_after=patience, on_stall="stop")
-        first = control.start(job)
+        first = RunFolder.create(job).latest()
         if on_screen:
             return follow(first, options, ours=True)
         return _unattended(first, SCENARIOS[name], story, options)

@@ -1,0 +1,179 @@
+"""`launch` and `Run`. Like the commands, they act on a run only through its folder."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from ..probes._findings import Finding, Fix
+from ..probes._node.system import logout
+from ._backends.planner import validate
+from ._client import control
+from ._client.events import Feed
+from ._config.retry_layer import retry_request
+from ._config.shell_gpus import refuse_ignored_gpus
+from ._config.variables import variable_words
+from ._errors import ContactLost, UserError
+from ._spec.job import Job
+from ._store.folder import Applied, AttemptFolder, RunFolder, all_runs
+from ._store.state import AttemptState
+
+_POLL = 0.05
+
+
+def launch(job: Job) -> Run:
+    """Returns once the job has started, is queued in Slurm, or is blocked by a check.
+
+    The job then runs on by itself, even if this process ends.
+    """
+    if not isinstance(job, Job):
+        raise UserError(f"launch takes a Job from load_job, not a {type(job).__name__}")
+    attempt = create_run(job, (), lambda text: warnings.warn(text, stacklevel=4))
+    _await_start(attempt)
+    return Run(attempt.run)
+
+
+def create_run(job: Job, fixes: tuple[Applied, ...], warn: Callable[[str], None]) -> AttemptFolder:
+    """It has no supervisor yet, so that `ranktop run` can first get ready for a login prompt."""
+    validate(job)
+    refuse_ignored_gpus(job)
+    if (logout.danger() or {}).get("kills"):  # The checks look for the same on the nodes.
+        runs_here = job.slurm or not all(map(job.uses_ssh, job.hosts))
+        loss = "That ends the job" if runs_here else "Nothing then watches or restarts the job"
+        warn(
+            "systemd ends your processes on this machine when you log out (KillUserProcesses). "
+            f"{loss}. To prevent it, first run: loginctl enable-linger"
+        )
+    return RunFolder.create(job, fixes).latest()
+
+
+class Run:
+    """A job with all its attempts. Get one from `launch` or `Run.open`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    @classmethod
+    def open(cls, id: str) -> Run:
+        """Takes only a whole id, such as train-12, so that it never picks the wrong run."""
+        for folder in all_runs():
+            if folder.id == id:
+                return cls(folder)
+        raise UserError(f"there is no run with the id {id!r}. `ranktop ls` lists the ids")
+
+    def __repr__(self) -> str:
+        return f"Run.open({self.id!r})"
+
+    @property
+    def id(self) -> str:
+        return self._folder.id
+
+    @property
+    def state(self) -> str:
+        """queued, starting, running or stopping; then succeeded, failed, stopped or unknown."""
+        return self._present().phase
+
+    def findings(self) -> list[Finding]:
+        """The latest attempt's open findings, with the root cause first."""
+        return [msgspec.convert(finding, Finding) for finding in self._present().findings()]
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """What `ranktop attach --json` prints: from the latest attempt's start to the run's end."""
+        attempt = self._folder.latest()
+        while attempt.path.exists():
+            feed = Feed(attempt)
+            with _lost_contact_as_user_error():
+                while not feed.state.end:
+                    for record in feed.poll():
+                        yield from _as_json(record, feed)
+            attempt = AttemptFolder(self._folder, attempt.number + 1)
+
+    def wait(self, timeout: float | None = None) -> str:
+        """The final state, after any automatic retries. A TimeoutError leaves the job running."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            for state in _polled(self._folder.latest()):
+                if not state.end and time.monotonic() >= deadline:
+                    raise TimeoutError(f"{self.id} is still {state.phase} after {timeout} s")
+            if self._is_latest(state):
+                return state.phase
+
+    def stop(self) -> None:
+        """Stops the job on every node, and waits for its end. A rank that is saving may finish."""
+        control.stop(self._folder)
+        self.wait()
+
+    def retry(
+        self, *, fixes: Sequence[str] = (), env: Mapping[str, str | None] | None = None
+    ) -> None:
+        """Starts the next attempt, and returns when `launch` would. It stops a live attempt.
+
+        `fixes` are the ids of fixes that findings offer. In `env`, None unsets a variable.
+        """
+        last = self._folder.latest()
+        ids = dict.fromkeys([fixes] if isinstance(fixes, str) else fixes)
+        chosen = [msgspec.convert(control.find_fix(self._folder, id), Fix) for id in ids]
+        variables = {name: None if v is None else str(v) for name, v in (env or {}).items()}
+        options = {"env": variable_words({"*": variables})}
+        request = retry_request(AttemptState.load(last), chosen, options)
+        refuse_ignored_gpus(request.job, self._folder.info.environment or {})
+        _await_start(control.submit(last, request))
+
+    def _present(self) -> AttemptState:
+        state = control.present_state(self._folder.latest())
+        return state if self._is_latest(state) else self._present()
+
+    def _is_latest(self, state: AttemptState) -> bool:
+        """An automatic retry's folder is made before the attempt that it follows has ended."""
+        return self._folder.latest().number == state.folder.number
+
+
+def _as_json(record: dict[str, Any], feed: Feed) -> Iterator[dict[str, Any]]:
+    state = feed.state
+    envelope = {"schema": 1, "run": state.folder.run.id, "attempt": state.folder.number}
+    if "restart" in (rank := state.get("rank", record.get("rank")) or {}):
+        envelope["restart"] = rank["restart"]
+    if record["type"] != "output":
+        yield envelope | record
+        return
+    shared = envelope | {name: record[name] for name in ("time", "rank", "host")}
+    lines = feed.lines(record).decode("utf-8", "replace").split("\n")
+    for seq, line in enumerate(lines, record["seq"]):
+        yield {**shared, "type": "log", "seq": seq, "text": line.removesuffix("\r")}
+
+
+def _polled(attempt: AttemptFolder) -> Iterator[AttemptState]:
+    """Its state again and again, up to its end. A supervisor that has died is replaced."""
+    state, watchdog = AttemptState.load(attempt), control.Watchdog(attempt.run)
+    while not state.end:
+        with _lost_contact_as_user_error():
+            watchdog.check()
+        yield state
+        time.sleep(_POLL)
+        state.catch_up()
+    yield state
+
+
+def _await_start(attempt: AttemptFolder) -> None:
+    try:
+        state = next(s for s in _polled(attempt) if s.phase != "starting")
+    except KeyboardInterrupt:  # The caller gets no Run with which to stop it.
+        control.stop_from(attempt)
+        raise
+    if state.end and "error" in state.end:
+        if attempt.number == 1:  # Or a typing mistake would become "the latest run".
+            attempt.run.remove()
+        raise UserError(state.end["error"])
+
+
+@contextmanager
+def _lost_contact_as_user_error() -> Iterator[None]:
+    try:
+        yield
+    except ContactLost as error:
+        raise UserError(f"{error}. The job itself was left alone") from None
