@@ -87,7 +87,7 @@ def duplicate_device(user):
 
 def heat_map(user):
     user.start("-H n1,n2,g1,g2 -n 4 train.py --pace 0.3 --fault sleep --at 10")
-    user.await_status(lambda status: any("does nothing" in f["summary"] for f in status.findings))
+    user.await_status(lambda status: any(f["kind"] == "rank-stalled" for f in status.findings))
     shoot(user, "heat-map", "16 real gloo ranks on four SSH hosts", (80, 12), "h")
     user("stop")
 

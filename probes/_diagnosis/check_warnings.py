@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from .._findings import Finding
 from .facts.attempt import AttemptFacts
 
-# The vaguer kinds of failure that a check's fault can be behind.
-_BEHIND = {
+# By check, the vaguer kinds of failure that its warning can explain.
+_EXPLAINS = {
     "nccl-address": ("nccl-error",),
     "nccl": ("nccl-error",),
     "infiniband": ("nccl-error",),
@@ -24,7 +24,7 @@ _NEVER_CONNECTED = ("collective-hang", "collective-timeout", "rendezvous-failure
 def with_warnings(
     found: list[Finding], warnings: Sequence[Finding], facts: AttemptFacts
 ) -> list[Finding]:
-    """`found` has its root cause first. A warning that is only an info stays out of sight."""
+    """`found` has its root cause first. A warning of severity info is not shown by itself."""
     root = found[0] if found and (found[0].severity == "error" or found[0].is_hang) else None
     if root and (same := next((w for w in warnings if _is_same(w, root)), None)):
         found = [_joined(root, same), *found[1:]]
@@ -39,8 +39,8 @@ def with_warnings(
         )
         found = [leading, replace(root, caused_by=cause.id), *found[1:]]
     kinds = {finding.kind for finding in found}
-    standing = (w for w in warnings if w.severity != "info" and not _is_outdated(w, facts))
-    return [*found, *(warning for warning in standing if warning.kind not in kinds)]
+    remaining = (w for w in warnings if w.severity != "info" and not _is_outdated(w, facts))
+    return [*found, *(warning for warning in remaining if warning.kind not in kinds)]
 
 
 def _is_same(warning: Finding, root: Finding) -> bool:
@@ -77,26 +77,23 @@ def _joined(root: Finding, warning: Finding) -> Finding:
 def _explains(warning: Finding, root: Finding, facts: AttemptFacts) -> bool:
     if warning.kind == "wrong-interface" and _has_connected(facts):
         return False
-    if root.kind in _BEHIND.get((warning.check or ""), ()):
+    if root.kind in _EXPLAINS.get(warning.check or "", ()):
         return True
     is_suspect = warning.kind == "wrong-interface" and warning.severity == "warning"
     if root.kind == "rendezvous-failure" and root.confidence == "certain":
         return False
-    return is_suspect and root.kind in _NEVER_CONNECTED and _all_came(facts)
+    return is_suspect and root.kind in _NEVER_CONNECTED and _all_arrived(facts)
 
 
 def _has_connected(facts: AttemptFacts) -> bool:
-    seen = (process.reading.progress for process in facts.ranks.values() if process.reading)
+    seen = (process.progress for process in facts.ranks.values())
     return any(progress and progress.groups and not progress.is_first for progress in seen)
 
 
-def _all_came(facts: AttemptFacts) -> bool:
+def _all_arrived(facts: AttemptFacts) -> bool:
     """Or the others wait for a rank that is elsewhere, whatever the network is like."""
     arrived = {a.seat for readings in facts.readings.values() for a in readings.arrivals}
-    return not arrived or all(
-        rank in arrived or (a.reading and a.reading.progress and a.reading.progress.groups)
-        for rank, a in facts.ranks.items()
-    )
+    return not arrived or all(r in arrived or p.has_joined for r, p in facts.ranks.items())
 
 
 def _is_outdated(warning: Finding, facts: AttemptFacts) -> bool:

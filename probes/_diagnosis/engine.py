@@ -1,8 +1,8 @@
-"""Joins the detectors' findings into one account of an attempt, with the root cause first."""
+"""Joins the detectors' findings into one list for an attempt, with the root cause first."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from .._observations import (
     Stopping,
 )
 from . import check_warnings
+from .detector import Detector
 from .facts.attempt import AttemptFacts, Process
 from .failures import (
     causes,
@@ -30,16 +31,12 @@ from .failures import (
 )
 from .failures.exits import Death
 from .failures.own_ranks import OwnRanks
-from .gpus.detector import Devices
+from .gpus.detector import GpuDetector
 from .rules import LogRule
-from .stalls.detector import Stalls
+from .stalls.detector import StallDetector
 
 
-def _found_by(detector: str, findings: Iterable[Finding]) -> list[Finding]:
-    return [replace(finding, detector=detector) for finding in findings]
-
-
-def _outlived(finding: Finding) -> Finding:
+def _as_warning(finding: Finding) -> Finding:
     """Whatever a job printed, it was no error if the job succeeded."""
     is_printed = finding.detector == "log" or finding.kind in ("wrong-interface", "nccl-error")
     return replace(finding, severity="warning") if is_printed else finding
@@ -53,7 +50,7 @@ class Diagnosis:
         hook: bool = True,
         spawns: bool = False,
         stall_after: float | None = None,
-        most_patience: float | None = None,
+        max_threshold: float | None = None,
         warnings: Iterable[Finding] = (),
         known: Iterable[Finding] = (),
         site_rules: tuple[LogRule, ...] = (),
@@ -63,13 +60,11 @@ class Diagnosis:
         self._hook = hook
         self._warnings = tuple(warnings)
         self._spawns = spawns
-        self._stalls = Stalls(stall_after, most_patience)
-        self._devices = Devices()
+        self.detectors: list[Detector] = [GpuDetector(), StallDetector(stall_after, max_threshold)]
         self._own_ranks = OwnRanks()
         self._set_aside: dict[tuple[str, str], SetAside] = {}
         self._findings = {finding.id: finding for finding in known}
         self._deaths: dict[tuple[str, int | None], Death] = {}
-        self._disturbed = False
         self._now = 0.0
 
     @property
@@ -78,20 +73,19 @@ class Diagnosis:
 
     def observe(self, host: str, event: NodeEvent) -> None:
         facts = self._facts
-        self._stalls.observe(facts, host, event)
-        self._devices.observe(facts, host, event)
+        for detector in self.detectors:
+            detector.observe(facts, host, event)
         self._own_ranks.observe(host, event)
         if isinstance(event, SetAside):
             self._set_aside.setdefault((host, event.path), event)
         elif isinstance(event, Stopping):
             facts.stopping_at[host] = event.at
-            self._disturbed = True
         elif isinstance(event, Hooked):
             facts.process(host, event.rank).hook_seen = True
         elif isinstance(event, Started | Raised | Exited):
             process = facts.process(host, event.rank)
             if isinstance(event, Started):
-                self._begin(process, event)
+                self._note_start(process, event)
             elif isinstance(event, Raised):
                 process.raised, process.hook_seen = process.raised or event, True
             else:
@@ -105,10 +99,12 @@ class Diagnosis:
             else:
                 self._deaths.pop((host, event.rank), None)
 
-    def _begin(self, process: Process, started: Started) -> None:
-        if process.started:  # The launcher has started it anew.
+    def _note_start(self, process: Process, started: Started) -> None:
+        if process.started:  # The launcher has restarted it.
             if (process.host, process.rank) in self._deaths:
-                self.conclude(self._now)  # Or a quick restart would leave no word of why.
+                self.conclude(
+                    self._now
+                )  # Or a quick restart would lose the reason for the failure.
             process.matches.clear()
         process.started, process.raised, process.exited, process.reading = started, None, None, None
 
@@ -130,7 +126,8 @@ class Diagnosis:
             process.hook_seen |= reading.progress is not None
             process.readings_without_hook += not process.hook_seen
         if not self._is_ending():
-            self._devices.update(self._facts, now)
+            for detector in self.detectors:
+                detector.update(self._facts, host, now)
 
     def observe_unreachable(self, host: str) -> None:
         self._facts.readings.pop(host, None)
@@ -146,12 +143,12 @@ class Diagnosis:
         self._facts.lost[host] = reason
 
     def observe_silence(self, host: str, reason: str | None) -> None:
-        """Whether its peers miss a node too."""
+        """`reason` says why a node's peers can't reach it either. None means that it is back."""
         self._facts.silent.pop(host, None)
         self._facts.silent.update({host: reason} if reason else {})
 
     def observe_stop_request(self) -> None:
-        self._facts.stopped_by_user = self._disturbed = True
+        self._facts.stopped_by_user = True
 
     def observe_end(self) -> None:
         self._facts.ended = True
@@ -164,9 +161,9 @@ class Diagnosis:
         return self._facts.ranks[rank].host
 
     def awaits_culprit(self) -> bool:
-        """Whether all that have died so far only lost a peer, which may yet say why it left."""
+        """Whether all failed ranks only lost a peer, which may yet print why it exited."""
         ranks = [death for death in self._deaths.values() if death.process.rank is not None]
-        return bool(ranks) and all(death.is_victim for death in ranks) and not self._stalls.stalled
+        return bool(ranks) and all(death.is_victim for death in ranks) and not self._facts.stalled
 
     def rank_state(self, rank: int) -> str:
         process = self._facts.ranks[rank]
@@ -184,33 +181,34 @@ class Diagnosis:
             return "succeeded"  # The command did this rank's work unseen, or needed no such rank.
         if self._facts.ended:
             return "unknown" if process.started else "stopped"
-        if rank in self._stalls.stalled:
+        if rank in self._facts.stalled:
             return "stalled"
-        if rank in self._stalls.waiting:
+        if rank in self._facts.waiting:
             return "waiting"
         return "running" if process.started else "starting"
 
     def conclude(self, now: float) -> list[Finding]:
         """Every finding so far, the root cause first and the resolved ones last."""
         self._now = now
-        died = self._telling_deaths()
+        died = self._relevant_deaths()
         facts = self._facts
-        standing = [
+        facts.has_failure, facts.first_error = bool(died), died[0].match if died else None
+        ongoing = [
             *infrastructure.lost_nodes(facts),
             *network.wrong_interfaces(facts),
-            *self._from_readings(now, died),
+            *self._detected(now),
             *unreadable.findings(facts),
         ]
         if overriding := self._own_ranks.cause(facts) or infrastructure.overriding_cause(
             facts, died
         ):
-            findings = causes.explain(facts, [], [overriding, *standing])
+            findings = causes.explain(facts, [], [overriding, *ongoing])
         else:
-            findings = causes.explain(facts, died, standing)
+            findings = causes.explain(facts, died, ongoing)
         if facts.ended and not causes.has_error(findings):
             findings = [*filter(None, [exits.ended_from_outside(facts)]), *findings]
         if self._has_succeeded():
-            findings = [_outlived(finding) for finding in findings]
+            findings = [_as_warning(finding) for finding in findings]
         if self._spawns and self._commands_have_succeeded():
             findings = [
                 replace(f, severity="warning") if f.severity == "error" else f for f in findings
@@ -220,8 +218,11 @@ class Diagnosis:
         findings += self._own_ranks.remarks(facts, findings)
         if self._hook:
             findings += filter(None, [infrastructure.missing_hook(facts)])
-        findings = [self._devices.enrich(finding, facts) for finding in findings]
-        return self._remember(causes.fold(findings, self._suffered()))
+        for detector in self.detectors:
+            findings = [
+                f if f.detector == detector.name else detector.enrich(facts, f) for f in findings
+            ]
+        return self._with_resolved(causes.fold(findings, self._affected_ranks()))
 
     def _has_succeeded(self) -> bool:
         return self._facts.ended and all(
@@ -231,10 +232,10 @@ class Diagnosis:
 
     def _commands_have_succeeded(self) -> bool:
         ends = [process.exited for process in self._facts.launchers.values()]
-        return not self._disturbed and all(end and end.exit_code == 0 for end in ends)
+        return not self._facts.is_stopping and all(end and end.exit_code == 0 for end in ends)
 
-    def _telling_deaths(self) -> list[Death]:
-        """Earliest first."""
+    def _relevant_deaths(self) -> list[Death]:
+        """The failures that may be causes, earliest first."""
         facts = self._facts
         died = [death for death in self._deaths.values() if not self._follows_from_stop(death)]
         # A launcher's own failure only repeats that of its ranks, where there is one.
@@ -253,29 +254,19 @@ class Diagnosis:
     def _is_ending(self) -> bool:
         # A command that starts its own ranks may outlive one of them.
         has_died = any(rank is None or not self._spawns for _, rank in self._deaths)
-        return self._disturbed or self._facts.ended or has_died or bool(self._facts.lost)
+        return self._facts.is_stopping or self._facts.ended or has_died or bool(self._facts.lost)
 
-    def _from_readings(self, now: float, died: list[Death]) -> list[Finding]:
-        facts = self._facts
-        if not self._is_ending():
-            return [
-                *_found_by("gpus", self._devices.findings(facts, now)),
-                *_found_by("stalls", self._stalls.findings(facts, now)),
-            ]
-        known = [
-            finding
-            for finding in self._findings.values()
-            if finding.status == "open" and finding.detector in ("stalls", "gpus")
-        ]
-        finished = facts.ended and not self._disturbed
-        return [
-            *_found_by("gpus", self._devices.last_findings(facts, now, known)),
-            *_found_by(
-                "stalls", self._stalls.last_findings(known, died[0] if died else None, finished)
-            ),
-        ]
+    def _detected(self, now: float) -> Iterator[Finding]:
+        is_ending = self._is_ending()
+        for detector in self.detectors:
+            if is_ending:
+                own = (f for f in self._findings.values() if f.detector == detector.name)
+                found = detector.final(self._facts, now, [f for f in own if f.status == "open"])
+            else:
+                found = detector.findings(self._facts, now)
+            yield from (replace(finding, detector=detector.name) for finding in found)
 
-    def _suffered(self) -> set[int]:
+    def _affected_ranks(self) -> set[int]:
         return {
             rank
             for rank, process in self._facts.ranks.items()
@@ -283,7 +274,7 @@ class Diagnosis:
             or ((death := self._deaths.get((process.host, rank))) and death.is_provoked)
         }
 
-    def _remember(self, present: list[Finding]) -> list[Finding]:
+    def _with_resolved(self, present: list[Finding]) -> list[Finding]:
         ids = {finding.id for finding in present}
         past = [replace(f, status="resolved") for f in self._findings.values() if f.id not in ids]
         self._findings = {finding.id: finding for finding in (*present, *past)}

@@ -14,7 +14,7 @@ from .._watched import FoundProcess, ProcessSnapshot
 from .engine import Diagnosis
 from .job_grouping import Member
 from .stalls import stack_groups
-from .stalls.waits import Way, find_waits
+from .stalls.waits import WaitType, find_waits
 
 _ELSEWHERE = ""  # The host of the ranks that were not found.
 _WARN_AFTER = 5.0
@@ -54,7 +54,7 @@ class ExternalJob:
             nodes.append(NodeSetting(_ELSEWHERE, self._unseen, NodeFacts("", "", "")))
         timeout = stall_after if once and self._is_old else None
         self.diagnosis = Diagnosis(
-            nodes, hook=False, stall_after=stall_after, most_patience=timeout
+            nodes, hook=False, stall_after=stall_after, max_threshold=timeout
         )
         self._latest: dict[tuple[str, int], FoundProcess] = {}
         self._silences: dict[tuple[str, str], float] = {}
@@ -192,7 +192,7 @@ class ExternalJob:
         waits = find_waits({rank: process.reading for rank, process in present.items()})
         lack = f"{name_ranks(self._unseen)} of {self.world_size} "
         lack += f"{'is' if len(self._unseen) == 1 else 'are'} on no host that answered"
-        is_starting = any(wait.way is Way.RENDEZVOUS for wait in waits.values())
+        is_starting = any(wait.type is WaitType.RENDEZVOUS for wait in waits.values())
         seconds = min((wait.seconds for wait in waits.values()), default=0)
         severity = self._severity(seconds, is_starting)
         if is_explained or len(waits) < len(present) or severity == "info":

@@ -37,7 +37,7 @@ def test_each_gpu_gets_a_rank_and_is_read(user):
     terminal.expect("45 °C, 70 W")
 
 
-def test_ranks_on_one_gpu_are_named_and_the_fix_parts_them(user):
+def test_ranks_on_one_gpu_are_named_and_the_fix_separates_them(user):
     user.write("job.py", HOLD.format(index=0, more=""))
     user.start("-H g1,g2 job.py")
     status = user.await_status(lambda s: s.findings and len(s.findings[0]["ranks"]) == 4)
@@ -58,7 +58,7 @@ def test_more_ranks_than_gpus_is_fixed_by_fewer_ranks(user):
 
 
 @pytest.mark.slow
-def test_two_containers_on_one_gpu_are_parted_although_nvml_gives_the_hosts_pids(user):
+def test_two_containers_on_one_gpu_are_separated_although_nvml_gives_the_hosts_pids(user):
     user.write("job.py", HOLD.format(index=0, more=""))
     inside = "export STAND_IN_NODE=box STAND_IN_HOST_PIDS=${TEST_HOST#g}0000000"
     user.start("-H g1,g2 -n 1 --setup", inside, "job.py")
@@ -94,7 +94,7 @@ def test_a_shell_script_that_overwrites_the_devices_gets_no_setting_for_a_fix(us
 
 
 @pytest.mark.slow
-def test_a_stranger_on_a_gpu_is_named_and_avoided(user):
+def test_another_process_on_a_gpu_is_named_and_avoided(user):
     user.write(
         "squat.py", "from holding import *\nhold_gpu(0, 70)\nprint('in')\nwait_for('finish')"
     )

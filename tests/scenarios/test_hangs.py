@@ -41,7 +41,7 @@ def test_a_silent_hang_in_the_first_collective_ends_with_the_p2p_workaround(user
     assert (result.status, result.lines(3)[-1]) == (0, "rank 3 of 4 has trained"), result
 
 
-def test_that_hang_is_stopped_and_mended_unattended(user, mpi):
+def test_that_hang_is_stopped_and_fixed_unattended(user, mpi):
     options = "--stall-after 6 --on-stall stop --auto-fix 1 --notify 'echo $RANKTOP_EVENT >> told'"
     launch = f"-H n1 -n 2 --launcher mpirun {OPEN_MPI}"
     result = user(f"run --json {launch} {options} resume.py --broken-p2p")
@@ -105,9 +105,9 @@ def test_a_held_gil_a_stuck_worker_and_a_straggler_on_nodes_without_py_spy(user,
         assert 'open(b"fifo"' in stall["evidence"][0]["text"]
     os.close(os.open(user.project / "fifo", os.O_WRONLY))
 
-    await_finding(user, "waits for a DataLoader worker at mishaps.py:")
+    await_finding(user, "waiting for a DataLoader worker at mishaps.py:")
     if has_ptrace:
-        await_finding(user, "which stands at holding.py:")
+        await_finding(user, "which is stuck at holding.py:")
     user.touch("data")
 
     slow = await_finding(user, "of their time waiting for it")

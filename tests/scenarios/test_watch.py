@@ -156,7 +156,7 @@ def test_a_stalled_job_is_told_from_a_slow_one_on_the_same_nodes(user, elsewhere
     terminal.expect("job 1 of 2")
     if "watch slow" in terminal.text():
         terminal.press("]")
-    terminal.expect("Rank 2 on g2 does nothing")
+    terminal.expect("Rank 2 on g2 is stuck")
     terminal.expect("step 4 loss")
     terminal.press("f")
     terminal.expect("Findings of train-")
@@ -173,7 +173,7 @@ def test_a_stalled_job_is_told_from_a_slow_one_on_the_same_nodes(user, elsewhere
     terminal.press("Escape")
     until(lambda: "never touched" not in terminal.text(), terminal.text)
     user.touch("wake")
-    until(lambda: "does nothing" not in terminal.text(), terminal.text)
+    until(lambda: "is stuck" not in terminal.text(), terminal.text)
     terminal.press("q")
     terminal.expect("exit status 0")
     assert elsewhere.processes() == before

@@ -9,7 +9,7 @@ from ..._findings import Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_some, one_line
 from ..failures import unreadable
-from ..gpus.reassignment import allot, device_names
+from ..gpus.reassignment import assign_gpus, device_names
 from ..gpus.sharing_causes import fewer_ranks
 from ..rules import fixes
 from .report import Level, Report, has, odd_ones, size
@@ -176,7 +176,7 @@ def _free_gpus(site: Site) -> list[Fix]:
         for gpu, _, share in _strangers(node.gpus)
         if share >= _NOTABLE
     }
-    free = allot(site.nodes, busy)
+    free = assign_gpus(site.nodes, busy)
     if not free or free.nproc or site.may_set("devices") or _is_placed_by_rank(site):
         return []
     moved = {node.host for node in site.nodes if not busy.isdisjoint(device_names(node))}

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ..._findings import AllocationEnd, Evidence
-from ..._observations import Exited, NodeSetting, Raised, RankReading, Readings, Started
+from ..._observations import Exited, NodeSetting, Progress, Raised, RankReading, Readings, Started
 from ..._text import name_ranks, name_some, one_line
 from ..rules import LogRule, Role
 from ..rules.scan import LogMatch, Place, scanner
 
 _MATCHES_PER_RULE = 3
 _QUOTED = 500
-_ALIKE = 24  # Lines whose last letters agree say the same, whatever their prefixes.
+_ALIKE = 24  # Lines that end in this many equal letters count as one, whatever their prefixes.
 
 
 @dataclass
@@ -36,6 +36,15 @@ class Process:
     @property
     def is_running(self) -> bool:
         return self.started is not None and self.exited is None
+
+    @property
+    def progress(self) -> Progress | None:
+        """What its hook last reported."""
+        return self.reading.progress if self.reading else None
+
+    @property
+    def has_joined(self) -> bool:
+        return bool(self.progress and self.progress.groups)
 
     def note(self, match: LogMatch) -> None:
         """Keeps the first matches of each rule, and the latest."""
@@ -61,23 +70,33 @@ class AttemptFacts:
         self.launchers = {node.host: Process(None, node.host) for node in nodes}
         self.unnumbered: list[Process] = []
         self.readings: dict[str, Readings] = {}
-        self.unread: dict[str, str] = {}  # Why each connected node that sends none doesn't.
+        self.unread: dict[str, str] = {}  # Connected nodes that send no readings, and why.
         self.stopping_at: dict[str, float] = {}
-        self.lost: dict[str, str] = {}  # Why each node that is gone for good is known to be.
-        self.silent: dict[str, str] = {}  # The same for those that may yet come back.
+        self.lost: dict[str, str] = {}  # Nodes that are gone for good, and why.
+        self.silent: dict[str, str] = {}  # Nodes that may yet come back, and why.
         self.allocation_end: AllocationEnd | None = None
         self.stopped_by_user = False
         self.ended = False
+        self.has_failure = False  # A process has failed, and not because of a stop.
+        self.first_error: LogMatch | None = None  # The known message with which the first did.
+        # Detectors keep these up to date, and each rank's state shows them.
+        self.stalled: set[int] = set()
+        self.waiting: set[int] = set()
         self.got_further = False  # A saved log goes on well past NCCL's start.
 
     @property
     def processes(self) -> tuple[Process, ...]:
         return (*self.ranks.values(), *self.launchers.values(), *self.unnumbered)
 
+    @property
+    def is_stopping(self) -> bool:
+        return self.stopped_by_user or bool(self.stopping_at)
+
     def process(self, host: str, rank: int | None) -> Process:
         return self.launchers[host] if rank is None else self.ranks[rank]
 
     def add_rank(self, host: str, rank: int) -> bool:
+        """False if the rank already runs on another node."""
         known = self.ranks.get(rank)
         if known and known.started:
             return known.host == host
@@ -106,7 +125,7 @@ class AttemptFacts:
 
 
 def quote(matches: Iterable[tuple[Process, LogMatch]], most: int = 3) -> tuple[Evidence, ...]:
-    """Log lines as evidence, one for each thing that was said."""
+    """Log lines as evidence, one for each distinct message."""
     distinct: dict[str, Evidence] = {}
     for process, match in matches:
         said = "".join(filter(str.isalpha, match.line[-_QUOTED:]))[-_ALIKE:]
@@ -120,7 +139,7 @@ def ranks_of(processes: Iterable[Process]) -> tuple[int, ...]:
 
 
 def who(processes: Sequence[Process]) -> str:
-    """ranks 0-3 on n1"""
+    """Names the processes, as in "ranks 0-3 on n1"."""
     hosts = name_some(process.host for process in processes if process.host)
     if ranks := ranks_of(processes):
         hosts = name_some(a.host for a in processes if a.host and a.rank is not None)

@@ -14,6 +14,12 @@ _NOT_OWN = re.compile(
     r"^<|/[Ll]ib(?:64)?/python3\.\d+/|/site-packages/|/bin/(?:torchrun|accelerate|deepspeed)$"
     r"|/ranktop_node/"
 )
+# A compiled pattern's method has no frame. `search` alone proves nothing: faiss has one too.
+_REGEX_CALL = re.compile(
+    r"\b(?:re|regex)\.\w+\(|\.(?:fullmatch|subn|findall)\("
+    r"|(?i:pattern|regexp?|(?:\b|_)(?:re|rx|pat))\.(?:match|search|sub|split)\("
+    r"|\b[A-Z_][A-Z\d_]+\.(?:sub\(|(?:match|search)\([^,()]*[()])"
+)
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<name>[A-Za-z_]\w*)(?:: ?(?P<message>.*))?")
 
 
@@ -27,8 +33,15 @@ def at_place(stack: Stack, own_only: bool = False) -> str:
     return f" at {frame.place}" if frame and (frame.own or not own_only) else ""
 
 
+def is_in_regex(stack: Stack) -> bool:
+    return any(
+        frame.file.endswith(("/re/__init__.py", "/re.py")) or _REGEX_CALL.search(frame.source)
+        for frame in stack[-1:]
+    )
+
+
 def show(stack: Stack, most: int = 6) -> str:
-    """The user's innermost frames, and then where the libraries had got to below them."""
+    """The user's innermost frames, and then the innermost library frames below them."""
     own = [position for position, frame in enumerate(stack) if frame.own][-most:]
     below = range(
         max(own[-1] + 1, len(stack) - 3) if own else max(0, len(stack) - most), len(stack)

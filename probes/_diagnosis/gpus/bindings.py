@@ -13,14 +13,16 @@ from ..._observations import NodeSetting, RankReading, Readings
 
 
 @dataclass(frozen=True)
-class Seat:
+class Binding:
+    """A rank and the GPU that it uses."""
+
     rank: int
     host: str
     gpu: int  # As nvidia-smi counts.
     key: str  # The UUID of the GPU or its MIG instance, which is the same in every container.
-    # NVML lists its pid; its hook saw it choose; or the processes are too many for it to be away.
+    # NVML lists its pid; its hook saw it choose; or that GPU has one process for every rank.
     known_by: Literal["pid", "choice", "count", "guess"]
-    others: tuple[int, ...] = field(default=(), compare=False)  # GPUs on which it is too.
+    others: tuple[int, ...] = field(default=(), compare=False)  # Other GPUs that it has memory on.
 
     @property
     def where(self) -> str:
@@ -41,7 +43,7 @@ def visible_to(node: NodeSetting, rank: int, use: DeviceUse) -> tuple[Device, ..
     return visible_devices(use.visible if use.pid else given_to(node, rank), all_gpus(node))
 
 
-def seat_at(node: NodeSetting, rank: int, use: DeviceUse, index: int) -> Seat | None:
+def binding_at(node: NodeSetting, rank: int, use: DeviceUse, index: int) -> Binding | None:
     """Where a rank would be if it used this CUDA index."""
     visible = visible_to(node, rank, use)
     # Slurm's cgroups hide the other GPUs, so that 0 is a different one for each task.
@@ -51,13 +53,13 @@ def seat_at(node: NodeSetting, rank: int, use: DeviceUse, index: int) -> Seat | 
         return None
     device = visible[index]
     uuid = device.instances[0] if device.instances else device.uuid
-    return Seat(rank, node.host, device.index, _key(node, device.index, uuid), "choice")
+    return Binding(rank, node.host, device.index, _key(node, device.index, uuid), "choice")
 
 
-def chosen_seat(node: NodeSetting, rank: int, use: DeviceUse) -> Seat | None:
+def chosen_binding(node: NodeSetting, rank: int, use: DeviceUse) -> Binding | None:
     if use.chosen is None and len(visible_to(node, rank, use)) != 1:
         return None
-    return seat_at(node, rank, use, use.chosen or 0)
+    return binding_at(node, rank, use, use.chosen or 0)
 
 
 def _key(node: NodeSetting, index: int, uuid: str | None) -> str:
@@ -69,33 +71,33 @@ def key_of(node: NodeSetting, gpu: GpuReading, holder: Holder) -> str:
 
 
 def earlier_pids(node: NodeSetting) -> set[int]:
-    """Of those that held a GPU before the launch."""
+    """The pids that used a GPU before the launch."""
     return {holder.pid for gpu in all_gpus(node) for holder in gpu.holders}
 
 
-def nameless(node: NodeSetting, gpu: GpuReading) -> list[Holder]:
-    """Holders that came after the launch with a pid of no rank: in a container, the ranks."""
+def unmatched_processes(node: NodeSetting, gpu: GpuReading) -> list[Holder]:
+    """New GPU processes whose pids match no rank. In a container, they are the ranks."""
     earlier = earlier_pids(node)
     return [h for h in gpu.holders if h.rank is None and not h.is_ours and h.pid not in earlier]
 
 
-def locate(node: NodeSetting, readings: Readings) -> dict[int, Seat]:
+def locate(node: NodeSetting, readings: Readings) -> dict[int, Binding]:
     gpus = {gpu.index: gpu for gpu in readings.gpus}
     present = [reading for reading in readings.ranks if reading.rank in node.ranks]
-    seats = {r.rank: _by_pid(node, r, gpus) for r in present if r.gpus and r.gpus[0] in gpus}
-    pids_match = bool(seats)
-    seats |= _by_choice(node, [r for r in present if r.rank not in seats], gpus, pids_match)
+    bindings = {r.rank: _by_pid(node, r, gpus) for r in present if r.gpus and r.gpus[0] in gpus}
+    pids_match = bool(bindings)
+    bindings |= _by_choice(node, [r for r in present if r.rank not in bindings], gpus, pids_match)
     if not pids_match:
-        seats |= _by_count(node, [r for r in present if r.rank not in seats], gpus, seats)
-    return seats
+        bindings |= _by_count(node, [r for r in present if r.rank not in bindings], gpus, bindings)
+    return bindings
 
 
-def _by_pid(node: NodeSetting, reading: RankReading, gpus: dict[int, GpuReading]) -> Seat:
+def _by_pid(node: NodeSetting, reading: RankReading, gpus: dict[int, GpuReading]) -> Binding:
     rank, use = reading.rank, reading.devices
     held = {i: [h for h in gpus[i].holders if h.rank == rank] for i in reading.gpus if i in gpus}
     sizes = {i: sum(h.memory or 0 for h in holders) for i, holders in held.items()}
-    chosen = chosen_seat(node, rank, use)
-    by_local_rank = seat_at(node, rank, use, node.ranks.index(rank))
+    chosen = chosen_binding(node, rank, use)
+    by_local_rank = binding_at(node, rank, use, node.ranks.index(rank))
     index = reading.gpus[0]
     if chosen and chosen.gpu in held:
         index = chosen.gpu
@@ -105,69 +107,74 @@ def _by_pid(node: NodeSetting, reading: RankReading, gpus: dict[int, GpuReading]
     if not instance and (use.visible or "").startswith("MIG-"):  # NVML does not tell them apart.
         instance = (use.visible or "").partition(",")[0]
     key = _key(node, index, instance or gpus[index].uuid)
-    return Seat(rank, node.host, index, key, "pid", tuple(i for i in held if i != index))
+    return Binding(rank, node.host, index, key, "pid", tuple(i for i in held if i != index))
 
 
 def _by_choice(
     node: NodeSetting, ranks: list[RankReading], gpus: dict[int, GpuReading], pids_match: bool
-) -> dict[int, Seat]:
-    """To see a GPU is not to use it, so NVML has to list as many processes there, if it can."""
-    claims = [(r.devices, s) for r in ranks if (s := chosen_seat(node, r.rank, r.devices))]
-    claimed = Counter(seat.key for _, seat in claims)
-    new = Counter(key_of(node, g, h) for g in gpus.values() for h in nameless(node, g))
-    seats = {}
-    for use, seat in claims:
-        gpu = gpus.get(seat.gpu)
+) -> dict[int, Binding]:
+    """A rank may see a GPU without using it, so NVML must list enough processes there."""
+    claims = [(r.devices, s) for r in ranks if (s := chosen_binding(node, r.rank, r.devices))]
+    claimed = Counter(binding.key for _, binding in claims)
+    new = Counter(key_of(node, g, h) for g in gpus.values() for h in unmatched_processes(node, g))
+    bindings = {}
+    for use, binding in claims:
+        gpu = gpus.get(binding.gpu)
         if not gpu:
             continue
         if pids_match or new:
-            holds = new[seat.key] >= claimed[seat.key]
+            holds = new[binding.key] >= claimed[binding.key]
         else:
-            unlisted = "processes" in gpu.unknown or len(gpu.holders) >= claimed[seat.key]
+            unlisted = "processes" in gpu.unknown or len(gpu.holders) >= claimed[binding.key]
             holds = use.chosen is not None or use.cuda_started
             holds |= use.visible_devices_changed and unlisted
         if holds:
-            seats[seat.rank] = seat
-    return seats
+            bindings[binding.rank] = binding
+    return bindings
 
 
 def _by_count(
-    node: NodeSetting, ranks: list[RankReading], gpus: dict[int, GpuReading], taken: dict[int, Seat]
-) -> dict[int, Seat]:
+    node: NodeSetting,
+    ranks: list[RankReading],
+    gpus: dict[int, GpuReading],
+    taken: dict[int, Binding],
+) -> dict[int, Binding]:
     """If all the new processes are on one GPU, and are as many as the ranks, the ranks are."""
     new = Counter(
         (gpu.index, key_of(node, gpu, holder))
         for gpu in gpus.values()
-        for holder in nameless(node, gpu)
+        for holder in unmatched_processes(node, gpu)
         if holder.command is None
     )
-    new -= Counter((seat.gpu, seat.key) for seat in taken.values())
+    new -= Counter((binding.gpu, binding.key) for binding in taken.values())
     if len(new) != 1 or new.total() < len(ranks):
         return {}
     ((index, key),) = new
     if not all(index in (g.index for g in visible_to(node, r.rank, r.devices)) for r in ranks):
         return {}
-    return {r.rank: Seat(r.rank, node.host, index, key, "count") for r in ranks}
+    return {r.rank: Binding(r.rank, node.host, index, key, "count") for r in ranks}
 
 
 def with_ranks_placed(node: NodeSetting, readings: Readings) -> Readings:
-    """For showing: also the ranks that NVML's pids don't give away."""
+    """For display: adds the GPUs of the ranks whose pids NVML doesn't list."""
     if all(reading.gpus for reading in readings.ranks):
         return readings
-    seats = locate(node, readings)
-    some_unplaced = len(seats) < len(readings.ranks)
+    bindings = locate(node, readings)
+    some_unplaced = len(bindings) < len(readings.ranks)
 
     def completed(gpu: GpuReading) -> GpuReading:
-        ranks = {*(gpu.ranks or ()), *(s.rank for s in seats.values() if s.gpu == gpu.index)}
+        ranks = {*(gpu.ranks or ()), *(s.rank for s in bindings.values() if s.gpu == gpu.index)}
         if ranks:
             return replace(gpu, ranks=tuple(sorted(ranks)))
-        if some_unplaced and any(holder.command is None for holder in nameless(node, gpu)):
+        if some_unplaced and any(
+            holder.command is None for holder in unmatched_processes(node, gpu)
+        ):
             reason = {"ranks": "NVML's pids are not this container's"}
             return replace(gpu, ranks=None, unknown={**gpu.unknown, **reason})
         return gpu
 
     ranks = tuple(
-        replace(r, gpus=(seats[r.rank].gpu,)) if r.rank in seats and not r.gpus else r
+        replace(r, gpus=(bindings[r.rank].gpu,)) if r.rank in bindings and not r.gpus else r
         for r in readings.ranks
     )
     return replace(readings, ranks=ranks, gpus=tuple(map(completed, readings.gpus)))

@@ -1,4 +1,4 @@
-"""Ranks that asked for a GPU which they don't have, told by which ranks failed."""
+"""Ranks that asked for a GPU which they don't have, recognised by which ranks failed."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from ..._observations import Raised
 from ..._text import capitalised, count, name_ranks, one_line
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts, Process
-from .binding_history import Whereabouts
+from .binding_history import BindingHistory
 from .bindings import all_gpus, visible_to
 from .reassignment import is_overwritten
-from .sharing_causes import fewer_ranks
+from .sharing_causes import fewer_ranks, keep_devices, start_fewer_ranks
 
 BAD_INDEX = "bad-device-index"
 _LINES_AFTER_TRACEBACK = 40
-_SAYS_SO = re.compile(
+_BAD_INDEX_MESSAGE = re.compile(
     r"invalid device (?:ordinal|id|index)|device(?:_count| index| >= 0).*(?:range|num_gpus)"
     r"|on CUDA device \d+ but torch\.cuda\.device_count",
     re.IGNORECASE,
@@ -27,31 +27,35 @@ _SAYS_SO = re.compile(
 _ABOUT_DEVICES = re.compile(r"device|cuda|gpu|_get_stream", re.IGNORECASE)
 
 
-def as_bad_index(finding: Finding, facts: AttemptFacts, known: Whereabouts) -> Finding:
+def as_bad_index(finding: Finding, facts: AttemptFacts, history: BindingHistory) -> Finding:
     """Takes an exception or a CUDA error, and leaves it alone unless the GPU count explains it."""
     failed = set(finding.ranks)
-    if not failed or not all(_sees(facts, known, rank) for rank in failed):
+    if not failed or not all(_visible_count(facts, history, rank) for rank in failed):
         return finding
     process = facts.ranks[first := min(failed)]
     raised = _exception_of(process)
-    is_named = finding.kind == BAD_INDEX or bool(raised and _SAYS_SO.search(raised.message))
-    # The ranks beyond the count are also all of the later nodes, which may just lack a file.
+    is_named = finding.kind == BAD_INDEX or bool(
+        raised and _BAD_INDEX_MESSAGE.search(raised.message)
+    )
+    # The ranks beyond the count are also all of the later nodes, which may only lack a file.
     if not is_named and not (raised and _looks_up_a_device(raised)):
         return finding
-    gpus, chosen = _sees(facts, known, first), known.use(first).chosen
+    gpus, chosen = _visible_count(facts, history, first), history.use(first).chosen
     asked = chosen if chosen is not None and chosen >= gpus else None
     seen = f"sees {count(gpus, 'GPU')}" + ("" if asked is None else f", and chose cuda:{asked}")
     evidence = (*finding.evidence, process.evidence("gpu", seen))
     for kind, number in _numberings(facts):
-        beyond = {rank for rank in facts.ranks if 0 < _sees(facts, known, rank) <= number[rank]}
+        beyond = {
+            rank for rank in facts.ranks if 0 < _visible_count(facts, history, rank) <= number[rank]
+        }
         if not failed <= beyond or asked not in (None, number[first]):
             continue
         # The stop may reach a rank before it gets to the line.
-        if not is_named and any(_got_a_gpu(facts.ranks[rank], known) for rank in beyond - failed):
+        if not is_named and any(_got_a_gpu(facts.ranks[rank], history) for rank in beyond - failed):
             continue
         at = stacks.at_place(raised.stack) if raised else ""
         why, fixes = (
-            _use_local(at) if kind == "global" else _too_few_gpus(facts, known, first, gpus)
+            _use_local(at) if kind == "global" else _too_few_gpus(facts, history, first, gpus)
         )
         which = "Exactly the" if failed == beyond else "Only"
         pattern = f"{which} ranks whose {kind} rank is beyond the GPU count have failed"
@@ -60,7 +64,7 @@ def as_bad_index(finding: Finding, facts: AttemptFacts, known: Whereabouts) -> F
             kind=BAD_INDEX,
             confidence="certain" if is_named and failed == beyond else "likely",
             summary=capitalised(
-                f"{name_ranks(failed)} asked{at} for a GPU that isn't there: {why}"
+                f"{name_ranks(failed)} asked{at} for a GPU that doesn't exist: {why}"
             ),
             evidence=(*evidence, Evidence("gpu", None, None, pattern)),
             fixes=fixes,
@@ -74,8 +78,8 @@ def _numberings(facts: AttemptFacts) -> list[tuple[str, dict[int, int]]]:
     return [("local", local), ("global", {rank: rank for rank in local})]
 
 
-def _sees(facts: AttemptFacts, known: Whereabouts, rank: int) -> int:
-    return len(visible_to(facts.nodes[facts.ranks[rank].host], rank, known.use(rank)))
+def _visible_count(facts: AttemptFacts, history: BindingHistory, rank: int) -> int:
+    return len(visible_to(facts.nodes[facts.ranks[rank].host], rank, history.use(rank)))
 
 
 def _exception_of(process: Process) -> Raised | None:
@@ -84,9 +88,9 @@ def _exception_of(process: Process) -> Raised | None:
     return stacks.last_traceback(process.exited.tail, process.rank or 0, 0, _LINES_AFTER_TRACEBACK)
 
 
-def _got_a_gpu(process: Process, known: Whereabouts) -> bool:
+def _got_a_gpu(process: Process, history: BindingHistory) -> bool:
     succeeded = process.exited and not process.exited.ends_the_job
-    return bool(succeeded) or (process.rank in known.seats and not process.raised)
+    return bool(succeeded) or (process.rank in history.bindings and not process.raised)
 
 
 def _looks_up_a_device(raised: Raised) -> bool:
@@ -98,7 +102,7 @@ def _looks_up_a_device(raised: Raised) -> bool:
 
 def _use_local(at: str) -> tuple[str, tuple[Fix, ...]]:
     advice = (
-        "No setting mends this. Use int(os.environ['LOCAL_RANK']) in place of the rank wherever "
+        "No setting fixes this. Use int(os.environ['LOCAL_RANK']) in place of the rank wherever "
         "a device is named: in set_device, .to() and DDP's device_ids"
         + (f". It failed{at}." if at else ".")
     )
@@ -107,21 +111,18 @@ def _use_local(at: str) -> tuple[str, tuple[Fix, ...]]:
 
 
 def _too_few_gpus(
-    facts: AttemptFacts, known: Whereabouts, rank: int, gpus: int
+    facts: AttemptFacts, history: BindingHistory, rank: int, gpus: int
 ) -> tuple[str, tuple[Fix, ...]]:
-    node, use = facts.nodes[facts.ranks[rank].host], known.use(rank)
+    node, use = facts.nodes[facts.ranks[rank].host], history.use(rank)
     sees = f"each sees {count(gpus, 'GPU')}"
     if use.confined:
         advice = "Use cuda:0, or ask Slurm for --gpus-per-node in place of GPUs for each task."
         fix = manual_fix("use-own-gpu", "Use the GPU that Slurm gave the task", advice)
         return f"{sees}, as Slurm gives each task its own", (fix,)
     can_count = node.launcher != "none"
-    if is_overwritten(node, rank, known):
+    if is_overwritten(node, rank, history):
         who = use.changed_at.place if use.changed_at else "a script"
-        advice = (
-            f"Remove the line that sets {VISIBLE} ({who}), or use only the GPUs that it leaves."
-        )
-        by_hand = manual_fix("keep-devices", f"Stop overwriting {VISIBLE}", advice)
+        by_hand = keep_devices(use.changed_at, "or use only the GPUs that it leaves")
         fewer = (fewer_ranks(gpus),) if gpus > 1 and can_count else ()
         return f"{sees}, as {who} overwrites {VISIBLE}", (*fewer, by_hand)
     if node.rank_env.get(rank, {}).get(VISIBLE) and len(node.gpus) >= len(node.ranks):
@@ -140,6 +141,4 @@ def _too_few_gpus(
     fewest = (
         min(len(other.gpus) for other in facts.nodes.values() if other.gpus) if node.gpus else gpus
     )
-    advice = f"Have the command start at most {count(gpus, 'rank')} a node."
-    by_hand = manual_fix("start-fewer-ranks", "Start no more ranks than GPUs", advice)
-    return why, (fewer_ranks(min(fewest, gpus)) if can_count else by_hand,)
+    return why, (fewer_ranks(min(fewest, gpus)) if can_count else start_fewer_ranks(gpus),)

@@ -12,9 +12,9 @@ from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import count, name_ranks, one_line
 from ..facts.attempt import AttemptFacts
-from .binding_history import Whereabouts
+from .binding_history import BindingHistory
 from .bindings import all_gpus
-from .reassignment import avoiding
+from .reassignment import fix_avoiding
 
 FAULT = "gpu-fault"
 THROTTLED = "gpu-throttled"
@@ -36,7 +36,7 @@ _WARNING_XIDS = {
     92: "many single-bit ECC errors",
     109: "a context switch timed out",
 }
-_PROGRAMS_XIDS = {
+_PROGRAM_XIDS = {
     13: "a kernel raised an exception",
     31: "a kernel used an illegal address",
     43: "the GPU stopped a faulty program",
@@ -53,13 +53,13 @@ _Gpu = tuple[str, int]  # Its host and index.
 
 @dataclass
 class _Fault:
-    signs: dict[str, bool] = field(default_factory=dict)  # Whether each is fatal.
+    symptoms: dict[str, bool] = field(default_factory=dict)  # Whether each is fatal.
     fatal_at: float | None = None
     survived: bool = False
 
-    def note(self, sign: str, fatal: bool) -> None:
-        if sign not in self.signs:
-            self.signs[sign] = fatal
+    def note(self, symptom: str, fatal: bool) -> None:
+        if symptom not in self.symptoms:
+            self.symptoms[symptom] = fatal
             if fatal:
                 self.fatal_at, self.survived = None, False
 
@@ -72,27 +72,27 @@ class _Slowdown:
 
 
 class Health:
-    def __init__(self, whereabouts: Whereabouts) -> None:
-        self._whereabouts = whereabouts
+    def __init__(self, history: BindingHistory) -> None:
+        self._history = history
         self._faults: dict[_Gpu, _Fault] = {}
-        self._programs_xids: dict[_Gpu, list[int]] = {}
+        self._program_xids: dict[_Gpu, list[int]] = {}
         self._ecc_at_start: dict[_Gpu, int] = {}
         self._slowdowns: dict[_Gpu, _Slowdown] = {}
 
     def observe_xid(self, host: str, gpu: int, code: int) -> None:
-        if code in _PROGRAMS_XIDS:
-            self._programs_xids.setdefault((host, gpu), []).append(code)
+        if code in _PROGRAM_XIDS:
+            self._program_xids.setdefault((host, gpu), []).append(code)
         elif code != _CLEAN_UP_XID:
             meaning = _FATAL_XIDS.get(code) or _WARNING_XIDS.get(code)
-            sign = f"Xid {code}" + (f", {meaning}" if meaning else "")
-            self._note((host, gpu), sign, code in _FATAL_XIDS)
+            symptom = f"Xid {code}" + (f", {meaning}" if meaning else "")
+            self._note((host, gpu), symptom, code in _FATAL_XIDS)
 
-    def _note(self, gpu: _Gpu, sign: str, fatal: bool) -> None:
-        self._faults.setdefault(gpu, _Fault()).note(sign, fatal)
+    def _note(self, gpu: _Gpu, symptom: str, fatal: bool) -> None:
+        self._faults.setdefault(gpu, _Fault()).note(symptom, fatal)
 
     def update(self, facts: AttemptFacts, host: str, now: float) -> None:
         node = facts.nodes[host]
-        for reading in self._whereabouts.readings[host].gpus:
+        for reading in self._history.readings[host].gpus:
             gpu = (host, reading.index)
             if reading.lost:
                 self._note(gpu, f"it does not answer ({one_line(reading.lost)})", True)
@@ -113,18 +113,14 @@ class Health:
             self._note(gpu, "an uncorrected ECC error during this run", True)
 
     def _notice_survival(self, facts: AttemptFacts, gpu: _Gpu, now: float) -> None:
-        """Or it would be blamed for whatever ends the job, days later."""
+        """Otherwise the fault would be blamed for whatever ends the job, days later."""
         fault = self._faults[gpu]
         fault.fatal_at = now if fault.fatal_at is None else fault.fatal_at
         if now - fault.fatal_at >= _SURVIVED_AFTER and not fault.survived:
-            ranks = self._whereabouts.ranks_on(facts.nodes[gpu[0]], gpu[1])
-            readings = (facts.ranks[rank].reading for rank in ranks)
+            ranks = self._history.ranks_on(facts.nodes[gpu[0]], gpu[1])
+            reports = (facts.ranks[rank].progress for rank in ranks)
             fault.survived = bool(ranks) and all(
-                r
-                and r.progress
-                and r.progress.counters_still_for < _RECENT
-                and not r.progress.silent_for
-                for r in readings
+                p and p.counters_still_for < _RECENT and not p.silent_for for p in reports
             )
 
     def _time_slowdown(self, gpu: _Gpu, reading: GpuReading, now: float) -> None:
@@ -140,20 +136,22 @@ class Health:
     def faults(self, facts: AttemptFacts) -> Iterator[Finding]:
         for (host, index), fault in self._faults.items():
             node = facts.nodes[host]
-            ranks = self._whereabouts.ranks_on(node, index)
+            ranks = self._history.ranks_on(node, index)
             if not ranks and all(gpu.index != index for gpu in node.gpus):
-                continue  # Somebody else's.
+                continue  # It is not the job's GPU.
             exits = [facts.ranks[rank].exited for rank in ranks]
             finished = all(
                 exited and exited.was_seen and not exited.ends_the_job for exited in exits
             )
-            fatal = [sign for sign, is_fatal in fault.signs.items() if is_fatal]
+            fatal = [symptom for symptom, is_fatal in fault.symptoms.items() if is_fatal]
             whose = f"for {name_ranks(ranks)}" if ranks else "which no rank uses"
             verb = "has failed" if fatal else "shows signs of failing"
             name = (
                 next((g.uuid for g in all_gpus(node) if g.index == index), None) or f"GPU {index}"
             )
-            is_placed = all(rank in self._whereabouts.seats for rank in ranks)
+            worst = (fatal or [*fault.symptoms])[0]
+            texts = [f"{name}: {symptom}" for symptom in fault.symptoms]
+            is_placed = all(rank in self._history.bindings for rank in ranks)
             yield Finding(
                 id=f"{FAULT}-on-{host}-{index}",
                 kind=FAULT,
@@ -161,19 +159,17 @@ class Health:
                 confidence="certain" if is_placed else "likely",
                 ranks=ranks,
                 hosts=(host,),
-                summary=f"GPU {index} on {host}, {whose}, {verb}: {(fatal or [*fault.signs])[0]}",
-                evidence=tuple(Evidence("gpu", None, host, f"{name}: {s}") for s in fault.signs)[
-                    :6
-                ],
-                fixes=self._against_fault(facts, host, index, bool(ranks)),
+                summary=f"GPU {index} on {host}, {whose}, {verb}: {worst}",
+                evidence=tuple(Evidence("gpu", None, host, text) for text in texts[:6]),
+                fixes=self._fixes_for_fault(facts, host, index, bool(ranks)),
             )
 
-    def _against_fault(
+    def _fixes_for_fault(
         self, facts: AttemptFacts, host: str, index: int, used: bool
     ) -> tuple[Fix, ...]:
         advice = (
-            f"No setting mends a GPU. Have {host}'s administrator read `dmesg -T | grep Xid`, and "
-            f"reset it (`nvidia-smi -r -i {index}`) or reboot. One that fails again needs service."
+            f"No setting repairs a GPU. Have {host}'s administrator read `dmesg -T | grep Xid`, "
+            f"and reset it (`nvidia-smi -r -i {index}`) or reboot. If it fails again, service it."
         )
         bad = {
             name
@@ -183,7 +179,7 @@ class Health:
             for name in (gpu.uuid or str(gpu.index), *gpu.instances)
         }
         title = "Leave out the faulty GPU"
-        away = avoiding(facts, self._whereabouts, bad, "avoid-gpu", title) if used else ()
+        away = fix_avoiding(facts, self._history, bad, "avoid-gpu", title) if used else ()
         return (*away, manual_fix("reset-gpu", f"Reset GPU {index} on {host}", advice))
 
     def throttling(self, facts: AttemptFacts) -> Finding | None:
@@ -191,17 +187,14 @@ class Health:
             gpu: (slowdown.first, ranks)
             for gpu, slowdown in self._slowdowns.items()
             if slowdown.last - slowdown.since >= _THROTTLED_FOR
-            and (ranks := self._whereabouts.ranks_on(facts.nodes[gpu[0]], gpu[1]))
+            and (ranks := self._history.ranks_on(facts.nodes[gpu[0]], gpu[1]))
         }
         if not slow:
             return None
         (host, index), (reading, own) = next(iter(slow.items()))
         ranks = tuple(sorted(rank for _, on_it in slow.values() for rank in on_it))
-        more = (
-            f", as {'is' if len(slow) == 2 else 'are'} {len(slow) - 1} more"
-            if len(slow) > 1
-            else ""
-        )
+        more = f", as {'is' if len(slow) == 2 else 'are'} {len(slow) - 1} more" * (len(slow) > 1)
+        evidence = [Evidence("gpu", None, h, _state(r)) for (h, _), (r, _) in slow.items()]
         advice = (
             f"Every rank waits for the slowest. Check {host}'s cooling and power supply: "
             "`nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER` has the limits."
@@ -214,18 +207,16 @@ class Health:
             hosts=facts.hosts_of(ranks),
             summary=f"GPU {index} on {host}, for {name_ranks(own)}, is throttled "
             f"({', '.join(reading.throttled or ())}){more}",
-            evidence=tuple(Evidence("gpu", None, h, _state(r)) for (h, _), (r, _) in slow.items())[
-                :8
-            ],
+            evidence=tuple(evidence[:8]),
             fixes=(manual_fix("check-cooling", "Check the cooling and the power", advice),),
         )
 
     def with_xids(self, finding: Finding, facts: AttemptFacts) -> Finding:
         """For a CUDA error: the Xids that say it was the program's."""
         evidence = tuple(
-            Evidence("gpu", None, host, f"Xid {code} on GPU {index}: {_PROGRAMS_XIDS[code]}")
-            for (host, index), codes in self._programs_xids.items()
-            if set(self._whereabouts.ranks_on(facts.nodes[host], index)) & set(finding.ranks)
+            Evidence("gpu", None, host, f"Xid {code} on GPU {index}: {_PROGRAM_XIDS[code]}")
+            for (host, index), codes in self._program_xids.items()
+            if set(self._history.ranks_on(facts.nodes[host], index)) & set(finding.ranks)
             for code in dict.fromkeys(codes)
         )
         return replace(finding, evidence=(*finding.evidence, *evidence[:3]))

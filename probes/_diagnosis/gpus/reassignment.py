@@ -1,4 +1,4 @@
-"""Shares the GPUs out anew, for the fixes that move ranks."""
+"""Assigns the GPUs again, for the fixes that move ranks."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from ..._findings import Fix, Variables
 from ..._observations import NodeSetting
 from ..._text import count
 from ..facts.attempt import AttemptFacts
-from .binding_history import Whereabouts
+from .binding_history import BindingHistory
 from .bindings import given_to, visible_to
 
-SMALLER = "a smaller world size, and so a smaller global batch"
-# These set CUDA_VISIBLE_DEVICES themselves, and yield to the job's own settings.
+SMALLER_WORLD = "a smaller world size, and so a smaller global batch"
+# These set CUDA_VISIBLE_DEVICES themselves, unless the job's own settings do.
 _SETTING_LAUNCHERS = ("deepspeed", "accelerate", "srun")
 
 
 @dataclass(frozen=True)
-class Allotment:
+class Assignment:
     """A device for each rank, as CUDA_VISIBLE_DEVICES names it. No two ranks have the same."""
 
     nproc: int | None  # The ranks that each node is cut to, if the devices are too few.
@@ -40,16 +40,16 @@ def device_names(node: NodeSetting) -> list[str]:
     return [name for gpu in node.gpus for name in gpu.instances or (gpu.uuid or str(gpu.index),)]
 
 
-def allot(nodes: Sequence[NodeSetting], without: Collection[str] = ()) -> Allotment | None:
-    """None if not even one rank a node can have a device."""
+def assign_gpus(nodes: Sequence[NodeSetting], without: Collection[str] = ()) -> Assignment | None:
+    """None if not even one rank per node can have a device."""
     most = max(len(node.ranks) for node in nodes)
-    tries = (_allot(nodes, nproc, without) for nproc in (None, *range(most - 1, 0, -1)))
+    tries = (_assign(nodes, nproc, without) for nproc in (None, *range(most - 1, 0, -1)))
     return next(filter(None, tries), None)
 
 
-def _allot(
+def _assign(
     nodes: Sequence[NodeSetting], nproc: int | None, without: Collection[str]
-) -> Allotment | None:
+) -> Assignment | None:
     numbers = dict(_numbered(nodes, nproc))
     taken = set(without)
     devices = {}
@@ -61,7 +61,7 @@ def _allot(
             return None
         taken.update(name for name in free if not name.isdigit())
         devices[node.host] = dict(zip(ranks, free, strict=True))
-    return Allotment(nproc, devices) if devices else None
+    return Assignment(nproc, devices) if devices else None
 
 
 def _numbered(
@@ -71,44 +71,44 @@ def _numbered(
         yield node.host, range(place * nproc, (place + 1) * nproc) if nproc else node.ranks
 
 
-def is_overwritten(node: NodeSetting, rank: int, whereabouts: Whereabouts) -> bool:
+def is_overwritten(node: NodeSetting, rank: int, history: BindingHistory) -> bool:
     """Whether the script, or a shell script above it, undoes what a fix would set."""
-    use = whereabouts.use(rank)
+    use = history.use(rank)
     if use.visible_devices_changed and not use.changed_by_default and not use.changed_late:
         return True
     if not use.pid:  # Without the hook it shows only in a rank on a GPU that was hidden from it.
-        seat = whereabouts.seats.get(rank)
+        binding = history.bindings.get(rank)
         shown = [gpu.index for gpu in visible_to(node, rank, use)]
-        return bool(seat and shown and seat.gpu not in shown)
+        return bool(binding and shown and binding.gpu not in shown)
     given = given_to(node, rank)
     is_ours = given != node.facts.env.get(VISIBLE)
     by_launcher = (node.launcher in _SETTING_LAUNCHERS or use.confined) and not is_ours
     return use.started_with != given and not by_launcher
 
 
-def avoiding(
-    facts: AttemptFacts, whereabouts: Whereabouts, bad: Collection[str], id: str, title: str
+def fix_avoiding(
+    facts: AttemptFacts, history: BindingHistory, bad: Collection[str], id: str, title: str
 ) -> tuple[Fix, ...]:
     """The workaround that keeps the ranks off these devices, where a setting can."""
     nodes = list(facts.nodes.values())
-    allotment = allot(nodes, bad)
-    if not allotment or any(
-        is_overwritten(node, rank, whereabouts) or whereabouts.use(rank).confined
+    assignment = assign_gpus(nodes, bad)
+    if not assignment or any(
+        is_overwritten(node, rank, history) or history.use(rank).confined
         for node in nodes
         for rank in node.ranks
     ):
         return ()
-    nproc = allotment.nproc
+    nproc = assignment.nproc
     if nproc and nodes[0].launcher == "none":
         return ()
-    title += f", with {count(nproc, 'rank')} a node" if nproc else ""
+    title += f", with {count(nproc, 'rank')} per node" if nproc else ""
     env, rank_env = None, None
     if any(VISIBLE in own for node in nodes for own in node.rank_env.values()):
-        rank_env = allotment.by_rank()
+        rank_env = assignment.by_rank()
     else:
         hosts = {node.host for node in nodes if not set(bad).isdisjoint(device_names(node))}
-        env = {host: own for host, own in allotment.by_host().items() if host in hosts}
+        env = {host: own for host, own in assignment.by_host().items() if host in hosts}
         if not env:
             return ()
-    cost = SMALLER if nproc else "none"
+    cost = SMALLER_WORLD if nproc else "none"
     return (Fix(id, title, "workaround", cost, True, env, rank_env, nproc_per_node=nproc),)

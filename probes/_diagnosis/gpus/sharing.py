@@ -11,140 +11,156 @@ from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_ranks
 from ..facts.attempt import AttemptFacts, quote, ranks_of
 from ..rules import Role
-from .binding_history import Whereabouts, shared
-from .bindings import Seat, nameless, seat_at
+from .binding_history import BindingHistory, shared
+from .bindings import Binding, binding_at, unmatched_processes
 from .reassignment import device_names, is_overwritten
-from .sharing_causes import SET_DEVICE, Sharing
+from .sharing_causes import SET_DEVICE, SharedGpus
 
 DUPLICATE = "duplicate-device"
 STRAY = "stray-context"
 # Ranks often touch GPU 0 on their way to their own.
-_LASTING = 1.5
+_MIN_SHARED_SECONDS = 1.5
 _MOST_SHOWN = 16
 _NAMED = re.compile(r"rank (\d{1,9}) and rank (\d{1,9})")
 # All that old NCCL says of a duplicate, unless NCCL_DEBUG is set.
-_REFUSAL = re.compile(r"ncclInvalidUsage|NCCL error.*invalid usage")
+_INVALID_USAGE = re.compile(r"ncclInvalidUsage|NCCL error.*invalid usage")
 
 
-class Placement:
-    def __init__(self, whereabouts: Whereabouts) -> None:
-        self._whereabouts = whereabouts
+class SharingCheck:
+    def __init__(self, history: BindingHistory) -> None:
+        self._history = history
         self._since: dict[str, float] = {}
-        self._lasted: set[str] = set()  # These stay shared until a rank is seen elsewhere.
+        self._confirmed: set[str] = set()  # These stay shared until a rank is seen elsewhere.
         self._stray_since: dict[int, float] = {}
 
     def update(self, facts: AttemptFacts, now: float) -> None:
-        known = self._whereabouts
-        present = shared(seat for seats in known.present.values() for seat in seats.values())
-        keys = [key for key, seats in present.items() if self._adds_up(facts, seats)]
+        history = self._history
+        present = shared(
+            binding for bindings in history.present.values() for binding in bindings.values()
+        )
+        keys = [
+            key for key, bindings in present.items() if self._has_enough_processes(facts, bindings)
+        ]
         self._since = {key: self._since.get(key, now) for key in keys}
-        self._lasted |= {key for key, since in self._since.items() if now - since >= _LASTING}
-        self._lasted &= shared(known.seats.values()).keys()
+        self._confirmed |= {
+            key for key, since in self._since.items() if now - since >= _MIN_SHARED_SECONDS
+        }
+        self._confirmed &= shared(history.bindings.values()).keys()
         self._stray_since = {rank: self._stray_since.get(rank, now) for rank in self._strays()}
 
-    def _adds_up(self, facts: AttemptFacts, seats: list[Seat]) -> bool:
+    def _has_enough_processes(self, facts: AttemptFacts, bindings: list[Binding]) -> bool:
         """Two containers may each take the same process for their own rank."""
-        if all(seat.known_by != "count" for seat in seats):
+        if all(binding.known_by != "count" for binding in bindings):
             return True
-        sights = ((facts.nodes[seat.host], self._whereabouts.last_sight(seat)) for seat in seats)
-        pids = {holder.pid for node, gpu in sights if gpu for holder in nameless(node, gpu)}
-        return len(pids) >= len(seats)
+        readings = (
+            (facts.nodes[binding.host], self._history.last_reading(binding)) for binding in bindings
+        )
+        pids = {
+            holder.pid for node, gpu in readings if gpu for holder in unmatched_processes(node, gpu)
+        }
+        return len(pids) >= len(bindings)
 
     def duplicate(self, facts: AttemptFacts) -> Finding | None:
-        known = self._whereabouts
-        said = facts.matches(DUPLICATE, Role.CAUSE)
-        refused = bool(said) or _died_of_invalid_usage(facts)
-        if not (self._lasted or refused) or not (known.readings or _lists_gpus(facts)):
+        history = self._history
+        logged = facts.matches(DUPLICATE, Role.CAUSE)
+        refused = bool(logged) or _died_of_invalid_usage(facts)
+        if not (self._confirmed or refused) or not (history.readings or _lists_gpus(facts)):
             return None
-        seats = self._after_refusal(facts, guess=bool(said)) if refused else known.seats
+        bindings = self._after_refusal(facts, guess=bool(logged)) if refused else history.bindings
         groups = {
             key: group
-            for key, group in shared(seats.values()).items()
-            if refused or (key in self._lasted and not self._is_permitted(group))
+            for key, group in shared(bindings.values()).items()
+            if refused or (key in self._confirmed and not self._is_permitted(group))
         }
-        if not groups and not said:
+        if not groups and not logged:
             return None
-        sharers = [seat for group in groups.values() for seat in group]
-        cause = Sharing(facts, known, seats, list(groups.values())).cause()
-        certain = all(seat.known_by == "pid" for seat in sharers) or bool(said)
-        if groups and all(seat.known_by != "guess" for seat in sharers):
-            ranks = tuple(sorted(seat.rank for seat in sharers))
+        sharing = [binding for group in groups.values() for binding in group]
+        cause = SharedGpus(facts, history, bindings, list(groups.values())).cause()
+        certain = all(binding.known_by == "pid" for binding in sharing) or bool(logged)
+        if groups and all(binding.known_by != "guess" for binding in sharing):
+            ranks = tuple(sorted(binding.rank for binding in sharing))
             summary, evidence = _describe(list(groups.values()))
         else:
             # NCCL counts within a communicator, which is the world's unless the script splits it.
-            named = {int(n) for _, c in said for pair in _NAMED.findall(c.line) for n in pair}
+            named = {int(n) for _, c in logged for pair in _NAMED.findall(c.line) for n in pair}
             ranks = tuple(sorted(named & facts.ranks.keys()))
             summary = f"NCCL found {name_ranks(ranks) if len(ranks) == 2 else 'ranks'} on one GPU"
             evidence, certain = (), bool(ranks)
         # NCCL refuses to share a GPU; gloo only runs slower.
         severity: Severity = "warning"
-        if refused or not known.on_nccl.isdisjoint(ranks):
+        if refused or not history.on_nccl.isdisjoint(ranks):
             severity = "error"
-        elif all(self._was_asked_for(facts, group) for group in groups.values()):
-            severity, summary = "info", f"as asked, {summary}"
+        elif all(self._was_requested(facts, group) for group in groups.values()):
+            severity, summary = "info", f"as requested, {summary}"
         return Finding(
             id=DUPLICATE,
             kind=DUPLICATE,
             severity=severity,
             confidence="certain" if certain else "likely",
             ranks=ranks,
-            hosts=facts.hosts_of(ranks or ranks_of(process for process, _ in said)),
+            hosts=facts.hosts_of(ranks or ranks_of(process for process, _ in logged)),
             summary=capitalised(summary) + (f": {cause.words}" if cause.words else ""),
-            evidence=(*cause.evidence, *evidence, *quote(said, most=1)),
+            evidence=(*cause.evidence, *evidence, *quote(logged, most=1)),
             fixes=cause.fixes,
         )
 
-    def _after_refusal(self, facts: AttemptFacts, guess: bool) -> dict[int, Seat]:
+    def _after_refusal(self, facts: AttemptFacts, guess: bool) -> dict[int, Binding]:
         """NCCL may end the ranks before any reading shows them on a GPU."""
-        known, seats = self._whereabouts, {}
+        history, bindings = self._history, {}
         for node in facts.nodes.values():
             for rank in node.ranks:
-                if seat := known.likeliest_seat(node, rank):
-                    seats[rank] = seat
-        if not guess or shared(seats.values()):
-            return seats
+                if binding := history.likely_binding(node, rank):
+                    bindings[rank] = binding
+        if not guess or shared(bindings.values()):
+            return bindings
         for node in facts.nodes.values():
             for rank in node.ranks:
-                if rank not in seats and (seat := seat_at(node, rank, known.use(rank), 0)):
-                    seats[rank] = replace(seat, known_by="guess")
-        return seats
+                if rank not in bindings and (
+                    binding := binding_at(node, rank, history.use(rank), 0)
+                ):
+                    bindings[rank] = replace(binding, known_by="guess")
+        return bindings
 
-    def _is_permitted(self, group: list[Seat]) -> bool:
-        return all(self._whereabouts.use(seat.rank).may_share for seat in group)
+    def _is_permitted(self, group: list[Binding]) -> bool:
+        return all(self._history.use(binding.rank).may_share for binding in group)
 
-    def _was_asked_for(self, facts: AttemptFacts, group: list[Seat]) -> bool:
-        """The user named the GPUs, and more ranks than that; and these spread evenly."""
-        known, node = self._whereabouts, facts.nodes[group[0].host]
-        if any(s.host != node.host or is_overwritten(node, s.rank, known) for s in group):
+    def _was_requested(self, facts: AttemptFacts, group: list[Binding]) -> bool:
+        """The user named the GPUs, and more ranks than that; and the ranks spread evenly."""
+        history, node = self._history, facts.nodes[group[0].host]
+        if any(s.host != node.host or is_overwritten(node, s.rank, history) for s in group):
             return False
         return _names_its_gpus(node) and (len(group) - 1) * len(device_names(node)) < len(
             node.ranks
         )
 
-    def _strays(self) -> dict[int, list[Seat]]:
-        """By rank, the seats of others on which it keeps a context besides its own."""
-        seats = self._whereabouts.seats.values()
-        owners = {(seat.host, seat.gpu): seat for seat in seats}
-        visited = {
-            seat.rank: [owners[seat.host, i] for i in seat.others if (seat.host, i) in owners]
-            for seat in seats
+    def _strays(self) -> dict[int, list[Binding]]:
+        """For each rank, the other ranks' GPUs on which it also has a context."""
+        bindings = self._history.bindings.values()
+        owners = {(binding.host, binding.gpu): binding for binding in bindings}
+        strays = {
+            binding.rank: [
+                owners[binding.host, i] for i in binding.others if (binding.host, i) in owners
+            ]
+            for binding in bindings
         }
-        return {rank: found for rank, found in visited.items() if found}
+        return {rank: found for rank, found in strays.items() if found}
 
     def stray_context(self, facts: AttemptFacts, now: float) -> Finding | None:
-        ranks = tuple(sorted(r for r, at in self._stray_since.items() if now - at >= _LASTING))
-        visited = self._strays() if ranks else {}
-        ranks = tuple(rank for rank in ranks if rank in visited)
+        ranks = tuple(
+            sorted(r for r, at in self._stray_since.items() if now - at >= _MIN_SHARED_SECONDS)
+        )
+        strays = self._strays() if ranks else {}
+        ranks = tuple(rank for rank in ranks if rank in strays)
         if not ranks:
             return None
-        visitors: dict[Seat, list[int]] = {}
+        strays_by_owner: dict[Binding, list[int]] = {}
         for rank in ranks:
-            for owner in visited[rank]:
-                visitors.setdefault(owner, []).append(rank)
+            for owner in strays[rank]:
+                strays_by_owner.setdefault(owner, []).append(rank)
         sentences = [
             f"{name_ranks(who)} also hold{'s' * (len(who) == 1)} memory on {owner.where}, "
             f"which is rank {owner.rank}'s"
-            for owner, who in visitors.items()
+            for owner, who in strays_by_owner.items()
         ]
         more = f", and so on {count(len(sentences) - 1, 'more GPU')}" if sentences[1:] else ""
         advice = f"{SET_DEVICE} Give torch.load map_location='cpu', or the rank's own device."
@@ -157,7 +173,7 @@ class Placement:
             summary=capitalised(sentences[0]) + more,
             evidence=tuple(
                 Evidence("gpu", None, owner.host, f"{owner.key} has a context of {name_ranks(who)}")
-                for owner, who in visitors.items()
+                for owner, who in strays_by_owner.items()
             )[:_MOST_SHOWN],
             fixes=(manual_fix("set-device-first", "Keep each rank to its own GPU", advice),),
         )
@@ -174,25 +190,25 @@ def _names_its_gpus(node: NodeSetting) -> bool:
 
 def _died_of_invalid_usage(facts: AttemptFacts) -> bool:
     for process in facts.ranks.values():
-        if process.raised and _REFUSAL.search(process.raised.message):
+        if process.raised and _INVALID_USAGE.search(process.raised.message):
             return True
         exited = process.exited
-        if exited and not exited.asked_by and _REFUSAL.search(exited.tail[-2000:]):
+        if exited and not exited.asked_by and _INVALID_USAGE.search(exited.tail[-2000:]):
             return True
     return False
 
 
-def _describe(groups: list[list[Seat]]) -> tuple[str, tuple[Evidence, ...]]:
+def _describe(groups: list[list[Binding]]) -> tuple[str, tuple[Evidence, ...]]:
     first, more = groups[0], len(groups) - 1
-    summary = f"{name_ranks(seat.rank for seat in first)} share {first[0].where}"
+    summary = f"{name_ranks(binding.rank for binding in first)} share {first[0].where}"
     if more:
         summary += f", and {count(more, 'more GPU')} {'is' if more == 1 else 'are'} shared"
     evidence = []
     for group in groups[:_MOST_SHOWN]:
-        text = f"{group[0].key} holds {name_ranks(seat.rank for seat in group)}"
-        if any(seat.known_by == "count" for seat in group):
+        text = f"{group[0].key} holds {name_ranks(binding.rank for binding in group)}"
+        if any(binding.known_by == "count" for binding in group):
             text += ", going by the number of its processes"
-        elif any(seat.known_by == "choice" for seat in group):
+        elif any(binding.known_by == "choice" for binding in group):
             text += ", going by the devices that they chose"
         evidence.append(Evidence("gpu", None, group[0].host, text))
     return summary, tuple(evidence)

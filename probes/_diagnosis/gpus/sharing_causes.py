@@ -1,4 +1,4 @@
-"""Why ranks share a GPU, and what parts them."""
+"""Why ranks share a GPU, and the fixes that separate them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from ..._devices import VISIBLE, DeviceUse, Line
 from ..._findings import Evidence, Fix, Variables, manual_fix
 from ..._text import count, name_some, one_line
 from ..facts.attempt import AttemptFacts
-from .binding_history import Whereabouts
-from .bindings import Seat, all_gpus, visible_to
-from .reassignment import SMALLER, Allotment, allot, device_names, is_overwritten
+from .binding_history import BindingHistory
+from .bindings import Binding, all_gpus, visible_to
+from .reassignment import SMALLER_WORLD, Assignment, assign_gpus, device_names, is_overwritten
 
 _CALL = "torch.cuda.set_device(int(os.environ['LOCAL_RANK']))"
 SET_DEVICE = f"Call {_CALL} before any other CUDA call."
@@ -26,56 +26,60 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Sharing:
+class SharedGpus:
     facts: AttemptFacts
-    whereabouts: Whereabouts
-    seats: dict[int, Seat]  # Of all the ranks that were found.
-    groups: list[list[Seat]]  # Those that share.
+    history: BindingHistory
+    bindings: dict[int, Binding]  # Of all the ranks that were found.
+    groups: list[list[Binding]]  # The ranks of each shared GPU.
 
     def cause(self) -> Cause:
         if not self.groups:
-            return self._apart()
+            return self._not_in_readings()
         nodes = self.facts.nodes
-        sharers = [seat for group in self.groups for seat in group]
-        fixed = [s for s in sharers if is_overwritten(nodes[s.host], s.rank, self.whereabouts)]
+        sharing = [binding for group in self.groups for binding in group]
+        fixed = [s for s in sharing if is_overwritten(nodes[s.host], s.rank, self.history)]
         fixed = [] if self._is_late() else fixed
-        allotment = None if fixed else allot(list(nodes.values()))
+        assignment = None if fixed else assign_gpus(list(nodes.values()))
         if across := next((g for g in self.groups if len({s.host for s in g}) > 1), None):
-            return self._across_hosts(across, allotment)
+            return self._across_hosts(across, assignment)
         if fixed:
             return self._overwritten(fixed[0])
-        if allotment and allotment.nproc:
-            return self._too_many(allotment)
-        return self._same_index(sharers[0], allotment)
+        if assignment and assignment.nproc:
+            return self._too_many(assignment)
+        return self._same_index(sharing[0], assignment)
 
-    def _use(self, seat: Seat) -> DeviceUse:
-        return self.whereabouts.use(seat.rank)
+    def _use(self, binding: Binding) -> DeviceUse:
+        return self.history.use(binding.rank)
 
-    def _index(self, seat: Seat) -> int:
-        return self.whereabouts.cuda_index(self.facts.nodes[seat.host], seat)
+    def _index(self, binding: Binding) -> int:
+        return self.history.cuda_index(self.facts.nodes[binding.host], binding)
 
     def _all_use_index_0(self) -> bool:
-        return not any(map(self._index, self.seats.values()))
+        return not any(map(self._index, self.bindings.values()))
 
     def _starts_own_ranks(self) -> bool:
-        """Then neither their number nor their variables are ours to set."""
+        """If so, ranktop sets neither the number of ranks nor their variables."""
         return any(node.launcher == "none" for node in self.facts.nodes.values())
 
     def _is_late(self) -> bool:
         """A rank that is on a GPU which it has hidden started CUDA before it hid it."""
-        for seat in (seat for group in self.groups for seat in group):
-            use = self._use(seat)
-            shown = [gpu.index for gpu in visible_to(self.facts.nodes[seat.host], seat.rank, use)]
+        for binding in (binding for group in self.groups for binding in group):
+            use = self._use(binding)
+            shown = [
+                gpu.index for gpu in visible_to(self.facts.nodes[binding.host], binding.rank, use)
+            ]
             if use.changed_late or (
-                use.visible_devices_changed and shown and seat.gpu not in shown
+                use.visible_devices_changed and shown and binding.gpu not in shown
             ):
                 return True
         return False
 
-    def _apart(self) -> Cause:
+    def _not_in_readings(self) -> Cause:
         """NCCL found a duplicate that the readings don't show."""
-        seats = self.seats.values()
-        instances = [(seat.host, seat.gpu) for seat in seats if seat.key.startswith("MIG-")]
+        bindings = self.bindings.values()
+        instances = [
+            (binding.host, binding.gpu) for binding in bindings if binding.key.startswith("MIG-")
+        ]
         if len(set(instances)) < len(instances):
             advice = "Give each rank a whole GPU, or an instance of a different one; or use gloo."
             fix = manual_fix("whole-gpus", "Keep ranks off the instances of one GPU", advice)
@@ -83,59 +87,58 @@ class Sharing:
         advice = f"{SET_DEVICE} Keep the model and each collective's tensors on that device."
         return Cause("", (manual_fix(_IN_SCRIPT.id, _IN_SCRIPT.title, advice),))
 
-    def _overwritten(self, seat: Seat) -> Cause:
-        use = self._use(seat)
+    def _overwritten(self, binding: Binding) -> Cause:
+        use = self._use(binding)
         line = use.changed_at
         who = line.place if line else "the script"
         if use.pid and not use.visible_devices_changed:
             who = "a script that starts the rank"
         value = "unset" if use.visible is None else repr(one_line(use.visible, 80))
-        became = (_about(seat, f"{VISIBLE} became {value}"),) if use.pid else ()
-        evidence = (*_quoted(seat, line), *became)
-        advice = (
-            f"No environment setting can override it. Remove the line that sets {VISIBLE}"
-            + (f" ({line.place})" if line else "")
-            + f", and call {_CALL}."
-        )
-        by_hand = manual_fix("keep-devices", f"Stop overwriting {VISIBLE}", advice)
+        became = (_about(binding, f"{VISIBLE} became {value}"),) if use.pid else ()
+        evidence = (*_quoted(binding, line), *became)
+        by_hand = keep_devices(line, f"and call {_CALL}")
         fewer = self._fewer_ranks()
-        # A single rank a node ends the fault, but is hardly what anybody wants.
+        # One rank per node ends the fault, but is rarely what the user wants.
         fixes = [*fewer, by_hand] if fewer and fewer[0].nproc_per_node != 1 else [by_hand, *fewer]
         words = f"{who} overwrites {VISIBLE}, so no environment setting can override it"
         return Cause(words, tuple(fixes), evidence)
 
     def _fewer_ranks(self) -> list[Fix]:
         """As many of each node's first ranks as have a device to themselves."""
-        repeats = {seat.rank for group in self.groups for seat in group[1:]}
+        repeats = {binding.rank for group in self.groups for binding in group[1:]}
         nodes = self.facts.nodes.values()
         firsts = min(len(list(takewhile(lambda r: r not in repeats, node.ranks))) for node in nodes)
         # A rank that was stopped before it chose would otherwise count as having its own.
         used = max(
-            len({self.seats[r].key for r in node.ranks if r in self.seats}) for node in nodes
+            len({self.bindings[r].key for r in node.ranks if r in self.bindings}) for node in nodes
         )
         nproc = min(firsts, used)
         if not nproc or self._starts_own_ranks():
             return []
-        title = f"Run {count(nproc, 'rank')} a node, which the script keeps apart"
+        title = f"Run {count(nproc, 'rank')} per node, so that the script gives each its own GPU"
         idle = any(len(device_names(node)) > nproc for node in nodes)
-        cost = SMALLER + "; the other GPUs stay idle" * idle
+        cost = SMALLER_WORLD + "; the other GPUs stay idle" * idle
         return [Fix("fewer-ranks", title, "workaround", cost, True, nproc_per_node=nproc)]
 
-    def _across_hosts(self, group: list[Seat], allotment: Allotment | None) -> Cause:
-        words = f"{name_some(seat.host for seat in group)} see the same GPU, as containers may"
+    def _across_hosts(self, group: list[Binding], assignment: Assignment | None) -> Cause:
+        words = (
+            f"{name_some(binding.host for binding in group)} see the same GPU, as containers may"
+        )
         advice = "Give each container GPUs of its own, as with docker run --gpus device=UUID."
         by_hand = manual_fix("separate-gpus", "Give each host its own GPUs", advice)
-        if not allotment or (allotment.nproc and self._starts_own_ranks()):
+        if not assignment or (assignment.nproc and self._starts_own_ranks()):
             return Cause(words, (by_hand,))
         if self._all_use_index_0() and not self._starts_own_ranks():
-            return Cause(words, (_one_each(allotment), by_hand))
-        nproc = allotment.nproc
+            return Cause(words, (_one_gpu_each(assignment), by_hand))
+        nproc = assignment.nproc
         title = "Show each host its own GPUs" + (f", for {count(nproc, 'rank')}" if nproc else "")
-        cost = SMALLER if nproc else "none"
-        fix = Fix("split-gpus", title, "fix", cost, True, allotment.by_host(), nproc_per_node=nproc)
+        cost = SMALLER_WORLD if nproc else "none"
+        fix = Fix(
+            "split-gpus", title, "fix", cost, True, assignment.by_host(), nproc_per_node=nproc
+        )
         return Cause(words, (fix, by_hand))
 
-    def _too_many(self, allotment: Allotment) -> Cause:
+    def _too_many(self, assignment: Assignment) -> Cause:
         node = max(
             self.facts.nodes.values(), key=lambda n: bool(n.gpus) * len(n.ranks) - len(n.gpus)
         )
@@ -145,74 +148,85 @@ class Sharing:
             shown = one_line(node.env.get(VISIBLE, ""), 80)
             text = f"{VISIBLE}={shown} hides the rest of its {len(all_gpus(node))} GPUs"
             evidence = (Evidence("gpu", None, node.host, text),)
-        assert allotment.nproc
+        assert assignment.nproc
         if self._starts_own_ranks():
-            advice = f"Have the command start at most {count(allotment.nproc, 'rank')} a node."
-            fix = manual_fix("start-fewer-ranks", "Start no more ranks than GPUs", advice)
-        elif allotment.nproc > 1 and self._all_use_index_0():
-            fix = _one_each(allotment)
+            fix = start_fewer_ranks(assignment.nproc)
+        elif assignment.nproc > 1 and self._all_use_index_0():
+            fix = _one_gpu_each(assignment)
         else:
-            fix = fewer_ranks(allotment.nproc)
+            fix = fewer_ranks(assignment.nproc)
         return Cause(f"there are {len(node.ranks)} ranks for {gpus}", (fix,), evidence)
 
-    def _same_index(self, seat: Seat, allotment: Allotment | None) -> Cause:
-        use = self._use(seat)
-        words, line = self._why_same_index(seat)
+    def _same_index(self, binding: Binding, assignment: Assignment | None) -> Cause:
+        use = self._use(binding)
+        words, line = self._why_same_index(binding)
         fixes: list[Fix] = []
-        if allotment and not self._starts_own_ranks():
+        if assignment and not self._starts_own_ranks():
             if self._all_use_index_0():
-                fixes = [_one_each(allotment)]
+                fixes = [_one_gpu_each(assignment)]
             elif use.pid:
-                fixes = [self._reorder(allotment), *self._fewer_ranks()]
+                fixes = [self._reorder(assignment), *self._fewer_ranks()]
             else:  # Without the hook, a script that overwrites the variable looks the same.
-                fixes = [*self._fewer_ranks(), self._reorder(allotment)]
-            fixes += _other_launcher(self.facts.nodes[seat.host].launcher, use)
-        return Cause(words, (*fixes, _IN_SCRIPT), _quoted(seat, line))
+                fixes = [*self._fewer_ranks(), self._reorder(assignment)]
+            fixes += _other_launcher(self.facts.nodes[binding.host].launcher, use)
+        return Cause(words, (*fixes, _IN_SCRIPT), _quoted(binding, line))
 
-    def _why_same_index(self, seat: Seat) -> tuple[str, Line | None]:
-        use = self._use(seat)
+    def _why_same_index(self, binding: Binding) -> tuple[str, Line | None]:
+        use = self._use(binding)
         if use.visible_devices_changed:
             who = use.changed_at.place if use.changed_at else "the script"
             how = f"sets {VISIBLE} after CUDA has read it"
             how = how if self._is_late() else f"gives {VISIBLE} a default"
             return f"{who} {how}", use.changed_at
         if use.local_rank_option and self._all_use_index_0():
-            sign = f"the script takes {use.local_rank_option}, and is given none"
-            return f"perhaps because {sign}", use.chosen_at
+            hint = f"the script takes {use.local_rank_option}, and is given none"
+            return f"perhaps because {hint}", use.chosen_at
         if use.chosen is not None:
             who = use.chosen_at.place if use.chosen_at else "the script"
             return f"{who} chooses cuda:{use.chosen} for each of them", use.chosen_at
         # Under a command that starts its own ranks, the hook may have come after the call.
-        if use.pid and not self._index(seat) and not self._starts_own_ranks():
+        if use.pid and not self._index(binding) and not self._starts_own_ranks():
             return "no call of torch.cuda.set_device was seen, so each uses cuda:0", None
         return "", None
 
-    def _reorder(self, allotment: Allotment) -> Fix:
+    def _reorder(self, assignment: Assignment) -> Fix:
         """Each rank keeps its index, and finds its own GPU there."""
         rank_env: dict[str, Variables] = {}
-        for host, devices in allotment.devices.items():
+        for host, devices in assignment.devices.items():
             for place, (rank, own) in enumerate(devices.items()):
                 names = [name for name in device_names(self.facts.nodes[host]) if name != own]
-                names.insert(self._index(self.seats[rank]) if rank in self.seats else place, own)
+                names.insert(
+                    self._index(self.bindings[rank]) if rank in self.bindings else place, own
+                )
                 rank_env[str(rank)] = {VISIBLE: ",".join(names)}
         title = "Put each rank's own GPU at the index that it uses"
-        cost = "it holds only while the script picks the same indices"
+        cost = "it works only while the script picks the same indices"
         return Fix("reorder-gpus", title, "workaround", cost, True, rank_env=rank_env)
 
 
 def fewer_ranks(nproc: int) -> Fix:
-    title = f"Run {count(nproc, 'rank')} a node, one for each GPU"
-    return Fix("fewer-ranks", title, "fix", SMALLER, True, nproc_per_node=nproc)
+    title = f"Run {count(nproc, 'rank')} per node, one for each GPU"
+    return Fix("fewer-ranks", title, "fix", SMALLER_WORLD, True, nproc_per_node=nproc)
 
 
-def _one_each(allotment: Allotment) -> Fix:
-    nproc, rank_env = allotment.nproc, allotment.by_rank()
+def start_fewer_ranks(nproc: int) -> Fix:
+    advice = f"Have the command start at most {count(nproc, 'rank')} per node."
+    return manual_fix("start-fewer-ranks", "Start no more ranks than GPUs", advice)
+
+
+def keep_devices(line: Line | None, instead: str) -> Fix:
+    advice = f"Remove the line that sets {VISIBLE}{f' ({line.place})' if line else ''}, {instead}."
+    return manual_fix("keep-devices", f"Stop overwriting {VISIBLE}", advice)
+
+
+def _one_gpu_each(assignment: Assignment) -> Fix:
+    nproc, rank_env = assignment.nproc, assignment.by_rank()
     cost = "each rank sees one GPU, cuda:0; a script that asks for cuda:LOCAL_RANK will fail"
     if not nproc:
         title = "Show each rank its own GPU"
         return Fix("one-gpu-per-rank", title, "fix", cost, True, rank_env=rank_env)
-    title = f"Run {count(nproc, 'rank')} a node, and show each its own GPU"
-    cost = f"{SMALLER}; {cost}"
+    title = f"Run {count(nproc, 'rank')} per node, and show each its own GPU"
+    cost = f"{SMALLER_WORLD}; {cost}"
     return Fix("fewer-ranks", title, "fix", cost, True, rank_env=rank_env, nproc_per_node=nproc)
 
 
@@ -225,7 +239,7 @@ def _other_launcher(present: str, use: DeviceUse) -> list[Fix]:
         costs = ["deepspeed has to be installed on each node"] if launcher == "deepspeed" else []
     elif present in ("mpirun", "srun"):
         launcher, title = "torchrun", "Launch with torchrun"
-        costs = [f"it helps only a script that acts otherwise under {present}"]
+        costs = [f"it helps only a script that behaves differently under {present}"]
     else:
         return []
     costs += ["a script that takes its rank from MPI stops working"] * (present == "mpirun")
@@ -233,12 +247,12 @@ def _other_launcher(present: str, use: DeviceUse) -> list[Fix]:
     return [fix] if launcher != present else []
 
 
-def _about(seat: Seat, text: str) -> Evidence:
-    return Evidence("process", seat.rank, seat.host, text)
+def _about(binding: Binding, text: str) -> Evidence:
+    return Evidence("process", binding.rank, binding.host, text)
 
 
-def _quoted(seat: Seat, line: Line | None) -> tuple[Evidence, ...]:
+def _quoted(binding: Binding, line: Line | None) -> tuple[Evidence, ...]:
     if not line:
         return ()
     text = f"{line.file}:{line.line}" + (f"\n    {line.source}" if line.source else "")
-    return (Evidence("stack", seat.rank, seat.host, text),)
+    return (Evidence("stack", binding.rank, binding.host, text),)

@@ -1,4 +1,4 @@
-"""The finding for ranks at the end of the chains: stalled if they do nothing, busy if they work."""
+"""The finding for the ranks that block the others: stalled if they are idle, busy if they work."""
 
 from __future__ import annotations
 
@@ -10,75 +10,81 @@ from ..._text import capitalised, name_ranks, name_some
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts, Process
 from . import stack_groups
-from .activity import Conduct, Manner, stack_of
-from .wait_graph import Party
+from .activity import Activity, State
+from .wait_graph import WaitGroup
 from .waits import Wait
 
 _STACKS_SHOWN = 3
 
 
-class Suspect(NamedTuple):
+class Blocker(NamedTuple):
     rank: int
     process: Process
-    conduct: Conduct
+    activity: Activity
 
 
 def finding(
-    suspects: Sequence[Suspect],
+    blocking: Sequence[Blocker],
     waits: Mapping[int, Wait],
-    parties: Sequence[Party],
+    wait_groups: Sequence[WaitGroup],
     facts: AttemptFacts,
 ) -> Finding:
-    first = suspects[0]
-    is_busy = first.conduct.manner is Manner.WORKING
+    first = blocking[0]
+    is_busy = first.activity.state is State.WORKING
     kind = "rank-busy" if is_busy else "rank-stalled"
-    ranks = tuple(suspect.rank for suspect in suspects)
-    alike: dict[Hashable, list[Suspect]] = {}
-    for suspect in suspects:
-        alike.setdefault(suspect.conduct.rest, []).append(suspect)
+    ranks = tuple(blocker.rank for blocker in blocking)
+    alike: dict[Hashable, list[Blocker]] = {}
+    for blocker in blocking:
+        alike.setdefault(blocker.activity.words, []).append(blocker)
     clauses = [_clause(same, facts) for same in list(alike.values())[:2]]
     clauses += [stack_groups.sentence(*group) for group in stack_groups.grouped(waits)[:1]]
     shown = [same[0] for same in alike.values()][:_STACKS_SHOWN]
     is_certain = (
-        len(ranks) == 1 and first.conduct.is_certain and not all(p.is_vague for p in parties or ())
+        len(ranks) == 1
+        and first.activity.is_certain
+        and not all(p.is_guessed for p in wait_groups or ())
     )
-    fix = manual_fix("unblock-rank", f"Unblock rank {first.rank}", first.conduct.advice)
+    fix = manual_fix("unblock-rank", f"Unblock rank {first.rank}", first.activity.advice)
     return Finding(
         id=f"{kind}-{ranks[0]}",
         kind=kind,
         severity="info" if is_busy else "warning",
-        confidence="certain" if is_certain or not parties else "likely",
+        confidence="certain" if is_certain or not wait_groups else "likely",
         ranks=ranks,
         affected_ranks=tuple(sorted(waits)),
         hosts=facts.hosts_of(ranks),
         summary=capitalised("; ".join(clauses)),
         evidence=(
-            *(item for suspect in shown for item in _stacks(suspect.process)),
-            *stack_groups.evidence(waits, _for_whom(parties)),
+            *(item for blocker in shown for item in _stacks(blocker.process)),
+            *stack_groups.evidence(waits, _for_whom(wait_groups)),
         ),
         fixes=() if is_busy else (fix,),
     )
 
 
-def _clause(same: Sequence[Suspect], facts: AttemptFacts) -> str:
-    ranks = [suspect.rank for suspect in same]
+def _clause(same: Sequence[Blocker], facts: AttemptFacts) -> str:
+    ranks = [blocker.rank for blocker in same]
     who = f"{name_ranks(ranks)} on {name_some(facts.hosts_of(ranks))}"
-    return f"{who} {same[0].conduct.predicate(len(ranks) > 1)}"
+    return f"{who} {same[0].activity.predicate(len(ranks) > 1)}"
 
 
-def _for_whom(parties: Sequence[Party]) -> dict[int, str]:
-    """Spells out the chain, where there is more than one link to it."""
-    named = [party for party in parties if not party.is_vague and party.awaited - party.ranks]
-    if len({party.awaited for party in named}) < 2:
+def _for_whom(wait_groups: Sequence[WaitGroup]) -> dict[int, str]:
+    """Says for whom each group waits, if they wait for different ranks."""
+    named = [
+        waiters
+        for waiters in wait_groups
+        if not waiters.is_guessed and waiters.awaited - waiters.ranks
+    ]
+    if len({waiters.awaited for waiters in named}) < 2:
         return {}
     return {min(p.ranks): f", for {name_ranks(p.awaited - p.ranks)}" for p in named}
 
 
 def _stacks(process: Process) -> Iterator[Evidence]:
-    progress = process.reading.progress if process.reading and not process.exited else None
+    progress = None if process.exited else process.progress
     if not progress:
         return
-    if stack_of(process):
+    if progress.stack:
         yield process.evidence(
             "py-spy" if progress.is_spied else "stack", stacks.show(progress.stack)
         )

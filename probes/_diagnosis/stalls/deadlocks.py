@@ -11,27 +11,28 @@ from ..facts import stacks
 from ..facts.attempt import AttemptFacts
 from ..rules import fixes
 from . import stack_groups
-from .wait_graph import Party, step_of
-from .waits import Wait, Way, on_nccl
+from .wait_graph import WaitGroup, call_key
+from .waits import Wait, WaitType, on_nccl
 
 
-def finding(knot: Sequence[Party], waits: Mapping[int, Wait], facts: AttemptFacts) -> Finding:
-    inside = {rank: waits[rank] for party in knot for rank in party.ranks}
-    readings = (facts.ranks[rank].reading for rank in inside)
-    progress = [reading.progress for reading in readings if reading and reading.progress]
+def finding(
+    deadlock: Sequence[WaitGroup], waits: Mapping[int, Wait], facts: AttemptFacts
+) -> Finding:
+    inside = {rank: waits[rank] for waiters in deadlock for rank in waiters.ranks}
+    progress = [own for rank in inside if (own := facts.ranks[rank].progress)]
     sides: dict[Hashable, list[int]] = {}
     for rank, wait in sorted(inside.items()):
         sides.setdefault(_side(wait), []).append(rank)
     is_first = all(each.is_first for each in progress)
-    # Past NCCL's calls the ranks stop at whichever line first needs the GPU.
-    is_unnamed = all(w.way is Way.COLLECTIVE and not w.call for w in inside.values())
+    # NCCL's calls return at once, so each rank stops at whichever line next needs the GPU.
+    is_unnamed = all(w.type is WaitType.COLLECTIVE and not w.call for w in inside.values())
     in_one_group = len({_groups(wait) for wait in inside.values()}) == 1
-    pairs = [wait for wait in inside.values() if wait.way is Way.PAIRED]
+    pairs = [wait for wait in inside.values() if wait.type is WaitType.SEND_RECV]
     if len(pairs) == len(inside):
-        is_hang = all(_is_answered(rank, inside) for rank in inside)
+        is_hang = all(_is_matched(rank, inside) for rank in inside)
     else:
         is_hang = len(sides) == 1 or (is_first and is_unnamed and in_one_group)
-    if is_hang or all(party.lacks_nobody for party in knot):
+    if is_hang or all(waiters.all_have_begun for waiters in deadlock):
         return _hang(inside, waits, progress, is_first and not pairs, facts)
     return _mismatch(list(sides.values()), waits, facts)
 
@@ -41,13 +42,13 @@ def _groups(wait: Wait) -> Hashable:
 
 
 def _side(wait: Wait) -> Hashable:
-    if wait.way is Way.PAIRED:
+    if wait.type is WaitType.SEND_RECV:
         return wait.call, stack_groups.own_places(wait.stack)
-    return wait.way, step_of(wait), _groups(wait), wait.peer
+    return wait.type, call_key(wait), _groups(wait), wait.peer
 
 
-def _is_answered(rank: int, inside: Mapping[int, Wait]) -> bool:
-    """Whether a send faces its receive, so that only the transfer can be at fault."""
+def _is_matched(rank: int, inside: Mapping[int, Wait]) -> bool:
+    """Whether a send has its matching receive, so that only the transfer can be at fault."""
     wait = inside[rank]
     other = None if wait.peer is None else inside.get(wait.peer)
     if not other or other.peer != rank or _groups(other) != _groups(wait):
@@ -65,14 +66,16 @@ def _hang(
     _, wait = stack_groups.grouped(inside)[0]
     ranks = [rank for rank, other in waits.items() if rank in inside or other.where == wait.where]
     who = f"all {len(ranks)} ranks" if len(ranks) == len(facts.ranks) > 1 else name_ranks(ranks)
-    what = {Way.COLLECTIVE: "collective", Way.PAIRED: "transfer"}.get(wait.way, "call")
-    is_first = is_first and wait.way is Way.COLLECTIVE
+    what = {WaitType.COLLECTIVE: "collective", WaitType.SEND_RECV: "transfer"}.get(
+        wait.type, "call"
+    )
+    is_first = is_first and wait.type is WaitType.COLLECTIVE
     summary = f"{who} {'are' if len(ranks) > 1 else 'is'} inside the same "
     summary += f"{'first ' if is_first else ''}{what}, which doesn't finish: "
-    summary += f"{wait.call or 'they stand'}{stacks.at_place(wait.stack)}"
+    summary += f"{wait.call or 'a call'}{stacks.at_place(wait.stack)}"
     hosts = facts.hosts_of(ranks)
-    nccl = any(map(on_nccl, progress)) and wait.way is not Way.MPI
-    is_sure = all(each.is_sure and each.way is not Way.UNKNOWN for each in inside.values())
+    nccl = any(map(on_nccl, progress)) and wait.type is not WaitType.MPI
+    is_sure = all(each.is_sure and each.type is not WaitType.UNKNOWN for each in inside.values())
     return Finding(
         id="collective-hang",
         kind="collective-hang",
@@ -93,28 +96,28 @@ def _for_hang(
     hosts: Sequence[str], nccl: bool, is_first: bool, wait: Wait, facts: AttemptFacts
 ) -> tuple[Fix, ...]:
     nodes = [facts.nodes[host] for host in hosts]
-    # Direct transfers are between the GPUs of one node. Once some have worked, they are cleared.
+    # P2P transfers are between the GPUs of one node. If one has worked, P2P is not at fault.
     may_be_p2p = is_first and any(
         len(node.ranks) > 1 and node.env.get("NCCL_P2P_DISABLE") != "1" for node in nodes
     )
-    advice = "No rank is missing. See that the calls agree in sizes, types and tags"
+    advice = "No rank is missing. Check that the calls agree in sizes, types and tags"
     if len(hosts) > 1:
         advice += f", and that {name_some(hosts)} reach each other on every port"
-    by_hand = manual_fix("check-transfer", "Find what holds up the transfer", f"{advice}.")
-    checks = (fixes.DEBUG_DETAIL,) if wait.way is Way.COLLECTIVE else ()
+    by_hand = manual_fix("check-transfer", "Find what blocks the transfer", f"{advice}.")
+    checks = (fixes.DEBUG_DETAIL,) if wait.type is WaitType.COLLECTIVE else ()
     if not nccl:
         return (by_hand, *checks)
     return (*((fixes.DISABLE_P2P,) if may_be_p2p else ()), fixes.NCCL_DEBUG, *checks, by_hand)
 
 
 def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], facts: AttemptFacts) -> Finding:
-    def usualness(side: list[int]) -> tuple[int, bool, bool]:
-        """Ranks outside the knot vote too. Between equals, torch's own calls are the regular."""
+    def votes(side: list[int]) -> tuple[int, bool, bool]:
+        """Ranks outside the deadlock vote too. In a tie, torch's own calls win."""
         wait = waits[side[0]]
         alike = sum(_side(other) == _side(wait) for other in waits.values())
-        return alike, wait.way is not Way.MPI, wait.call == "backward"
+        return alike, wait.type is not WaitType.MPI, wait.call == "backward"
 
-    scores = [usualness(side) for side in sides]
+    scores = [votes(side) for side in sides]
     odd = [side for side, score in zip(sides, scores, strict=True) if score < max(scores)]
     ranks = tuple(sorted(rank for side in odd or sides for rank in side))
     blamed = {rank: waits[rank] for rank in ranks}
@@ -134,7 +137,7 @@ def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], facts: AttemptF
     first = blamed[ranks[0]]
     advice = (
         "Every rank must make the same calls, on the same groups and in the same order, and each "
-        f"send needs its receive. See why {name_ranks(ranks)} got to the call"
+        f"send needs its receive. Find out why {name_ranks(ranks)} reached the call"
         f"{stacks.at_place(first.stack)}."
     )
     shown = [same[0] for same, _ in stack_groups.grouped(blamed)[:2]]
@@ -160,7 +163,7 @@ def _stacks(ranks: Sequence[int], waits: Mapping[int, Wait], facts: AttemptFacts
 
 
 def _details(waits: Mapping[int, Wait]) -> dict[int, str]:
-    """What tells apart calls that stand at the same line."""
+    """What tells apart calls that are at the same line."""
     several_groups = len({_groups(wait) for wait in waits.values() if wait.groups}) > 1
     details = {}
     for rank, wait in waits.items():
@@ -169,7 +172,9 @@ def _details(waits: Mapping[int, Wait]) -> dict[int, str]:
         if group and group.unfinished and group.unfinished.name != "barrier":
             parts.append(f"{group.unfinished.name} of {group.unfinished.tensors}")
         if wait.peer is not None:
-            parts.append(f"{'with' if wait.way is Way.PAIRED else 'root'} rank {wait.peer}")
+            parts.append(
+                f"{'with' if wait.type is WaitType.SEND_RECV else 'root'} rank {wait.peer}"
+            )
         if group and several_groups:
             members = f" of {name_ranks(group.ranks)}" if group.ranks else ""
             parts.append(

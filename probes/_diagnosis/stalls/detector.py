@@ -1,4 +1,4 @@
-"""Decides when a pause is worth a finding, and how grave it is. docs/stalls.md has the rules."""
+"""Decides when a pause is worth a finding, and how severe it is. docs/stalls.md has the rules."""
 
 from __future__ import annotations
 
@@ -11,119 +11,119 @@ from ..._findings import Finding
 from ..._kinds import kind_of
 from ..._observations import LoneMpi, NodeEvent, RankReading, Readings, Started
 from ..facts.attempt import AttemptFacts
-from ..failures.exits import Death
+from ..rules import Role
 from . import blockers, deadlocks, mpi_singletons, stragglers
-from .activity import Manner, at_prompt, conduct_of, has_just_moved, is_starting
-from .blockers import Suspect
-from .rendezvous import Arrivals
+from .activity import State, activity_of, at_prompt, has_just_moved, is_starting
+from .blockers import Blocker
+from .rendezvous import Rendezvous
 from .stack_groups import grouped, own_places
-from .usual_pauses import Habits
-from .wait_graph import Chains, Party
-from .waits import WAIT_AFTER, Wait, Way, find_waits, is_asleep
+from .usual_pauses import UsualPauses
+from .wait_graph import WaitGraph, WaitGroup
+from .waits import WAIT_AFTER, Wait, WaitType, find_waits, is_asleep
 
 _WARN_AFTER = 5.0
 _BUSY_AFTER = 6.0
 _UNSURE_AFTER = 15.0
-_START_PATIENCE = 30.0
+_STARTUP_AFTER = 30.0
 _ERROR_AFTER = 60.0
-_READINGS_LAST = 6.0
+_READINGS_EXPIRE = 6.0
 _REWORD_AFTER = 30.0
 _LARGE_JOB = 256
-_REST_PER_RANK = 0.0005  # Seconds between two looks at a large job, which take a fifth of that.
-_JOB = "job"  # The owner of the pauses that are known by where the others wait.
+_INTERVAL_PER_RANK = 0.0005  # Seconds between examinations of a large job, which take a fifth.
+_JOB = "job"  # Owns the pauses that are identified by where the other ranks wait.
 
 
 class _Pause(NamedTuple):
     finding: Finding  # As it would be raised.
     seconds: float
-    patience: float = _WARN_AFTER
+    threshold: float = _WARN_AFTER  # The seconds after which it is raised.
     usual: float = 0  # The longest that such a pause has taken before.
-    is_habit: bool = False
+    is_usual: bool = False
     needs_confirming: bool = False
 
 
-class Stalls:
-    def __init__(self, error_after: float | None, most_patience: float | None = None) -> None:
-        self._most_patience = most_patience
+class StallDetector:
+    name = "stalls"
+
+    def __init__(self, error_after: float | None, max_threshold: float | None = None) -> None:
+        self._max_threshold = max_threshold
         self._error_after = error_after
-        self._habits = Habits()
+        self._usual = UsualPauses()
         self._pause: _Pause | None = None
         self._unconfirmed: tuple[str, float] | None = None
-        self._heard: dict[str, tuple[Readings, float]] = {}
-        self._told: tuple[Finding, float] | None = None
+        self._read_at: dict[str, float] = {}
+        self._reported: tuple[Finding, float] | None = None
         self._lone_mpi: dict[int, LoneMpi] = {}
-        self._mismatch: Finding | None = None
+        self._mpi_finding: Finding | None = None
         self._found: Finding | None = None
-        self._next_look = 0.0
-        self.waiting: set[int] = set()
-        self.stalled: set[int] = set()
+        self._next_examination = 0.0
 
     def observe(self, facts: AttemptFacts, host: str, event: NodeEvent) -> None:
-        if isinstance(event, Started):  # A restarted job begins with no pause under way.
-            self._habits.drop_all()
+        if isinstance(event, Started):  # A restarted job begins with no pause under type.
+            self._usual.drop_all()
             self._pause = None
         elif isinstance(event, LoneMpi):
             self._lone_mpi[event.rank] = event
-            self._mismatch = mpi_singletons.finding(self._lone_mpi, facts)
+            self._mpi_finding = mpi_singletons.finding(self._lone_mpi, facts)
+
+    def update(self, facts: AttemptFacts, host: str, now: float) -> None:
+        self._read_at[host] = now
 
     def findings(self, facts: AttemptFacts, now: float) -> list[Finding]:
-        if now >= self._next_look:
-            self._found = self._look(facts, now)
+        if now >= self._next_examination:
+            self._found = self._examine(facts, now)
             is_large = len(facts.ranks) > _LARGE_JOB
-            self._next_look = now + len(facts.ranks) * _REST_PER_RANK if is_large else 0
-        return [finding for finding in (self._mismatch, self._found) if finding]
+            self._next_examination = now + len(facts.ranks) * _INTERVAL_PER_RANK if is_large else 0
+        return [finding for finding in (self._mpi_finding, self._found) if finding]
 
-    def _look(self, facts: AttemptFacts, now: float) -> Finding | None:
-        nodes = self._fresh(facts, now)
+    def _examine(self, facts: AttemptFacts, now: float) -> Finding | None:
+        # Old readings say nothing of a node's ranks: its sampler may be stuck.
+        fresh = (host for host, at in self._read_at.items() if now - at < _READINGS_EXPIRE)
+        nodes = {host: facts.readings[host] for host in fresh if host in facts.readings}
         readings = {
             rank: process.reading
             for rank, process in facts.ranks.items()
             if process.reading and process.is_running and process.host in nodes
         }
         waits = find_waits(readings)
-        self._learn(readings, waits)
+        self._record_pauses(readings, waits)
         self._pause = pause = self._confirmed(self._find_pause(facts, nodes, readings, waits), now)
-        finding = self._judge(pause) if pause else None
-        self.stalled = set(finding.ranks if finding and kind_of(finding.kind).is_hang else ())
-        self.waiting = waits.keys() - self.stalled
+        finding = self._with_severity(pause) if pause else None
+        facts.stalled = set(finding.ranks if finding and kind_of(finding.kind).is_hang else ())
+        facts.waiting = waits.keys() - facts.stalled
         if not finding:
-            last = self._told[0] if self._told else None
+            last = self._reported[0] if self._reported else None
             known = last.ranks if last and last.kind == "straggler" else ()
             finding = stragglers.finding(readings, known, facts)
-        return self._steady(finding, now)
+        return self._debounced(finding, now)
 
-    def last_findings(
-        self, known: Sequence[Finding], first: Death | None, finished: bool
-    ) -> list[Finding]:
-        """What stays of the `known` ones as the attempt ends, given the `first` to die."""
+    def final(self, facts: AttemptFacts, now: float, known: Sequence[Finding]) -> list[Finding]:
         kept = [finding for finding in known if finding.is_hang or finding.kind == "rank-busy"]
-        if first and first.is_victim:  # Those who waited gave up.
-            timed_out = first.match and first.match.rule.kind == "collective-timeout"
-            # It may have been too short to raise, or have passed for a habit.
-            kept = kept or ([self._pause.finding] if self._pause and timed_out else [])
+        rule = facts.first_error.rule if facts.first_error else None
+        if rule and rule.role is Role.VICTIM:  # The ranks that waited gave up.
+            if not kept and self._pause and rule.kind == "collective-timeout":
+                kept = [self._pause.finding]  # It was too short to raise, or looked usual.
             kept = [replace(finding, severity="error") for finding in kept]
-        elif first or finished:
+        elif facts.has_failure or (facts.ended and not facts.is_stopping):
             kept = []
-        return [self._mismatch, *kept] if self._mismatch else kept
+        return [self._mpi_finding, *kept] if self._mpi_finding else kept
 
-    def _fresh(self, facts: AttemptFacts, now: float) -> dict[str, Readings]:
-        """A node whose sampler is stuck says nothing of its ranks."""
-        for host, readings in facts.readings.items():
-            if host not in self._heard or self._heard[host][0] is not readings:
-                self._heard[host] = (readings, now)
-        return {h: r for h, r in facts.readings.items() if now - self._heard[h][1] < _READINGS_LAST}
+    def enrich(self, facts: AttemptFacts, finding: Finding) -> Finding:
+        return finding
 
-    def _learn(self, readings: Mapping[int, RankReading], waits: Mapping[int, Wait]) -> None:
+    def _record_pauses(
+        self, readings: Mapping[int, RankReading], waits: Mapping[int, Wait]
+    ) -> None:
         for rank, reading in readings.items():
             progress = reading.progress
-            if reading.suspended or (progress and at_prompt(progress)):
-                self._habits.drop(rank)
+            if reading.suspended or at_prompt(progress):
+                self._usual.drop(rank)
             elif progress and progress.stack and rank not in waits:
-                self._habits.dwell(rank, own_places(progress.stack), progress.counters_still_for)
+                self._usual.record(rank, own_places(progress.stack), progress.counters_still_for)
             else:
-                self._habits.end(rank)
+                self._usual.end(rank)
         if not waits:
-            self._habits.end(_JOB)
+            self._usual.end(_JOB)
 
     def _find_pause(
         self,
@@ -132,24 +132,24 @@ class Stalls:
         readings: Mapping[int, RankReading],
         waits: Mapping[int, Wait],
     ) -> _Pause | None:
-        arrivals = Arrivals(nodes, facts)
-        if contradiction := arrivals.contradiction():
-            return _Pause(contradiction, arrivals.seconds)
+        rendezvous = Rendezvous(nodes, facts)
+        if contradiction := rendezvous.contradiction():
+            return _Pause(contradiction, rendezvous.seconds)
         if waits:
-            chains = Chains(frozenset(facts.ranks), readings, waits)
-            knot = chains.knot()
-            if knot and not any(party.wait.way is Way.RENDEZVOUS for party in knot):
-                return self._in_knot(knot, readings, waits, facts)
-            # Of a rank that is out of reach or yet to start, nothing is known.
-            ends = [r for r in sorted(chains.ends()) if r in readings or facts.ranks[r].exited]
-            if ends:
-                return self._held_up(ends, waits, chains.parties, facts)
-        if prompting := [
-            r for r, each in readings.items() if each.progress and at_prompt(each.progress)
-        ]:
-            return self._held_up(sorted(prompting), {}, (), facts)
-        unexplained = arrivals.unexplained() if len(nodes) == len(facts.nodes) else None
-        return _Pause(unexplained, arrivals.seconds, _START_PATIENCE) if unexplained else None
+            graph = WaitGraph(frozenset(facts.ranks), readings, waits)
+            deadlock = graph.deadlock()
+            if deadlock and not any(
+                waiters.wait.type is WaitType.RENDEZVOUS for waiters in deadlock
+            ):
+                return self._deadlock_pause(deadlock, readings, waits, facts)
+            # Nothing is known of a rank that is unreachable or has not started.
+            ranks = [r for r in sorted(graph.blockers()) if r in readings or facts.ranks[r].exited]
+            if ranks:
+                return self._blocked_pause(ranks, waits, graph.wait_groups, facts)
+        if prompting := [r for r, each in readings.items() if at_prompt(each.progress)]:
+            return self._blocked_pause(sorted(prompting), {}, (), facts)
+        unexplained = rendezvous.unexplained() if len(nodes) == len(facts.nodes) else None
+        return _Pause(unexplained, rendezvous.seconds, _STARTUP_AFTER) if unexplained else None
 
     def _confirmed(self, pause: _Pause | None, now: float) -> _Pause | None:
         """The waiters' readings lag. If the culprit has just moved or left, they may be free."""
@@ -160,89 +160,91 @@ class Stalls:
             self._unconfirmed = (pause.finding.id, now)
         return pause._replace(seconds=min(pause.seconds, now - self._unconfirmed[1] + 1))
 
-    def _in_knot(
+    def _deadlock_pause(
         self,
-        knot: Sequence[Party],
+        deadlock: Sequence[WaitGroup],
         readings: Mapping[int, RankReading],
         waits: Mapping[int, Wait],
         facts: AttemptFacts,
     ) -> _Pause | None:
-        ranks = [rank for party in knot for rank in party.ranks]
-        finding = deadlocks.finding(knot, waits, facts)
+        ranks = [rank for waiters in deadlock for rank in waiters.ranks]
+        finding = deadlocks.finding(deadlock, waits, facts)
         seconds = min(waits[rank].seconds for rank in ranks)
-        if finding.kind == "collective-hang" or any(party.is_vague for party in knot):
+        if finding.kind == "collective-hang" or any(waiters.is_guessed for waiters in deadlock):
             # Calls that match and move data are only slow.
             seconds = min(seconds, *(_quiet_for(readings[rank]) + WAIT_AFTER for rank in ranks))
         is_sure = all(waits[rank].is_sure for rank in ranks)
-        pause = self._of_job(finding, waits, seconds, _WARN_AFTER if is_sure else _UNSURE_AFTER)
-        # One that has just begun the collective counts as present, and is about to finish it.
-        is_news = any(has_just_moved(a) for r, a in facts.ranks.items() if r not in waits)
-        return pause._replace(needs_confirming=is_news)
+        pause = self._job_pause(finding, waits, seconds, _WARN_AFTER if is_sure else _UNSURE_AFTER)
+        # A rank that has just begun the collective counts as present, and may soon finish it.
+        just_moved = any(has_just_moved(a) for r, a in facts.ranks.items() if r not in waits)
+        return pause._replace(needs_confirming=just_moved)
 
-    def _held_up(
+    def _blocked_pause(
         self,
-        ends: Sequence[int],
+        ranks: Sequence[int],
         waits: Mapping[int, Wait],
-        parties: Sequence[Party],
+        wait_groups: Sequence[WaitGroup],
         facts: AttemptFacts,
     ) -> _Pause:
-        every = [Suspect(rank, facts.ranks[rank], conduct_of(facts.ranks[rank])) for rank in ends]
+        every = [Blocker(rank, facts.ranks[rank], activity_of(facts.ranks[rank])) for rank in ranks]
         # An idle rank may be waiting, in a way that we can't see, for one that works.
-        suspects = next(
+        blocking = next(
             found
-            for manner in (Manner.HALTED, Manner.WORKING, Manner.IDLE)
-            if (found := [suspect for suspect in every if suspect.conduct.manner is manner])
+            for state in (State.HALTED, State.WORKING, State.IDLE)
+            if (found := [blocker for blocker in every if blocker.activity.state is state])
         )
-        manner = suspects[0].conduct.manner
-        finding = blockers.finding(suspects, waits, parties, facts)
-        direct = [p for p in parties if any(suspect.rank in p.awaited for suspect in suspects)]
+        state = blocking[0].activity.state
+        finding = blockers.finding(blocking, waits, wait_groups, facts)
+        direct = [p for p in wait_groups if any(blocker.rank in p.awaited for blocker in blocking)]
         waited = max((waits[r].seconds for p in direct for r in p.ranks), default=float("inf"))
-        seconds = min(waited, *(suspect.conduct.seconds for suspect in suspects))
-        is_news = all(has_just_moved(suspect.process) for suspect in suspects)
-        if manner is Manner.HALTED:
-            return _Pause(finding, seconds, needs_confirming=is_news)
-        patience = _BUSY_AFTER if manner is Manner.WORKING else _WARN_AFTER
-        if all(is_starting(s.process, (party.wait.stack for party in direct)) for s in suspects):
-            patience = _START_PATIENCE
-        elif not any(party.wait.is_sure for party in direct) and not all(
-            suspect.process.reading and is_asleep(suspect.process.reading) for suspect in suspects
+        seconds = min(waited, *(blocker.activity.seconds for blocker in blocking))
+        just_moved = all(has_just_moved(blocker.process) for blocker in blocking)
+        if state is State.HALTED:
+            return _Pause(finding, seconds, needs_confirming=just_moved)
+        threshold = _BUSY_AFTER if state is State.WORKING else _WARN_AFTER
+        if all(
+            is_starting(s.process, (waiters.wait.stack for waiters in direct)) for s in blocking
         ):
-            patience = _UNSURE_AFTER
-        if manner is Manner.WORKING:
-            return self._of_job(finding, waits, seconds, patience)._replace(
-                needs_confirming=is_news
+            threshold = _STARTUP_AFTER
+        elif not any(waiters.wait.is_sure for waiters in direct) and not all(
+            blocker.process.reading and is_asleep(blocker.process.reading) for blocker in blocking
+        ):
+            threshold = _UNSURE_AFTER
+        if state is State.WORKING:
+            return self._job_pause(finding, waits, seconds, threshold)._replace(
+                needs_confirming=just_moved
             )
-        usual = min(self._habits.usual(suspect.rank) for suspect in suspects)
-        is_habit = all(self._habits.excuses(suspect.rank) for suspect in suspects)
-        return _Pause(finding, seconds, patience, usual, is_habit)
+        usual = min(self._usual.usual(blocker.rank) for blocker in blocking)
+        is_usual = all(self._usual.is_usual(blocker.rank) for blocker in blocking)
+        return _Pause(finding, seconds, threshold, usual, is_usual)
 
-    def _of_job(
-        self, finding: Finding, waits: Mapping[int, Wait], seconds: float, patience: float
+    def _job_pause(
+        self, finding: Finding, waits: Mapping[int, Wait], seconds: float, threshold: float
     ) -> _Pause:
-        self._habits.dwell(_JOB, (finding.kind, own_places(grouped(waits)[0][1].stack)), seconds)
-        usual, is_habit = self._habits.usual(_JOB), self._habits.excuses(_JOB)
-        return _Pause(finding, seconds, patience, usual, is_habit)
+        self._usual.record(_JOB, (finding.kind, own_places(grouped(waits)[0][1].stack)), seconds)
+        usual, is_usual = self._usual.usual(_JOB), self._usual.is_usual(_JOB)
+        return _Pause(finding, seconds, threshold, usual, is_usual)
 
-    def _judge(self, pause: _Pause) -> Finding | None:
-        if self._most_patience:
-            pause = pause._replace(patience=min(pause.patience, self._most_patience))
+    def _with_severity(self, pause: _Pause) -> Finding | None:
+        if self._max_threshold:
+            pause = pause._replace(threshold=min(pause.threshold, self._max_threshold))
         limit = self._error_after
         if limit is None:
-            limit = max(_ERROR_AFTER, 4 * pause.usual, 2 * pause.patience)
-        elif pause.patience > _WARN_AFTER:  # A short limit must not end a job that is starting.
-            limit = max(limit, pause.patience)
+            limit = max(_ERROR_AFTER, 4 * pause.usual, 2 * pause.threshold)
+        elif pause.threshold > _WARN_AFTER:  # A short limit must not end a job that is starting.
+            limit = max(limit, pause.threshold)
         if kind_of(pause.finding.kind).is_hang and pause.seconds >= limit:
             return replace(pause.finding, severity="error")
-        return pause.finding if pause.seconds >= pause.patience and not pause.is_habit else None
+        return pause.finding if pause.seconds >= pause.threshold and not pause.is_usual else None
 
-    def _steady(self, finding: Finding | None, now: float) -> Finding | None:
+    def _debounced(self, finding: Finding | None, now: float) -> Finding | None:
         """A busy rank's line and a straggler's figures change with every reading."""
-        if finding and finding.severity == "info" and self._told:
-            told, at = self._told
-            is_same = (told.id, told.ranks) == (finding.id, finding.ranks)
+        if finding and finding.severity == "info" and self._reported:
+            reported, at = self._reported
+            is_same = (reported.id, reported.ranks) == (finding.id, finding.ranks)
             if is_same and now - at < _REWORD_AFTER:
-                return told
-        self._told = (finding, now) if finding else None
+                return reported
+        self._reported = (finding, now) if finding else None
         return finding
 
 

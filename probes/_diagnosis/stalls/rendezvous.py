@@ -1,4 +1,4 @@
-"""A rendezvous that can't end: what the processes that wait there say of themselves."""
+"""A rendezvous that can't finish, judged by the rank, size and master that each process gave it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
-from ..._observations import Arrival, RankReading, Readings
+from ..._observations import Arrival, Readings
 from ..._text import capitalised, count, name_ranks, name_some, ranges
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts
@@ -21,7 +21,7 @@ class _Waiter(NamedTuple):
     arrival: Arrival
 
 
-class Arrivals:
+class Rendezvous:
     def __init__(self, readings: dict[str, Readings], facts: AttemptFacts) -> None:
         self._facts = facts
         hosts = [host for host in facts.nodes if host in readings]
@@ -29,8 +29,12 @@ class Arrivals:
         self.seconds = max((waiter.arrival.seconds for waiter in self._all), default=0.0)
 
     def contradiction(self) -> Finding | None:
-        """Waiting longer can't help."""
-        return (self._namesakes() or self._strays() or self._too_few()) if self._all else None
+        """A disagreement that waiting longer can't resolve."""
+        return (
+            (self._duplicate_ranks() or self._wrong_target() or self._too_few())
+            if self._all
+            else None
+        )
 
     def unexplained(self) -> Finding | None:
         if not self._all:
@@ -38,21 +42,21 @@ class Arrivals:
         first = self._all[0].arrival
         said = {waiter.arrival.rank for waiter in self._all}
         missing = [n for n in range(min(first.world_size or 0, _LISTED_WORLD)) if n not in said]
-        joined = [r for r, a in self._facts.ranks.items() if _has_joined(a.reading)]
+        joined = [r for r, a in self._facts.ranks.items() if a.has_joined]
         missing = [number for number in missing if number not in joined]
         noun = "node" if first.is_launcher else "rank"
         if missing:
             plural = "s" * (len(missing) > 1)
             summary = f"{noun}{plural} {ranges(missing)} never arrived at the rendezvous"
-            advice = f"See that the command starts {count(first.world_size or 0, noun)} in all."
+            advice = f"Check that the command starts {count(first.world_size or 0, noun)} in all."
         else:
             summary = f"no {noun} is missing at the rendezvous, but they don't connect"
-            advice = f"See that the nodes reach {first.master}, and each other on every port."
+            advice = f"Check that the nodes reach {first.master}, and each other on every port."
         fix = manual_fix("mend-rendezvous", "Let the rendezvous finish", advice)
         ranks = [] if first.is_launcher else [r for r in missing if r in self._facts.ranks]
         return self._finding(summary, ranks, (fix,), "possible")
 
-    def _namesakes(self) -> Finding | None:
+    def _duplicate_ranks(self) -> Finding | None:
         claims = Counter(w.arrival.rank for w in self._all if (w.arrival.world_size or 0) > 1)
         twice = [w for w in self._all if w.arrival.rank is not None and claims[w.arrival.rank] > 1]
         if not twice:
@@ -91,8 +95,8 @@ class Arrivals:
         cost = "none; options on the launcher's own line still win"
         return (Fix("set-node-rank", title, "fix", cost, True, env=env),)
 
-    def _strays(self) -> Finding | None:
-        """Those that look for another rendezvous than the rest."""
+    def _wrong_target(self) -> Finding | None:
+        """Processes that look for a different rendezvous from the rest."""
         master = next((w for w in self._all if w.arrival.rank == 0), None)
         lost = [w for w in self._all if master and w.host != master.host and _is_local(w.arrival)]
         what = f"for the master at {lost[0].arrival.master}, on the wrong node" if lost else ""
@@ -104,11 +108,11 @@ class Arrivals:
             return None
         advice = "Take MASTER_ADDR, MASTER_PORT and WORLD_SIZE from the environment on every rank."
         fix = manual_fix("mend-rendezvous", "Give all ranks the same rendezvous", advice)
-        seats = [waiter.arrival.seat for waiter in lost if waiter.arrival.seat is not None]
+        ranks = [waiter.arrival.seat for waiter in lost if waiter.arrival.seat is not None]
         hosts = list(dict.fromkeys(waiter.host for waiter in lost))
-        who = f"{name_ranks(seats) if seats else 'the command'} on {name_some(hosts)}"
-        summary = f"{who} look{'s' * (len(seats) < 2)} {what}"
-        return self._finding(summary, seats, (fix,), hosts=hosts)
+        who = f"{name_ranks(ranks) if ranks else 'the command'} on {name_some(hosts)}"
+        summary = f"{who} look{'s' * (len(ranks) < 2)} {what}"
+        return self._finding(summary, ranks, (fix,), hosts=hosts)
 
     def _minority(self, value: Callable[[Arrival], Hashable]) -> list[_Waiter]:
         """In a tie, the first node's first rank is right."""
@@ -138,12 +142,12 @@ class Arrivals:
     def _finding(
         self,
         summary: str,
-        seats: Sequence[int | None],
+        blamed: Sequence[int | None],
         fixes: tuple[Fix, ...],
         confidence: Confidence = "certain",
         hosts: Sequence[str] = (),
     ) -> Finding:
-        ranks = tuple(sorted({seat for seat in seats if seat is not None}))
+        ranks = tuple(sorted({rank for rank in blamed if rank is not None}))
         waiting = {w.arrival.seat for w in self._all if w.arrival.seat is not None}
         return Finding(
             id="rendezvous-hang",
@@ -180,7 +184,3 @@ class Arrivals:
 
 def _is_local(arrival: Arrival) -> bool:
     return arrival.master.startswith(("localhost:", "127.", "[::1]", "::1:", "0.0.0.0:"))
-
-
-def _has_joined(reading: RankReading | None) -> bool:
-    return bool(reading and reading.progress and reading.progress.groups)

@@ -1,4 +1,4 @@
-"""Ranks grouped by where they stand, with the user's own frame first."""
+"""Ranks grouped by where they are, with the user's own frame first."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def sentence(ranks: Iterable[int], wait: Wait) -> str:
 
 
 def evidence(waits: Mapping[int, Wait], notes: Mapping[int, str]) -> tuple[Evidence, ...]:
-    """`notes` has what more there is to say of a rank's wait."""
+    """`notes` has further details of each rank's wait."""
     groups, items = grouped(waits), []
     for ranks, wait in groups[:_GROUPS_SHOWN]:
         frame = stacks.own_frame(wait.stack)
@@ -45,32 +45,32 @@ def evidence(waits: Mapping[int, Wait], notes: Mapping[int, str]) -> tuple[Evide
     return tuple(Evidence("stack", None, None, text) for text in items)
 
 
-def report(facts: AttemptFacts, glimpses: Mapping[int, Stack] | None = None) -> str:
-    """Every rank's whole stack, innermost frame first. The odd ones out come first.
+def report(facts: AttemptFacts, samples: Mapping[int, Stack] | None = None) -> str:
+    """Every rank's whole stack, innermost frame first. The smallest groups come first.
 
-    `glimpses` are of the ranks that move, whose readings carry no stack.
+    `samples` are stacks of the ranks that make progress, whose readings carry no stack.
     """
     groups: dict[str, list[int]] = {}
     for rank, process in sorted(facts.ranks.items()):
-        groups.setdefault(_account(process, (glimpses or {}).get(rank)), []).append(rank)
+        groups.setdefault(_describe(process, (samples or {}).get(rank)), []).append(rank)
     parts = [
         f"{name_ranks(ranks)} on {name_some(facts.hosts_of(ranks))}{text}"
         for text, ranks in sorted(groups.items(), key=lambda item: len(item[1]))
     ]
     for host, readings in facts.readings.items():
-        unseated = {arrival.stack for arrival in readings.arrivals if arrival.seat is None}
-        parts += sorted(f"no rank yet, on {host}{_in_full(stack)}" for stack in unseated)
+        unranked = {arrival.stack for arrival in readings.arrivals if arrival.seat is None}
+        parts += sorted(f"no rank yet, on {host}{_in_full(stack)}" for stack in unranked)
     return visible_lines("\n\n".join(parts)) + "\n"
 
 
-def _account(process: Process, glimpse: Stack | None) -> str:
+def _describe(process: Process, sample: Stack | None) -> str:
     progress = process.reading.progress if process.reading else None
     if process.exited:
         return ": exited"
     if not progress:
-        return ": no stack, for it has no hook, has not started or is out of reach"
-    if not progress.stack and glimpse:
-        return _in_full(glimpse, ", in passing")
+        return ": no stack, because it has no hook, has not started or is unreachable"
+    if not progress.stack and sample:
+        return _in_full(sample, ", in passing")
     if not progress.stack:
         return ": its script has ended" if progress.is_leaving else ": still moving"
     return _in_full(progress.stack, _age(progress)) + "".join(

@@ -14,7 +14,7 @@ _WINDOWS = (15, 6, 3)  # In spans. The longest that shows it gives the best figu
 _RECENT = 3
 _LEAST_GAP = 0.2
 _GAP_TO_STAY = 0.1
-# The gap between two shares of n glances has a standard error of at most sqrt(0.5 / n).
+# The gap between two shares of n samples has a standard error of at most sqrt(0.5 / n).
 _STANDARD_ERRORS = 4.5
 
 
@@ -26,27 +26,27 @@ def finding(
     readings: Mapping[int, RankReading], known: Collection[int], facts: AttemptFacts
 ) -> Finding | None:
     """`known` were stragglers a moment ago, and stay so on less evidence."""
-    paces = {rank: r.progress.pace for rank, r in readings.items() if r.progress}
-    paces = {rank: pace for rank, pace in paces.items() if len(pace) >= _RECENT}
-    if len(paces) < max(2, len(readings)):
+    spans_of = {rank: r.progress.pace for rank, r in readings.items() if r.progress}
+    spans_of = {rank: spans for rank, spans in spans_of.items() if len(spans) >= _RECENT}
+    if len(spans_of) < max(2, len(readings)):
         return None
-    # The others in the middle stand for all: a few more may be slow, or ahead.
-    lately = [median_high(_share([p[-age]]) for p in paces.values()) for age in (1, 2, 3)]
+    # The median represents the others, of which a few more may be slow or ahead.
+    lately = [median_high(_share([p[-age]]) for p in spans_of.values()) for age in (1, 2, 3)]
     for window in _WINDOWS:
-        shares = {rank: _share(pace[-window:]) for rank, pace in paces.items()}
+        shares = {rank: _share(spans[-window:]) for rank, spans in spans_of.items()}
         usual = median_high(shares.values())
         slow = []
-        for rank, pace in sorted(paces.items()):
-            gaps = [share - _share([pace[-age]]) for age, share in enumerate(lately, 1)]
-            glances = max(1, sum(span.glances for span in pace[-window:]))
-            needed = max(_LEAST_GAP, _STANDARD_ERRORS * (0.5 / glances) ** 0.5)
+        for rank, spans in sorted(spans_of.items()):
+            gaps = [share - _share([spans[-age]]) for age, share in enumerate(lately, 1)]
+            samples = max(1, sum(span.glances for span in spans[-window:]))
+            needed = max(_LEAST_GAP, _STANDARD_ERRORS * (0.5 / samples) ** 0.5)
             stays = (
                 rank in known and max(gaps) >= _GAP_TO_STAY and usual - shares[rank] >= _GAP_TO_STAY
             )
             if stays or (usual - shares[rank] >= needed and min(gaps) >= _GAP_TO_STAY):
                 slow.append(rank)
         if slow:
-            return _finding(slow, shares, usual, paces[slow[0]][-window:], facts)
+            return _finding(slow, shares, usual, spans_of[slow[0]][-window:], facts)
     return None
 
 

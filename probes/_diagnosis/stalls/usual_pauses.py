@@ -1,22 +1,22 @@
-"""The pauses that a job has shown to end by themselves."""
+"""The pauses that have ended by themselves before, so that they are not reported again."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 
-_DWELLING = 2.0
+_MIN_SECONDS = 2.0
 _MOST_PLACES = 64  # A job without collectives is one endless pause, through all of its code.
 
 
-class Habits:
-    """Each owner, such as a rank, has one pause at a time, whose seconds go to places."""
+class UsualPauses:
+    """Each owner, such as a rank, has one pause at a time. Its seconds are counted by place."""
 
     def __init__(self) -> None:
         self._longest: dict[Hashable, float] = {}
         self._pauses: dict[Hashable, dict[Hashable, float]] = {}
         self._lengths: dict[Hashable, float] = {}
 
-    def dwell(self, owner: Hashable, place: Hashable, paused_for: float) -> None:
+    def record(self, owner: Hashable, place: Hashable, paused_for: float) -> None:
         if paused_for < self._length(owner) - 1:
             self.end(owner)
         length = self._length(owner)
@@ -28,7 +28,7 @@ class Habits:
 
     def end(self, owner: Hashable) -> None:
         for place, seconds in self._pauses.pop(owner, {}).items():
-            if seconds >= _DWELLING:
+            if seconds >= _MIN_SECONDS:
                 self._longest[place] = max(seconds, self._longest.get(place, 0))
 
     def drop(self, owner: Hashable) -> None:
@@ -39,10 +39,10 @@ class Habits:
         self._pauses.clear()
 
     def usual(self, owner: Hashable) -> float:
-        """How long the place at which it dwells has held anybody before."""
+        """The longest that any rank has paused before at the owner's present place."""
         return self._longest.get(self._present(owner)[0], 0)
 
-    def excuses(self, owner: Hashable) -> bool:
+    def is_usual(self, owner: Hashable) -> bool:
         return self._present(owner)[1] < 2 * self.usual(owner)
 
     def _length(self, owner: Hashable) -> float:
@@ -51,4 +51,4 @@ class Habits:
     def _present(self, owner: Hashable) -> tuple[Hashable, float]:
         """The latest place, unless it is only passing through, as a loop that polls does."""
         latest_first = reversed(self._pauses.get(owner, {}).items())
-        return next((entry for entry in latest_first if entry[1] >= _DWELLING), (None, 0))
+        return next((entry for entry in latest_first if entry[1] >= _MIN_SECONDS), (None, 0))

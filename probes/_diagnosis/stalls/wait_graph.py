@@ -1,4 +1,4 @@
-"""Who waits for whom, and where the chains of waits end: at free ranks, or in a knot."""
+"""Who waits for whom. Each chain of waits ends at a blocking rank, or in a deadlock."""
 
 from __future__ import annotations
 
@@ -8,108 +8,110 @@ from typing import NamedTuple
 
 from ..._observations import Group, RankReading
 from .stack_groups import own_places
-from .waits import Wait, Way, on_nccl
+from .waits import Wait, WaitType, on_nccl
 
 # For these, every rank must bring the same tensors.
 _SAME_TENSORS = ("all_reduce", "broadcast", "reduce")
 
 
-class Party(NamedTuple):
+class WaitGroup(NamedTuple):
     """Ranks that wait in the same way. Working with these keeps a large job cheap."""
 
     ranks: frozenset[int]
     wait: Wait
     awaited: frozenset[int]
-    is_vague: bool  # `awaited` is only everybody who might be meant.
-    lacks_nobody: bool  # All whom its call needs have begun it.
+    is_guessed: bool  # `awaited` is only every rank that might be meant.
+    all_have_begun: bool  # Every rank that its call needs has begun that call.
 
 
-def step_of(wait: Wait) -> Hashable:
-    """Equal for ranks whose calls match each other, as far as can be told."""
+def call_key(wait: Wait) -> Hashable:
+    """Equal for ranks whose calls match each other, as far as can be reported."""
     operation = next((group.unfinished for group in wait.groups if group.unfinished), None)
     if operation:
         return operation.name, operation.tensors if operation.name in _SAME_TENSORS else ""
     return wait.call or own_places(wait.stack)
 
 
-class Chains:
+class WaitGraph:
     def __init__(
         self,
-        everybody: frozenset[int],
+        all_ranks: frozenset[int],
         readings: Mapping[int, RankReading],
         waits: Mapping[int, Wait],
     ) -> None:
-        self._everybody = everybody
+        self._all_ranks = all_ranks
         self._readings = readings
         self._waits = waits
-        self._steps = {rank: step_of(wait) for rank, wait in waits.items()}
-        self._holders: dict[tuple[str, tuple[int, ...]], dict[int, Group]] = {}
+        self._call_keys = {rank: call_key(wait) for rank, wait in waits.items()}
+        self._group_views: dict[tuple[str, tuple[int, ...]], dict[int, Group]] = {}
         for rank, reading in readings.items():
             for group in reading.progress.groups if reading.progress else ():
-                self._holders.setdefault((group.name, group.ranks), {})[rank] = group
+                self._group_views.setdefault((group.name, group.ranks), {})[rank] = group
         alike: dict[Hashable, list[int]] = {}
         for rank, wait in sorted(waits.items()):
-            key = (wait.way, self._steps[rank], wait.groups, wait.peer, own_places(wait.stack))
+            key = (wait.type, self._call_keys[rank], wait.groups, wait.peer, own_places(wait.stack))
             alike.setdefault(key, []).append(rank)
         self._absent = cache(self._absent_from)
         self._level = cache(self._waiting_and_not_ahead)
-        self.parties = [self._party(ranks) for ranks in alike.values()]
+        self.wait_groups = [self._wait_group(ranks) for ranks in alike.values()]
 
-    def ends(self) -> frozenset[int]:
+    def blockers(self) -> frozenset[int]:
         """The ranks that are waited for, and wait for nobody."""
-        free = self._everybody - self._waits.keys()
-        named = frozenset().union(*(p.awaited for p in self.parties if not p.is_vague)) & free
+        free = self._all_ranks - self._waits.keys()
+        named = frozenset().union(*(p.awaited for p in self.wait_groups if not p.is_guessed)) & free
         if named:
             return named
-        meant = frozenset().union(*(party.awaited for party in self.parties)) & free
-        # One that has finished its share of sends and receives is the least likely.
+        meant = frozenset().union(*(waiters.awaited for waiters in self.wait_groups)) & free
+        # A rank that has exited may have finished its sends and receives, so it comes last.
         return meant & self._readings.keys() or meant
 
-    def knot(self) -> list[Party]:
-        """Those that no free rank can release, without those that merely wait behind them."""
-        tied, free = self.parties, self._everybody - self._waits.keys()
-        while released := [party for party in tied if party.awaited & free]:
-            free = frozenset().union(*(party.ranks for party in released))
-            tied = [party for party in tied if not party.ranks & free]
+    def deadlock(self) -> list[WaitGroup]:
+        """The groups that no free rank can release, without those that only wait behind them."""
+        stuck, free = self.wait_groups, self._all_ranks - self._waits.keys()
+        while released := [waiters for waiters in stuck if waiters.awaited & free]:
+            free = frozenset().union(*(waiters.ranks for waiters in released))
+            stuck = [waiters for waiters in stuck if not waiters.ranks & free]
         while True:
-            awaited = frozenset().union(*(party.awaited for party in tied))
-            inner = [party for party in tied if party.ranks & awaited]
-            if len(inner) == len(tied):
-                return tied
-            tied = inner
+            awaited = frozenset().union(*(waiters.awaited for waiters in stuck))
+            inner = [waiters for waiters in stuck if waiters.ranks & awaited]
+            if len(inner) == len(stuck):
+                return stuck
+            stuck = inner
 
-    def _party(self, ranks: list[int]) -> Party:
+    def _wait_group(self, ranks: list[int]) -> WaitGroup:
         wait, own = self._waits[ranks[0]], frozenset(ranks)
-        is_vague = wait.way is Way.UNKNOWN or (wait.way is Way.PAIRED and wait.peer is None)
-        if is_vague:
-            awaited = self._members(wait.groups[0], ranks[0]) if wait.groups else self._everybody
-        elif wait.way is Way.PAIRED:
-            awaited = self._everybody & {wait.peer}
-        elif wait.way is Way.RENDEZVOUS:
-            awaited = frozenset(filter(self._is_yet_to_arrive, self._everybody))
-        elif wait.way is Way.MPI or not wait.groups:
-            step = self._steps[ranks[0]]
-            awaited = frozenset(r for r in self._everybody if self._steps.get(r) != step)
+        is_guessed = wait.type is WaitType.UNKNOWN or (
+            wait.type is WaitType.SEND_RECV and wait.peer is None
+        )
+        if is_guessed:
+            awaited = self._members(wait.groups[0], ranks[0]) if wait.groups else self._all_ranks
+        elif wait.type is WaitType.SEND_RECV:
+            awaited = self._all_ranks & {wait.peer}
+        elif wait.type is WaitType.RENDEZVOUS:
+            awaited = frozenset(filter(self._is_yet_to_arrive, self._all_ranks))
+        elif wait.type is WaitType.MPI or not wait.groups:
+            call_key = self._call_keys[ranks[0]]
+            awaited = frozenset(r for r in self._all_ranks if self._call_keys.get(r) != call_key)
         else:
             awaited = self._missing_in_collective(ranks[0], wait)
-        # Where all have begun it, one of them may be held up by an earlier one in another group.
-        return Party(
-            own, wait, awaited or self._fellows(ranks[0], wait) | own, is_vague, not awaited
+        # Where all have begun it, one of them may be blocked by an earlier one in another group.
+        return WaitGroup(
+            own, wait, awaited or self._waiting_peers(ranks[0], wait) | own, is_guessed, not awaited
         )
 
     def _is_yet_to_arrive(self, rank: int) -> bool:
         if rank in self._waits:
-            return self._waits[rank].way is Way.MPI
+            return self._waits[rank].type is WaitType.MPI
         reading = self._readings.get(rank)
         return not (reading and reading.progress and reading.progress.groups)
 
     def _members(self, group: Group, rank: int) -> frozenset[int]:
         if rank in group.ranks:
-            return self._everybody.intersection(group.ranks)
-        holders = self._holders.get((group.name, group.ranks))
-        if group.name == "0" or not holders:  # The default group has them all.
-            return self._everybody
-        return frozenset(holders).union(self._everybody - self._readings.keys())
+            return self._all_ranks.intersection(group.ranks)
+        views = self._group_views.get((group.name, group.ranks))
+        if group.name == "0" or not views:  # The default group has them all.
+            return self._all_ranks
+        return frozenset(views).union(self._all_ranks - self._readings.keys())
 
     def _missing_in_collective(self, rank: int, wait: Wait) -> frozenset[int]:
         progress = self._readings[rank].progress
@@ -118,22 +120,22 @@ class Chains:
         absent, behind = set[int](), set[int]()
         for group in wait.groups:
             members = self._members(group, rank)
-            missing = self._absent(members, group, self._steps[rank], wait.peer, exact)
+            missing = self._absent(members, group, self._call_keys[rank], wait.peer, exact)
             absent |= missing
             behind |= {r for r in missing if self._lead(r, group) < 0 or r not in self._readings}
         if behind - self._waits.keys():
             return frozenset(behind | (absent & self._waits.keys()))
         return frozenset(absent)
 
-    def _fellows(self, rank: int, wait: Wait) -> frozenset[int]:
+    def _waiting_peers(self, rank: int, wait: Wait) -> frozenset[int]:
         return frozenset().union(*(self._level(self._members(g, rank), g) for g in wait.groups))
 
     def _waiting_and_not_ahead(self, members: frozenset[int], group: Group) -> frozenset[int]:
         return frozenset(r for r in members if r in self._waits and self._lead(r, group) <= 0)
 
     def _lead(self, rank: int, group: Group) -> int:
-        """By how much that rank is further in the group than the holder of `group`."""
-        theirs = self._holders.get((group.name, group.ranks), {}).get(rank)
+        """How many collectives that rank is ahead of the rank that reported `group`."""
+        theirs = self._group_views.get((group.name, group.ranks), {}).get(rank)
         if theirs and theirs.unfinished and group.unfinished:
             return theirs.unfinished.number - group.unfinished.number
         if theirs is None or theirs.count is None or group.count is None:
@@ -141,14 +143,19 @@ class Chains:
         return theirs.count - group.count
 
     def _absent_from(
-        self, members: frozenset[int], group: Group, step: Hashable, root: int | None, exact: bool
+        self,
+        members: frozenset[int],
+        group: Group,
+        call_key: Hashable,
+        root: int | None,
+        exact: bool,
     ) -> frozenset[int]:
-        holders = self._holders.get((group.name, group.ranks), {})
+        views = self._group_views.get((group.name, group.ranks), {})
 
         def has_begun(rank: int) -> bool:
             reading, theirs, wait = (
                 self._readings.get(rank),
-                holders.get(rank),
+                views.get(rank),
                 self._waits.get(rank),
             )
             if not reading or reading.suspended:
@@ -157,8 +164,12 @@ class Chains:
             is_ordered = exact or bool(theirs and theirs.unfinished and group.unfinished)
             if is_ordered and lead:
                 return lead > 0
-            if wait and wait.way is Way.COLLECTIVE and any(_is_same(g, group) for g in wait.groups):
-                return self._steps[rank] == step and wait.peer == root
+            if (
+                wait
+                and wait.type is WaitType.COLLECTIVE
+                and any(_is_same(g, group) for g in wait.groups)
+            ):
+                return self._call_keys[rank] == call_key and wait.peer == root
             is_current = bool(reading.progress and not reading.progress.silent_for)
             return bool(
                 theirs and is_current and lead >= 0 and (theirs.pending or (exact and not wait))

@@ -1,4 +1,4 @@
-"""Whether a rank waits for its peers, and in what.
+"""Whether a rank waits for its peers, and in which call.
 
 Load proves nothing here: a rank that waits on NCCL spins a core and shows its GPU at 100%.
 """
@@ -14,33 +14,33 @@ from ..._observations import Group, Progress, RankReading, Stack
 from ..facts import stacks
 
 WAIT_AFTER = 2.0
-_PAIRED = ("send", "recv", "isend", "irecv")
-# Where a rank stands while a collective that it began earlier is unfinished.
+_SEND_RECV = ("send", "recv", "isend", "irecv")
+# Where a rank is while a collective that it began earlier is unfinished.
 _SYNCHRONISES = ("/torch/cuda/", "/torch/nn/parallel/", "/torch/distributed/")
 _OWN_WORK = ("/torch/distributed/checkpoint/", "/torch/distributed/elastic/")
 _DEBUGGERS = ("/pdb.py", "/bdb.py", "/pydevd.py", "/debugpy/server/api.py", "/pudb/debugger.py")
 
 
-class Way(Enum):
+class WaitType(Enum):
     COLLECTIVE = auto()
-    PAIRED = auto()  # A send or a receive.
+    SEND_RECV = auto()  # A send or a receive.
     MPI = auto()
     RENDEZVOUS = auto()
-    UNKNOWN = auto()  # On some handle, for somebody.
+    UNKNOWN = auto()  # On a handle, for an unknown rank.
 
 
 class Wait(NamedTuple):
-    way: Way
-    call: str | None  # As the script's author knows it.
+    type: WaitType
+    call: str | None  # By the name that the script uses.
     seconds: float
     stack: Stack
-    groups: tuple[Group, ...] = ()  # Those in which it may be waiting.
+    groups: tuple[Group, ...] = ()  # The process groups in which it may be waiting.
     peer: int | None = None
     is_sure: bool = True  # Otherwise a long computation on the GPU looks the same.
 
     @property
     def where(self) -> str:
-        call = self.call or ("a collective" if self.way is Way.COLLECTIVE else "wait()")
+        call = self.call or ("a collective" if self.type is WaitType.COLLECTIVE else "wait()")
         return f"in {call}{stacks.at_place(self.stack)}"
 
 
@@ -98,7 +98,7 @@ def _could_wait(reading: RankReading, progress: Progress) -> bool:
 
 
 def _in_call(progress: Progress) -> Wait | None:
-    """The stack itself shows it."""
+    """The stack itself shows the call."""
     stack, arguments = progress.stack, progress.arguments
     seconds = min(progress.stack_still_for, progress.counters_still_for)
     calls = [frame.function for frame in stack if frame.file.endswith(frame_patterns.C10D_FILE)]
@@ -106,21 +106,23 @@ def _in_call(progress: Progress) -> Wait | None:
         return None
     if not calls:
         name = progress.has_mpi and frame_patterns.mpi_call(stack[-1].source)
-        return Wait(Way.MPI, f"MPI's {name}", seconds, stack) if name else None
+        return Wait(WaitType.MPI, f"MPI's {name}", seconds, stack) if name else None
     call = calls[0]
     if call == "init_process_group":
         loading = any(frame_patterns.is_import(frame.file) for frame in stack[-8:])
-        return None if loading else Wait(Way.RENDEZVOUS, call, seconds, stack)
+        return None if loading else Wait(WaitType.RENDEZVOUS, call, seconds, stack)
     groups = tuple(group for group in progress.groups if group.name == arguments.group)
-    if call.startswith(_PAIRED) or call == "batch_isend_irecv":
-        return Wait(Way.PAIRED, call, seconds, stack, groups, arguments.peer)
+    if call.startswith(_SEND_RECV) or call == "batch_isend_irecv":
+        return Wait(WaitType.SEND_RECV, call, seconds, stack, groups, arguments.peer)
     if "new_" in call:
         groups = (Group("new", None, arguments.members),)
-    return Wait(Way.COLLECTIVE, call, seconds, stack, groups or _pending(progress), arguments.peer)
+    return Wait(
+        WaitType.COLLECTIVE, call, seconds, stack, groups or _pending(progress), arguments.peer
+    )
 
 
 def _after_call(reading: RankReading, progress: Progress, leads: bool, lags: bool) -> Wait | None:
-    """The call has returned, as NCCL's always do, and the rank stands at a later line."""
+    """The call has returned, as NCCL's always do, and the rank is at a later line."""
     stack = progress.stack
     last = stack[-1]
     if not progress.groups or is_in_loader(stack) or frame_patterns.asks_for_input(last.source):
@@ -139,7 +141,7 @@ def _after_call(reading: RankReading, progress: Progress, leads: bool, lags: boo
     if progress.polls or (is_passive and frame_patterns.awaits_handle(last.source)):
         if progress.pending is None and leads and progress.polls:
             return _in_collective(progress, still)
-        return Wait(Way.UNKNOWN, None, still, stack)
+        return Wait(WaitType.UNKNOWN, None, still, stack)
     in_library = any(part in last.file for part in _SYNCHRONISES) and not any(
         part in last.file for part in _OWN_WORK
     )
@@ -179,4 +181,4 @@ def _in_collective(progress: Progress, seconds: float) -> Wait:
         call = "backward"
     elif any(f.function == "__init__" and "/torch/nn/parallel/" in f.file for f in stack):
         call = "DDP's constructor"
-    return Wait(Way.COLLECTIVE, call, seconds, stack, groups)
+    return Wait(WaitType.COLLECTIVE, call, seconds, stack, groups)

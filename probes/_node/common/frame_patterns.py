@@ -16,7 +16,6 @@ _HANDLE = r"(?<!\bos)\.wait\(|\bwait_(?:all|tensor)\b"
 _DEVICE = r"\.(?:item|tolist|cpu)\(|synchronize\("
 _SLEEP = r"\bsleep\("
 _INPUT = r"(?<![\w.])input\("
-_PATTERN = r"\b(?:re|regex)\.\w+\(|\.(?:(?:full)?match|search|subn?|findall)\("
 _MPI = (
     r"\.(bcast|barrier|all(?:reduce|gather|toall)|sendrecv|(?:Bcast|Barrier|Sendrecv|Recv|Ss?end"
     r"|All(?:reduce|gather|toall)|Gather|Scatter|Reduce|Probe|Split|Wait(?:all|any)?)v?)\("
@@ -48,10 +47,6 @@ def sleeps(source: str) -> bool:
 
 def asks_for_input(source: str) -> bool:
     return bool(re.search(_INPUT, source))
-
-
-def matches_a_pattern(source: str) -> bool:
-    return bool(re.search(_PATTERN, source))
 
 
 def mpi_call(source: str) -> str | None:

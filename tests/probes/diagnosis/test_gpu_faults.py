@@ -7,7 +7,7 @@ from ranktop.probes._observations import Exited
 from tests.probes.diagnosis.gpu_job import GIB, GpuJob, of_rank, of_the_host
 
 APART = ([of_rank(0)], [of_rank(1)])
-STRANGER = Holder(7, 60 * GIB, command="python serve.py", user="ann")
+OTHER_PROCESS = Holder(7, 60 * GIB, command="python serve.py", user="ann")
 FULL = {
     "name": "OutOfMemoryError",
     "message": "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of "
@@ -19,16 +19,16 @@ def texts(finding):
     return "\n".join(item.text for item in finding.evidence)
 
 
-def test_a_stranger_is_named_until_it_leaves():
+def test_another_process_is_named_until_it_leaves():
     job = GpuJob(gpus=4)
-    (found,) = job.read([of_rank(0), STRANGER], [of_rank(1)], [STRANGER])
+    (found,) = job.read([of_rank(0), OTHER_PROCESS], [of_rank(1)], [OTHER_PROCESS])
     assert (found.kind, found.severity, found.ranks) == ("gpu-occupied", "warning", (0,))
     assert "pid 7 (python serve.py, of ann)" in found.summary
     assert found.fixes[0].env == {"a": {"CUDA_VISIBLE_DEVICES": "GPU-a1,GPU-a3"}}
     assert job.read(*APART) == []
 
 
-def test_a_pid_that_matches_no_rank_is_a_stranger_only_if_it_came_first():
+def test_a_pid_that_matches_no_rank_is_another_process_only_if_it_came_first():
     holders = ([of_the_host(0, 70)], [of_the_host(1, 70)])
     assert GpuJob().read(*holders) == []
     (found,) = GpuJob(before={"holders": (of_the_host(0, 70),)}).read(*holders)
@@ -42,15 +42,15 @@ def test_the_jobs_own_helper_and_a_small_neighbour_are_nothing(holder):
     assert GpuJob().read([of_rank(0), holder], [of_rank(1)]) == []
 
 
-def test_a_stranger_on_another_gpu_or_mig_instance_is_nothing():
-    assert GpuJob(gpus=3).read(*APART, [STRANGER]) == []
-    next_door = Holder(7, 30 * GIB, "MIG-2", command="python")
-    assert GpuJob().read([of_rank(0, instance="MIG-1"), next_door], [of_rank(1)]) == []
+def test_another_process_on_another_gpu_or_mig_instance_is_nothing():
+    assert GpuJob(gpus=3).read(*APART, [OTHER_PROCESS]) == []
+    neighbour = Holder(7, 30 * GIB, "MIG-2", command="python")
+    assert GpuJob().read([of_rank(0, instance="MIG-1"), neighbour], [of_rank(1)]) == []
 
 
 def test_out_of_memory_names_who_held_it_while_the_rank_lived():
     job = GpuJob()
-    job.read([of_rank(0, 19), STRANGER], [of_rank(1)])
+    job.read([of_rank(0, 19), OTHER_PROCESS], [of_rank(1)])
     job.raises(0, **FULL)
     cause = job.read([], [of_rank(1)])[0]
     assert cause.kind == "gpu-out-of-memory"
@@ -60,11 +60,11 @@ def test_out_of_memory_names_who_held_it_while_the_rank_lived():
 
 
 def test_out_of_memory_before_any_reading_names_who_was_there_at_the_launch():
-    cause = GpuJob(before={"holders": (STRANGER,)}).raises(0, **FULL)[0]
+    cause = GpuJob(before={"holders": (OTHER_PROCESS,)}).raises(0, **FULL)[0]
     assert "serve.py" in cause.summary
 
 
-def test_out_of_memory_on_a_shared_gpu_is_mended_by_parting_the_ranks():
+def test_out_of_memory_on_a_shared_gpu_is_fixed_by_separating_the_ranks():
     job = GpuJob()
     job.read([of_rank(0, 40), of_rank(1, 39)])
     cause = job.raises(0, **FULL)[0]

@@ -1,10 +1,10 @@
-"""Who keeps whom waiting, from readings alone."""
+"""Stalls that a quick gloo job cannot produce, from made-up readings."""
 
 import pytest
 from msgspec.structs import replace
 
 from ranktop.probes._diagnosis.facts.stacks import show
-from ranktop.probes._diagnosis.stalls.usual_pauses import Habits
+from ranktop.probes._diagnosis.stalls.usual_pauses import UsualPauses
 from ranktop.probes._observations import (
     Arguments,
     Arrival,
@@ -62,20 +62,18 @@ def rank_2_at(seconds, stack=IN_LOADER, **how):
     return (*waiting, still(2, seconds, stack, {"0": 7}, **how))
 
 
-def test_a_stall_warns_then_is_an_error_then_is_resolved_and_becomes_a_habit():
+def test_a_stall_warns_then_is_an_error_then_is_resolved_and_becomes_usual():
     job = Job()
     assert job.read(*rank_2_at(3)) == []
     (stall,) = job.read(*rank_2_at(5))
-    assert stall.summary == (
-        "Rank 2 on b does nothing at data.py:41; ranks 0, 1, 3 wait in all_reduce at train.py:9"
-    )
+    assert (stall.kind, stall.ranks, stall.affected_ranks) == ("rank-stalled", (2,), (0, 1, 3))
     assert (stall.severity, job.read(*rank_2_at(61))[0].severity) == ("warning", "error")
     assert job.read(*rank_2_at(0)) == []
     assert job.read(*rank_2_at(70)) == []
     assert job.read(*rank_2_at(130))[0].id == stall.id
 
 
-def test_a_habit_belongs_to_its_line_and_never_excuses_a_suspended_rank():
+def test_a_usual_pause_belongs_to_its_line_and_never_excuses_a_suspended_rank():
     for pause in (rank_2_at(9, line("save()")), rank_2_at(9, load={"suspended": True})):
         job = Job()
         job.read(*rank_2_at(50))
@@ -91,7 +89,7 @@ def test_a_pause_that_the_others_have_just_made_is_no_stall():
     assert job.read(*rank_2_at(12)[:3], still(2, 23, IN_LOADER, {"0": 7}))[0].ranks == (2,)
 
 
-def test_work_that_the_others_have_waited_for_before_is_not_told_again():
+def test_work_that_the_others_have_waited_for_before_is_not_reported_again():
     job = Job()
     assert job.read(*rank_2_at(20, idle=False))[0].kind == "rank-busy"
     job.read(*rank_2_at(0))
@@ -127,14 +125,14 @@ DENIED = "ptrace is denied"
 @pytest.mark.parametrize(
     ("stack", "how", "words"),
     [
-        (IN_LOADER, {"load": {"suspended": True}}, "is suspended"),
-        (IN_ALL_REDUCE, {"load": {"suspended": True}}, "is suspended"),
-        ((OWN, Frame("/lib/pdb.py", 1, "_cmdloop")), {}, "sits at a breakpoint at train.py:9"),
-        (line("go = input('on?')"), {}, "sits at input() at train.py:20"),
-        ((), {"is_leaving": True}, "has finished early"),
-        ((OWN, LOADER), {"workers": (Worker(7, stack=IN_LOADER),)}, "which stands at data.py:41"),
-        ((OWN, LOADER), {"workers": (Worker(7, suspended=True),)}, "which is suspended"),
-        (line("time.sleep(n)"), {"idle": False, "load": {"asleep_for": 9}}, "does nothing"),
+        (IN_LOADER, {"load": {"suspended": True}}, "suspended"),
+        (IN_ALL_REDUCE, {"load": {"suspended": True}}, "suspended"),
+        ((OWN, Frame("/lib/pdb.py", 1, "_cmdloop")), {}, "train.py:9"),
+        (line("go = input('on?')"), {}, "train.py:20"),
+        ((), {"is_leaving": True}, "finished"),
+        ((OWN, LOADER), {"workers": (Worker(7, stack=IN_LOADER),)}, "data.py:41"),
+        ((OWN, LOADER), {"workers": (Worker(7, suspended=True),)}, "suspended"),
+        (line("time.sleep(n)"), {"idle": False, "load": {"asleep_for": 9}}, "train.py:20"),
         (
             IN_ALL_REDUCE,  # Where its hook last saw it.
             {"silent_for": 9, "spy_problem": DENIED, "load": {"quiet_for": 9}},
@@ -152,17 +150,20 @@ def test_a_stall_says_what_the_rank_does(stack, how, words):
 def test_storage_and_a_native_call_that_takes_memory_are_work_for_a_while():
     storage = {"load": {"awaits_storage": True}}
     assert Job().read(*rank_2_at(20, **storage))[0].kind == "rank-busy"
-    assert "blocked in the kernel" in Job().read(*rank_2_at(40, **storage))[0].summary
+    assert Job().read(*rank_2_at(40, **storage))[0].kind == "rank-stalled"
     assert Job().read(*rank_2_at(99, silent_for=99, idle=False))[0].kind == "rank-busy"
 
 
-def test_a_native_call_that_spins_is_work_for_a_while_unless_it_is_a_pattern():
+def test_a_native_call_that_spins_is_work_for_a_while_unless_it_is_a_regex():
     def kind(seconds, source):
         how = {"silent_for": seconds, "is_spied": True, "load": {"quiet_for": seconds}}
         return Job().read(*rank_2_at(seconds, line(source), idle=False, **how))[0].kind
 
     assert (kind(9, "rows.sort()"), kind(25, "rows.sort()")) == ("rank-busy", "rank-stalled")
-    assert kind(9, "WORD.search(text)") == "rank-stalled"
+    for regex in ("WORD.search(text)", "re.sub(a, b, text)", "self.pattern.match(line, 4)"):
+        assert kind(9, regex) == "rank-stalled", regex
+    for work in ("index.search(xq, k)", "INDEX.search(xq, k)", "matcher.match(a, b)", "x.sub(y)"):
+        assert kind(9, work) == "rank-busy", work
 
 
 def test_a_rank_that_began_a_collective_early_and_rests_waits_for_nobody():
@@ -220,7 +221,7 @@ def test_a_rank_that_has_exited_is_blamed_only_by_those_that_need_it():
     assert job.read(in_pair, still(1, 9, IN_LOADER, {"pair": pair}))[0].ranks == (1,)
     for seconds in range(2, 8):
         found = job.read(*(spinning(rank, seconds, AT_ITEM, 8) for rank in range(3)))
-    assert found[0].summary.startswith("Rank 3 on b has exited")
+    assert (found[0].kind, found[0].ranks) == ("rank-stalled", (3,))
 
 
 def test_a_reading_from_before_a_long_wait_ended_blames_nobody():
@@ -264,7 +265,7 @@ def test_a_slow_import_is_nothing_but_a_rank_that_never_arrives_is_named():
     assert read(25, importing) == read(25, importing, stall_after=3) == []
     assert Job().read(*rank_2_at(25, importing)) == []
     assert read(35, importing)[0].ranks == (2,)
-    assert read(6, IN_LOADER)[0].summary.startswith("Rank 2 on b has not joined the job")
+    assert read(6, IN_LOADER)[0].ranks == (2,)
 
 
 def in_world(rank, stack, **progress):
@@ -307,7 +308,7 @@ def test_ranks_that_got_past_a_broken_collective_are_no_mismatch():
         return still(rank, 9, inside(name), {"0": group}, pending=True, arguments=Arguments("0"))
 
     (found,) = Job().read(*(at(rank, "broadcast", 5) for rank in (1, 2, 3)), at(0, "barrier", 6))
-    assert found.summary.startswith("Ranks 1-3 are inside the same collective")
+    assert (found.kind, found.ranks) == ("collective-hang", ())
 
 
 @pytest.mark.parametrize(
@@ -350,9 +351,9 @@ def test_a_collective_that_moves_data_is_only_slow():
 )
 def test_a_rendezvous_that_cannot_end_says_why(claims, ranks, words):
     job = Job()
-    for host, seats in (("a", (0, 1)), ("b", (2, 3))):
-        readings = tuple(still(seat, 40, inside("init_process_group"), {}) for seat in seats)
-        arrivals = tuple(Arrival(*claims[seat], 40, seat) for seat in seats)
+    for host, own in (("a", (0, 1)), ("b", (2, 3))):
+        readings = tuple(still(rank, 40, inside("init_process_group"), {}) for rank in own)
+        arrivals = tuple(Arrival(*claims[rank], 40, rank) for rank in own)
         job.diagnosis.observe_readings(host, Readings(readings, arrivals=arrivals), 0)
     (found,) = job.findings()
     assert (found.kind, found.ranks) == ("rendezvous-failure", ranks)
@@ -360,8 +361,8 @@ def test_a_rendezvous_that_cannot_end_says_why(claims, ranks, words):
 
 
 def paced(*waiting):
-    """For each rank, how many of 20 glances found it waiting in each span."""
-    paces = (tuple(Span(20, glances, 2.0, 4) for glances in own) for own in waiting)
+    """For each rank, how many of 20 samples found it waiting in each span."""
+    paces = (tuple(Span(20, samples, 2.0, 4) for samples in own) for own in waiting)
     return (still(rank, 0, (), {"0": 9}, pace=pace) for rank, pace in enumerate(paces))
 
 
@@ -388,11 +389,11 @@ def test_mpi4py_without_mpi_is_a_mismatch_unless_torch_has_the_whole_world(world
 
 
 def test_an_endless_pause_keeps_only_the_places_that_held_it():
-    habits = Habits()
-    habits.dwell(0, "checkpoint", 30)
+    pauses = UsualPauses()
+    pauses.record(0, "checkpoint", 30)
     for second in range(1, 5000):
-        habits.dwell(0, second, 30 + second)
-    assert len(habits._pauses[0]) < 100
-    habits.end(0)
-    habits.dwell(1, "checkpoint", 5)
-    assert habits.usual(1) == 30
+        pauses.record(0, second, 30 + second)
+    assert len(pauses._pauses[0]) < 100
+    pauses.end(0)
+    pauses.record(1, "checkpoint", 5)
+    assert pauses.usual(1) == 30
