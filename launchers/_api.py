@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
-
-from ..probes._findings import Finding, Fix
+from ..probes._findings import Finding
 from ..probes._node.system import logout
 from ._backends.planner import validate
 from ._client import control
-from ._client.events import Feed
+from ._client.events import Feed, as_event, log_head, log_texts
 from ._config.retry_layer import retry_request
 from ._config.shell_gpus import refuse_ignored_gpus
 from ._config.variables import variable_words
 from ._errors import ContactLost, UserError
 from ._spec.job import Job
+from ._store import records
 from ._store.folder import Applied, AttemptFolder, RunFolder, all_runs
+from ._store.records import Record
 from ._store.state import AttemptState
 
 _POLL = 0.05
@@ -80,7 +81,7 @@ class Run:
 
     def findings(self) -> list[Finding]:
         """The latest attempt's open findings, with the root cause first."""
-        return [msgspec.convert(finding, Finding) for finding in self._present().findings()]
+        return [finding.finding() for finding in self._present().findings()]
 
     def events(self) -> Iterator[dict[str, Any]]:
         """What `ranktop attach --json` prints: from the latest attempt's start to the run's end."""
@@ -117,7 +118,7 @@ class Run:
         """
         last = self._folder.latest()
         ids = dict.fromkeys([fixes] if isinstance(fixes, str) else fixes)
-        chosen = [msgspec.convert(control.find_fix(self._folder, id), Fix) for id in ids]
+        chosen = [control.find_fix(self._folder, id) for id in ids]
         variables = {name: None if v is None else str(v) for name, v in (env or {}).items()}
         options = {"env": variable_words({"*": variables})}
         request = retry_request(AttemptState.load(last), chosen, options)
@@ -133,18 +134,12 @@ class Run:
         return self._folder.latest().number == state.folder.number
 
 
-def _as_json(record: dict[str, Any], feed: Feed) -> Iterator[dict[str, Any]]:
-    state = feed.state
-    envelope = {"schema": 1, "run": state.folder.run.id, "attempt": state.folder.number}
-    if "restart" in (rank := state.get("rank", record.get("rank")) or {}):
-        envelope["restart"] = rank["restart"]
-    if record["type"] != "output":
-        yield envelope | record
-        return
-    shared = envelope | {name: record[name] for name in ("time", "rank", "host")}
-    lines = feed.lines(record).decode("utf-8", "replace").split("\n")
-    for seq, line in enumerate(lines, record["seq"]):
-        yield {**shared, "type": "log", "seq": seq, "text": line.removesuffix("\r")}
+def _as_json(record: Record, feed: Feed) -> Iterator[dict[str, Any]]:
+    if isinstance(record, records.Output):
+        for seq, text in enumerate(log_texts(feed.lines(record)), record.seq):
+            yield {**log_head(record, feed.state), "seq": seq, "text": text}
+    else:  # Through JSON, so that it has lists in place of tuples.
+        yield json.loads(json.dumps(as_event(record, feed.state)))
 
 
 def _polled(attempt: AttemptFolder) -> Iterator[AttemptState]:
@@ -165,10 +160,10 @@ def _await_start(attempt: AttemptFolder) -> None:
     except KeyboardInterrupt:  # The caller gets no Run with which to stop it.
         control.stop_from(attempt)
         raise
-    if state.end and "error" in state.end:
+    if state.end and state.end.error:
         if attempt.number == 1:  # Or a typing mistake would become "the latest run".
             attempt.run.remove()
-        raise UserError(state.end["error"])
+        raise UserError(state.end.error)
 
 
 @contextmanager

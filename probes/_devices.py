@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
-from msgspec import Meta, Struct, to_builtins
+from msgspec import Meta, Struct
 
 from ._bounds import Float, Int, Items, Name, Text
 
@@ -61,12 +61,6 @@ class GpuReading(Struct, frozen=True):
     lost: Name | None = None  # What NVML says of a GPU that no longer answers.
     instances: Items[Instance] = ()
     holders: Items[Holder] = ()
-
-    def to_event(self) -> dict[str, Any]:
-        """One is stored each second, so it leaves out what is rare or is only for the diagnosis."""
-        fields: dict[str, Any] = to_builtins(self)
-        del fields["holders"]
-        return {k: v for k, v in fields.items() if v or k not in ("lost", "instances")}
 
 
 class Line(Struct, frozen=True):

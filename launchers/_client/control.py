@@ -7,17 +7,15 @@ import os
 import time
 from contextlib import suppress
 
-import msgspec
-
 from ...probes._findings import Fix
 from .._errors import ContactLost, UserError
 from .._retry.request import next_request
 from .._spec.hosts import LOCAL
 from .._spec.job import Job
-from .._store import canary_requests, shell_secrets
+from .._store import canary_requests, records, shell_secrets
 from .._store.folder import Applied, AttemptFolder, Request, RunFolder
 from .._store.heartbeat import FreezeWatch, last_beat
-from .._store.state import AttemptState, Record
+from .._store.state import AttemptState
 
 _MOST_REVIVALS = 5
 _REVIVAL_WINDOW = 30
@@ -112,7 +110,7 @@ def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
     state = AttemptState.load(attempt)
     if state.end:
         shell_secrets.remove_once_ended(attempt.run)
-    has_duty = not state.end or ("left_running" in state.end and attempt.unsettled_hosts())
+    has_duty = not state.end or (state.end.left_running and attempt.unsettled_hosts())
     if (has_duty or attempt.run.holds_allocation()) and _revive(attempt.run, patience > 0):
         revived_at = time.time()
         while not state.end and time.time() < revived_at + patience:
@@ -120,38 +118,40 @@ def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
             state.catch_up()
             heard = [
                 n
-                for n in state.all("node")
-                if n["time"] > revived_at and n["state"] != "connecting"
+                for n in state.all(records.Node)
+                if n.time > revived_at and n.state != "connecting"
             ]
             if len(heard) == len(attempt.job.hosts):
-                patience = min(patience, max(n["time"] for n in heard) + 0.5 - revived_at)
+                patience = min(patience, max(n.time for n in heard) + 0.5 - revived_at)
     return state
 
 
-def offered_fixes(run: RunFolder) -> list[Record]:
+def offered_fixes(run: RunFolder) -> list[Fix]:
     """Fix ids stay usable. The latest attempt comes first, and so has the say."""
     return [
         fix
         for state in map(AttemptState.load, reversed(run.attempts()))
-        for fix in (*state.fixes(), *(fix for f in state.all("finding") for fix in f["fixes"]))
+        for fix in (
+            *state.fixes(),
+            *(fix for f in state.all(records.FindingRecord) for fix in f.fixes),
+        )
     ]
 
 
-def find_fix(run: RunFolder, fix_id: str) -> Record:
+def find_fix(run: RunFolder, fix_id: str) -> Fix:
     offered = offered_fixes(run)
     for fix in offered:
-        if fix["id"] == fix_id and fix["applicable"]:
+        if fix.id == fix_id and fix.applicable:
             return fix
-        if fix["id"] == fix_id:
-            raise UserError(f"a retry can't carry out {fix_id}. {fix.get('instructions', '')}")
-    usable = ", ".join(dict.fromkeys(fix["id"] for fix in offered if fix["applicable"]))
+        if fix.id == fix_id:
+            raise UserError(f"a retry can't carry out {fix_id}. {fix.instructions or ''}")
+    usable = ", ".join(dict.fromkeys(fix.id for fix in offered if fix.applicable))
     advice = f"It has: {usable}" if usable else "Leave out --fix to run it again unchanged"
     raise UserError(f"{run.id} has no fix {fix_id!r}. {advice}")
 
 
-def next_job(attempt: AttemptFolder, fix: Record | None) -> Job:
-    chosen = [msgspec.convert(fix, Fix)] if fix else []
-    return next_request(attempt.request, attempt.job, chosen, None).job
+def next_job(attempt: AttemptFolder, fix: Fix | None) -> Job:
+    return next_request(attempt.request, attempt.job, [fix] if fix else [], None).job
 
 
 def submit(last: AttemptFolder, request: Request) -> AttemptFolder:

@@ -5,13 +5,38 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-from .._store import secrets, stored_lines
+from .._store import records, secrets, stored_lines
 from .._store.folder import AttemptFolder
-from .._store.state import AttemptState, Record
+from .._store.records import Record
+from .._store.state import AttemptState
 from .control import Watchdog
 
+SCHEMA = 1
 _POLL = 0.03
+
+
+def as_event(record: Record | dict[str, Any], state: AttemptState | None = None) -> dict[str, Any]:
+    """With a state, it also names the run and the attempt."""
+    fields = record if isinstance(record, dict) else record.to_json()
+    event = {"schema": SCHEMA, "type": fields["type"], "time": round(time.time(), 3)}
+    if state:
+        event |= {"run": state.folder.run.id, "attempt": state.folder.number}
+        rank = state.get(records.Rank, fields.get("rank"))
+        if rank and rank.restart is not None:
+            event["restart"] = rank.restart
+    return event | ({"seq": fields["seq"]} if "seq" in fields else {}) | fields
+
+
+def log_head(output: records.Output, state: AttemptState | None = None) -> dict[str, Any]:
+    """The fields that the record's `log` events share."""
+    shared = {"type": "log", "time": output.time, "rank": output.rank, "host": output.host}
+    return as_event(shared, state)
+
+
+def log_texts(data: bytes) -> list[str]:
+    return [line.removesuffix("\r") for line in data.decode("utf-8", "replace").split("\n")]
 
 
 class Feed:
@@ -45,17 +70,16 @@ class Feed:
     def read_new(self) -> Iterator[Record]:
         """Lines that have been removed from their log come as one `gap`."""
         for record in self.state.read_new():
-            if record["type"] == "output":
+            if isinstance(record, records.Output):
                 yield from self._output(record)
-            elif record["type"] == "gap" and "removed" in record:
-                self._journaled[record["removed"]] += record["bytes"]
-                yield from self._gap(record, record["removed"], self._journaled[record["removed"]])
-            elif "seq" in record:
+            elif isinstance(record, records.Gap) and record.removed:
+                self._journaled[record.removed] += record.bytes
+                yield from self._gap(record, record.removed, self._journaled[record.removed])
+            elif not record.IS_PRIVATE:
                 yield record
 
-    def _output(self, output: Record) -> Iterator[Record]:
-        file, start, end = output["file"], output["start"], output["end"]
-        lines = self._stored.read(file, start, end, output.get("crc"))
+    def _output(self, output: records.Output) -> Iterator[Record]:
+        file, lines = output.file, self._stored.read(output)
         if lines is not None:
             self._in_gap.discard(file)
             self._lines = lines
@@ -63,14 +87,17 @@ class Feed:
         elif file not in self._in_gap:
             self._in_gap.add(file)
             removed = stored_lines.removed_bytes(AttemptState.load(self.state.folder), file)
-            yield from self._gap(output, file, max(removed, self._told[file] + end - start))
+            yield from self._gap(
+                output, file, max(removed, self._told[file] + output.end - output.start)
+            )
 
-    def _gap(self, place: Record, file: str, removed: int) -> Iterator[Record]:
+    def _gap(
+        self, place: records.Output | records.Gap, file: str, removed: int
+    ) -> Iterator[Record]:
         news, self._told[file] = removed - self._told[file], max(removed, self._told[file])
         if news > 0:
-            shared = {name: place[name] for name in ("time", "seq", "rank", "host")}
-            yield {"type": "gap", **shared, "bytes": news, "removed": file}
+            yield records.Gap(place.rank, place.host, news, file, time=place.time, seq=place.seq)
 
-    def lines(self, _output: Record) -> bytes:
+    def lines(self, _output: records.Output) -> bytes:
         """Of the `output` record that was just yielded, without secrets or the last newline."""
         return self._secrets.mask_bytes(self._lines.removesuffix(b"\n"))

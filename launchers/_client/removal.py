@@ -29,7 +29,7 @@ def obstacle(run: RunFolder, force: bool) -> str | None:
         return f"it is live. End it first: ranktop stop {run.id}"
     if run.holds_allocation():
         return f"it holds a Slurm allocation. Free that first: ranktop stop {run.id}"
-    if hosts and states[-1].end and "left_running" in states[-1].end and not force:
+    if hosts and states[-1].end and states[-1].end.left_running and not force:
         return (
             f"it has left processes running on {name_some(hosts)}. End them: ranktop stop {run.id}"
         )
@@ -41,7 +41,7 @@ def obstacle(run: RunFolder, force: bool) -> str | None:
 def ended_at(run: RunFolder) -> float | None:
     attempts = run.attempts()
     end = AttemptState.load(attempts[-1]).end if attempts else None
-    return float(end["time"]) if end else None
+    return end.time if end else None
 
 
 def size_of(run: RunFolder) -> int:

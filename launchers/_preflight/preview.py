@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,7 +18,6 @@ from .._prompts import Question
 from .._spec.hosts import Host, share_out
 from .._spec.job import Job
 from .._spec.plan import NO_COMMAND, Master, Plan
-from .._store.state import Record
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from .node_facts import ask_facts, learn_facts, on_all_nodes
@@ -26,7 +26,9 @@ _SPOOL = "<spool>"
 
 
 def preview(
-    job: Job, ask: Callable[[Question], str | None], tell: Callable[[Record], None] | None = None
+    job: Job,
+    ask: Callable[[Question], str | None],
+    tell: Callable[[dict[str, Any]], None] | None = None,
 ) -> Plan:
     """`tell` hears what --sync would do on each node."""
 
@@ -37,7 +39,7 @@ def preview(
 
 
 async def preview_through(
-    access: Access, job: Job, tell: Callable[[Record], None] | None = None
+    access: Access, job: Job, tell: Callable[[dict[str, Any]], None] | None = None
 ) -> Plan:
     """Logs in only to count GPUs or to compare files, and allocates nothing."""
     try:

@@ -20,8 +20,8 @@ def with_earlier_attempts(plan: Plan, folder: AttemptFolder) -> Plan:
     if folder.number == 1 or not plan.hook:
         return plan
     states = map(AttemptState.load, folder.run.attempts()[: folder.number - 1][-_MOST_ATTEMPTS:])
-    spans = [(state.get("plan"), state.end) for state in states]
-    times = [record["time"] for began, end in spans if began and end for record in (began, end)]
+    spans = [(state.plan, state.end) for state in states]
+    times = [record.time for began, end in spans if began and end for record in (began, end)]
 
     def told(node: NodePlan) -> NodePlan:
         since, *ran = (t + node.facts.clock_ahead for t in (folder.run.info.created, *times))

@@ -17,6 +17,7 @@ from ...probes._findings import Finding, Fix
 from .._errors import UserError
 from .._spec.job import Job, apply_fix, describe_changes
 from .._spec.secrets import is_secret
+from .._store import records
 from .._store.folder import Applied, AttemptFolder, runs_folder, write_json
 from .._store.home import open_private
 from .._store.journal import Journal
@@ -78,11 +79,11 @@ def change(edit: Callable[[list[Memory]], list[Memory]]) -> None:
 
 def due_at(state: AttemptState) -> float | None:
     """When an attempt that still runs has shown that its fixes work."""
-    folder, began = state.folder, state.get("run")
+    folder, began = state.folder, state.start
     if not folder.request.fixes or folder.number == 1 or not began:
         return None
     before = AttemptState.load(AttemptFolder(folder.run, folder.number - 1))
-    return float(began["time"]) + 2 * before.elapsed(time.time()) + _PROOF
+    return began.time + 2 * before.elapsed(time.time()) + _PROOF
 
 
 def record(folder: AttemptFolder) -> None:
@@ -140,7 +141,7 @@ def with_remembered(job: Job, ids: list[str]) -> tuple[Job, tuple[Applied, ...]]
 
 def put_first(finding: Finding, state: AttemptState) -> Finding:
     """Of its fixes, one that has mended its kind on these nodes is the best."""
-    worked = {known["id"] for known in state.all("remembered") if known["against"] == finding.kind}
+    worked = {known.id for known in state.all(records.Remembered) if known.against == finding.kind}
     fixes = tuple(sorted(finding.fixes, key=lambda fix: fix.id not in worked))
     return msgspec.structs.replace(finding, fixes=fixes) if worked else finding
 
@@ -148,6 +149,6 @@ def put_first(finding: Finding, state: AttemptState) -> Finding:
 def offer(journal: Journal, job: Job) -> None:
     with suppress(UserError):
         for memory in for_job(job):
-            fix = msgspec.to_builtins(memory.fix)
-            told = {"id": memory.fix.id, "against": memory.against, "worked_in": memory.run}
-            journal.update("remembered", memory.fix.id, **told, fix=fix)
+            journal.update(
+                records.Remembered(memory.fix.id, memory.against, memory.run, memory.fix)
+            )

@@ -18,7 +18,7 @@ from ...probes._site_rules import load_site_rules
 from .._detached import Detached
 from .._retry import known_fixes
 from .._spec.plan import Plan
-from .._store import secrets, stop_request
+from .._store import records, secrets, stop_request
 from .._store.journal import Journal
 from .._transports.channel import Channel
 from .._transports.connections import Access
@@ -52,7 +52,7 @@ class Attempt:
             stall_after=self._job.stall_after,
             warnings=plan.warnings,
             site_rules=load_site_rules(),
-            known=[msgspec.convert(record, Finding) for record in self._state.all("finding")],
+            known=[record.finding() for record in self._state.all(records.FindingRecord)],
         )
         self._sessions = [
             NodeSession(index, plan, access, journal, self._diagnosis)
@@ -67,8 +67,8 @@ class Attempt:
         self._stopping_since: float | None = None
         self._stop_reason = ""
         self._saving_told_at = 0.0
-        if not self._state.get("plan"):
-            journal.add("plan", **plan.to_event())
+        if not self._state.plan:
+            journal.add(records.Plan.of(plan))
 
     async def run(self, channels: Sequence[Channel] = ()) -> None:
         """On an attempt that has ended, this tries again to reach the nodes that were not."""
@@ -145,11 +145,9 @@ class Attempt:
         if self._stopping_since is None and (reason := self._reason_to_stop()):
             self._stopping_since = time.monotonic()
             self._stop_reason = reason
-            if not self._state.get("stopping") and not self._state.end:
+            if not self._state.get(records.Stopping) and not self._state.end:
                 by_stall = reason == "request" and not self._folder.stop_requested()
-                self._journal.add(
-                    "stopping", reason=reason, **{"on_stall": True} if by_stall else {}
-                )
+                self._journal.add(records.Stopping(reason, by_stall))
             if reason == "request":
                 self._diagnosis.observe_stop_request()
         if self._stopping_since is not None:
@@ -229,8 +227,8 @@ class Attempt:
                 session.send_signal(order)
 
     def _reason_to_stop(self) -> str | None:
-        if known := self._state.get("stopping"):
-            return str(known["reason"])
+        if known := self._state.get(records.Stopping):
+            return known.reason
         if self._state.phase == "succeeded":  # Only what it left running is still followed.
             return "request" if self._folder.stop_requested() else None
         for session in self._sessions:
@@ -252,7 +250,7 @@ class Attempt:
         if findings != self._findings:
             for order, finding in enumerate(findings):
                 position = order if finding.status == "open" else None
-                self._journal.update("finding", finding.id, **finding.to_json(), order=position)
+                self._journal.update(records.FindingRecord.of(finding, position))
         self._findings = findings
 
     def _finish(self) -> None:
@@ -271,24 +269,20 @@ class Attempt:
         if root and root.is_hang and self._folder.stacks.exists():
             saved = Evidence("stack", None, None, f"all stacks are in {self._folder.stacks}")
             root = msgspec.structs.replace(root, evidence=(*root.evidence, saved))
-        cause = root.to_json() if root and is_cause else None
-        ending.end(self._journal, outcome, cause, **self._aftermath(), collectives=self._reach())
+        ending.end(self._journal, self._end(outcome, root if is_cause else None))
 
-    def _aftermath(self) -> dict[str, object]:
+    def _end(self, outcome: str, cause: Finding | None) -> records.End:
         open_sessions = [session for session in self._sessions if not session.is_settled]
         is_left = self._stopping_since is None
         left = [
-            {"host": session.host, **msgspec.structs.asdict(process)}
+            records.Leftover(session.host, process.pid, process.command)
             for session in open_sessions
             for process in session.left_running
             if is_left
         ]
         killed = [session.host for session in self._sessions if session.was_killed]
-        return {
-            "unconfirmed": [s.host for s in open_sessions if not (is_left and s.left_running)],
-            **({"left_running": left} if left else {}),
-            **({"killed_on": killed} if killed else {}),
-        }
+        unconfirmed = tuple(s.host for s in open_sessions if not (is_left and s.left_running))
+        return records.End(outcome, cause, unconfirmed, tuple(left), tuple(killed), self._reach())
 
     def _reach(self) -> int | None:
         """The most collectives that a rank was seen to begin."""
@@ -297,9 +291,9 @@ class Attempt:
         return max((sum(group.count or 0 for group in p.groups) for p in progress), default=None)
 
     def _outcome(self) -> str:
-        states = {rank["state"] for rank in self._state.all("rank")}
+        states = {rank.state for rank in self._state.all(records.Rank)}
         failed = any(session.failed_at for session in self._sessions)
-        requested = (self._state.get("stopping") or {}).get("reason") == "request"
+        requested = (stopping := self._state.get(records.Stopping)) and stopping.reason == "request"
         is_well = states == {"succeeded"}
         if self._plan.started_by == "command":  # It has outlived whichever of its ranks failed.
             ends = [session.command for session in self._sessions]

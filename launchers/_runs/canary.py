@@ -21,7 +21,7 @@ from ...probes._text import name_some, one_line
 from .._errors import BlockedByCheck, UserError
 from .._schedulers.slurm import Allocation
 from .._spec.job import Job
-from .._store import canary_requests
+from .._store import canary_requests, records
 from .._store.canary_requests import Order
 from .._store.folder import AttemptFolder, RunFolder
 from .._store.journal import Journal
@@ -48,8 +48,8 @@ class Canary:
 
     async def _obey(self, journal: Journal, order: Order) -> None:
         folder = journal.state.folder
-        disproved = (journal.state.get("canary", None) or {}).get("disproved", [])
-        journal.add("canary", trial=None, canary=order.id, state="running", disproved=disproved)
+        disproved = whole.disproved if (whole := journal.state.canary) else ()
+        journal.add(records.Canary(None, order.id, "running", disproved))
         work = asyncio.create_task(self._judge(journal, order))
         while not work.done() and _is_wanted(folder, order):
             await asyncio.wait([work], timeout=0.1)
@@ -60,15 +60,15 @@ class Canary:
             return
         await clear(_scratch(folder, order.id), self._access)
         finding, unhelpful = work.result()
-        others = [each["order"] for each in journal.state.findings() if each["id"] != ID]
-        journal.add("finding", **finding.to_json(), order=max(others, default=-1) + 1)
-        disproved = [{"id": fix.id, "env": fix.env} for fix in unhelpful]
-        journal.add("canary", trial=None, canary=order.id, state="finished", disproved=disproved)
+        others = [each.order or 0 for each in journal.state.findings() if each.id != ID]
+        journal.add(records.FindingRecord.of(finding, max(others, default=-1) + 1))
+        disproved = tuple(records.Disproved(fix.id, fix.env) for fix in unhelpful)
+        journal.add(records.Canary(None, order.id, "finished", disproved))
 
     async def _clear(self, journal: Journal) -> None:
         state = journal.state
-        if (whole := state.get("canary", None)) and whole["state"] == "running":
-            await clear(_scratch(state.folder, whole["canary"]), self._access)
+        if (whole := state.canary) and whole.state == "running":
+            await clear(_scratch(state.folder, whole.canary), self._access)
             _call_off(journal, whole_too=True)
 
     async def _judge(self, journal: Journal, order: Order) -> Verdict:
@@ -102,7 +102,7 @@ class Canary:
         trials = Trials(scratch, self._access, order.limit)
         hosts = tuple(host.name for host in job.hosts)
         steps = search(hosts, order.rounds or ROUNDS)
-        numbers = count(len(journal.state.all("canary")))
+        numbers = count(len(journal.state.all(records.Canary)))
         trial = next(steps)
         while True:
             tell = partial(_tell, journal, order, next(numbers), trial, hosts, time.time())
@@ -129,10 +129,9 @@ def _is_wanted(folder: AttemptFolder, order: Order) -> bool:
 
 def _call_off(journal: Journal, whole_too: bool) -> None:
     """The record of the whole goes last, because viewers take it for the end."""
-    for record in sorted(journal.state.all("canary"), key=lambda each: each["trial"] is None):
-        if record["state"] == "running" and (whole_too or record["trial"]):
-            kept = {k: v for k, v in record.items() if k not in ("type", "time", "seq")}
-            journal.add("canary", **{**kept, "state": "cancelled"})
+    for record in sorted(journal.state.all(records.Canary), key=lambda each: each.trial is None):
+        if record.state == "running" and (whole_too or record.trial):
+            journal.add(replace(record, state="cancelled", time=0))
 
 
 def _not_run(problem: str) -> Finding:
@@ -149,18 +148,17 @@ def _tell(
     stage: str,
     outcome: Outcome | None = None,
 ) -> None:
-    journal.update(
-        "canary",
-        number,
+    record = records.Canary(
         trial=number,
         canary=order.id,
         state=outcome.state if outcome else "running",
         stage=stage,
         started=round(started, 3),
         hosts=trial.hosts,
-        fixes=[fix.id for fix in trial.settings],
+        fixes=tuple(fix.id for fix in trial.settings),
         change=trial.describe(hosts),
-        backend=outcome and outcome.backend,
-        bandwidth=outcome and outcome.bandwidth,
+        backend=outcome.backend if outcome else None,
+        bandwidth=outcome.bandwidth if outcome else None,
         error=one_line(outcome.error, 400) or None if outcome else None,
     )
+    journal.update(record)

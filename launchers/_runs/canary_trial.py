@@ -20,6 +20,7 @@ from ...probes._text import name_some
 from .._errors import BlockedByCheck, UserError
 from .._spec.job import Job, apply_fix, with_hosts
 from .._spec.plan import NodePlan, Plan
+from .._store import records
 from .._store.folder import AttemptFolder, Request, RunFolder
 from .._store.journal import Journal
 from .._store.state import AttemptState
@@ -166,7 +167,7 @@ def _least(reports: dict[int, _Report]) -> str:
 def _outcome(state: AttemptState, plan: Plan) -> Outcome:
     assert state.end
     reports = _reports(state.folder, plan)
-    ranks = {rank["rank"]: rank for rank in state.all("rank")}
+    ranks = {rank.rank: rank for rank in state.all(records.Rank)}
     backends = {report.backend for report in reports.values()}
     outcome = Outcome(
         "passed",
@@ -178,21 +179,21 @@ def _outcome(state: AttemptState, plan: Plan) -> Outcome:
     if _least(reports) == "done":
         is_right = all(report.is_right for report in reports.values())
         return outcome if is_right else replace(outcome, state="wrong")
-    is_late = any(rank.get("signal") == "SIGALRM" for rank in ranks.values())
-    has_hung = is_late or state.end["state"] == "stopped"
+    is_late = any(rank.signal == "SIGALRM" for rank in ranks.values())
+    has_hung = is_late or state.end.state == "stopped"
     # After a failure the others were stopped wherever they stood, which tells nothing.
-    failed = {rank: each for rank, each in reports.items() if ranks[rank]["state"] == "failed"}
+    failed = {rank: each for rank, each in reports.items() if ranks[rank].state == "failed"}
     telling = reports if has_hung else failed or reports
     stage = _least(telling)
-    behind = dict.fromkeys(ranks[r]["host"] for r, each in telling.items() if each.stage == stage)
+    behind = dict.fromkeys(ranks[r].host for r, each in telling.items() if each.stage == stage)
     outcome = replace(outcome, state="hung", stage=stage, behind=tuple(behind))
     if has_hung:
         return outcome
-    cause = msgspec.convert(state.end["cause"], Finding) if state.end["cause"] else None
+    cause = state.end.cause
     blamed = next(
         (r for r in (*(cause.ranks if cause else ()), *telling) if reports[r].error), None
     )
     error = cause.summary if cause else ""
     if blamed is not None:
-        error = f"rank {blamed} on {ranks[blamed]['host']}: {reports[blamed].error}"
+        error = f"rank {blamed} on {ranks[blamed].host}: {reports[blamed].error}"
     return replace(outcome, state="failed", error=error, cause=cause)

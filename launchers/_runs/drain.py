@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ...probes._devices import Device
 from ...probes._observations import NodeFacts
 from .._spec.plan import NodePlan
+from .._store import records
 from .._store.journal import Journal
 from .._transports.channel import Channel
 
@@ -32,14 +33,14 @@ async def drain(channel: Channel, facts: NodeFacts, last: NodePlan, journal: Jou
     held = lingering(facts.gpus, last)
     if not held:
         return facts
-    journal.add("drain", host=channel.host, state="waiting", gpus=held)
+    journal.add(records.Drain(channel.host, "waiting", tuple(held)))
     deadline = time.monotonic() + _PATIENCE
     while held and time.monotonic() < deadline:
         await asyncio.sleep(_POLL)
         facts = replace(facts, gpus=(await channel.ask("gpus", _Gpus)).gpus)
         unread = {gpu.index for gpu in facts.gpus if gpu.memory_total is None}
         held = sorted({*lingering(facts.gpus, last), *unread.intersection(held)})
-    journal.add("drain", host=channel.host, state="held" if held else "released", gpus=held)
+    journal.add(records.Drain(channel.host, "held" if held else "released", tuple(held)))
     return facts
 
 

@@ -4,51 +4,48 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
-from ...probes._findings import Finding
 from .._errors import UserError
 from .._retry import known_fixes, policy
-from .._store import secrets, shell_secrets
+from .._store import records, secrets, shell_secrets
 from .._store.folder import AttemptFolder, Request
 from .._store.journal import Journal
-from .._store.state import AttemptState, Record
+from .._store.state import AttemptState
 from . import notify
 
 
 def was_stalled_out(state: AttemptState) -> bool:
-    return bool((state.get("stopping") or {}).get("on_stall"))
+    return bool((stopping := state.get(records.Stopping)) and stopping.on_stall)
 
 
-def end(journal: Journal, outcome: str, cause: Record | None, **more: Any) -> None:
+def end(journal: Journal, end: records.End) -> None:
     """The next attempt is asked for first, so that whoever sees the end knows to follow on."""
     state = journal.state
-    fields = {"state": outcome, "cause": cause, **more}
-    has_failed = outcome == "failed" or was_stalled_out(state)
+    has_failed = end.state == "failed" or was_stalled_out(state)
     if has_failed and not state.folder.stop_requested():
-        fields |= _recover(state, fields)
-    if state.folder.request.fixes and _have_worked(state, fields):
+        end = _recover(state, end)
+    if state.folder.request.fixes and _have_worked(state, end):
         known_fixes.record(state.folder)
     secrets.wipe_events(state.folder)
-    if "next" not in fields:
+    if not end.next:
         shell_secrets.remove(state.folder)
-    journal.add("end", **fields)
-    if "error" not in fields or state.folder.request.by != "user":  # Else it is on their terminal.
+    journal.add(end)
+    if not end.error or state.folder.request.by != "user":  # Else it is on their terminal.
         notify.of_end(journal, has_failed)
 
 
-def _past(state: AttemptState, fields: Record) -> policy.Past:
-    folder, cause = state.folder, fields["cause"]
+def _past(state: AttemptState, end: records.End) -> policy.Past:
+    folder = state.folder
     return policy.Past(
         folder.request,
         folder.job,
         folder.plan(),
-        msgspec.convert(cause, Finding) if cause else None,
+        end.cause,
         state.elapsed(time.time()),
-        fields.get("collectives") or 0,
-        tuple(fields.get("unconfirmed", ())),
+        end.most_collectives or 0,
+        end.unconfirmed or (),
     )
 
 
@@ -57,26 +54,27 @@ def _earlier(folder: AttemptFolder) -> list[policy.Past]:
     return [_past(state, state.end) for state in states if state.end]
 
 
-def _recover(state: AttemptState, fields: Record) -> Record:
+def _recover(state: AttemptState, end: records.End) -> records.End:
     folder = state.folder
     if not folder.job.auto_fix and not folder.job.max_restarts:
-        return {}
-    decision = policy.decide([*_earlier(folder), _past(state, fields)])
+        return end
+    decision = policy.decide([*_earlier(folder), _past(state, end)])
     if isinstance(decision, Request):
         with suppress(UserError):  # It was asked for already, by the user or before a crash.
             folder.run.add_attempt(folder.number + 1, decision)
     following = AttemptFolder(folder.run, folder.number + 1)
     if following.path.is_dir():
         request = following.request
-        told = {"by": request.by, "reason": request.reason, "wait": request.wait}
-        return {"next": told} if request.reason else {}
-    return {"no_retry": decision.reason} if decision and "error" not in fields else {}
+        if request.reason:
+            return replace(end, next=records.NextAttempt(request.by, request.reason, request.wait))
+        return end
+    return replace(end, no_retry=decision.reason) if decision and not end.error else end
 
 
-def _have_worked(state: AttemptState, fields: Record) -> bool:
-    if fields["state"] == "succeeded":
+def _have_worked(state: AttemptState, end: records.End) -> bool:
+    if end.state == "succeeded":
         return True
-    earlier, now = _earlier(state.folder), _past(state, fields)
+    earlier, now = _earlier(state.folder), _past(state, end)
     mended = {applied.against for applied in state.folder.request.fixes}
     has_returned = now.cause and now.cause.kind in mended
     return bool(earlier) and not has_returned and policy.got_further(earlier[-1], now)

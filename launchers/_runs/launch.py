@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec import to_builtins
 from msgspec.structs import replace
 
 from ...probes._bundle import prepare_bundle
@@ -24,10 +23,10 @@ from .._retry.policy import changes_of_size
 from .._spec.hosts import Host
 from .._spec.job import Job, describe_changes
 from .._spec.plan import Plan
-from .._store import known_fingerprints
+from .._store import known_fingerprints, records
 from .._store.folder import AttemptFolder
 from .._store.journal import Journal
-from .._store.state import AttemptState, Record
+from .._store.state import AttemptState
 from .._sync import code_record, code_snapshot
 from .._sync.code_snapshot import Code
 from .._transports.channel import Channel
@@ -39,30 +38,24 @@ _WAY_PAST = Evidence("check", None, None, "No rank was started. --no-check goes 
 
 async def announce(journal: Journal) -> None:
     folder = journal.state.folder
-    if journal.state.get("run"):
+    if journal.state.start:
         return
     job, changes = folder.job, []
     if folder.number > 1:
         changes = describe_changes(AttemptFolder(folder.run, folder.number - 1).job, job)
-    journal.add(
-        "run",
-        name=job.name,
-        command=job.command,
-        hosts=[host.name for host in job.hosts],
-        git=await _expected_commit(folder),
-        fix=folder.request.fix,
-        changes=changes,
-    )
+    hosts, git = tuple(host.name for host in job.hosts), await _expected_commit(folder)
+    journal.add(records.Run(job.name, job.command, hosts, git, folder.request.fix, tuple(changes)))
 
 
-async def _expected_commit(folder: AttemptFolder) -> Record | None:
+async def _expected_commit(folder: AttemptFolder) -> records.Git | None:
     """None where only the nodes can tell. A `code` record follows if they say otherwise."""
     job = folder.job
     if job.sync and folder.request.by != "user":
         before = AttemptState.load(AttemptFolder(folder.run, folder.number - 1))
-        return (before.get("run") or {}).get("git")
+        return before.start.git if before.start else None
     if job.source and (job.sync or code_record.runs_in_place(job)):
-        return await asyncio.to_thread(code_snapshot.git_state, job.source)
+        git = await asyncio.to_thread(code_snapshot.git_state, job.source)
+        return records.Git(**git) if git else None
     return None
 
 
@@ -90,7 +83,7 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
             spool = folder.spool_name(index)
             channel = await Channel.open(transport, job, host.name, spool, prelude=prelude)
         opened[index] = channel
-        journal.add("node", host=host.name, state="connected")
+        journal.add(records.Node(host.name, "connected"))
         if sent:  # Before the facts, with which the node saves its environment.
             on_nodes[host.name] = await code_record.compare(channel, job, sent)
         facts = await learn_facts(channel, job)
@@ -99,7 +92,7 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
             facts = await drain(channel, facts, used[host.name], journal)
         if job.check:
             found[index] = await checks.inspect(channel, job)
-        journal.add("versions", host=host.name, python=facts.python, **_versions(found.get(index)))
+        journal.add(records.Versions(host.name, facts.python, *_versions(found.get(index))))
         return facts
 
     try:
@@ -114,7 +107,7 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
                 code_record.refuse_stale(host, job, code, on_nodes[host], cwd)
 
         await on_all_nodes(map(verify, channels, (known.cwd for known in facts)))
-        if journal.state.get("run"):  # A canary's trial has none.
+        if journal.state.start:  # A canary's trial has none.
             code_record.record(journal, job, code, {c.host: on_nodes[c.host] for c in channels})
         master, facts = await choose_master(channels, facts, job)
         facts = await name_peers(channels[0], facts, job)
@@ -133,11 +126,11 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
 
 @contextmanager
 def _connecting(journal: Journal, host: Host) -> Iterator[None]:
-    journal.update("node", host.name, host=host.name, state="connecting")
+    journal.update(records.Node(host.name, "connecting"))
     try:
         yield
     except NodeError as error:
-        journal.add("node", host=host.name, state="unreachable", reason=error.message)
+        journal.add(records.Node(host.name, "unreachable", error.message))
         raise
 
 
@@ -156,7 +149,7 @@ async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job
         return await sender.Delivery(journal, job, code).carry_out(channels)
     finally:
         await asyncio.gather(*(channel.discard() for channel in channels))
-        if not journal.state.get("run"):  # A canary's trial, which needs none of the files.
+        if not journal.state.start:  # A canary's trial, which needs none of the files.
             await sender.release(journal.state, access)
 
 
@@ -173,12 +166,12 @@ async def leave_folders(state: AttemptState, access: Access) -> None:
         await sender.release(state, access)
 
 
-def _versions(found: Inspection | None) -> dict[str, str | None]:
+def _versions(found: Inspection | None) -> tuple[str | None, ...]:
     if not found:
-        return {}
+        return ()
     packages = found.packages or Packages()
     driver = found.driver.version if found.driver else None
-    return {"torch": packages.torch, "cuda": packages.cuda, "nccl": packages.nccl, "driver": driver}
+    return packages.torch, packages.cuda, packages.nccl, driver
 
 
 def _keep_size(folder: AttemptFolder, plan: Plan) -> None:
@@ -211,7 +204,7 @@ async def _examined(
 def _heed(report: Report, journal: Journal) -> tuple[Finding, ...]:
     for cell in report.cells():
         if cell.state in ("warning", "error"):
-            journal.add("check", **to_builtins(cell))
+            journal.add(records.Check(cell.host, cell.name, cell.state, cell.value, cell.odd))
     findings = report.findings()
     if findings and findings[0].severity == "error":
         root, *others = (finding for finding in findings if finding.severity != "info")

@@ -18,6 +18,7 @@ from .._errors import NodeError
 from .._preflight.known_runs import home_name
 from .._prompts import viewer_socket
 from .._spec.plan import NodePlan, Plan
+from .._store import records
 from .._store.journal import Journal
 from .._transports.base import Transport
 from .._transports.bootstrap import Resumed
@@ -163,7 +164,7 @@ class NodeSession(NodeRecord):
                 self._set_state("connected", lost=reason)
                 self.lose(reason)
         elif channel.started or not self._stop:
-            self._journal.add("clock", host=self.host, offset=channel.clock_offset)
+            self._journal.add(records.Clock(self.host, channel.clock_offset))
             run = self._folder.run
             home = home_name(run.info.machine, run.path.parent)
             channel.send("start", spec={**self._plan.spec_for(self.node), "home": home})
@@ -203,8 +204,8 @@ class NodeSession(NodeRecord):
         # The link may have finished before it heard of a rank that was admitted late.
         return message["type"] != "drained" or message.get("files") != len(self._logs) + 1
 
-    def _set_state(self, state: str, **details: str) -> None:
-        self._journal.update("node", self.host, host=self.host, state=state, **details)
+    def _set_state(self, state: str, reason: str | None = None, lost: str | None = None) -> None:
+        self._journal.update(records.Node(self.host, state, reason, lost))
 
     def ask(self, kind: str, **fields: Any) -> bool:
         """False if the node can't be asked: its link may be that of an earlier release."""

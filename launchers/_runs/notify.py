@@ -10,9 +10,8 @@ import time
 
 from ...probes._findings import Finding
 from ...probes._text import one_line
-from .._store import secrets
+from .._store import records, secrets
 from .._store.journal import Journal
-from .._store.state import Record
 
 _QUIET_AFTER_STALL = 600  # A job that pauses every minute must not ring every minute.
 # It is not waited for, so its own shell leaves word of a failure.
@@ -21,27 +20,27 @@ _SHELL = '(eval "$RANKTOP_NOTIFY") || echo "ranktop: --notify ended with status 
 
 
 def of_stall(journal: Journal, hang: Finding) -> None:
-    last = journal.state.get("notified", "stall")
+    last = journal.state.get(records.Notified, "stall")
     if journal.state.folder.job.notify and (
-        not last or time.time() > last["time"] + _QUIET_AFTER_STALL
+        not last or time.time() > last.time + _QUIET_AFTER_STALL
     ):
-        _run(journal, "stall", "running", hang.to_json(), None)
+        _run(journal, "stall", "running", hang, None)
 
 
 def of_end(journal: Journal, has_failed: bool) -> None:
     end = journal.state.end
     if journal.state.folder.job.notify and end:
-        following = end.get("next", {}).get("reason")
-        _run(journal, "failure" if has_failed else "end", end["state"], end["cause"], following)
+        following = end.next.reason if end.next else None
+        _run(journal, "failure" if has_failed else "end", end.state, end.cause, following)
 
 
 def _run(
-    journal: Journal, event: str, state: str, cause: Record | None, following: str | None
+    journal: Journal, event: str, state: str, found: Finding | None, following: str | None
 ) -> None:
     """What a log said reaches the command only as data: in its variables and on its input."""
     folder = journal.state.folder
-    journal.add("notified", event=event)
-    cause = secrets.of_attempt(folder).mask_fields(cause)
+    journal.add(records.Notified(event))
+    cause = secrets.of_attempt(folder).mask_fields(found and records.finding_json(found))
     message = f"{folder.run.id} {'has stalled' if event == 'stall' else state}"
     message += f": {one_line(cause['summary'], 400)}" if cause else ""
     message += f" (next, {following})" if following else ""

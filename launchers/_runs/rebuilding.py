@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...probes._node.common.unpack import make_private
+from .._store import records
 from .._store.folder import RunFolder, write_whole
 from .._store.state import AttemptState
 
@@ -33,10 +33,8 @@ class Essentials:
                 known = (
                     state if attempt.number == state.folder.number else AttemptState.load(attempt)
                 )
-                records = filter(None, (known.get("run"), known.end))
-                self._files[attempt.journal] = "".join(
-                    f"{json.dumps(r)}\n" for r in records
-                ).encode()
+                kept = (record for record in (known.start, known.end) if record)
+                self._files[attempt.journal] = b"".join(map(records.encode, kept))
                 self._keep_files(attempt.path)
         self._keep_files(self._run.path)
 

@@ -21,7 +21,7 @@ from .._errors import BlockedByCheck, NodeError, UserError
 from .._preflight.node_facts import NodesError
 from .._retry import known_fixes
 from .._schedulers.slurm import Allocation
-from .._store import canary_requests, disk_space, shell_secrets, stop_request
+from .._store import canary_requests, disk_space, records, shell_secrets, stop_request
 from .._store.folder import AttemptFolder, RunFolder, write_json
 from .._store.journal import Journal
 from .._store.state import AttemptState
@@ -113,21 +113,21 @@ class Supervisor:
         if pending := next((state.folder for state in states if not state.end), None):
             await self._carry_out(pending)
             return True
-        if not states:
+        if not states or not (end := states[-1].end):
             return False
-        last, end = states[-1].folder, states[-1].end or {}
+        last = states[-1].folder
         # After a failure a retry is likely, and should cost neither a queue nor another code.
-        has_failed = end["state"] == "failed" or ending.was_stalled_out(states[-1])
-        may_retry = has_failed and (last.number > 1 or "error" not in end)
+        has_failed = end.state == "failed" or ending.was_stalled_out(states[-1])
+        may_retry = has_failed and (last.number > 1 or not end.error)
         keep = _KEEP_LOGINS_FOR if self._access.prompter.has_answered else 0
         if last.job.slurm and self._run.holds_allocation():
             keep = last.job.slurm.keep
         tested_at = canary_requests.fulfilled_at(last)
-        until = (tested_at or end["time"]) + keep
+        until = (tested_at or end.time) + keep
         if (may_retry or tested_at) and await self._rest(len(attempts), until, heed_stop=True):
             return True
         await self._allocation.release()
-        if await self._settle(attempts) and time.time() < end["time"] + _DELIVER_STOP_FOR:
+        if await self._settle(attempts) and time.time() < end.time + _DELIVER_STOP_FOR:
             await self._rest(len(attempts), time.time() + _DELIVER_STOP_EVERY, heed_stop=False)
             return True
         return len(self._run.attempts()) > len(attempts)
@@ -194,12 +194,12 @@ class Supervisor:
         try:
             return await preparing
         except asyncio.CancelledError:
-            ending.end(journal, "stopped", None)
+            ending.end(journal, records.End("stopped", None))
             return []
         except BlockedByCheck as blocked:
             for order, finding in enumerate(blocked.findings):
-                journal.add("finding", **finding.to_json(), order=order)
-            ending.end(journal, "failed", blocked.findings[0].to_json(), held_back=True)
+                journal.add(records.FindingRecord.of(finding, order))
+            ending.end(journal, records.End("failed", blocked.findings[0], held_back=True))
             return []
         except UserError as error:
             refusal = error
@@ -210,9 +210,9 @@ class Supervisor:
             refusal = UserError(f"the launch met a fault in ranktop itself: {error!r}")
         if not earlier:  # The run's folder is about to be removed.
             await self._allocation.release()
-        cause = _finding_for(refusal).to_json()
-        journal.add("finding", **cause, order=0)
-        ending.end(journal, "failed", cause, error=str(refusal))
+        cause = _finding_for(refusal)
+        journal.add(records.FindingRecord.of(cause, 0))
+        ending.end(journal, records.End("failed", cause, error=str(refusal)))
         return []
 
     async def _prepare(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:

@@ -17,6 +17,7 @@ from .._detached import Detached
 from .._errors import UserError
 from .._spec.hosts import parse_hosts, share_out
 from .._spec.job import Job, salloc_arguments
+from .._store import records
 from .._store.folder import RunFolder
 from .._store.journal import Journal
 from .._transports.command import output_of
@@ -48,7 +49,7 @@ class Allocation:
             {host.name for host in parse_hosts(slurm.nodes_granted)} if slurm.nodes_granted else ()
         )
         is_restart = journal.state.folder.request.by == "restart" and not journal.state.all(
-            "allocation"
+            records.Allocation
         )
         if is_restart and any(host.name not in had for host in job.hosts) and slurm.hosts_given:
             await self.release()  # A spare is not among the nodes that it holds.
@@ -105,5 +106,4 @@ class Allocation:
 
 def _tell(journal: Journal, job_id: str, state: list[str]) -> None:
     reason, start = (None if text in ("", "None", "N/A") else text for text in state[1:3])
-    fields = {"job_id": job_id, "state": state[0].lower(), "reason": reason, "start": start}
-    journal.update("allocation", job_id, **fields)
+    journal.update(records.Allocation(job_id, state[0].lower(), reason, start))

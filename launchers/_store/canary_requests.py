@@ -80,5 +80,5 @@ def fulfilled_at(attempt: AttemptFolder) -> float | None:
 
 def is_busy(state: AttemptState) -> bool:
     """Whether a canary is asked for, or may still have ranks on the nodes."""
-    whole = state.get("canary", None)
-    return bool(whole and whole["state"] == "running") or bool(pending(state.folder))
+    whole = state.canary
+    return bool(whole and whole.state == "running") or bool(pending(state.folder))

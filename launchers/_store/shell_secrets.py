@@ -116,7 +116,7 @@ def remove_once_ended(run: RunFolder) -> None:
         stored = _read(run.path / _RUN)
         is_due = stored.get("environment") and (_REMOVED not in stored or _files(run))
         end = AttemptState.load(last := run.latest()).end if is_due else None
-        if end and "next" not in end:
+        if end and not end.next:
             remove(last)
 
 

@@ -1,56 +1,28 @@
-"""An attempt's present state: the journal's records, folded. Supervisor and viewers share it."""
+"""An attempt's present state: the latest of the journal's records, for supervisor and viewers."""
 
 from __future__ import annotations
 
-import json
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+from msgspec import UNSET
+from msgspec.structs import replace
 
+from ...probes._findings import Finding, Fix
+from . import records
 from .folder import FORMAT, AttemptFolder
 from .heartbeat import unattended_since
+from .records import FindingRecord, Gap, Gpu, Load, Node, Output, Rank, RankLoad, Record, Snapshot
 from .series import History
 
-Record = dict[str, Any]
 LIVE = ("running", "waiting", "stalled")  # Of a rank's states.
 _READ_SIZE = 1 << 20
-# The fields that tell one record of a type from another. A later record replaces its like.
-_IDENTITY = {
-    "run": (),
-    "plan": (),
-    "stopping": (),
-    "end": (),
-    "allocation": ("job_id",),
-    "sync": ("host",),
-    "check": ("host", "name"),
-    "drain": ("host",),
-    "versions": ("host",),
-    "remembered": ("id",),
-    "notified": ("event",),
-    "canary": ("trial",),
-    "node": ("host",),
-    "rank": ("rank",),
-    "gpu": ("host", "index"),
-    "load": ("host",),
-    "stale": ("host",),
-    "finding": ("id",),
-    "gap": ("rank",),
-    "output": ("file",),
-    "shift": ("file",),
-    "clock": ("host",),
-    "drops": ("host",),
-    "readings": (),
-}
-
-
-def _decode(data: bytes) -> Any:
-    try:
-        return msgspec.json.decode(data)
-    except msgspec.DecodeError:  # Only the slower reader takes text that was not UTF-8.
-        return json.loads(data)
+_SNAPSHOT = msgspec.json.Decoder(Snapshot)
+_R = TypeVar("_R", bound=Record)
 
 
 def _ends_a_record(folder: AttemptFolder, offset: int) -> bool:
@@ -65,9 +37,9 @@ class AttemptState:
         self.folder = folder
         self.offset = 0
         self.seq = 0
-        self._latest: dict[str, dict[tuple[Any, ...], Record]] = {kind: {} for kind in _IDENTITY}
-        self._loads: dict[int, Record] = {}
-        self._history = History()
+        self._latest: dict[type, dict[tuple[object, ...], Any]] = defaultdict(dict)
+        self._loads: dict[int, RankLoad] = {}
+        self._history = History({})
         self._expired: str | None = None  # A file of readings that was found to be gone.
         self._unattended: tuple[float, float | None] = (0, None)  # Until when it holds, and what.
 
@@ -75,31 +47,24 @@ class AttemptState:
     def load(cls, folder: AttemptFolder) -> AttemptState:
         """Starts from the snapshot, so that a week-old run opens as fast as a new one."""
         state = cls(folder)
-        try:
-            snapshot = _decode(folder.snapshot.read_bytes())
-            if snapshot["format"] == FORMAT and _ends_a_record(folder, snapshot["offset"]):
+        with suppress(OSError):  # The journal has everything that the snapshot has.
+            snapshot = records.decode_with(_SNAPSHOT, folder.snapshot.read_bytes())
+            if snapshot and snapshot.format <= FORMAT and _ends_a_record(folder, snapshot.offset):
                 state._restore(snapshot)
-        except (OSError, ValueError, LookupError, TypeError):
-            state = cls(folder)  # The journal has it all.
         state.catch_up()
         return state
 
-    def _restore(self, snapshot: Record) -> None:
-        for record in snapshot["records"]:
+    def _restore(self, snapshot: Snapshot) -> None:
+        for record in snapshot.records:
             self._keep(record)
-        self._loads = {load["rank"]: load for load in snapshot["loads"]}
-        self._history = History(snapshot["series"] if "series" in snapshot else snapshot["history"])
-        self.offset, self.seq = snapshot["offset"], snapshot["seq"]
+        self._loads = {load.rank: load for load in snapshot.loads}
+        self._history = History(snapshot.series)
+        self.offset, self.seq = snapshot.offset, snapshot.seq
 
-    def to_snapshot(self) -> Record:
-        return {
-            "format": FORMAT,
-            "offset": self.offset,
-            "seq": self.seq,
-            "records": [record for kind in self._latest.values() for record in kind.values()],
-            "loads": list(self._loads.values()),
-            "series": self._history.packed(),
-        }
+    def snapshot(self) -> Snapshot:
+        latest = [record for kind in self._latest.values() for record in kind.values()]
+        loads = list(self._loads.values())
+        return Snapshot(FORMAT, self.offset, self.seq, latest, loads, self._history.packed())
 
     def read_new(self) -> Iterator[Record]:
         """Applies and yields the journal's new whole records."""
@@ -109,144 +74,148 @@ class AttemptState:
                 if not line.endswith(b"\n"):
                     return
                 self.offset += len(line)
-                if record := self._taken(line):
-                    if record["type"] == "readings":
-                        yield from self._readings(record)
-                    else:
+                found = records.decode(line)
+                for record in self._readings(found) if type(found) is records.Readings else [found]:
+                    if record:
+                        self.apply(record)
                         yield record
 
-    def _taken(self, line: bytes) -> Record | None:
-        """None for a line that a power cut has spoilt."""
-        try:
-            record: Record = _decode(line)
-            self.apply(record)
-        except (ValueError, LookupError, TypeError):
-            return None
-        return record
-
-    def _readings(self, pointer: Record) -> list[Record]:
-        if pointer["file"] == self._expired:
+    def _readings(self, pointer: records.Readings) -> list[Record | None]:
+        if pointer.file == self._expired:
             return []
         try:
-            with open(self.folder.path / pointer["file"], "rb", buffering=0) as file:
-                file.seek(pointer["start"])
-                lines = file.read(pointer["end"] - pointer["start"]).splitlines()
+            with open(self.folder.path / pointer.file, "rb", buffering=0) as file:
+                file.seek(pointer.start)
+                lines = file.read(pointer.end - pointer.start).splitlines()
         except FileNotFoundError:
-            self._expired = pointer["file"]
+            self._expired = pointer.file
             return []
-        return list(filter(None, map(self._taken, lines)))
+        return list(map(records.decode, lines))
 
     def catch_up(self) -> bool:
         """True if anything was new."""
         return sum(1 for _ in self.read_new()) > 0
 
     def apply(self, record: Record) -> None:
-        kind = record["type"]
-        if kind == "gap":  # Kept as the sum of all that a node has cut.
-            before = (self.get("gap", record["rank"]) or {}).get("bytes", 0)
-            self._keep(record | {"bytes": before + (0 if "removed" in record else record["bytes"])})
-        else:
-            self._keep(record)
-        if kind == "shift" and "end" in record and (last := self.get("output", record["file"])):
-            self._keep(last | {"start": record["end"], "end": record["end"]})
-        self.seq = record["seq"] + record.get("lines", 1) - 1 if "seq" in record else self.seq
-        if kind == "gpu":
-            where = f"{record['host']} {record['index']}"
-            for name in ("utilization", "memory_used", "power", "temperature"):
-                self._history.add(f"{name} {where}", record.get(name))
-        elif kind == "load":
-            for load in record["loads"]:
-                self._loads[load["rank"]] = load
-                for name in ("cpu", "memory"):
-                    self._history.add(f"{name} {load['rank']}", load[name])
+        self.seq = record.seq or self.seq
+        match record:
+            case Output():
+                self.seq += record.lines - 1
+            case Gpu():
+                for name in ("utilization", "memory_used", "power", "temperature"):
+                    self._history.add(f"{name} {record.host} {record.index}", getattr(record, name))
+            case Load():
+                for load in record.loads:
+                    self._loads[load.rank] = load
+                    self._history.add(f"cpu {load.rank}", load.cpu)
+                    self._history.add(f"memory {load.rank}", load.memory)
+            case Gap():  # The state has the sum of all that the node has cut.
+                before = known.bytes if (known := self.get(Gap, record.rank)) else 0
+                record = replace(record, bytes=before + (0 if record.removed else record.bytes))
+            case records.Shift(end=int(end)) if last := self.get(Output, record.file):
+                self._keep(replace(last, start=end, end=end))
+            case records.Code() if start := self.start:
+                record = replace(
+                    start,
+                    git=start.git if record.git is UNSET else record.git,
+                    changes=start.changes if record.changes is None else record.changes,
+                    folders=record.folders or start.folders,
+                    beside=record.beside or start.beside,
+                )
+        self._keep(record)
 
     def _keep(self, record: Record) -> None:
-        kind = record["type"]
-        if kind in _IDENTITY:
-            self._latest[kind][tuple(map(record.__getitem__, _IDENTITY[kind]))] = record
-        elif kind == "code" and (began := self.get("run")):  # What the nodes turned out to have.
-            own = {key: began[key] for key in ("type", "time", "seq")}
-            self._latest["run"][()] = began | record | own
+        self._latest[type(record)][records.key_of(record)] = record
 
-    def get(self, kind: str, *identity: object) -> Record | None:
-        return self._latest[kind].get(identity)
+    def get(self, kind: type[_R], *key: object) -> _R | None:
+        return self._latest[kind].get(key)
 
-    def all(self, kind: str) -> list[Record]:
+    def all(self, kind: type[_R]) -> list[_R]:
         return list(self._latest[kind].values())
 
-    def last_load(self, rank: int) -> Record | None:
-        """Still there when the rank has ended."""
+    @property
+    def start(self) -> records.Run | None:
+        return self.get(records.Run)
+
+    @property
+    def plan(self) -> records.Plan | None:
+        return self.get(records.Plan)
+
+    @property
+    def end(self) -> records.End | None:
+        return self.get(records.End)
+
+    @property
+    def canary(self) -> records.Canary | None:
+        """The latest search, as a whole."""
+        return self.get(records.Canary, None)
+
+    def ranks(self) -> list[Rank]:
+        return sorted(self.all(Rank), key=lambda rank: rank.rank)
+
+    def last_load(self, rank: int) -> RankLoad | None:
+        """It is still there when the rank has ended."""
         return self._loads.get(rank)
 
     def log_end(self, file: str) -> int:
-        """How much of a log the journal has told of."""
-        return int((self.get("output", file) or {}).get("end", 0))
+        """How much of a log the journal covers."""
+        return last.end if (last := self.get(Output, file)) else 0
 
     def old_since(self, host: str) -> float | None:
-        """When a node's readings were taken, if they are not of the present."""
-        if since := (self.get("stale", host) or {}).get("since"):
-            return float(since)
+        """When a node's readings were taken, if they are out of date."""
+        if (stale := self.get(records.Stale, host)) and stale.since:
+            return stale.since
         if time.monotonic() >= self._unattended[0]:  # A screen asks this for each rank.
             self._unattended = (time.monotonic() + 1, unattended_since(self.folder.run))
         return None if self.end else self._unattended[1]
 
     def hosts_with_old_readings(self) -> list[str]:
-        """Of those that still have a rank to be read."""
-        live = (rank["host"] for rank in self.all("rank") if rank["state"] in LIVE)
+        """Only those that still have a live rank."""
+        live = (rank.host for rank in self.all(Rank) if rank.state in LIVE)
         return [host for host in dict.fromkeys(live) if self.old_since(host)]
 
-    def history(self, name: str, *identity: object) -> list[Any]:
-        return self._history.get(" ".join(map(str, (name, *identity))))
-
-    @property
-    def end(self) -> Record | None:
-        return self.get("end")
+    def history(self, name: str, *key: object) -> list[float | None]:
+        return self._history.get(" ".join(map(str, (name, *key))))
 
     @property
     def phase(self) -> str:
         if self.end:
-            return str(self.end["state"])
-        if self.get("stopping"):
+            return self.end.state
+        if self.get(records.Stopping):
             return "stopping"
-        if self.get("plan"):
+        if self.plan:
             return "running"
-        queued = any(record["state"] == "pending" for record in self.all("allocation"))
+        queued = any(record.state == "pending" for record in self.all(records.Allocation))
         return "queued" if queued else "starting"
 
     def unreachable_hosts(self) -> list[str]:
-        return [node["host"] for node in self.all("node") if node["state"] == "unreachable"]
+        return [node.host for node in self.all(Node) if node.state == "unreachable"]
 
     def elapsed(self, now: float) -> float:
-        began = self.get("run")
-        return (
-            max(0.0, float((self.end["time"] if self.end else now) - began["time"])) if began else 0
-        )
+        return max(0.0, (self.end.time if self.end else now) - self.start.time) if self.start else 0
 
-    def findings(self) -> list[Record]:
+    def findings(self) -> list[FindingRecord]:
         """The open ones, the root cause first."""
-        found = (finding for finding in self.all("finding") if finding["status"] == "open")
-        return sorted(found, key=lambda finding: finding["order"])
+        found = (finding for finding in self.all(FindingRecord) if finding.status == "open")
+        return sorted(found, key=lambda finding: finding.order or 0)
 
     @property
     def root_kind(self) -> str | None:
-        return next((str(finding["kind"]) for finding in self.findings()), None)
+        return next((finding.kind for finding in self.findings()), None)
 
-    def fixes(self) -> list[Record]:
-        """Of the open findings, the best first; then those that worked in earlier runs."""
-        fixes: dict[str, Record] = {}
-        offered = (fix for finding in self.findings() for fix in finding["fixes"])
-        for fix in sorted(offered, key=lambda fix: not fix.get("proven")):
+    def fixes(self) -> list[Fix]:
+        """Those of the open findings, the best first; then those that worked in earlier runs."""
+        offered = [fix for finding in self.findings() for fix in finding.fixes]
+        offered.sort(key=lambda fix: not fix.proven)
+        fixes: dict[str, Fix] = {}
+        for fix in (*offered, *(known.fix for known in self.all(records.Remembered))):
             if not self.is_disproved(fix):
-                fixes.setdefault(fix["id"], fix)
-        for known in self.all("remembered"):
-            if not self.is_disproved(known["fix"]):
-                fixes.setdefault(known["id"], known["fix"])
+                fixes.setdefault(fix.id, fix)
         return list(fixes.values())
 
-    def best_fix(self, finding: Record) -> Record | None:
-        proven = [fix for fix in self.fixes() if fix.get("proven")]
-        return next((f for f in (*proven, *finding["fixes"]) if not self.is_disproved(f)), None)
+    def best_fix(self, finding: Finding) -> Fix | None:
+        proven = [fix for fix in self.fixes() if fix.proven]
+        return next((fix for fix in (*proven, *finding.fixes) if not self.is_disproved(fix)), None)
 
-    def is_disproved(self, fix: Record) -> bool:
-        disproved = (self.get("canary", None) or {}).get("disproved", ())
-        return {"id": fix["id"], "env": fix.get("env")} in disproved
+    def is_disproved(self, fix: Fix) -> bool:
+        return bool(self.canary and records.Disproved(fix.id, fix.env) in self.canary.disproved)

@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from . import records
 from .folder import AttemptFolder
-from .state import AttemptState, Record
+from .state import AttemptState
 
 _CHECKED = 256
 
@@ -31,11 +32,11 @@ class StoredLines:
     def __init__(self, folder: AttemptFolder) -> None:
         self._folder = folder
 
-    def read(self, file: str, start: int, end: int, crc: int | None) -> bytes | None:
+    def read(self, output: records.Output) -> bytes | None:
         """None if they are no longer there."""
-        if crc is None and (self._state.get("shift", file) or {}).get("removed"):
+        if output.crc is None and _known_removed(self._state, output.file):
             return None  # Without a checksum, later lines in their place would pass for them.
-        return _read(f"{self._folder.path}/{file}", start, end, crc)
+        return _read(f"{self._folder.path}/{output.file}", output.start, output.end, output.crc)
 
     @cached_property
     def _state(self) -> AttemptState:
@@ -48,13 +49,18 @@ def size_of(path: Path) -> int:
     return 0
 
 
+def _known_removed(state: AttemptState, file: str) -> int:
+    return shift.removed if (shift := state.get(records.Shift, file)) else 0
+
+
 def removed_bytes(state: AttemptState, file: str) -> int:
     """Also those that no supervisor has missed yet."""
-    known: int = (state.get("shift", file) or {}).get("removed", 0)
-    return known + max(0, state.log_end(file) - size_of(state.folder.path / file))
+    return _known_removed(state, file) + max(
+        0, state.log_end(file) - size_of(state.folder.path / file)
+    )
 
 
 def missing_bytes(state: AttemptState, rank: int) -> int:
     """Of a rank's log, whether they were cut on its node or removed here."""
-    cut: Record = state.get("gap", rank) or {}
-    return int(cut.get("bytes", 0)) + removed_bytes(state, state.folder.log(rank, 0).name)
+    cut = gap.bytes if (gap := state.get(records.Gap, rank)) else 0
+    return cut + removed_bytes(state, state.folder.log(rank, 0).name)

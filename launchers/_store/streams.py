@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from . import disk_space
+from . import disk_space, records
 from .journal import Journal
 from .stored_lines import checksum, size_of
 
@@ -80,12 +80,12 @@ class LogStream:
         on_lines: Callable[[bytes], None],
     ) -> None:
         self.path = path
-        self._who = {"rank": rank, "host": host}
+        self._rank, self._host = rank, host
         self._journal = journal
         self._on_lines = on_lines
         self._size = size_of(path)
         self._published = journal.state.log_end(path.name)
-        self._shift: int = (journal.state.get("shift", path.name) or {}).get("bytes", 0)
+        self._shift = shift.bytes if (shift := journal.state.get(records.Shift, path.name)) else 0
         self._told_until = 0  # On the node.
         self._pending = b""
         self._published_at = time.monotonic()
@@ -109,8 +109,8 @@ class LogStream:
 
     def _is_torn(self) -> bool:
         """As by a power cut, and not to win room. Its end is then fetched from the node again."""
-        last = self._journal.state.get("output", self.path.name) or {}
-        return _ends_mid_line(self.path) or _has_rebooted_since(last["time"])
+        last = self._journal.state.get(records.Output, self.path.name)
+        return _ends_mid_line(self.path) or _has_rebooted_since(last.time if last else 0)
 
     def _go_on_after_removal(self) -> None:
         """The file is not as we left it. What comes next is appended to whatever it holds now."""
@@ -119,7 +119,7 @@ class LogStream:
         if _ends_mid_line(self.path):
             _append(self.path, b"\n")
         if removed > 0:
-            self._journal.add("gap", **self._who, bytes=removed, removed=self.path.name)
+            self._journal.add(records.Gap(self._rank, self._host, removed, self.path.name))
         self._size = self._published = self._released = size_of(self.path)
         self._note_shift(on_node - self._size, max(0, removed))
         _append(self.path, self._pending)
@@ -127,8 +127,8 @@ class LogStream:
 
     def _note_shift(self, shift: int, removed: int = 0) -> None:
         self._shift, name = shift, self.path.name
-        removed += (self._journal.state.get("shift", name) or {}).get("removed", 0)
-        self._journal.add("shift", file=name, bytes=shift, end=self._published, removed=removed)
+        removed += known.removed if (known := self._journal.state.get(records.Shift, name)) else 0
+        self._journal.add(records.Shift(name, shift, self._published, removed))
 
     def _blocks(self, start: int, end: int) -> Iterator[bytes]:
         if start < end:
@@ -154,7 +154,7 @@ class LogStream:
         if offset != self.offset:
             self.flush()
             if offset > self.offset:
-                self._journal.add("gap", **self._who, bytes=offset - self.offset)
+                self._journal.add(records.Gap(self._rank, self._host, offset - self.offset))
             self._note_shift(offset - self._size)
         told = max(0, self._published - self._size)
         _append(self.path, data)
@@ -184,8 +184,8 @@ class LogStream:
         start, self._published = self._published, self._published + length
         self._published_at = time.monotonic()
         count = lines.count(b"\n") + (not lines.endswith(b"\n"))
-        place = {"file": self.path.name, "start": start, "end": self._published}
-        self._journal.add("output", **self._who, **place, lines=count, crc=checksum(lines))
+        place = (self.path.name, start, self._published)
+        self._journal.add(records.Output(self._rank, self._host, *place, count, checksum(lines)))
         self._on_lines(lines)
 
     @property

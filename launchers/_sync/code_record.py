@@ -11,6 +11,7 @@ from ...probes._text import count, name_some, visible
 from .._errors import NodeError
 from .._spec.hosts import LOCAL
 from .._spec.job import Job
+from .._store import records
 from .._store.folder import FORMAT, AttemptFolder, write_json
 from .._store.journal import Journal
 from .._transports.channel import Channel
@@ -80,13 +81,14 @@ def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) 
         raise NodeError(shared[0], f"{problem}. `ranktop retry` goes on with the new code")
     write_json(folder.path / _STORED, {"format": FORMAT, "files": ran}, durable=False)
     if differing := sorted({p for theirs in odd.values() for p in theirs if theirs[p] != ours[p]}):
-        journal.add("code", differs=differing[:100], differs_on=list(odd))
-    began = journal.state.get("run") or {}
-    changes = list(dict.fromkeys([*began["changes"], *_edits(before, ran)]))
+        journal.add(records.Code(differs=tuple(differing[:100]), differs_on=tuple(odd)))
+    began = journal.state.start
+    assert began
+    changes = tuple(dict.fromkeys([*began.changes, *_edits(before, ran)]))
     is_confirmed = ours or job.sync or len(shared) == len(nodes)
-    git = code.git if is_confirmed and not odd else None
-    if (git, changes) != (began["git"], began["changes"]):
-        journal.add("code", git=git, changes=changes)
+    git = records.Git(**code.git) if code.git and is_confirmed and not odd else None
+    if (git, changes) != (began.git, began.changes):
+        journal.add(records.Code(git, changes))
 
 
 def edits_since(last: AttemptFolder, job: Job) -> list[str]:

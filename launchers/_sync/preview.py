@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+from typing import Any
 
 from .._errors import NodeError
 from .._spec.hosts import Host
 from .._spec.job import Job
-from .._store.state import Record
 from .._transports.connections import Access
 from . import code_snapshot, live_runs
 from .code_snapshot import Code
 from .sender import Transfer, connect
 
 
-async def changes(access: Access, job: Job) -> list[Record]:
+async def changes(access: Access, job: Job) -> list[dict[str, Any]]:
     code = await asyncio.to_thread(code_snapshot.look, job)
     if job.slurm and not job.slurm.borrowed:
         return [_all_files("each node", job.cwd, code, "Slurm is yet to name the nodes")]
     hashing = asyncio.Lock()
 
-    async def on_node(host: Host) -> Record:
+    async def on_node(host: Host) -> dict[str, Any]:
         channel = await connect(access, job, host)
         try:
             node = Transfer(channel, code)
@@ -41,7 +41,7 @@ async def changes(access: Access, job: Job) -> list[Record]:
         finally:
             await channel.discard()
 
-    async def or_all_files(host: Host) -> Record:
+    async def or_all_files(host: Host) -> dict[str, Any]:
         try:
             return await on_node(host)
         except NodeError as error:
@@ -50,6 +50,6 @@ async def changes(access: Access, job: Job) -> list[Record]:
     return await asyncio.gather(*map(or_all_files, job.hosts))
 
 
-def _all_files(host: str, folder: str, code: Code, why: str) -> Record:
+def _all_files(host: str, folder: str, code: Code, why: str) -> dict[str, Any]:
     files = {"send": list(code.files), "skipped": code.skipped}
     return {"type": "sync_plan", "host": host, "folder": folder, **files, "unknown": why}

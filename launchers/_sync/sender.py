@@ -20,6 +20,7 @@ from .._errors import NodeError, NoPython, UserError
 from .._preflight.node_facts import on_all_nodes
 from .._spec.hosts import Host
 from .._spec.job import Job
+from .._store import records
 from .._store.journal import Journal
 from .._store.state import AttemptState
 from .._transports.channel import Channel
@@ -139,8 +140,8 @@ class Delivery:
         self._token = attempt.run.info.token
         earlier = attempt.run.attempts()[: attempt.number - 1]
         self._ran_on = {host.name for a in earlier if a.plan() for host in a.job.hosts}
-        began = (AttemptState.load(a).get("run") or {} for a in (*earlier, attempt))
-        self._beside: list[str] = next((r["beside"] for r in began if r.get("beside")), [])
+        began = (AttemptState.load(a).start for a in (*earlier, attempt))
+        self._beside: list[str] = next((list(r.beside) for r in began if r and r.beside), [])
         self._live: list[str] = []
         self._ended: list[str] = []
         self._live_since = time.monotonic()
@@ -156,18 +157,21 @@ class Delivery:
         for node, reply in zip(list(nodes), seen, strict=True):
             if reply.shared:
                 nodes.remove(node)
-                self._journal.add("sync", host=node.host, files=0, sent=0, bytes=0)
+                self._journal.add(records.Sync(node.host, files=0, sent=0, bytes=0))
         if not nodes:
             return job
         if code.skipped and self._attempt.request.by == "user":
-            self._journal.add("code", skipped=code.skipped[:100])
+            self._journal.add(records.Code(skipped=tuple(code.skipped[:100])))
         await code_snapshot.in_thread(code_snapshot.hash_files(code, code.files))
         code_snapshot.store(code, self._attempt)
         await self._choose_folder(nodes, seen)
         await on_all_nodes(map(self._to_node, nodes))
         if self._folders:
-            more = {"left_out": sorted(self._left_out)[:100], "links": sorted(self._links)[:100]}
-            self._journal.add("code", folders=self._folders, beside=self._beside, **more)
+            left_out, links = (tuple(sorted(each)[:100]) for each in (self._left_out, self._links))
+            beside = tuple(self._beside)
+            self._journal.add(
+                records.Code(folders=self._folders, beside=beside, left_out=left_out, links=links)
+            )
         hosts = (replace(host, cwd=self._folders.get(host.name, host.cwd)) for host in job.hosts)
         return replace(job, hosts=tuple(hosts))
 
@@ -240,18 +244,16 @@ class Delivery:
                 "Leave that out with --sync-exclude, or have it moved aside with --sync-overwrite",
             )
         told_at = time.monotonic()
-        facts = {"host": node.host, "files": len(wanted), "folder": node.folder}
 
         def progress(sent: int, total: int) -> None:
             nonlocal told_at
             if sent < total and time.monotonic() >= told_at + 1:
                 told_at = time.monotonic()
-                self._journal.add("sync", **facts, sent=sent, bytes=total)
+                self._journal.add(records.Sync(node.host, len(wanted), sent, total, node.folder))
 
         total = await node.send(wanted, progress)
-        more = {"removed": reply.paths, "kept": reply.kept, "moved_aside": reply.conflicts}
-        named = {key: paths[:100] for key, paths in more.items() if paths}
-        self._journal.add("sync", **facts, sent=total, bytes=total, **named)
+        named = (tuple(paths[:100]) for paths in (reply.paths, reply.kept, reply.conflicts))
+        self._journal.add(records.Sync(node.host, len(wanted), total, total, node.folder, *named))
 
 
 async def release(state: AttemptState, access: Access) -> None:
@@ -260,7 +262,7 @@ async def release(state: AttemptState, access: Access) -> None:
     code_snapshot.drop_copies(folder)
 
     async def tell(host: Host) -> None:
-        if place := (state.get("sync", host.name) or {}).get("folder"):
+        if (sent := state.get(records.Sync, host.name)) and (place := sent.folder):
             channel = await connect(access, job, host)
             try:
                 await ask(channel, "look", folder=place, inode=None, samples=[])

@@ -19,10 +19,10 @@ from ...probes._findings import Finding
 from ...probes._observations import Readings
 from ...probes._watched import LogChunk, ProcessSnapshot
 from .._spec.job import Job
-from .._store import known_fingerprints
+from .._store import known_fingerprints, records
 from .._store.folder import Request, RunFolder
 from .._store.journal import Journal
-from .._store.stale import ReadingsAge
+from .._store.recorder import Recorder
 from .._store.streams import LogStream
 
 _STACKS_FOR = 10  # Seconds after a viewer has asked.
@@ -45,11 +45,13 @@ class WatchedJob:
         self._heard: dict[str, ProcessSnapshot] = {}
         self._streams: dict[Path, LogStream] = {}
         self._offsets: dict[tuple[str, str], int] = {}
-        self._ages = {host.name: ReadingsAge(self._journal, host.name) for host in options.hosts}
+        self._ages = {host.name: Recorder(self._journal, host.name) for host in options.hosts}
         self._is_backlog = False
         self._hang_saved: Finding | None = None
         self._stacks_until = 0.0
-        self._began = {"time": round(time.time() - first.process.age, 3), "command": job.command}
+        self._began = records.Run(
+            None, job.command, (), None, None, (), time=round(time.time() - first.process.age, 3)
+        )
 
     @property
     def is_moving(self) -> bool:
@@ -57,11 +59,11 @@ class WatchedJob:
 
     @property
     def has_error(self) -> bool:
-        return any(finding["severity"] == "error" for finding in self.state.findings())
+        return any(finding.severity == "error" for finding in self.state.findings())
 
     def notice_old_readings(self) -> None:
         for age in () if self.state.end else self._ages.values():
-            age.check()
+            age.check_readings()
 
     def wants_stacks(self) -> bool:
         if self.folder.take_stacks_request():
@@ -89,11 +91,9 @@ class WatchedJob:
         assert external
         for host in (host.name for host in self._options.hosts):
             if host in unreachable:
-                self._journal.update(
-                    "node", host, host=host, state="unreachable", reason=unreachable[host]
-                )
+                self._journal.update(records.Node(host, "unreachable", unreachable[host]))
             elif host in snapshots:
-                self._journal.update("node", host, host=host, state="connected")
+                self._journal.update(records.Node(host, "connected"))
         for host in external.hosts:
             if host not in snapshots:
                 external.observe_unreachable(host)
@@ -111,7 +111,7 @@ class WatchedJob:
         if has_ended:
             for stream in self._streams.values():
                 stream.flush()
-            self._journal.add("end", state="unknown", cause=None)
+            self._journal.add(records.End("unknown", None))
 
     def _regroup(self, members: Sequence[Member], snapshots: Mapping[str, ProcessSnapshot]) -> bool:
         """A rank that has ended keeps its seat, until another claims it. True if any is new."""
@@ -144,26 +144,18 @@ class WatchedJob:
             self._ranks, launchers, snapshots, self._options.stall_after, self._once
         )
         self._heard.clear()
-        self._journal.add("run", **self._began, hosts=external.hosts)
+        self._journal.add(replace(self._began, hosts=tuple(external.hosts)))
         nodes = [
-            {"host": host, "ranks": external.diagnosis.facts.nodes[host].ranks, "gpus": []}
+            records.PlannedNode(host, external.diagnosis.facts.nodes[host].ranks)
             for host in external.hosts
         ]
         launcher = members[0].process.launcher
-        self._journal.add("plan", launcher=launcher, world_size=external.world_size, nodes=nodes)
+        self._journal.add(records.Plan(launcher, external.world_size, nodes=tuple(nodes)))
 
     def _note(self, host: str, readings: Readings) -> None:
         assert self._external
-        self._ages[host].renew()
         shown = with_ranks_placed(self._external.diagnosis.facts.nodes[host], readings)
-        for gpu in shown.gpus:
-            self._journal.add("gpu", host=host, **gpu.to_event())
-        loads = [
-            {"rank": r.rank, "cpu": r.cpu, "memory": r.memory, "gpus": r.gpus} for r in shown.ranks
-        ]
-        if loads:
-            no_gpu = readings.no_gpu or "it holds none"
-            self._journal.add("load", host=host, no_gpu=no_gpu, loads=loads)
+        self._ages[host].add_readings(replace(shown, no_gpu=readings.no_gpu or "it holds none"))
 
     def _copy_logs(
         self, host: str, chunks: Mapping[str, LogChunk], new: Mapping[str, bytes]
@@ -180,7 +172,7 @@ class WatchedJob:
             data, known = new[name], self._offsets.get((host, name))
             self._offsets[host, name] = chunk.offset + len(data)
             if known is not None and chunk.offset > known:
-                self._journal.add("gap", rank=rank, host=host, bytes=chunk.offset - known)
+                self._journal.add(records.Gap(rank, host, chunk.offset - known))
             elif known is not None and chunk.is_backlog:  # After a reconnect.
                 data = data[known - chunk.offset :]
             self._is_backlog = known is None and chunk.is_backlog
@@ -202,25 +194,19 @@ class WatchedJob:
     def _report(self, external: ExternalJob, findings: list[Finding]) -> None:
         for rank, (host, process) in self._ranks.items():
             chunks = self._heard[host].logs if host in self._heard else {}
-            known = (self.state.get("rank", rank) or {}).get("logs", [])
+            known = self.state.get(records.Rank, rank)
+            logs = tuple(chunks[name].path for name in process.logs if name in chunks)
+            logs = logs or (known and known.logs) or ()
+            state = external.diagnosis.rank_state(rank)
+            claims = None if process.rank == rank else process.rank
             self._journal.update(
-                "rank",
-                rank,
-                rank=rank,
-                host=host,
-                pid=process.pid,
-                state=external.diagnosis.rank_state(rank),
-                exit_code=None,
-                signal=None,
-                logs=[chunks[name].path for name in process.logs if name in chunks] or known,
-                **{} if process.rank == rank else {"claims": process.rank},
+                records.Rank(rank, host, state, process.pid, None, None, logs=logs, claims=claims)
             )
         ids = {finding.id for finding in findings}
-        for old in (old for old in self.state.findings() if old["id"] not in ids):
-            fields = {name: old[name] for name in Finding.__struct_fields__}
-            self._journal.add("finding", **{**fields, "status": "resolved"}, order=None)
+        for old in (old for old in self.state.findings() if old.id not in ids):
+            self._journal.add(replace(old, status="resolved", order=None, time=0))
         for order, finding in enumerate(findings):
-            self._journal.update("finding", finding.id, **finding.to_json(), order=order)
+            self._journal.update(records.FindingRecord.of(finding, order))
         hang = next((replace(f, evidence=()) for f in findings if f.is_hang), None)
         if hang and hang != self._hang_saved:
             self.folder.store_stacks(stack_groups.report(external.diagnosis.facts))

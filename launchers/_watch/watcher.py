@@ -180,7 +180,7 @@ class Watcher:
     def _forget_old_jobs(self) -> None:
         ranks = 0
         for age, job in enumerate([job for job in reversed(self.jobs) if job.state.end]):
-            ranks += (job.state.get("plan") or {}).get("world_size", 0)
+            ranks += job.state.plan.world_size if job.state.plan else 0
             if age >= _MOST_JOBS or ranks > MAX_RANKS:
                 self.jobs.remove(job)
                 job.close()

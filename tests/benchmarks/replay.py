@@ -146,6 +146,7 @@ def replaying(nodes, per_node):
             "_runs.liveness",
             "_store.journal",
             "_store.streams",
+            "_store.recorder",
         ):
             stack.enter_context(patch(f"ranktop.launchers.{module}.time", _Time()))
         yield Replay(nodes, per_node)

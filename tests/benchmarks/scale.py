@@ -46,7 +46,7 @@ async def _ranks(nodes):
         replay.second, replay.cpu_seconds = 3480, 0
         while replay.second < 3599:  # Its last 20 s are a stall.
             await replay.advance()
-        assert replay.journal.state.findings()[0]["kind"] == "rank-stalled"
+        assert replay.journal.state.findings()[0].kind == "rank-stalled"
         memory, share = peak_memory(psutil.Process()) >> 20, replay.cpu_seconds / 119
         print(f"{nodes * 8} ranks: {share:.1%} of a core, {memory} MB", flush=True)
 

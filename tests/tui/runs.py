@@ -8,6 +8,7 @@ from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._spec.hosts import Host
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import Master
+from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.probes._findings import Evidence, Finding, manual_fix
@@ -26,22 +27,22 @@ class Recording:
         facts = [NodeFacts("python", "/p", "/spool")] * nodes
         plan = make_plan(job, facts, Master("10.0.0.1", "29500"), self.run.id, 1)
         self.folder.store_plan(job, plan)
-        self.journal.add("run", command=job.command, hosts=[host.name for host in hosts])
-        self.journal.add("plan", **plan.to_event())
+        names = tuple(host.name for host in hosts)
+        self.journal.add(records.Run(None, job.command, names, None, None, ()))
+        self.journal.add(records.Plan.of(plan))
         for rank in range(len(self.hosts)):
             self.set_state(rank, "running")
 
     def set_state(self, rank, state):
-        self.journal.add("rank", rank=rank, host=self.hosts[rank], state=state, pid=100 + rank)
+        self.journal.add(records.Rank(rank, self.hosts[rank], state, 100 + rank, None, None))
 
     def prints(self, rank, text):
         data, path = text.encode(), self.folder.log(rank, 0)
         with open(path, "ab") as log:
             log.write(data)
         start, self._sizes[rank] = self._sizes[rank], self._sizes[rank] + len(data)
-        place = {"file": path.name, "start": start, "end": self._sizes[rank]}
-        place["lines"] = data.count(b"\n")
-        self.journal.add("output", rank=rank, host=self.hosts[rank], **place)
+        place = (path.name, start, self._sizes[rank], data.count(b"\n"))
+        self.journal.add(records.Output(rank, self.hosts[rank], *place))
 
     def reads(self, second=0, idle=None, shared=None):
         """`idle` is a rank that has fallen behind; `shared` sits on its neighbour's GPU."""
@@ -50,18 +51,20 @@ class Recording:
             on = {rank: rank - first - (rank == shared) for rank in ranks}
             for index, rank in enumerate(ranks):
                 busy = 0 if rank == idle else round(88 + 12 * math.sin(second / 3 + rank))
-                self.journal.add(
-                    "gpu", host=host, index=index, uuid=f"G{rank}", name="H100", utilization=busy,
+                gpu = records.Gpu(
+                    host=host, index=index, uuid=f"G{rank}", name="H100", utilization=busy,
                     memory_used=(60 + rank % 7) << 30, memory_total=80 << 30, power=70 + 6 * busy,
-                    temperature=None, ranks=[r for r in ranks if on[r] == index],
-                    unknown={"temperature": "not supported"},
+                    temperature=None, ranks=tuple(r for r in ranks if on[r] == index),
+                    unknown={"temperature": "not supported"}, throttled=None, ecc_errors=None,
                 )  # fmt: skip
+                self.journal.add(gpu)
             loads = [
-                {"rank": rank, "cpu": 100, "memory": 1 << 30, "gpus": [on[rank]]}
-                | {"collectives": 500 - (rank == idle), "still_for": 0 if idle is None else 9}
+                records.RankLoad(
+                    rank, 100, 1 << 30, (on[rank],), 500 - (rank == idle), 0 if idle is None else 9
+                )
                 for rank in ranks
             ]
-            self.journal.add("load", host=host, no_gpu=None, loads=loads)
+            self.journal.add(records.Load(host, None, tuple(loads)))
 
     def blames(self, rank, kind, summary, quoted):
         finding = Finding(
@@ -72,7 +75,7 @@ class Recording:
             evidence=(Evidence("log", rank, self.hosts[rank], quoted),),
             fixes=(manual_fix("mend", "Mend it", "Correct the code."),),
         )
-        self.journal.add("finding", **finding.to_json(), order=0)
+        self.journal.add(records.FindingRecord.of(finding, 0))
 
 
 def failing(recording):

@@ -22,7 +22,7 @@ from ranktop.launchers._prompts import Question
 from ranktop.launchers._spec.hosts import Host
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import Master
-from ranktop.launchers._store import canary_requests
+from ranktop.launchers._store import canary_requests, records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._watch.watcher import Watcher
@@ -128,20 +128,17 @@ async def test_a_run(recording, size):
         await shoot("help", "Keys", "escape", "?")
         await shoot("stop", "interrupted", "escape", "x")
         await shoot("stop-for-canary", "for the canary?", "escape", "c")
-        run.journal.add("end", state="stopped", cause=None)
+        run.journal.add(records.End("stopped", None))
         order = canary_requests.place(run.folder)
-        whole = {"trial": None, "canary": order.id, "disproved": []}
-        run.journal.add("canary", **whole, state="running")
+        run.journal.add(records.Canary(None, order.id, "running"))
         for number, (change, state) in enumerate((("as is", "failed"), ("no P2P", "passed")), 1):
-            run.journal.add(
-                "canary", trial=number, canary=order.id, change=change, state=state, time=3,
-                stage="reducing", started=0, bandwidth=None, error="[/dev/shm] is full",
-            )  # fmt: skip
+            trial = {"stage": "reducing", "change": change, "error": "[/dev/shm] is full"}
+            run.journal.add(records.Canary(number, order.id, state, **trial, time=3))
         found = Finding(
             id="canary", kind="collective-hang", summary="P2P hangs", fixes=(fixes.DISABLE_P2P,)
         )
-        run.journal.add("finding", **found.to_json(), order=1)
-        run.journal.add("canary", **whole, state="finished")
+        run.journal.add(records.FindingRecord.of(found, 1))
+        run.journal.add(records.Canary(None, order.id, "finished"))
         canary_requests.cancel(run.folder)
         await shoot("ended", "■ stopped", "escape")
         run.folder.store_stacks(STACKS.replace("lock.acquire", "barrier.wait"))
@@ -232,7 +229,7 @@ def made_up_hosts(monkeypatch):
 
 async def test_the_picker(made_up_hosts, size):
     journal = Journal(RunFolder.create(Job(("old.py",), "/p")).latest(), 1)
-    journal.add("end", state="failed", cause=None)
+    journal.add(records.End("failed", None))
     journal.close()
     app = PickerApp(Choices(Form(command="train.py")), refusal="a: there is no folder /p")
     async with album("picker", app, size) as shoot:

@@ -63,10 +63,10 @@ def only_run(name: str) -> RunFolder:
 
 def _is_news(state: AttemptState, since: float) -> bool:
     """Whether it was launched, was retried or failed after that time."""
-    began = state.get("run")
-    has_failed = state.end and state.phase == "failed" and state.end["time"] > since
+    began = state.start
+    has_failed = state.end and state.phase == "failed" and state.end.time > since
     return bool(
-        state.folder.run.info.created > since or has_failed or (began and began["time"] > since)
+        state.folder.run.info.created > since or has_failed or (began and began.time > since)
     )
 
 

@@ -31,7 +31,7 @@ def _ssh_hosts(typed: argparse.Namespace) -> Iterable[str]:
 
 _CANDIDATES: dict[str, Callable[[argparse.Namespace], Iterable[str]]] = {
     "run": lambda _: (run.id for run in all_runs()),
-    "fix": lambda typed: (f["id"] for f in offered_fixes(find_run(typed.run)) if f["applicable"]),
+    "fix": lambda typed: (f.id for f in offered_fixes(find_run(typed.run)) if f.applicable),
     "job": lambda _: Settings().jobs,
     "cluster": lambda _: Settings().clusters,
     "launcher": lambda _: LAUNCHERS,

@@ -15,7 +15,7 @@ from ...launchers._client.control import stop_from
 from ...launchers._client.events import Feed
 from ...launchers._errors import UserError
 from ...launchers._prompts import Inbox
-from ...launchers._store import stop_request
+from ...launchers._store import records, stop_request
 from ...launchers._store.folder import AttemptFolder
 from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
@@ -101,7 +101,7 @@ def _as_lines(
     silence = None
     while not state.end:
         for record in feed.poll():
-            if record["type"] != "output":
+            if not isinstance(record, records.Output):
                 out.event(record, state)
             elif not detach:
                 out.lines(record, feed.lines(record), state)
@@ -120,13 +120,13 @@ def _as_lines(
         if signals.stopping and not signals.told and not state.end:
             signals.told = True
             out.note("stopping the job. Press Ctrl-C again to leave; the stop goes on")
-        under_way = state.get("plan") or state.phase == "queued"
+        under_way = state.plan or state.phase == "queued"
         if not state.end and (signals.leave_by or (detach and under_way)):
             if not signals.stopping:
                 out.note(how_to_attach(attempt.run.id))
             is_asked_for = detach and under_way and not signals.stopping
             return 0 if is_asked_for else signals.leaving_status
-    if "next" in (state.end or {}):
+    if state.end and state.end.next:
         if signals.leave_by and not signals.stopping:
             out.note(how_to_attach(attempt.run.id))
         return signals.leaving_status if signals.leave_by else None
@@ -143,10 +143,10 @@ def _reader_has_left() -> bool:
 
 
 def _raise_if_refused(state: AttemptState) -> None:
-    if state.end and "error" in state.end:
+    if state.end and state.end.error:
         if state.folder.number == 1:  # Or a typing mistake would become "the latest run".
             state.folder.run.remove()
-        raise UserError(state.end["error"])
+        raise UserError(state.end.error)
 
 
 def _await_launch(attempt: AttemptFolder, inbox: Inbox | None) -> bool:
@@ -155,7 +155,7 @@ def _await_launch(attempt: AttemptFolder, inbox: Inbox | None) -> bool:
     hosts = name_some(host.name for host in attempt.job.hosts) or "nodes from Slurm"
     print(f"Starting {attempt.run.id} on {hosts}…", flush=True)
     try:
-        while not feed.state.get("plan") and not feed.state.end:
+        while not feed.state.plan and not feed.state.end:
             for waiting in filter(None, map(preparation, feed.poll())):
                 out.note(waiting)
             answer_waiting(inbox)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-import msgspec
 from msgspec.structs import replace
 from textual.binding import Binding, BindingType
 from textual.content import Content
@@ -16,6 +15,7 @@ from ...launchers._config.variables import beyond, folded, parse_variables, vari
 from ...launchers._errors import UserError
 from ...launchers._spec.hosts import parse_hosts
 from ...launchers._spec.job import apply_fix, describe_changes
+from ...launchers._store import records
 from ...launchers._store.folder import Request
 from ...launchers._store.state import AttemptState
 from ...probes._findings import Fix
@@ -47,11 +47,11 @@ class RetryDialog(Dialog[Request]):
         super().__init__(f"Retry {state.folder.run.id} as attempt {state.folder.number + 1}")
         self._state = state
         self._job = state.folder.job
-        offered = [msgspec.convert(fix, Fix) for fix in state.fixes()]
+        offered = state.fixes()
         self._by_hand = [fix for fix in offered if not fix.applicable]
         self._choices: list[Fix | None] = [*(fix for fix in offered if fix.applicable), None]
         # One that only worked in another run is applied when chosen, not by default.
-        own = {fix["id"] for finding in state.findings() for fix in finding["fixes"]}
+        own = {fix.id for finding in state.findings() for fix in finding.fixes}
         self._cursor = next(i for i, fix in enumerate(self._choices) if not fix or fix.id in own)
         self._ticked: list[Fix] = []
         self._edits: Options = {}
@@ -100,8 +100,8 @@ class RetryDialog(Dialog[Request]):
     def _track_record(self, fix: Fix) -> str:
         if fix.proven:
             return "proven on these nodes"
-        known = self._state.get("remembered", fix.id)
-        return f"worked on these nodes in {known['worked_in']}" if known else "not proven"
+        known = self._state.get(records.Remembered, fix.id)
+        return f"worked on these nodes in {known.worked_in}" if known else "not proven"
 
     def _in_all(self) -> list[Content]:
         try:

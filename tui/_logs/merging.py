@@ -5,14 +5,13 @@ The journal says in which order the output came. It is read in pages, so any siz
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...launchers._store import secrets
+from ...launchers._store import records, secrets
 from ...launchers._store.folder import AttemptFolder
 from ...launchers._store.stored_lines import StoredLines
 
@@ -26,11 +25,11 @@ _REMOVED = b"ranktop: a gap: these lines were removed from the run folder"
 
 class Chunk(NamedTuple):
     at: int  # In the journal.
-    rank: int | None
-    file: str
-    start: int
-    end: int
-    crc: int | None = None
+    output: records.Output
+
+    @property
+    def size(self) -> int:
+        return self.output.end - self.output.start
 
 
 class Row(NamedTuple):
@@ -69,7 +68,7 @@ class Merger:
             start = first + cut
             for chunk in reversed(_chunks(block, first, cut)):
                 chunks.append(chunk)
-                if (room := room - (chunk.end - chunk.start)) <= 0:
+                if (room := room - chunk.size) <= 0:
                     start = chunk.at
                     break
         return Page(start, whole_end or 0, chunks[::-1])
@@ -82,7 +81,7 @@ class Merger:
                 if room <= 0:
                     return Page(start, chunk.at, chunks)
                 chunks.append(chunk)
-                room -= chunk.end - chunk.start
+                room -= chunk.size
             whole = block.rfind(b"\n") + 1 or (len(block) if len(block) == _JOURNAL_BLOCK else 0)
             if not whole:
                 break
@@ -96,7 +95,7 @@ class Merger:
             return self.before(self.size())
         chunks, room = [*known.chunks, *more.chunks], self._budget
         for first in reversed(range(len(chunks))):
-            if (room := room - (chunks[first].end - chunks[first].start)) <= 0:
+            if (room := room - chunks[first].size) <= 0:
                 return Page(chunks[first].at, more.end, chunks[first:])
         return Page(known.start, more.end, chunks)
 
@@ -110,7 +109,7 @@ class Merger:
         for chunk, data in self._contents(page.chunks):
             if needle and needle not in fold(data):
                 continue
-            times = seen.setdefault(chunk.file, {})
+            times = seen.setdefault(chunk.output.file, {})
             for line in _TORCHS_TAG.sub(b"", data).removesuffix(b"\n").split(b"\n"):
                 if needle and needle not in fold(line):
                     continue
@@ -118,9 +117,9 @@ class Merger:
                 nth = times[text] = times.get(text, -1) + 1
                 alike = by_text.setdefault(text, [])
                 if nth < len(alike):
-                    alike[nth].ranks.append(chunk.rank)
+                    alike[nth].ranks.append(chunk.output.rank)
                 else:
-                    alike.append(Row(text, [chunk.rank], chunk))
+                    alike.append(Row(text, [chunk.output.rank], chunk))
                     rows.append(alike[-1])
         return rows
 
@@ -128,12 +127,12 @@ class Merger:
         in_gap: set[str] = set()
         for chunk in chunks:
             with suppress(OSError):
-                data = self._stored.read(chunk.file, chunk.start, chunk.end, chunk.crc)
+                data = self._stored.read(chunk.output)
                 if data is not None:
-                    in_gap.discard(chunk.file)
+                    in_gap.discard(chunk.output.file)
                     yield chunk, self._secrets.mask_bytes(data)
-                elif chunk.file not in in_gap:
-                    in_gap.add(chunk.file)
+                elif chunk.output.file not in in_gap:
+                    in_gap.add(chunk.output.file)
                     yield chunk, _REMOVED
 
     def _read(self, start: int, end: int) -> bytes:
@@ -143,10 +142,7 @@ class Merger:
 
 
 def _chunks(block: bytes, offset: int, first: int) -> list[Chunk]:
-    chunks = []
-    for match in _OUTPUT.finditer(block, first):
-        with suppress(ValueError, KeyError):
-            record = json.loads(match[0])
-            rank, file, start, end = (record[name] for name in ("rank", "file", "start", "end"))
-            chunks.append(Chunk(offset + match.start(), rank, file, start, end, record.get("crc")))
-    return chunks
+    found = ((match.start(), records.decode(match[0])) for match in _OUTPUT.finditer(block, first))
+    return [
+        Chunk(offset + at, record) for at, record in found if isinstance(record, records.Output)
+    ]

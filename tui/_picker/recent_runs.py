@@ -41,7 +41,7 @@ def _recent(run: RunFolder) -> Recent:
     """From its folder alone: reviving a supervisor would log in to the run's hosts."""
     state = AttemptState.load(run.latest())
     job, phase = state.folder.job, state.phase
-    remark = next((f["kind"] for f in state.findings() if f["severity"] != "info"), None)
+    remark = next((f.kind for f in state.findings() if f.severity != "info"), None)
     if not state.end and not _is_supervised(run):
         phase, remark = "unknown", "not watched; attach to find out"
     hosts = name_some((host.name for host in job.hosts), most=2) or "Slurm"

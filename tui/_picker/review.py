@@ -12,6 +12,7 @@ from textual.content import Content
 from ...launchers._errors import UserError
 from ...launchers._preflight.host_monitor import Lookout
 from ...launchers._spec.job import Job
+from ...launchers._store import records
 from ...probes._diagnosis.checks.report import Report
 from .._dialogs.dialog import Dialog
 from .._render.check_table import explained, table, tally
@@ -54,7 +55,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
             why = str(error).replace("--dry-run", "The plan")
             self._plan = [mark("unknown", f" {line}") for line in why.split("\n")]
         else:
-            shape, *rest = plan_lines(plan.to_event())
+            shape, *rest = plan_lines(records.Plan.of(plan))
             self._plan = [text(shape, "bold")]
             self._plan += (text(line, "" if line[0] == " " else "bold") for line in rest if line)
         if job.slurm and not job.slurm.borrowed:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from ...launchers._store.state import Record
+from ...launchers._store import records
+from ...launchers._store.records import Record
 from .words import HANGS
 
 
@@ -14,14 +15,14 @@ class Bell:
         self._hangs: set[str] = set()
 
     def rings_for(self, record: Record) -> bool:
-        if record["type"] == "end":
+        if isinstance(record, records.End):
             self._hangs.clear()
-            return bool(record["time"] >= self._since)
-        if record["type"] != "finding" or record["kind"] not in HANGS:
+            return record.time >= self._since
+        if not isinstance(record, records.FindingRecord) or record.kind not in HANGS:
             return False
-        if record["status"] != "open":
-            self._hangs.discard(record["id"])
+        if record.status != "open":
+            self._hangs.discard(record.id)
             return False
         is_first = not self._hangs
-        self._hangs.add(record["id"])
-        return is_first and record["time"] >= self._since
+        self._hangs.add(record.id)
+        return is_first and record.time >= self._since

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import records
+from ...launchers._store.state import AttemptState
 from ...probes._diagnosis.canary.trials import Outcome
 
 STOP_WARNING = (
@@ -21,23 +22,23 @@ _DOING = {
 _MARKS = {"running": "running", "passed": "succeeded", "cancelled": "stopped"}
 
 
-def trials(state: AttemptState) -> list[Record]:
+def trials(state: AttemptState) -> list[records.Canary]:
     """Of the latest canary."""
-    whole = state.get("canary", None) or {}
-    return [r for r in state.all("canary") if r["trial"] and r["canary"] == whole.get("canary")]
+    latest = state.canary.canary if state.canary else None
+    return [each for each in state.all(records.Canary) if each.trial and each.canary == latest]
 
 
-def mark_of(trial: Record) -> str:
-    return _MARKS.get(trial["state"], "failed")
+def mark_of(trial: records.Canary) -> str:
+    return _MARKS.get(trial.state, "failed")
 
 
-def trial_line(trial: Record, now: float) -> str:
-    if trial["state"] == "running":
-        result = _DOING.get(trial["stage"], trial["stage"])
-    elif trial["state"] == "cancelled":
+def trial_line(trial: records.Canary, now: float) -> str:
+    if trial.state == "running":
+        result = _DOING.get(trial.stage, trial.stage)
+    elif trial.state == "cancelled" or trial.state == "finished":
         result = "called off"
     else:
-        outcome = Outcome(trial["state"], stage=trial["stage"], bandwidth=trial["bandwidth"])
+        outcome = Outcome(trial.state, stage=trial.stage, bandwidth=trial.bandwidth)
         result = outcome.describe()
-    seconds = (now if trial["state"] == "running" else trial["time"]) - trial["started"]
-    return f"{trial['change']}: {result} ({max(0, seconds):.0f} s)"
+    seconds = (now if trial.state == "running" else trial.time) - trial.started
+    return f"{trial.change}: {result} ({max(0, seconds):.0f} s)"

@@ -19,7 +19,7 @@ _ANY_HOST = "HOST"
 
 
 def commands(state: AttemptState) -> list[str]:
-    folder, plan = state.folder, state.get("plan")
+    folder, plan = state.folder, state.plan
     job, lines = folder.job, []
     if job.slurm and not job.slurm.borrowed:
         lines.append(f"here: {command_line(['salloc', *salloc_arguments(job, folder.run.id)])}")
@@ -29,7 +29,9 @@ def commands(state: AttemptState) -> list[str]:
         alike.setdefault(tuple(_steps(job.on(host.name), host)), []).append(host.name)
     for steps, hosts in alike.items():
         lines += [name_some(hosts), *(f"  {step}" for step in steps), ""]
-    lines += plan_lines(plan) if plan and "client" in plan else ["No rank has been started."]
+    lines += (
+        plan_lines(plan) if plan and plan.master_addr is not None else ["No rank has been started."]
+    )
     return Masker.for_run(folder.run).mask("\n".join(lines)).split("\n")
 
 

@@ -4,39 +4,28 @@ from __future__ import annotations
 
 import json
 import sys
-import time
+from typing import Any
 
-from ...launchers._store.state import AttemptState, Record
-
-SCHEMA = 1
-
-
-def print_json(record: Record, state: AttemptState | None = None) -> None:
-    print(json.dumps({**_envelope(record, state), **record}))
+from ...launchers._client.events import as_event, log_head, log_texts
+from ...launchers._store import records
+from ...launchers._store.records import Record
+from ...launchers._store.state import AttemptState
 
 
-def _envelope(record: Record, state: AttemptState | None) -> Record:
-    envelope = {"schema": SCHEMA, "type": record["type"], "time": round(time.time(), 3)}
-    if state:
-        envelope |= {"run": state.folder.run.id, "attempt": state.folder.number}
-        rank = state.get("rank", record.get("rank"))
-        if rank and "restart" in rank:
-            envelope["restart"] = rank["restart"]
-    return envelope
+def print_json(record: Record | dict[str, Any], state: AttemptState | None = None) -> None:
+    print(json.dumps(as_event(record, state)))
 
 
 class JsonOutput:
     def event(self, record: Record, state: AttemptState) -> None:
         print_json(record, state)
 
-    def lines(self, output: Record, data: bytes, state: AttemptState) -> None:
-        shared = {"type": "log", **{name: output[name] for name in ("time", "rank", "host")}}
-        head = json.dumps({**_envelope(output, state), **shared})[:-1]
-        texts = (line.removesuffix("\r") for line in data.decode("utf-8", "replace").split("\n"))
+    def lines(self, output: records.Output, data: bytes, state: AttemptState) -> None:
+        head = json.dumps(log_head(output, state))[:-1]
         sys.stdout.write(
             "".join(
                 f'{head}, "seq": {seq}, "text": {json.dumps(text)}}}\n'
-                for seq, text in enumerate(texts, output["seq"])
+                for seq, text in enumerate(log_texts(data), output.seq)
             )
         )
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from ...launchers._store import heartbeat
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import heartbeat, records
+from ...launchers._store.state import AttemptState
 from ...launchers._store.stored_lines import missing_bytes
 from .words import duration, size
 
@@ -33,16 +33,16 @@ def old_readings(state: AttemptState, host: str) -> str | None:
     return f"last read {age(since)} ago" if since else None
 
 
-def stale(record: Record) -> str:
-    if record["since"]:
-        return f"{record['host']} sends no readings, so its last ones are out of date"
-    return f"{record['host']} sends readings again"
+def stale(record: records.Stale) -> str:
+    if record.since:
+        return f"{record.host} sends no readings, so its last ones are out of date"
+    return f"{record.host} sends readings again"
 
 
-def gap(record: Record) -> str:
-    whose = "the launcher" if record["rank"] is None else f"rank {record['rank']}"
-    how = "removed from the run folder" if record.get("removed") else f"cut on {record['host']}"
-    return f"{size(record['bytes'])} of {whose}'s log was {how}"
+def gap(record: records.Gap) -> str:
+    whose = "the launcher" if record.rank is None else f"rank {record.rank}"
+    how = "removed from the run folder" if record.removed else f"cut on {record.host}"
+    return f"{size(record.bytes)} of {whose}'s log was {how}"
 
 
 def missing_output(state: AttemptState, rank: int) -> str | None:

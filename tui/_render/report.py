@@ -9,11 +9,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
-from msgspec import convert
-
 from ...launchers._client import comparison
+from ...launchers._store import records
 from ...launchers._store.folder import AttemptFolder
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store.state import AttemptState
 from ...probes._findings import Finding
 from ...probes._text import name_some, ranges, visible
 from . import canary_words, words
@@ -69,12 +68,12 @@ def report(states: Sequence[AttemptState], shown: AttemptState) -> str:
     """`shown` is told in full, and all the attempts in a table."""
     page = _Page(Masker.for_run(shown.folder.run))
     _overview(page, shown)
-    findings = [finding for finding in shown.findings() if not finding["caused_by"]]
-    cause = shown.end and shown.end["cause"]
+    findings = [finding for finding in shown.findings() if not finding.caused_by]
+    cause = shown.end.cause if shown.end else None
     for finding in findings[:_MOST_ROWS]:
-        is_cause = cause["id"] == finding["id"] if cause else False
-        label = "Cause" if is_cause else finding["severity"].capitalize()
-        _finding(page, convert(finding, Finding), label)
+        is_cause = cause.id == finding.id if cause else False
+        label = "Cause" if is_cause else finding.severity.capitalize()
+        _finding(page, finding, label)
     if stacks := shown.folder.saved_stacks():
         page.heading(2, "Stacks in the latest hang")
         page.code(stacks[:_MOST_STACK_LINES])
@@ -83,7 +82,7 @@ def report(states: Sequence[AttemptState], shown: AttemptState) -> str:
     _versions(page, shown)
     _variables(page, shown)
     _attempts(page, states)
-    if trials := [record for record in shown.all("canary") if record["trial"]]:
+    if trials := [record for record in shown.all(records.Canary) if record.trial]:
         page.heading(2, "Canary")
         page.code(canary_words.trial_line(trial, time.time()) for trial in trials)
     page.paragraph(f"Written by ranktop {version('ranktop')}. Secrets that it knows show as ***.")
@@ -91,14 +90,14 @@ def report(states: Sequence[AttemptState], shown: AttemptState) -> str:
 
 
 def _overview(page: _Page, state: AttemptState) -> None:
-    began, plan = state.get("run") or {}, state.get("plan")
+    began, plan = state.start, state.plan
     page.heading(1, f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}")
-    started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(began.get("time")))
+    started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(began.time if began else None))
     facts = [f"Started {started}, and ran for {words.duration(state.elapsed(time.time()))}."]
     facts += [f"{words.shape(plan)}."] if plan else ["No rank was started."]
-    facts += (f"{words.allocation(record)}." for record in state.all("allocation")[-1:])
-    if git := began.get("git"):
-        facts.append(f"Commit {git['commit'][:12]}{', with uncommitted changes' * git['dirty']}.")
+    facts += (f"{words.allocation(record)}." for record in state.all(records.Allocation)[-1:])
+    if began and (git := began.git):
+        facts.append(f"Commit {git.commit[:12]}{', with uncommitted changes' * git.dirty}.")
     page.paragraph(" ".join(facts))
     page.code([words.command_line(state.folder.job.command)])
 
@@ -113,12 +112,14 @@ def _finding(page: _Page, finding: Finding, label: str) -> None:
             page.paragraph("; ".join(section.lines), f"{section.label}:")
 
 
-def _logs(page: _Page, state: AttemptState, findings: list[Record]) -> None:
-    first = findings[0] if findings else {"ranks": [], "affected_ranks": []}
-    known = [rank["rank"] for rank in state.all("rank")]
-    ranks = [*first["ranks"][: _MOST_LOGS - 1], *first["affected_ranks"][:1], *known[:1]]
-    sources = [(f"rank {r}", r, 0) for r in list(dict.fromkeys(ranks))[:_MOST_LOGS]]
-    if not first["ranks"] and state.folder.job.hosts:
+def _logs(page: _Page, state: AttemptState, findings: Sequence[Finding]) -> None:
+    at_fault, affected = (findings[0].ranks, findings[0].affected_ranks) if findings else ((), ())
+    known = [rank.rank for rank in state.all(records.Rank)]
+    ranks = [*at_fault[: _MOST_LOGS - 1], *affected[:1], *known[:1]]
+    sources: list[tuple[str, int | None, int]] = [
+        (f"rank {r}", r, 0) for r in list(dict.fromkeys(ranks))[:_MOST_LOGS]
+    ]
+    if not at_fault and state.folder.job.hosts:
         sources.append((f"the launcher on {state.folder.job.hosts[0].name}", None, 0))
     for name, rank, node in sources:
         if lines := _last_lines(state.folder, rank, node):
@@ -138,13 +139,13 @@ def _last_lines(folder: AttemptFolder, rank: int | None, node: int) -> list[str]
 
 def _placement(page: _Page, state: AttemptState) -> None:
     alike: dict[tuple[str, str, str], list[int]] = {}
-    gpus = {(gpu["host"], gpu["index"]): gpu for gpu in state.all("gpu")}
-    for rank in state.all("rank"):
-        load = state.last_load(rank["rank"]) or {}
-        held = (gpus.get((rank["host"], index)) for index in load.get("gpus", ()))
-        devices = "; ".join(f"{g['index']}: {g['name'] or ''} {g['uuid']}" for g in held if g)
-        key = (rank["host"], devices or "none seen", words.rank_state(rank))
-        alike.setdefault(key, []).append(rank["rank"])
+    gpus = {(gpu.host, gpu.index): gpu for gpu in state.all(records.Gpu)}
+    for rank in state.all(records.Rank):
+        load = state.last_load(rank.rank)
+        held = (gpus.get((rank.host, index)) for index in (load.gpus if load else ()))
+        devices = "; ".join(f"{g.index}: {g.name or ''} {g.uuid}" for g in held if g)
+        key = (rank.host, devices or "none seen", words.rank_state(rank))
+        alike.setdefault(key, []).append(rank.rank)
     if alike:
         page.heading(2, "Placement")
         rows = [(ranges(ranks), *key) for key, ranks in alike.items()]
@@ -155,10 +156,10 @@ def _placement(page: _Page, state: AttemptState) -> None:
 
 def _versions(page: _Page, state: AttemptState) -> None:
     alike: dict[tuple[str, ...], list[str]] = {}
-    for told in state.all("versions"):
-        names = ("torch", "cuda", "nccl", "driver", "python")
-        versions = tuple(told.get(name, "not checked") or "none found" for name in names)
-        alike.setdefault(versions, []).append(told["host"])
+    for told in state.all(records.Versions):
+        found = (told.torch, told.cuda, told.nccl, told.driver, told.python)
+        versions = tuple("none found" if each is None else each or "not checked" for each in found)
+        alike.setdefault(versions, []).append(told.host)
     if alike:
         page.heading(2, "Versions")
         rows = [(name_some(sorted(hosts), most=8), *row) for row, hosts in alike.items()]
@@ -167,12 +168,12 @@ def _versions(page: _Page, state: AttemptState) -> None:
 
 def _variables(page: _Page, state: AttemptState) -> None:
     hosts: dict[str, list[str]] = {}
-    nodes = (state.get("plan") or {}).get("nodes", ())
+    nodes = state.plan.nodes if state.plan else ()
     for node in nodes:
-        for name, value in node.get("env", {}).items():
+        for name, value in node.env.items():
             if not name.startswith("RANKTOP_"):
                 setting = f"unset {name}" if value is None else f"{name}={value}"
-                hosts.setdefault(setting, []).append(node["host"])
+                hosts.setdefault(setting, []).append(node.host)
     if hosts:
         page.heading(2, "Variables")
         page.code(
@@ -185,9 +186,9 @@ def _attempts(page: _Page, states: Sequence[AttemptState]) -> None:
     rows = []
     for state in states[-_MOST_ROWS:]:
         facts = comparison.summary(state)
-        outcome = f"{state.phase}, {words.duration(facts['elapsed'])}"
-        cause = facts["cause"]["summary"] if facts["cause"] else ""
-        number = f"{state.folder.number} ({facts['by']})"
-        rows.append((number, "; ".join(facts["changes"]), outcome, facts["step"] or "", cause))
+        outcome = f"{state.phase}, {words.duration(facts.elapsed)}"
+        cause = facts.cause.summary if facts.cause else ""
+        number = f"{state.folder.number} ({facts.by})"
+        rows.append((number, "; ".join(facts.changes), outcome, facts.step or "", cause))
     page.heading(2, "Attempts")
     page.table(("Attempt", "Changed", "Outcome", "Got to", "Cause"), rows)

@@ -43,15 +43,15 @@ def _wrapped(paragraphs: list[str], width: int) -> list[str]:
 
 def _cells(state: AttemptState) -> list[list[str]]:
     facts, number = comparison.summary(state), state.folder.number
-    changes = facts["changes"] or ["nothing" if number > 1 else "–"]
+    changes = list(facts.changes) or ["nothing" if number > 1 else "–"]
     if len(changes) > _MOST_CHANGES:
         changes = [*changes[:_MOST_CHANGES], f"and {len(changes) - _MOST_CHANGES} more"]
-    reach = [facts["step"], facts["collectives"] and count(facts["collectives"], "collective")]
-    cause = facts["cause"]
+    reach = [facts.step, count(facts.collectives, "collective") if facts.collectives else None]
+    cause = facts.cause
     return [
-        [f"Attempt {number}" + ("" if facts["by"] == "user" else f", {facts['by']}")],
+        [f"Attempt {number}" + ("" if facts.by == "user" else f", {facts.by}")],
         changes,
-        [f"{words.GLYPHS[state.phase]} {state.phase}, {words.duration(facts['elapsed'])}"],
-        [*filter(None, reach)] or ["no step that it shows" if facts["launched"] else "no launch"],
-        [f"{cause['kind']}: {cause['summary']}"] if cause else [],
+        [f"{words.GLYPHS[state.phase]} {state.phase}, {words.duration(facts.elapsed)}"],
+        [*filter(None, reach)] or ["no step that it shows" if facts.launched else "no launch"],
+        [f"{cause.kind}: {cause.summary}"] if cause else [],
     ]

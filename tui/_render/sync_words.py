@@ -2,54 +2,55 @@
 
 from __future__ import annotations
 
-from ...launchers._store.state import Record
+from collections.abc import Mapping
+from typing import Any
+
+from ...launchers._store import records
 from ...probes._text import count, name_some, visible
 
-_SIDE_EFFECTS = {
-    "removed": "removed {}",
-    "kept": "left {} as changed there",
-    "moved_aside": "moved its own {} to .ranktop-sync.replaced",
-}
+
+def side_effects(sync: records.Sync) -> str:
+    effects = (
+        ("; removed {}", sync.removed),
+        ("; left {} as changed there", sync.kept),
+        ("; moved its own {} to .ranktop-sync.replaced", sync.moved_aside),
+    )
+    return "".join(words.format(name_some(paths)) for words, paths in effects if paths)
 
 
-def side_effects(sync: Record) -> str:
-    said = (words.format(name_some(sync[k])) for k, words in _SIDE_EFFECTS.items() if k in sync)
-    return "".join(f"; {part}" for part in said)
-
-
-def own_folders(record: Record) -> str:
+def own_folders(folders: Mapping[str, str]) -> str:
     hosts: dict[str, list[str]] = {}
-    for host, folder in record["folders"].items():
+    for host, folder in folders.items():
         hosts.setdefault(folder, []).append(host)
     return "; ".join(f"{folder} on {name_some(sorted(names))}" for folder, names in hosts.items())
 
 
-def code(record: Record) -> str | None:
-    if "skipped" in record:
-        names = name_some(record["skipped"])
+def code(record: records.Code) -> str | None:
+    if record.skipped:
+        names = name_some(record.skipped)
         return f"not sent, because ignored: {names}. --sync-include sends an ignored file"
-    if "differs" in record:
-        hosts, names = name_some(record["differs_on"]), name_some(record["differs"])
+    if record.differs:
+        hosts, names = name_some(record.differs_on), name_some(record.differs)
         return f"the code on {hosts} differs from that here ({names}), so no commit is recorded"
-    if "folders" not in record:
+    if not record.folders:
         return None
-    other = name_some(record["beside"]) or "another run"
+    other = name_some(record.beside or ()) or "another run"
     said = (
         f"the job's folder was in use by {other}, so this run has its own. "
-        f"Its output goes to {own_folders(record)}"
+        f"Its output goes to {own_folders(record.folders)}"
     )
-    left_out, links = name_some(record["left_out"]), name_some(record["links"])
+    left_out, links = name_some(record.left_out or ()), name_some(record.links or ())
     said += f". It doesn't see what other runs wrote: {left_out}" * bool(left_out)
     return said + f". Both runs share the folders that these symlinks lead to: {links}" * bool(
         links
     )
 
 
-def print_preview(record: Record) -> None:
+def print_preview(record: dict[str, Any]) -> None:
     print(*map(visible, _preview_lines(record)), "", sep="\n")
 
 
-def _preview_lines(record: Record) -> list[str]:
+def _preview_lines(record: dict[str, Any]) -> list[str]:
     host = record["host"]
     if record.get("shared"):
         return [f"{host} shares this folder, so nothing is sent"]

@@ -5,7 +5,10 @@ from __future__ import annotations
 import shlex
 from math import ceil
 
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import records
+from ...launchers._store.records import Record
+from ...launchers._store.state import AttemptState
+from ...probes._findings import Finding, Fix
 from ...probes._text import count, ranges, visible
 from .sync_words import code, side_effects
 
@@ -36,10 +39,10 @@ HANGS = (
 )
 
 
-def is_trouble(finding: Record) -> bool:
+def is_trouble(finding: Finding) -> bool:
     """An error or a hang. What a check only foresaw is neither."""
-    is_hang = finding["kind"] in HANGS and not finding["id"].startswith("check-")
-    return bool(finding["severity"] == "error" or (is_hang and finding["severity"] == "warning"))
+    is_hang = finding.kind in HANGS and not finding.id.startswith("check-")
+    return bool(finding.severity == "error" or (is_hang and finding.severity == "warning"))
 
 
 def duration(seconds: float) -> str:
@@ -63,71 +66,70 @@ def command_line(words: list[str] | tuple[str, ...]) -> str:
     return visible(shlex.join(words).replace("\n", "\\n").replace("\r", "\\r"))
 
 
-def rank_state(rank: Record) -> str:
-    if rank.get("saving"):
+def rank_state(rank: records.Rank) -> str:
+    if rank.saving:
         return "saving"
-    if rank.get("killed"):
-        return f"{rank['state']}: killed"
-    if rank["state"] == "failed":
-        return "failed: " + str(rank.get("signal") or f"exit {rank.get('exit_code')}")
-    return str(rank["state"])
+    if rank.killed:
+        return f"{rank.state}: killed"
+    if rank.state == "failed":
+        return "failed: " + (rank.signal or f"exit {rank.exit_code}")
+    return rank.state
 
 
 def rank_states(state: AttemptState) -> dict[int, tuple[str, str]]:
     """For the screen: each rank's state and its words, with victims set apart from the culprit."""
     found = state.findings()
-    has_culprit = found and (found[0]["ranks"] or found[0]["hosts"])
-    victims = set(found[0]["affected_ranks"] if has_culprit else ())
-    away = {node["host"] for node in state.all("node") if node["state"] == "unreachable"}
+    has_culprit = found and (found[0].ranks or found[0].hosts)
+    victims = set(found[0].affected_ranks if has_culprit else ())
+    away = {node.host for node in state.all(records.Node) if node.state == "unreachable"}
 
-    def shown(rank: Record) -> tuple[str, str]:
-        if rank["state"] in ("failed", "stopped") and rank["rank"] in victims:
+    def shown(rank: records.Rank) -> tuple[str, str]:
+        if rank.state in ("failed", "stopped") and rank.rank in victims:
             return "stopped", "taken down"
-        if rank["host"] in away and rank["state"] not in ("succeeded", "failed", "stopped"):
+        if rank.host in away and rank.state not in ("succeeded", "failed", "stopped"):
             return "unreachable", "out of reach"
-        return rank["state"], rank_state(rank)
+        return rank.state, rank_state(rank)
 
-    return {
-        rank["rank"]: shown(rank)
-        for rank in sorted(state.all("rank"), key=lambda rank: rank["rank"])
-    }
+    return {rank.rank: shown(rank) for rank in state.ranks()}
 
 
-def allocation(record: Record) -> str:
-    why = f" ({record['reason']})" if record["reason"] else ""
-    when = (
-        f", expected at {record['start']}"
-        if record["state"] == "pending" and record["start"]
-        else ""
-    )
-    return f"Slurm job {record['job_id']} is {record['state']}{why}{when}"
+def allocation(record: records.Allocation) -> str:
+    why = f" ({record.reason})" if record.reason else ""
+    when = f", expected at {record.start}" if record.state == "pending" and record.start else ""
+    return f"Slurm job {record.job_id} is {record.state}{why}{when}"
 
 
-def sync(record: Record) -> str:
-    if not record["files"]:
-        return f"{record['host']} is up to date{side_effects(record)}"
-    amount = f"{size(record['sent'])} of {size(record['bytes'])}{side_effects(record)}"
-    return f"{record['host']}: sending {count(record['files'], 'file')}, {amount}"
+def sync(record: records.Sync) -> str:
+    if not record.files:
+        return f"{record.host} is up to date{side_effects(record)}"
+    amount = f"{size(record.sent)} of {size(record.bytes)}{side_effects(record)}"
+    return f"{record.host}: sending {count(record.files, 'file')}, {amount}"
 
 
-def drain(record: Record) -> str:
-    gpus = f"GPU {ranges(record['gpus'])}"
+def drain(record: records.Drain) -> str:
+    gpus = f"GPU {ranges(record.gpus)}"
     return (
-        f"{record['host']}: "
+        f"{record.host}: "
         + {
             "waiting": f"waiting for the last attempt's memory on {gpus} to be released",
             "released": "the GPUs' memory is released",
             "held": f"memory on {gpus} is still held; starting anyway",
-        }[record["state"]]
+        }[record.state]
     )
 
 
 def preparation(record: Record) -> str | None:
     """For the events that tell of a wait before the launch."""
-    tell = {"allocation": allocation, "sync": sync, "code": code, "drain": drain}.get(
-        record["type"]
-    )
-    return tell(record) if tell else None
+    match record:
+        case records.Allocation():
+            return allocation(record)
+        case records.Sync():
+            return sync(record)
+        case records.Code():
+            return code(record)
+        case records.Drain():
+            return drain(record)
+    return None
 
 
 def restart_wait(state: AttemptState) -> str | None:
@@ -135,19 +137,19 @@ def restart_wait(state: AttemptState) -> str | None:
     return f"waiting {ceil(left)} s more before the restart" if left else None
 
 
-def shape(plan: Record) -> str:
-    nodes = count(len(plan["nodes"]), "node")
-    return f"{count(plan['world_size'], 'rank')} on {nodes}, {plan['launcher']}"
+def shape(plan: records.Plan) -> str:
+    nodes = count(len(plan.nodes), "node")
+    return f"{count(plan.world_size, 'rank')} on {nodes}, {plan.launcher}"
 
 
-def retry_command(state: AttemptState, fix: Record | None) -> str:
-    return f"ranktop retry {state.folder.run.id}" + (f" --fix {fix['id']}" if fix else "")
+def retry_command(state: AttemptState, fix: Fix | None) -> str:
+    return f"ranktop retry {state.folder.run.id}" + (f" --fix {fix.id}" if fix else "")
 
 
-def remembered(record: Record, run_id: str) -> str:
-    worked = f"mended {record['against']} on these nodes in {record['worked_in']}"
-    how = f"ranktop retry {run_id} --fix {record['id']}"
-    return f"“{record['fix']['title']}” {worked}. It is not applied. To apply it: {how}"
+def remembered(record: records.Remembered, run_id: str) -> str:
+    worked = f"mended {record.against} on these nodes in {record.worked_in}"
+    how = f"ranktop retry {run_id} --fix {record.id}"
+    return f"“{record.fix.title}” {worked}. It is not applied. To apply it: {how}"
 
 
 def how_to_attach(run_id: str) -> str:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import time
 from typing import ClassVar
 
-from msgspec import convert
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._store import canary_requests
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import canary_requests, records
+from ...launchers._store.state import AttemptState
 from ...probes._diagnosis.canary.verdicts import ID
-from ...probes._findings import Fix
+from ...probes._findings import Finding
 from .._dialogs.dialog import WAYS_OUT, Body, Dialog
 from .._dialogs.stop import StopQuestion, stop_keys
 from .._render import canary_words, words
@@ -70,16 +69,20 @@ class CanaryDialog(Dialog[str]):
 
     def lines(self) -> list[Content]:
         state = self._state
-        whole, order = state.get("canary", None) or {}, canary_requests.pending(state.folder)
-        if order and order.id != whole.get("canary"):
+        whole, order = state.canary, canary_requests.pending(state.folder)
+        if order and (not whole or order.id != whole.canary):
             return [mark("starting", " starting…" if state.end else " stopping the job…")]
         trials = canary_words.trials(state)
         lines = [line for trial in trials for line in _trial(trial, trial is trials[0])]
-        if whole.get("state") == "finished" and (finding := state.get("finding", ID)):
+        if (
+            whole
+            and whole.state == "finished"
+            and (finding := state.get(records.FindingRecord, ID))
+        ):
             return [*lines, *[text("")] * bool(lines), *_verdict(finding)]
-        if whole.get("state") != "running":
+        if not whole or whole.state != "running":
             return [*lines, text("It was called off.", MUTED)]
-        waits = state.all("allocation")[-1:] if not trials else ()
+        waits = state.all(records.Allocation)[-1:] if not trials else ()
         lines += (text(words.allocation(record)) for record in waits)
         doing = "It goes on if you close this." if order else "It is being called off…"
         return [*lines, text(""), text(doing, MUTED)]
@@ -97,13 +100,13 @@ class CanaryDialog(Dialog[str]):
             self.notify(str(error), severity="error", markup=False)
 
 
-def _trial(trial: Record, with_error: bool) -> list[Content]:
+def _trial(trial: records.Canary, with_error: bool) -> list[Content]:
     line = text(f" {canary_words.trial_line(trial, time.time())}")
     lines = [Content.assemble(mark(canary_words.mark_of(trial)), line)]
-    return [*lines, text(f"  {trial['error']}", MUTED)] if with_error and trial["error"] else lines
+    return [*lines, text(f"  {trial.error}", MUTED)] if with_error and trial.error else lines
 
 
-def _verdict(finding: Record) -> list[Content]:
-    glyph = mark("succeeded" if finding["severity"] == "info" else finding["severity"])
-    head = Content.assemble(glyph, text(f" {finding['summary']}", "bold"))
-    return [head, *on_screen(fix_sections(convert(finding["fixes"], list[Fix])))]
+def _verdict(finding: Finding) -> list[Content]:
+    glyph = mark("succeeded" if finding.severity == "info" else finding.severity)
+    head = Content.assemble(glyph, text(f" {finding.summary}", "bold"))
+    return [head, *on_screen(fix_sections(finding.fixes))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import ClassVar
 
@@ -12,7 +12,8 @@ from textual.content import Content
 from textual.widgets import Static
 
 from ...launchers._spec.secrets import masked
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import records
+from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
 from .._dialogs.dialog import WAYS_OUT, Body, copy
 from .._logs.metrics import Training
@@ -80,19 +81,19 @@ class Details(Page[None]):
         copy(self, self.state.folder.run, [line.plain for line in self._lines()], "this view")
 
     def _history(self) -> list[Content]:
-        state, rank = self.state, self.state.get("rank", self._rank)
-        load = state.last_load(rank["rank"]) if rank else None
+        state, rank = self.state, self.state.get(records.Rank, self._rank)
+        load = state.last_load(rank.rank) if rank else None
         if not rank or not load:
             return [text("There is no reading of this rank yet.", MUTED)]
-        name = f"rank {rank['rank']} on {rank['host']}"
-        gpu = state.get("gpu", rank["host"], load["gpus"][0]) if load["gpus"] else None
-        series = _of_gpu(state, gpu) if gpu else _of_process(state, rank["rank"])
-        name += f", GPU {gpu['index']} {gpu['name'] or ''}" if gpu else ", which is on no GPU"
-        name += f", {old}" if (old := old_readings(state, rank["host"])) else ""
+        name = f"rank {rank.rank} on {rank.host}"
+        gpu = state.get(records.Gpu, rank.host, load.gpus[0]) if load.gpus else None
+        series = _of_gpu(state, gpu) if gpu else _of_process(state, rank.rank)
+        name += f", GPU {gpu.index} {gpu.name or ''}" if gpu else ", which is on no GPU"
+        name += f", {old}" if (old := old_readings(state, rank.host)) else ""
         lines = [text(f"{name}: its last {len(series[0][1])} readings, a second apart", "bold")]
         size = (self.size.width // 2 - 3, max(2, (self.size.height - 9) // 2))
         for pair in (series[:2], series[2:]):
-            columns = [_titled(one, size, (gpu or {}).get("unknown", {})) for one in pair]
+            columns = [_titled(one, size, gpu.unknown if gpu else {}) for one in pair]
             lines += (Content("  ").join(parts) for parts in zip(*columns, strict=True))
         return lines
 
@@ -106,24 +107,22 @@ class Details(Page[None]):
         return [training_line(training, width - 4), *rows]
 
     def _placement(self) -> list[Content]:
-        gpus = self.state.all("gpu")
+        gpus = self.state.all(records.Gpu)
         if not gpus:
             return [text("No node shows a GPU.", MUTED)]
         users: dict[object, set[int]] = {}
         labels: dict[tuple[str, int], str] = {}
         for gpu in gpus:
-            own = [rank for rank in gpu["ranks"] or () if self._main_gpu(rank) == gpu["index"]]
-            names = (str(r) if r in own else f"({r})" for r in gpu["ranks"] or ())
-            labels[gpu["host"], gpu["index"]] = (
+            own = [rank for rank in gpu.ranks or () if self._main_gpu(rank) == gpu.index]
+            names = (str(r) if r in own else f"({r})" for r in gpu.ranks or ())
+            labels[gpu.host, gpu.index] = (
                 "?"
-                if gpu["ranks"] is None or self.state.old_since(gpu["host"])
+                if gpu.ranks is None or self.state.old_since(gpu.host)
                 else ",".join(names) or "–"
             )
-            if not gpu.get("instances"):  # Ranks on different MIG instances don't clash.
-                users.setdefault(gpu["uuid"] or id(gpu), set()).update(own)
-        shared = {
-            (g["host"], g["index"]) for g in gpus if len(users.get(g["uuid"] or id(g), ())) > 1
-        }
+            if not gpu.instances:  # Ranks on different MIG instances don't clash.
+                users.setdefault(gpu.uuid or id(gpu), set()).update(own)
+        shared = {(g.host, g.index) for g in gpus if len(users.get(g.uuid or id(g), ())) > 1}
         clashing = {host for host, _ in shared}
         hosts = sorted(dict.fromkeys(host for host, _ in labels), key=lambda h: h not in clashing)
         indices = sorted({index for _, index in labels})
@@ -145,15 +144,21 @@ class Details(Page[None]):
         ]
 
     def _main_gpu(self, rank: int) -> int | None:
-        return next(iter((self.state.last_load(rank) or {}).get("gpus", ())), None)
+        return load.gpus[0] if (load := self.state.last_load(rank)) and load.gpus else None
 
     @cached_property
     def _variables(self) -> list[Content]:
         plan = self.state.folder.plan()
         settings = {node.host: dict(node.setting().env) for node in (plan.nodes if plan else ())}
-        for told in self.state.all("versions"):
-            own = settings.setdefault(told["host"], {})
-            own |= {f"({k})": told[k] for k in ("python", "torch", "nccl", "driver") if told.get(k)}
+        for told in self.state.all(records.Versions):
+            own = settings.setdefault(told.host, {})
+            found = {
+                "python": told.python,
+                "torch": told.torch,
+                "nccl": told.nccl,
+                "driver": told.driver,
+            }
+            own |= {f"({name})": version for name, version in found.items() if version}
         lines = []
         for name in sorted({name for env in settings.values() for name in env}):
             hosts: dict[str | None, list[str]] = {}
@@ -175,13 +180,13 @@ class Details(Page[None]):
         return list(map(text, commands(self.state)))
 
 
-def _of_gpu(state: AttemptState, gpu: Record) -> list[_Series]:
+def _of_gpu(state: AttemptState, gpu: records.Gpu) -> list[_Series]:
     def of(name: str) -> list[float | None]:
-        return state.history(name, gpu["host"], gpu["index"])
+        return state.history(name, gpu.host, gpu.index)
 
     return [
         ("utilization", of("utilization"), 100, lambda v: f"{v:.0f}%"),
-        ("memory", of("memory_used"), gpu["memory_total"] or 0, words.size),
+        ("memory", of("memory_used"), gpu.memory_total or 0, words.size),
         ("power", of("power"), 0, lambda v: f"{v:.0f} W"),
         ("temperature", of("temperature"), 100, lambda v: f"{v:.0f} °C"),
     ]
@@ -194,7 +199,7 @@ def _of_process(state: AttemptState, rank: int) -> list[_Series]:
     ]
 
 
-def _titled(series: _Series, size: tuple[int, int], unknown: Record) -> list[Content]:
+def _titled(series: _Series, size: tuple[int, int], unknown: Mapping[str, str]) -> list[Content]:
     name, values, top, label = series
     last = values[-1] if values else None
     reading = unknown.get(name, "unknown") if last is None else label(last)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from msgspec import convert
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._store.state import AttemptState, Record
-from ...probes._findings import Finding, Fix
+from ...launchers._store import records
+from ...launchers._store.state import AttemptState
+from ...probes._findings import Finding
 from .._dialogs.dialog import WAYS_OUT, Dialog, copy
 from .._render.finding import Section, as_text, sections
 from .._widgets.marks import MUTED, mark, text
@@ -46,8 +46,8 @@ class FindingsDialog(Dialog[str]):
     def lines(self) -> list[Content]:
         state, width = self._state, self.text_width
         lines = [line for finding in state.findings() for line in _in_full(finding, state, width)]
-        resolved = [f for f in self._state.all("finding") if f["status"] == "resolved"]
-        lines += (text(f"resolved: {finding['summary']}", MUTED) for finding in resolved)
+        resolved = [f for f in self._state.all(records.FindingRecord) if f.status == "resolved"]
+        lines += (text(f"resolved: {finding.summary}", MUTED) for finding in resolved)
         if stacks := self._state.folder.saved_stacks():
             lines += [text("")] * bool(resolved)
             lines.append(text("All stacks in the latest hang, innermost frame first", "bold"))
@@ -57,11 +57,10 @@ class FindingsDialog(Dialog[str]):
         return lines if resolved else lines[:-1]
 
 
-def _in_full(record: Record, state: AttemptState, width: int) -> list[Content]:
-    finding = convert(record, Finding)
+def _in_full(finding: Finding, state: AttemptState, width: int) -> list[Content]:
     notes = finding.confidence + "; it follows from the first" * bool(finding.caused_by)
-    ruled_out = [fix["title"] for fix in record["fixes"] if state.is_disproved(fix)]
-    fixes = [convert(fix, Fix) for fix in record["fixes"] if not state.is_disproved(fix)]
+    ruled_out = [fix.title for fix in finding.fixes if state.is_disproved(fix)]
+    fixes = [fix for fix in finding.fixes if not state.is_disproved(fix)]
     shown = sections(finding, fixes, lambda _: [])
     shown.append(Section("No help", [f"{title}, as the canary found" for title in ruled_out]))
     return [

@@ -9,7 +9,8 @@ from textual.binding import Binding, BindingType
 from textual.content import Content, Span
 from textual.widgets import Static
 
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import records
+from ...launchers._store.state import AttemptState
 from ...probes._text import count, visible
 from .._dialogs.dialog import WAYS_OUT
 from .._render import words
@@ -92,8 +93,8 @@ class HeatMap(Page[int]):
     def _layout(self, width: int) -> list[list[str]]:
         """The nodes' names on rows of blanks, and each rank's place among those."""
         by_host: dict[str, list[int]] = {}
-        for record in sorted(self.state.all("rank"), key=lambda record: record["rank"]):
-            by_host.setdefault(record["host"], []).append(record["rank"])
+        for record in self.state.ranks():
+            by_host.setdefault(record.host, []).append(record.rank)
         label = min(_LONGEST_NAME, max(map(len, by_host), default=0))
         most = max(map(len, by_host.values()), default=1)
         pitch = (
@@ -118,8 +119,8 @@ class HeatMap(Page[int]):
         spans: list[Span] = []
         loads = [load for rank in shown if (load := self.state.last_load(rank))]
         tops = {
-            name: max((load.get(name) or 0 for load in loads), default=0)
-            for name in ("memory", "collectives")
+            "memory": max((load.memory or 0 for load in loads), default=0),
+            "collectives": max((load.collectives or 0 for load in loads), default=0),
         }
         for rank, (x, y) in self._places.items():
             if 0 <= y - self._top < len(rows):
@@ -133,48 +134,43 @@ class HeatMap(Page[int]):
                     spans.append(Span(at, at + 1, style))
         return Content("\n".join(map("".join, rows)), spans)
 
-    def _gpu(self, rank: int, load: Record) -> Record | None:
-        host = (self.state.get("rank", rank) or {}).get("host")
-        return self.state.get("gpu", host, load["gpus"][0]) if load["gpus"] else None
+    def _host(self, rank: int) -> str:
+        return known.host if (known := self.state.get(records.Rank, rank)) else ""
 
-    def _is_old(self, rank: int) -> bool:
-        return bool(self.state.old_since((self.state.get("rank", rank) or {})["host"]))
+    def _gpu(self, rank: int, load: records.RankLoad) -> records.Gpu | None:
+        return self.state.get(records.Gpu, self._host(rank), load.gpus[0]) if load.gpus else None
 
     def _cell(self, rank: int, state: str, tops: dict[str, int]) -> _Cell:
         measure, load = _MEASURES[self._measure], self.state.last_load(rank)
         if measure == "state":
             return _Cell(words.GLYPHS.get(state, "?"), style_of(state))
-        if not load or state == "unreachable" or self._is_old(rank):
+        if not load or state == "unreachable" or self.state.old_since(self._host(rank)):
             return _UNKNOWN
         if measure == "lag":
-            if load.get("collectives") is None:
+            if load.collectives is None:
                 return _UNKNOWN
-            behind = tops["collectives"] - load["collectives"]
-            if not behind or load["still_for"] < _STANDS_STILL:
+            behind = tops["collectives"] - load.collectives
+            if not behind or (load.still_for or 0) < _STANDS_STILL:
                 return _Cell(_BARS[0], _HEAT[1])
             return _Cell(str(behind) if behind < 10 else "+", "bold $text-error")
         gpu = self._gpu(rank, load)
         if measure == "utilisation":
-            return _bar(gpu["utilization"] if gpu else load["cpu"], 100)
-        return (
-            _bar(gpu["memory_used"], gpu["memory_total"])
-            if gpu
-            else _bar(load["memory"], tops["memory"])
-        )
+            return _bar(gpu.utilization if gpu else load.cpu, 100)
+        return _bar(gpu.memory_used, gpu.memory_total) if gpu else _bar(load.memory, tops["memory"])
 
     def _about(self, shown: dict[int, tuple[str, str]]) -> Content:
         if self._rank is None:
             return text("No rank has started yet.", MUTED)
-        rank, load = self.state.get("rank", self._rank) or {}, self.state.last_load(self._rank)
-        parts = [f"rank {self._rank} on {rank['host']}", shown[self._rank][1]]
-        if old := old_readings(self.state, rank["host"]):
+        host, load = self._host(self._rank), self.state.last_load(self._rank)
+        parts = [f"rank {self._rank} on {host}", shown[self._rank][1]]
+        if old := old_readings(self.state, host):
             parts, load = [*parts, old], None
         if load and (gpu := self._gpu(self._rank, load)):
-            used = "?" if gpu["memory_used"] is None else words.size(gpu["memory_used"])
-            busy = "?" if gpu["utilization"] is None else gpu["utilization"]
-            parts.append(f"GPU {gpu['index']} {busy}%, {used}")
-        if load and load.get("collectives") is not None:
-            parts.append(count(load["collectives"], "collective"))
+            used = "?" if gpu.memory_used is None else words.size(gpu.memory_used)
+            busy = "?" if gpu.utilization is None else gpu.utilization
+            parts.append(f"GPU {gpu.index} {busy}%, {used}")
+        if load and load.collectives is not None:
+            parts.append(count(load.collectives, "collective"))
         return text(" · ".join(parts + ["pinned"] * (self._rank in self._pinned)), "bold")
 
     def action_measure(self, step: int) -> None:

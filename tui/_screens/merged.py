@@ -12,6 +12,7 @@ from textual.content import Content
 from textual.widgets import Static
 from textual.worker import get_current_worker
 
+from ...launchers._store import records
 from ...launchers._store.state import AttemptState
 from ...probes._text import ranges, visible
 from .._dialogs.dialog import WAYS_OUT, copy
@@ -52,7 +53,7 @@ class MergedScreen(Page[Row]):
     def __init__(self, state: AttemptState) -> None:
         self._view = Static(id="rows")
         super().__init__(state, self._view)
-        self._merger = Merger(state.folder, len(state.all("rank")))
+        self._merger = Merger(state.folder, len(state.all(records.Rank)))
         self._loaded: _Loaded = []
         self._rows: list[Row] = []
         self._cursor: int | None = None  # None follows the end.

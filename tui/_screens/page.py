@@ -39,7 +39,7 @@ class Page(Screen[_Answer]):
         brand = text(" ranktop watch " if is_watched(state) else " ranktop ", "bold $text-primary")
         self._title.show(Content.assemble(brand, text(path), mark(state.phase, f" {state.phase}")))
         found = next(iter(state.findings()), None)
-        cause = mark(found["severity"], f" {found['summary']}") if found else Content()
+        cause = mark(found.severity, f" {found.summary}") if found else Content()
         self._cause.show(cause.truncate(max(1, self.size.width - 2), ellipsis=True))
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from textual.screen import Screen
 
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import records
+from ...launchers._store.state import AttemptState
+from ...probes._findings import Finding
 from ...probes._text import count, one_line
 from .._dialogs.dialog import copy
 from .._logs import search
@@ -49,7 +51,7 @@ class PanesScreen(Screen[None]):
 
     def _draw_panes(self, states: dict[int, tuple[str, str]]) -> None:
         state, found = self._state, self._state.findings()
-        blamed = set(found[0]["ranks"]) if found and found[0]["severity"] != "info" else set()
+        blamed = set(found[0].ranks) if found and found[0].severity != "info" else set()
         blamed.intersection_update(states)
         selected = self._selected_rank()
         self._ranks = ranks = self._in_order(list(states), blamed)
@@ -68,8 +70,8 @@ class PanesScreen(Screen[None]):
     def _shows_launchers(self) -> bool:
         """Until a command has started its own ranks, its output is all there is to see."""
         state = self._state
-        unseen = not any(rank["pid"] for rank in state.all("rank"))
-        spawns = (state.get("plan") or {}).get("launcher") == "none"
+        unseen = not any(rank.pid for rank in state.all(records.Rank))
+        spawns = bool(state.plan and state.plan.launcher == "none")
         return bool(self._ranks) and unseen and (spawns or state.phase == "failed")
 
     def _in_order(self, ranks: list[int], blamed: set[int]) -> list[int]:
@@ -98,9 +100,9 @@ class PanesScreen(Screen[None]):
         return view
 
     def _rank_pane(self, number: int, shown: tuple[str, str], blamed: bool) -> PaneContent:
-        rank = self._state.get("rank", number)
+        rank = self._state.get(records.Rank, number)
         assert rank
-        name = f"rank {number} · {rank['host']}" + " · pinned" * (number in self._pinned)
+        name = f"rank {number} · {rank.host}" + " · pinned" * (number in self._pinned)
         name += f" · {gap}" if (gap := missing_output(self._state, number)) else ""
         return PaneContent(
             name, *shown, gauge_for(self._state, rank), self._view(number, 0), blamed
@@ -186,7 +188,7 @@ class PanesScreen(Screen[None]):
         self._draw()
 
     def action_pause(self) -> None:
-        sizes = {output["file"]: output["end"] for output in self._state.all("output")}
+        sizes = {output.file: output.end for output in self._state.all(records.Output)}
         # What is in view stays just as it is.
         sizes |= {path.name: v.end for path, v in self._views.items() if self._grid.shows(v)}
         self._held, self._lines_held_back = sizes if self._held is None else None, 0
@@ -212,9 +214,11 @@ class PanesScreen(Screen[None]):
         def show(row: Row | None) -> None:
             if row:
                 paths = [self._state.folder.log(*source).name for source in self._sources()]
-                start = paths.index(row.chunk.file) if row.chunk.file in paths else 0
+                start = paths.index(row.chunk.output.file) if row.chunk.output.file in paths else 0
                 text = row.text.decode("utf-8", "ignore")[:200]
-                self._find("that line", search.for_text(text), Hit(start, row.chunk.start), True)
+                self._find(
+                    "that line", search.for_text(text), Hit(start, row.chunk.output.start), True
+                )
 
         self.app.push_screen(MergedScreen(self._state), show)
 
@@ -262,16 +266,16 @@ class PanesScreen(Screen[None]):
             "an error", search.for_errors, here._replace(line=0) if is_fresh else here, forwards
         )
 
-    def _show_evidence(self, finding: Record) -> None:
+    def _show_evidence(self, finding: Finding) -> None:
         """Its first line from a log; else the pane of the rank that it blames."""
-        quoted = (item for item in finding["evidence"] if item["source"] == "log" and item["text"])
+        quoted = (item for item in finding.evidence if item.source == "log" and item.text)
         item = next(quoted, None)
-        rank = item["rank"] if item else next(iter(finding["ranks"]), None)
+        rank = item.rank if item else next(iter(finding.ranks), None)
         if rank is not None:
             self._go_to(rank)
         if item:
             # The hook names an exception without its module, and a long line is cut.
-            wanted = one_line(item["text"], 120).removesuffix("…")
+            wanted = one_line(item.text, 120).removesuffix("…")
             self._find(
                 "its evidence",
                 search.for_text(wanted),

@@ -16,7 +16,7 @@ from textual.widgets import Footer
 
 from ...launchers._client import control
 from ...launchers._errors import ContactLost, UserError
-from ...launchers._store import canary_requests, stop_request
+from ...launchers._store import canary_requests, records, stop_request
 from ...launchers._store.folder import AttemptFolder, Request, RunFolder
 from ...launchers._store.state import AttemptState
 from .._logs.metrics import Training
@@ -141,13 +141,13 @@ class RunScreen(PanesScreen):
 
     def _read_some(self, state: AttemptState) -> bool:
         """True if there may be more."""
-        records = list(islice(state.read_new(), _RECORDS_AT_ONCE))
-        for record in records:
-            if record["type"] == "output":
-                self._lines_held_back += record["lines"]
+        news = list(islice(state.read_new(), _RECORDS_AT_ONCE))
+        for record in news:
+            if isinstance(record, records.Output):
+                self._lines_held_back += record.lines
             elif self._bell.rings_for(record):
                 self.app.bell()
-        return len(records) == _RECORDS_AT_ONCE
+        return len(news) == _RECORDS_AT_ONCE
 
     async def _show_news(self) -> None:
         self._read_training()
@@ -167,9 +167,9 @@ class RunScreen(PanesScreen):
             self._draw_panes(states)
             self._title.show(self._heading(width))
             self._findings.show(summaries.findings(state, width - 2, most=max(2, height // 12)))
-            self._findings.set_classes(f"-{found[0]['severity']}" if found else "")
+            self._findings.set_classes(f"-{found[0].severity}" if found else "")
             in_view, most = self._ranks_in_view(), max(2, height // 12)
-            mapped = (states, in_view, self.size, state.get("plan") or state.seq)
+            mapped = (states, in_view, self.size, state.plan or state.seq)
             if mapped != self._mapped:
                 self._mapped = mapped
                 self._rank_map.show(
@@ -207,14 +207,14 @@ class RunScreen(PanesScreen):
             return self._states[-1].phase in ("queued", "starting", "running")
         if action == "canary":
             last = self._states[-1]
-            has_cause = last.findings() or last.get("canary", None) or last.phase == "failed"
+            has_cause = last.findings() or last.canary or last.phase == "failed"
             return self._state is last and bool(has_cause)
         if action == "retry":
             last = self._states[-1]
             return last.phase not in ("queued", "starting") or bool(last.folder.wait_left())
         if action == "stacks":
             return bool(self._ranks)
-        return action != "findings" or bool(self._state.all("finding"))
+        return action != "findings" or bool(self._state.all(records.FindingRecord))
 
     def action_attempt(self, step: int) -> None:
         self._shown, self._held = self._shown + step, None
@@ -248,8 +248,7 @@ class RunScreen(PanesScreen):
 
     def action_canary(self) -> None:
         last = self._states[-1]
-        whole = last.get("canary", None) or {}
-        if whole.get("state") == "finished" or canary_requests.is_busy(last):
+        if (last.canary and last.canary.state == "finished") or canary_requests.is_busy(last):
             self._show_canary()
         else:
             self.action_start_canary()

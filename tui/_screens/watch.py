@@ -8,6 +8,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
+from ...launchers._store import records
 from ...launchers._watch.watcher import Watcher
 from ...probes._text import name_some
 from .._render import words
@@ -45,23 +46,23 @@ class WatchScreen(RunScreen, inherit_bindings=False):
             self._views.clear()
         self._states, self._shown = states, min(self._shown, len(states) - 1)
         errors = {
-            (state.folder.run.id, finding["id"])
+            (state.folder.run.id, finding.id)
             for state in states
             for finding in state.findings()
-            if finding["severity"] == "error"
+            if finding.severity == "error"
         }
         if errors - self._rung:
             self.app.bell()
         self._rung = errors
 
     def _heading(self, width: int) -> Content:
-        state, plan = self._state, self._state.get("plan") or {}
+        state, plan = self._state, self._state.plan
         place = f"job {self._shown + 1} of {len(self._states)}"
         phase = mark(state.phase, " ended" if state.end else " running")
         troubled = [
             other.folder.run.id
             for other in self._states
-            if other is not state and any(f["severity"] != "info" for f in other.findings())
+            if other is not state and any(f.severity != "info" for f in other.findings())
         ]
         return Content.assemble(
             text(" ranktop watch ", "bold $text-primary"),
@@ -69,7 +70,7 @@ class WatchScreen(RunScreen, inherit_bindings=False):
             phase,
             text(f" {words.duration(state.elapsed(time.time()))}  "),
             mark("warning", f" see {name_some(troubled, most=2)}  ") if troubled else "",
-            text(words.shape(plan) if plan["world_size"] else "no rank yet", MUTED),
+            text(words.shape(plan) if plan and plan.world_size else "no rank yet", MUTED),
         ).truncate(width, ellipsis=True)
 
     def _shows_launchers(self) -> bool:
@@ -77,17 +78,17 @@ class WatchScreen(RunScreen, inherit_bindings=False):
 
     def _view(self, rank: int | None, node: int) -> Viewpoint:
         """A rank without a file of its own shows the one that it shares."""
-        known = self._state.get("rank", rank)
+        known = self._state.get(records.Rank, rank)
         if known and not self._state.folder.log(rank, node).exists():
-            rank, node = None, self._watcher.hosts.index(known["host"])
+            rank, node = None, self._watcher.hosts.index(known.host)
         return super()._view(rank, node)
 
     def _rank_pane(self, number: int, shown: tuple[str, str], blamed: bool) -> PaneContent:
-        rank = self._state.get("rank", number) or {}
+        rank = self._state.get(records.Rank, number)
         shown = (shown[0], "ended") if shown[0] == "unknown" else shown
         pane = super()._rank_pane(number, shown, blamed)
         is_own = self._state.folder.log(number, 0).exists()
-        note = "" if is_own else " · shared log" if rank["logs"] else " · no log file"
+        note = "" if is_own else " · shared log" if rank and rank.logs else " · no log file"
         return pane._replace(name=pane.name + note)
 
     def _findings_dialog(self) -> FindingsDialog:

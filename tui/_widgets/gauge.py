@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from textual.content import Content
 
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import records
+from ...launchers._store.state import AttemptState
 from .._render.outdated import old_readings
 from .._render.words import size
 from .marks import MUTED, text
@@ -50,64 +51,60 @@ def sparkline(values: list[float | None], top: float, length: int) -> str:
     return "".join(bars).rjust(length)
 
 
-def gauge_for(state: AttemptState, rank: Record) -> Gauge:
-    gauge, old = _last_gauge(state, rank), old_readings(state, rank["host"])
+def gauge_for(state: AttemptState, rank: records.Rank) -> Gauge:
+    gauge, old = _last_gauge(state, rank), old_readings(state, rank.host)
     if old and gauge.series:
         return Gauge(tuple(series._replace(reading="old") for series in gauge.series), old)
     return gauge
 
 
-def _last_gauge(state: AttemptState, rank: Record) -> Gauge:
-    last = state.last_load(rank["rank"])
+def _last_gauge(state: AttemptState, rank: records.Rank) -> Gauge:
+    last = state.last_load(rank.rank)
     if not last:
         return Gauge((), "")
-    host = rank["host"]
-    if last["gpus"] and (gpu := state.get("gpu", host, last["gpus"][0])):
+    host = rank.host
+    if last.gpus and (gpu := state.get(records.Gpu, host, last.gpus[0])):
         return _of_gpu(state, gpu, _condition(gpu))
     if gpu := _gpu_by_local_rank(state, rank):
         # In a container NVML reports the host's pids, and the hook may not have seen a choice.
         return _of_gpu(state, gpu, "GPU assumed from local rank")
-    cpu, memory = state.history("cpu", rank["rank"]), state.history("memory", rank["rank"])
+    cpu, memory = state.history("cpu", rank.rank), state.history("memory", rank.rank)
     series = (
-        Series("CPU", cpu, max(100, *(value or 0 for value in cpu)), _percent(last["cpu"])),
-        Series(
-            "mem", memory, 1.5 * max(1, *(value or 0 for value in memory)), _size(last["memory"])
-        ),
+        Series("CPU", cpu, max(100, *(value or 0 for value in cpu)), _percent(last.cpu)),
+        Series("mem", memory, 1.5 * max(1, *(value or 0 for value in memory)), _size(last.memory)),
     )
-    reason = (state.get("load", host) or {}).get("no_gpu") or "none is visible to it"
+    reason = ((load := state.get(records.Load, host)) and load.no_gpu) or "none is visible to it"
     return Gauge(series, f"no GPU: {reason}")
 
 
-def _gpu_by_local_rank(state: AttemptState, rank: Record) -> Record | None:
-    nodes = (state.get("plan") or {}).get("nodes", ())
-    node = next(node for node in nodes if node["host"] == rank["host"])
-    index = dict(zip(node["ranks"], node["gpus"], strict=False)).get(rank["rank"])
-    return state.get("gpu", rank["host"], index)
+def _gpu_by_local_rank(state: AttemptState, rank: records.Rank) -> records.Gpu | None:
+    nodes = state.plan.nodes if state.plan else ()
+    node = next(node for node in nodes if node.host == rank.host)
+    index = dict(zip(node.ranks, node.gpus, strict=False)).get(rank.rank)
+    return state.get(records.Gpu, rank.host, index)
 
 
-def _of_gpu(state: AttemptState, gpu: Record, note: str) -> Gauge:
-    where, total = (gpu["host"], gpu["index"]), gpu["memory_total"]
-    used = _size(gpu["memory_used"]) + (f"/{size(total)}" if total else "")
+def _of_gpu(state: AttemptState, gpu: records.Gpu, note: str) -> Gauge:
+    where, total = (gpu.host, gpu.index), gpu.memory_total
+    used = _size(gpu.memory_used) + (f"/{size(total)}" if total else "")
     series = (
         Series(
-            f"GPU{gpu['index']}",
+            f"GPU{gpu.index}",
             state.history("utilization", *where),
             100,
-            _percent(gpu["utilization"]),
+            _percent(gpu.utilization),
         ),
         Series("mem", state.history("memory_used", *where), total or 1, used),
     )
-    missing = [f"{name}: {why}" for name, why in gpu["unknown"].items() if name in _SHOWN]
+    missing = [f"{name}: {why}" for name, why in gpu.unknown.items() if name in _SHOWN]
     return Gauge(series, missing[0] if missing else note)
 
 
-def _condition(gpu: Record) -> str:
-    """Older runs' records have only the name."""
-    throttled = gpu.get("throttled")
-    parts = [f"throttled: {', '.join(throttled)}" if throttled else gpu["name"]]
-    for field, unit in (("temperature", "°C"), ("power", "W")):
-        if gpu.get(field) is not None:
-            parts.append(f"{gpu[field]:.0f} {unit}")
+def _condition(gpu: records.Gpu) -> str:
+    parts = [f"throttled: {', '.join(gpu.throttled)}" if gpu.throttled else gpu.name]
+    for value, unit in ((gpu.temperature, "°C"), (gpu.power, "W")):
+        if value is not None:
+            parts.append(f"{value:.0f} {unit}")
     return ", ".join(filter(None, parts))
 
 

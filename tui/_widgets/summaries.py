@@ -7,7 +7,10 @@ import time
 from textual.content import Content
 from textual.widgets import Static
 
-from ...launchers._store.state import AttemptState, Record
+from ...launchers._store import records
+from ...launchers._store.records import Record
+from ...launchers._store.state import AttemptState
+from ...probes._findings import Finding
 from ...probes._text import name_ranks, name_some, ranges
 from .._render import canary_words, outdated, words
 from .marks import MUTED, mark, text
@@ -42,14 +45,12 @@ def title(state: AttemptState, attempts: int, now: float, width: int) -> Content
     left = Content.assemble(
         text(" ranktop ", "bold $text-primary"),
         text(f"{state.folder.run.id} › {place}  "),
-        mark(
-            state.phase, " held back" if (state.end or {}).get("held_back") else f" {state.phase}"
-        ),
+        mark(state.phase, " held back" if state.end and state.end.held_back else f" {state.phase}"),
         text(f" {words.duration(state.elapsed(now))}  "),
     )
-    plan, began = state.get("plan"), state.get("run")
+    plan, began = state.plan, state.start
     shape = words.shape(plan) if plan else ""
-    command = words.command_line(began["command"]) if began else ""
+    command = words.command_line(began.command) if began else ""
     room = width - left.cell_length - 1
     details = text(
         f"{command} · {shape}" if command and len(command) + len(shape) + 3 <= room else shape,
@@ -62,50 +63,50 @@ def title(state: AttemptState, attempts: int, now: float, width: int) -> Content
 
 def findings(state: AttemptState, width: int, most: int) -> Content:
     """The root cause in full, with its fix; of the others, a line each."""
-    found = [finding for finding in state.findings() if not finding["caused_by"]]
+    found = [finding for finding in state.findings() if not finding.caused_by]
     lines = []
     for position, finding in enumerate(found[:most]):
-        head = mark(finding["severity"], f" {finding['kind']} ")
-        line = Content.assemble(head, text(finding["summary"], "" if position else "bold"))
+        head = mark(finding.severity, f" {finding.kind} ")
+        line = Content.assemble(head, text(finding.summary, "" if position else "bold"))
         lines.append(line.truncate(width if position else 2 * width - 12, ellipsis=True))
         if not position and (advice := _advice(finding, len(found) - most, state)):
             lines.append(advice.truncate(width, ellipsis=True))
-    for known in state.all("remembered")[: 1 if not found else 0]:
-        offer = f" “{known['fix']['title']}” worked here in {known['worked_in']}; r offers it"
+    for known in state.all(records.Remembered)[: 1 if not found else 0]:
+        offer = f" “{known.fix.title}” worked here in {known.worked_in}; r offers it"
         lines.append(mark("info", offer).truncate(width, ellipsis=True))
     if reason := state.folder.request.reason:
         lines.append(mark("info", f" {reason}").truncate(width, ellipsis=True))
     if waiting := words.restart_wait(state):
         lines.append(mark("waiting", f" {waiting}; r starts it now").truncate(width, ellipsis=True))
-    if state.end and "no_retry" in state.end:
-        gave_up = mark("info", f" no automatic retry: {state.end['no_retry']}")
+    if state.end and state.end.no_retry:
+        gave_up = mark("info", f" no automatic retry: {state.end.no_retry}")
         lines.append(gave_up.truncate(width, ellipsis=True))
-    if (state.get("canary", None) or {}).get("state") == "running":
+    if state.canary and state.canary.state == "running":
         trials = canary_words.trials(state)
         doing = canary_words.trial_line(trials[-1], time.time()) if trials else "starting"
         lines.append(mark("running", f" canary: {doing}").truncate(width, ellipsis=True))
     if trouble := outdated.trouble(state):
         lines.append(mark("warning", f" paused: {trouble}").truncate(width, ellipsis=True))
-    away = [node for node in state.all("node") if node["state"] == "unreachable"]
-    if away and state.get("plan"):
-        hosts = name_some(node["host"] for node in away)
-        line = mark("unreachable", f" {hosts}: out of reach, reconnecting; {away[0]['reason']}")
+    away = [node for node in state.all(records.Node) if node.state == "unreachable"]
+    if away and state.plan:
+        hosts = name_some(node.host for node in away)
+        line = mark("unreachable", f" {hosts}: out of reach, reconnecting; {away[0].reason}")
         lines.append(line.truncate(width, ellipsis=True))
     return Content("\n").join(lines)
 
 
-def _advice(finding: Record, hidden: int, state: AttemptState) -> Content:
+def _advice(finding: Finding, hidden: int, state: AttemptState) -> Content:
     fix = state.best_fix(finding)
     parts = [(" f ", "evidence" + (f", {hidden} more" if hidden > 0 else ""))]
-    if fix and fix["applicable"]:
-        parts.insert(0, (" r ", f"retry{', proven' * bool(fix.get('proven'))}: {fix['title']}"))
-    if finding["kind"] in words.HANGS:
+    if fix and fix.applicable:
+        parts.insert(0, (" r ", f"retry{', proven' * bool(fix.proven)}: {fix.title}"))
+    if finding.kind in words.HANGS:
         parts.append((" p ", "stacks"))
-    if finding["kind"] in _FOR_THE_CANARY:
+    if finding.kind in _FOR_THE_CANARY:
         parts.append((" c ", "canary"))
     shown = [Content.assemble(text(key, "bold reverse"), text(f" {what}")) for key, what in parts]
-    ranks = finding["affected_ranks"]
-    if down := [r for r in ranks if (state.get("rank", r) or {}).get("state") in _DOWN]:
+    ranks = finding.affected_ranks
+    if down := [r for r in ranks if (rank := state.get(records.Rank, r)) and rank.state in _DOWN]:
         shown.append(text(f"took down {name_ranks(down)}", MUTED))
     return Content.assemble("  ", Content("  ").join(shown))
 
@@ -118,21 +119,24 @@ def ranks_by_node(
     most_lines: int,
 ) -> Content:
     """Every rank with its number if that fits; else glyphs alone; else the nodes worth a look."""
-    plan = state.get("plan")
+    plan = state.plan
     if not plan:
-        waits = (*state.all("allocation")[-1:], *state.all("sync")[:most_lines])
+        waits: tuple[Record, ...] = (
+            *state.all(records.Allocation)[-1:],
+            *state.all(records.Sync)[:most_lines],
+        )
         if waits and not state.end:
             return Content("\n").join(text(words.preparation(record) or "") for record in waits)
         if state.folder.wait_left():
             return Content()
-        nodes = (mark(n["state"], f" {n['host']} {n['state']}") for n in state.all("node"))
+        nodes = (mark(n.state, f" {n.host} {n.state}") for n in state.all(records.Node))
         return Content("  ").join(nodes) or text("waiting for the last attempt to end…", MUTED)
     states = {rank: name for rank, (name, _) in shown.items()}
     paged = page and len(page) < len(shown)
     hint = [text(f"showing {ranges(page)}; tab for more, h for the map", MUTED)] if paged else []
-    by_host: dict[str, list[int]] = {node["host"]: [] for node in plan["nodes"]}
-    for rank in states:
-        by_host[(state.get("rank", rank) or {})["host"]].append(rank)
+    by_host: dict[str, list[int]] = {node.host: [] for node in plan.nodes}
+    for record in state.ranks():
+        by_host[record.host].append(record.rank)
     # Laying out a thousand ranks, only to find that they don't fit, would delay each key.
     for numbered in (True, False) if len(shown) + 4 * len(by_host) <= width * most_lines else ():
         hosts = list(by_host)[: width * most_lines // 4]

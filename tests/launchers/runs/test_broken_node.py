@@ -15,6 +15,7 @@ from ranktop.launchers._runs.node_record import NodeRecord
 from ranktop.launchers._spec.hosts import parse_hosts
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import Master
+from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._watch.watcher import Watcher
@@ -93,7 +94,7 @@ def test_any_events_and_readings(tmp_path, launcher, seeds=SEEDS):
                 if step == 11:
                     diagnosis.observe_end()
                 for order, finding in enumerate(diagnosis.conclude(step * 100)):
-                    journal.add("finding", **finding.to_json(), order=order)
+                    journal.add(records.FindingRecord.of(finding, order))
                 node.report_ranks()
                 stack_groups.report(diagnosis.facts)
             for finding in journal.state.findings():

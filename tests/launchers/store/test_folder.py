@@ -10,7 +10,7 @@ import pytest
 from ranktop.launchers._client.events import Feed
 from ranktop.launchers._errors import UserError
 from ranktop.launchers._spec.job import Job
-from ranktop.launchers._store import journal as journal_module
+from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import AttemptFolder, Request, RunFolder, find_run
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._store.state import AttemptState
@@ -58,13 +58,13 @@ def test_a_newer_format_is_refused_and_unknown_fields_are_not(attempt):
 @pytest.mark.parametrize("damaged", ["{", "[]", '{"format": 1, "offset": 0}'])
 def test_a_torn_record_and_a_damaged_snapshot_cost_nothing(attempt, damaged):
     with closing(Journal(attempt, 1)) as journal:
-        journal.add("node", host="a", state="connecting")
+        journal.add(records.Node("a", "connecting"))
     attempt.snapshot.write_text(damaged)
     with attempt.journal.open("a") as file:
         file.write('{"type":"no')
     with closing(Journal(attempt, 1)) as journal:
-        journal.add("node", host="a", state="connected")
-    assert [(r["seq"], r["state"]) for r in AttemptState(attempt).read_new()] == [
+        journal.add(records.Node("a", "connected"))
+    assert [(r.seq, r.state) for r in AttemptState(attempt).read_new()] == [
         (1, "connecting"),
         (2, "connected"),
     ]
@@ -86,7 +86,7 @@ def test_a_log_resumes_across_a_gap_and_a_new_supervisor(attempt):
     assert receive((108, b"ur\n")) == 111
     assert b"".join(heard) == b"one\ntwthree\nfour\n"
     feed = Feed(attempt)
-    told = [feed.lines(r) if r["type"] == "output" else r["bytes"] for r in feed.poll()]
+    told = [feed.lines(r) if isinstance(r, records.Output) else r.bytes for r in feed.poll()]
     assert told == [b"one", b"tw", 94, b"three", b"four"]
 
 
@@ -103,34 +103,3 @@ def test_a_released_run_opens_whole_and_is_retried(alone, released):
     assert "wrong-interface" in alone("attempts").out
     alone.write("job.py", "import os; print(os.environ['GLOO_SOCKET_IFNAME'])")
     assert alone("retry --json --fix set-interface").lines(1) == ["lo"]
-
-
-def read_gpu(journal, second):
-    reading = {"host": "a", "index": 0, "utilization": second or None}
-    journal.add_readings("a", [("gpu", reading), ("gpu", reading | {"index": 1})])
-
-
-def test_old_readings_are_thinned_and_a_follower_misses_none(attempt, monkeypatch):
-    monkeypatch.setattr(journal_module, "_THIN_FROM", 1000)
-    monkeypatch.setattr(journal_module, "_READINGS_FILE", 30_000)
-    follower, followed = AttemptState(attempt), []
-    for first in (0, 500):  # By two supervisors.
-        with closing(Journal(attempt, 1)) as journal:
-            for second in range(first, first + 500):
-                read_gpu(journal, second)
-                followed += (record["seq"] for record in follower.read_new())
-    assert followed == list(range(1, 2001))
-    assert len(list(attempt.path.glob("readings-*"))) == 2
-    replayed = [r["utilization"] for r in AttemptState(attempt).read_new() if r["index"]]
-    assert replayed[:3] == [None, 1, 2] and 500 in replayed and len(replayed) < 400
-    assert AttemptState.load(attempt).history("utilization", "a", 1) == replayed[-120:]
-    assert replayed[-120:] == list(range(880, 1000))
-
-
-def test_a_snapshot_with_its_history_in_lists_is_read(attempt):
-    with closing(Journal(attempt, 1)) as journal:
-        read_gpu(journal, 7)
-    stored = json.loads(attempt.snapshot.read_text())
-    del stored["series"]
-    attempt.snapshot.write_text(json.dumps(stored | {"history": {"utilization a 0": [None, 3]}}))
-    assert AttemptState.load(attempt).history("utilization", "a", 0) == [None, 3]

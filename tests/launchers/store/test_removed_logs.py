@@ -10,6 +10,7 @@ import pytest
 
 from ranktop.launchers._client.events import Feed
 from ranktop.launchers._spec.job import Job
+from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._store.streams import EventStream, LogStream
@@ -53,8 +54,8 @@ def supervisor(attempt):
 def told(feed):
     found, numbers = [], []
     for record in feed.read_new():
-        found.append(feed.lines(record) if record["type"] == "output" else record["bytes"])
-        numbers.append(record["seq"])
+        found.append(feed.lines(record) if isinstance(record, records.Output) else record.bytes)
+        numbers.append(record.seq)
     assert numbers == sorted(set(numbers))
     return found
 
@@ -92,8 +93,8 @@ def test_a_log_that_is_emptied_twice_loses_no_line_after_that(attempt):
 def test_records_without_a_checksum_do_not_take_later_lines_for_their_own(attempt):
     with supervisor(attempt) as send:
         send(80)
-    records = map(json.loads, attempt.journal.read_text().splitlines())
-    plain = ({k: v for k, v in record.items() if k != "crc"} for record in records)
+    stored = map(json.loads, attempt.journal.read_text().splitlines())
+    plain = ({k: v for k, v in record.items() if k != "crc"} for record in stored)
     attempt.journal.write_text("".join(json.dumps(record) + "\n" for record in plain))
     attempt.snapshot.unlink()
     assert told(Feed(attempt)) == LINES[:10]

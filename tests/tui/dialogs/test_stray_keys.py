@@ -6,6 +6,7 @@ import time
 import pytest
 from textual import events
 
+from ranktop.launchers._store import records
 from ranktop.tui._app import RanktopApp
 from ranktop.tui._dialogs.typed_keys import PAUSE, Typing
 from ranktop.tui._picker.app import PickerApp
@@ -75,7 +76,7 @@ WORDS = ["--lr", "0.1", "--note", "a\n# b", "--tag", "x y", "--resume"]
 
 async def test_the_retry_form_keeps_every_pasted_line(recording):
     run = recording(1, 2)
-    run.journal.add("end", state="failed", cause=None)
+    run.journal.add(records.End("failed", None))
     async with RanktopApp(run.run).run_test() as pilot:
         await pilot.press("r", "e", *["tab"] * 4)
         pilot.app.post_message(events.Paste(LINES))

@@ -16,6 +16,7 @@ from ranktop.launchers._preflight.host_monitor import Sight
 from ranktop.launchers._preflight.inventory import parse_slurm, ssh_aliases
 from ranktop.launchers._spec.hosts import parse_hosts
 from ranktop.launchers._spec.job import Job
+from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.probes._devices import GpuReading, Holder
@@ -175,7 +176,7 @@ async def test_with_no_hosts_it_offers_this_machine_and_the_demo(size):
 @SIZES
 async def test_a_recent_run_is_attached_to_or_run_again(size):
     journal = Journal(RunFolder.create(Job(("old.py", "[/x]"), "/p")).latest(), 1)
-    journal.add("end", state="failed", cause=None)
+    journal.add(records.End("failed", None))
     journal.close()
     RunFolder.create(Job(("new.py",), "/p"))
     app = PickerApp(Choices())

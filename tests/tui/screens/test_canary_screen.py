@@ -6,11 +6,11 @@ import pytest
 
 from ranktop.launchers._client import control
 from ranktop.launchers._spec.job import Job
-from ranktop.launchers._store import canary_requests
+from ranktop.launchers._store import canary_requests, records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.probes._diagnosis.rules import fixes
-from ranktop.probes._findings import Finding
+from ranktop.probes._findings import Finding, Fix
 from ranktop.tui._app import RanktopApp
 from tests.tui.screens.test_screen import sees
 
@@ -22,7 +22,7 @@ def journal(tmp_path, monkeypatch):
     journal = Journal(run.latest(), 1)
     offered = (fixes.DISABLE_P2P, fixes.NCCL_DEBUG)
     hang = Finding(id="hang", kind="collective-hang", summary="All wait", fixes=offered)
-    journal.add("finding", **hang.to_json(), order=0)
+    journal.add(records.FindingRecord.of(hang, 0))
     with run.lock.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield journal
@@ -41,10 +41,10 @@ async def test_it_asks_before_a_stop_shows_errors_as_text_and_can_be_called_off(
         await sees(pilot, "stopping the job")
         order = canary_requests.pending(folder)
         assert order and folder.stop_requested()
-        journal.add("end", state="stopped", cause=None)
-        journal.add("canary", trial=None, canary=order.id, state="running", disproved=[])
-        trial = {"state": "failed", "stage": "joining", "started": 0, "bandwidth": None}
-        journal.add("canary", trial=1, canary=order.id, change="[b]", error="[/data]", **trial)
+        journal.add(records.End("stopped", None))
+        journal.add(records.Canary(None, order.id, "running"))
+        trial = {"stage": "joining", "change": "[b]", "error": "[/data]"}
+        journal.add(records.Canary(1, order.id, "failed", **trial))
         await sees(pilot, "[b]: failed in init_process_group", "[/data]")
         await pilot.press("x")
         await sees(pilot, "being called off")
@@ -52,10 +52,12 @@ async def test_it_asks_before_a_stop_shows_errors_as_text_and_can_be_called_off(
 
 
 def test_a_disproved_fix_is_no_longer_offered_but_its_id_still_works(journal):
-    disproved = [{"id": "disable-p2p", "env": fixes.DISABLE_P2P.env}]
-    journal.add("canary", trial=None, canary="a", state="finished", disproved=disproved)
-    assert [fix["id"] for fix in journal.state.fixes()] == ["nccl-debug"]
-    assert control.find_fix(journal.state.folder.run, "disable-p2p")["applicable"]
-    proven = {**Finding(id="canary", kind="shm-exhausted", summary="").to_json(), "order": 1}
-    journal.add("finding", **proven | {"fixes": [{"id": "disable-shm", "proven": True}]})
-    assert [fix["id"] for fix in journal.state.fixes()] == ["disable-shm", "nccl-debug"]
+    disproved = (records.Disproved("disable-p2p", fixes.DISABLE_P2P.env),)
+    journal.add(records.Canary(None, "a", "finished", disproved))
+    assert [fix.id for fix in journal.state.fixes()] == ["nccl-debug"]
+    assert control.find_fix(journal.state.folder.run, "disable-p2p").applicable
+    proven = (Fix("disable-shm", "", "workaround", "", True, proven=True),)
+    journal.add(
+        records.FindingRecord(id="canary", kind="shm-exhausted", summary="", fixes=proven, order=1)
+    )
+    assert [fix.id for fix in journal.state.fixes()] == ["disable-shm", "nccl-debug"]

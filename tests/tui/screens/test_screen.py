@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktop.launchers._spec.job import Job
+from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.probes._findings import Evidence, Finding, Fix
@@ -24,17 +25,13 @@ def record(tmp_path, monkeypatch):
 
     def begin(ranks, per_node=2):
         nodes = [
-            {
-                "host": f"n{node}",
-                "ranks": list(range(first, min(ranks, first + per_node))),
-                "gpus": [],
-            }
+            records.PlannedNode(f"n{node}", tuple(range(first, min(ranks, first + per_node))))
             for node, first in enumerate(range(0, ranks, per_node))
         ]
-        journal.add("run", command=["train.py", "[/x]"], hosts=[node["host"] for node in nodes])
-        journal.add("plan", launcher="direct", world_size=ranks, nodes=nodes)
+        journal.add(records.Run(None, ("train.py", "[/x]"), ("n0",), None, None, ()))
+        journal.add(records.Plan("direct", ranks, nodes=tuple(nodes)))
         for rank in range(ranks):
-            journal.add("rank", rank=rank, host=f"n{rank // per_node}", state="running", pid=1)
+            journal.add(records.Rank(rank, f"n{rank // per_node}", "running", 1, None, None))
         return RanktopApp(run), journal, lambda rank: run.latest().log(rank, 0)
 
     with run.lock.open("w") as lock:
@@ -83,7 +80,7 @@ async def test_text_stays_text_everywhere(record):
     finding = Finding(
         id="f", kind="unknown", summary=odd, evidence=(Evidence("log", 0, "n0", odd),)
     )
-    journal.add("finding", **finding.to_json(), order=0)
+    journal.add(records.FindingRecord.of(finding, 0))
     async with app.run_test(size=(120, 30)) as pilot:
         shown = "[rank0]: [/data] [PG ID=0] $x end"
         await sees(pilot, f"unknown {shown}", f"┃{shown}", "train.py '[/x]'", absent=["\x1b"])
@@ -127,7 +124,7 @@ async def test_the_rank_at_fault_is_brought_into_view(record, ranks, size):
     async with app.run_test(size=size) as pilot:
         await sees(pilot, "rank 0 ·")
         finding = Finding(id="f", kind="killed", summary="Gone", ranks=(ranks - 1,))
-        journal.add("finding", **finding.to_json(), order=0)
+        journal.add(records.FindingRecord.of(finding, 0))
         await sees(pilot, f"rank {ranks - 1} ·", "✗ killed Gone")
         await pilot.press("tab")
         await sees(pilot, "rank 0 ·")
@@ -165,9 +162,9 @@ def offer(journal, *names, **more):
         Fix(name, f"Set {name}", "fix", "none", True, env={"*": {name: "1"}}, **more)
         for name in names
     )
-    finding = Finding(id="f", kind="nccl-error", summary="It broke", fixes=fixes).to_json()
-    journal.add("finding", **finding, order=0)
-    journal.add("end", state="failed", cause=finding)
+    finding = Finding(id="f", kind="nccl-error", summary="It broke", fixes=fixes)
+    journal.add(records.FindingRecord.of(finding, 0))
+    journal.add(records.End("failed", finding))
 
 
 def next_job(journal):
@@ -210,12 +207,10 @@ async def test_the_bell_rings_once_for_a_stall_and_once_for_the_end(record, monk
     monkeypatch.setattr(app, "bell", lambda: rung.append(1))
     async with app.run_test() as pilot:
         for words in ("stuck", "still stuck"):
-            journal.add(
-                "finding", **Finding(id="s", kind="rank-stalled", summary=words).to_json(), order=0
-            )
+            journal.add(records.FindingRecord(id="s", kind="rank-stalled", summary=words, order=0))
             await sees(pilot, words)
         assert len(rung) == 1
-        journal.add("end", state="stopped", cause=None)
+        journal.add(records.End("stopped", None))
         await sees(pilot, "stopped")
     assert len(rung) == 2
 

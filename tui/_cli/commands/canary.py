@@ -9,18 +9,18 @@ import time
 from argparse import Namespace
 from contextlib import closing, suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from ....launchers._client import control
 from ....launchers._errors import UserError
 from ....launchers._prompts import Question
 from ....launchers._spec.job import Job
-from ....launchers._store import canary_requests
+from ....launchers._store import canary_requests, records
 from ....launchers._store.canary_requests import Order
 from ....launchers._store.folder import RunFolder, runs_folder
 from ....launchers._store.journal import Journal
-from ....launchers._store.state import AttemptState, Record
+from ....launchers._store.records import Record
+from ....launchers._store.state import AttemptState
 from ....probes._diagnosis.canary.verdicts import ID
 from ....probes._findings import Finding
 from ....probes._text import visible
@@ -44,7 +44,7 @@ def canary(job: Job, options: Namespace) -> list[Finding]:
     job = replace(job, name="canary", slurm=job.slurm and replace(job.slurm, keep=0))
     run = RunFolder.create(job, root=root)
     with closing(Journal(run.latest(), 1)) as journal:
-        journal.add("end", state="stopped", cause=None)
+        journal.add(records.End("stopped", None))
     state = AttemptState.load(run.latest())
     try:
         found = _follow(state, canary_requests.place(state.folder, order), options, is_run=False)
@@ -55,7 +55,7 @@ def canary(job: Job, options: Namespace) -> list[Finding]:
             time.sleep(0.05)
         if not _is_supervised(run) and not run.holds_allocation():
             run.remove()
-    return [msgspec.convert(found, Finding)] if found else []
+    return [found.finding()] if found else []
 
 
 def _is_supervised(run: RunFolder) -> bool:
@@ -91,14 +91,16 @@ def canary_of_run(options: Namespace) -> int:
         return 1
     if options.json:
         print_json(found, state)
-    elif found["severity"] == "info":
-        print(f"\n{words.GLYPHS['succeeded']} {visible(found['summary'])}")
+    elif found.severity == "info":
+        print(f"\n{words.GLYPHS['succeeded']} {visible(found.summary)}")
     else:
         print("\n" + "\n".join(explanation(found, state)))
-    return int(found["severity"] == "error")
+    return int(found.severity == "error")
 
 
-def _follow(state: AttemptState, order: Order, options: Namespace, is_run: bool) -> Record | None:
+def _follow(
+    state: AttemptState, order: Order, options: Namespace, is_run: bool
+) -> records.FindingRecord | None:
     """Returns the canary's finding. Ctrl-C calls it off, and waits until it is gone."""
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -110,9 +112,8 @@ def _follow(state: AttemptState, order: Order, options: Namespace, is_run: bool)
         raise
     finally:
         signal.signal(signal.SIGTERM, usual)
-    whole = state.get("canary", None) or {}
-    is_judged = (whole.get("canary"), whole.get("state")) == (order.id, "finished")
-    return state.get("finding", ID) if is_judged else None
+    is_judged = (whole := state.canary) and (whole.canary, whole.state) == (order.id, "finished")
+    return state.get(records.FindingRecord, ID) if is_judged else None
 
 
 def _await_end(state: AttemptState, order: Order, options: Namespace, is_run: bool) -> None:
@@ -125,16 +126,16 @@ def _await_end(state: AttemptState, order: Order, options: Namespace, is_run: bo
             # Asked first: the order goes only after the last record has been written.
             is_pending = canary_requests.pending(folder) == order
             for record in state.read_new():
-                if record["type"] == "canary" and options.json:
+                if isinstance(record, records.Canary) and options.json:
                     print_json(record, state if is_run else None)
                 elif note := _note(record, state):
                     out.note(note)
             sys.stdout.flush()
-            whole = state.get("canary", None) or {}
-            if not is_pending and (whole.get("canary"), whole.get("state")) != (
+            is_running = (whole := state.canary) and (whole.canary, whole.state) == (
                 order.id,
                 "running",
-            ):
+            )
+            if not is_pending and not is_running:
                 return
             watchdog.check()
             answer_waiting(inbox)
@@ -142,14 +143,14 @@ def _await_end(state: AttemptState, order: Order, options: Namespace, is_run: bo
 
 
 def _note(record: Record, state: AttemptState) -> str | None:
-    if record["type"] == "end" and state.folder.stacks.exists():
+    if isinstance(record, records.End) and state.folder.stacks.exists():
         return f"the hang's stacks are saved in {state.folder.stacks}"
-    if record["type"] != "canary":
+    if not isinstance(record, records.Canary):
         return words.preparation(record)
-    if not record["trial"]:
-        is_start = record["state"] == "running"
+    if not record.trial:
+        is_start = record.state == "running"
         return "canary: a real all_reduce in the job's place" if is_start else None
-    if record["state"] == "running":
+    if record.state == "running":
         return None
     glyph = words.GLYPHS[canary_words.mark_of(record)]
     return f"canary: {glyph} {canary_words.trial_line(record, time.time())}"

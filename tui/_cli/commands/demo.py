@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from msgspec import convert
 from msgspec.structs import replace
 
 from ....launchers._client import control
@@ -12,7 +11,6 @@ from ....launchers._config.retry_layer import retry_request
 from ....launchers._errors import UserError
 from ....launchers._store.folder import AttemptFolder, RunFolder
 from ....launchers._store.state import AttemptState
-from ....probes._findings import Fix
 from ..._demo.scenarios import SCENARIOS, Scenario, staged
 from ..._render.json_output import JsonOutput, print_json
 from ..._render.plain_output import PlainOutput
@@ -47,18 +45,14 @@ def _unattended(first: AttemptFolder, scenario: Scenario, story: str, options: N
     out.note(f"demo: {story}")
     status = follow(first, options, ours=True)
     state = AttemptState.load(first)
-    if (
-        status == LEFT_EARLY
-        or not state.end
-        or (state.phase == "stopped" and not state.end["cause"])
-    ):
+    if status == LEFT_EARLY or not state.end or (state.phase == "stopped" and not state.end.cause):
         return status  # The user has left, or stopped it.
-    fix = next((fix for fix in state.fixes() if fix["applicable"]), None)
+    fix = next((fix for fix in state.fixes() if fix.applicable), None)
     if not scenario.is_mendable:
         out.note("demo: no retry mends this one, so ranktop says what to change")
     elif fix:
-        out.note(f"demo: retrying with that fix, as `r` does on the full screen: {fix['title']}")
-        request = retry_request(state, [convert(fix, Fix)], {})
+        out.note(f"demo: retrying with that fix, as `r` does on the full screen: {fix.title}")
+        request = retry_request(state, [fix], {})
         return follow(control.submit(first, request), options, ours=True)
     return status
 

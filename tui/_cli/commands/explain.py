@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from ....launchers._errors import UserError
 from ....launchers._store.folder import AttemptFolder, RunFolder
@@ -69,11 +69,11 @@ def _attempt_at(folder: str) -> AttemptFolder | None:
 def _recorded(attempt: AttemptFolder) -> list[Finding]:
     """The run saw stacks and exit statuses, which its logs don't show."""
     state = AttemptState.load(attempt)
-    cause = (state.end or {}).get("cause")
+    cause = state.end.cause if state.end else None
     # A hang that the user ended was still a warning.
-    records = [{**cause, "severity": "error"}] if cause else []
-    records += (f for f in state.findings() if not cause or f["id"] != cause["id"])
-    return [msgspec.convert(f, Finding) for f in records if f["severity"] != "info"]
+    found = [replace(cause, severity="error")] if cause else []
+    found += (f.finding() for f in state.findings() if not cause or f.id != cause.id)
+    return [finding for finding in found if finding.severity != "info"]
 
 
 def _report(

@@ -14,7 +14,6 @@ from ....launchers._errors import UserError
 from ....launchers._retry import known_fixes
 from ....launchers._store.folder import find_run
 from ....launchers._store.state import AttemptState
-from ....probes._findings import Fix
 from ....probes._text import count, name_some, visible
 from ..._render.json_output import print_json
 from ..._render.side_by_side import side_by_side
@@ -24,7 +23,7 @@ def attempts(options: Namespace) -> int:
     states = [AttemptState.load(attempt) for attempt in find_run(options.run).attempts()]
     if options.json:
         for state in states:
-            print_json(comparison.summary(state), state)
+            print_json(comparison.summary(state).to_json(), state)
     else:
         print("\n".join(side_by_side(states, shutil.get_terminal_size((120, 24)).columns)))
     return 0
@@ -36,7 +35,7 @@ def fixes(options: Namespace) -> int:
     if not options.export and not options.save:
         return _list(options)
     last = find_run(options.run).latest()
-    chosen = [msgspec.convert(control.find_fix(last.run, id), Fix) for id in options.fix]
+    chosen = [control.find_fix(last.run, id) for id in options.fix]
     chosen = chosen or [a.fix for a in last.request.fixes if a.fix.class_ != "diagnostic"]
     if not chosen:
         raise UserError(f"{last.run.id} has no fix in force. Name one that it offers with --fix")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 
-from msgspec import convert
 from msgspec.structs import replace
 
 from ....launchers._client import control
@@ -16,7 +15,6 @@ from ....launchers._store import shell_secrets
 from ....launchers._store.folder import all_runs
 from ....launchers._store.state import AttemptState
 from ....launchers._sync.code_record import edits_since
-from ....probes._findings import Fix
 from ....probes._text import name_some, visible
 from ..._render.json_output import print_json
 from ..._render.words import retry_command
@@ -32,7 +30,7 @@ def retry(options: Namespace) -> int:
         options.run, options.words = options.words[1], []  # As in `retry -- RUN`.
     last = run_to_act_on(options.run).latest()
     state = AttemptState.load(last)
-    fixes = [convert(control.find_fix(last.run, id), Fix) for id in dict.fromkeys(options.fix)]
+    fixes = [control.find_fix(last.run, id) for id in dict.fromkeys(options.fix)]
     env = [*options.env, *(f"-{name}" for name in options.unset)]
     layer = job_options(options) | {"env": env, "without": options.without}
     request = replace(retry_request(state, fixes, layer), force=options.force)
@@ -47,7 +45,7 @@ def retry(options: Namespace) -> int:
         print("\n".join(map(visible, changes or ["nothing changes"])))
     if options.dry_run:
         return 0
-    offered = next((fix for fix in state.fixes() if fix["applicable"]), None)
+    offered = next((fix for fix in state.fixes() if fix.applicable), None)
     if offered and not changes and not fixes:
         advice = retry_command(state, offered)
         print(f"ranktop: retrying unchanged. To apply the fix instead: {advice}", file=sys.stderr)

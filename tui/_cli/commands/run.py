@@ -11,6 +11,7 @@ from ....launchers._config import trust
 from ....launchers._config.shell_gpus import refuse_ignored_gpus
 from ....launchers._errors import UserError
 from ....launchers._retry.known_fixes import with_remembered
+from ....launchers._store import records
 from ..._render.json_output import print_json
 from ..._render.plain_output import plan_lines
 from ..._render.sync_words import print_preview
@@ -45,11 +46,11 @@ def _preview(options: Namespace) -> int:
     refuse_ignored_gpus(job)
     if job.sync or needs_facts(job):  # Any other preview is a safe way to read someone else's job.
         require_trust(options)
-    plan = preview(job, ask, print_json if options.json else print_preview).to_event()
+    plan = preview(job, ask, print_json if options.json else print_preview)
     if options.json:
-        print_json({"type": "plan", **plan})
+        print_json({"type": "plan", **plan.to_event()})
     else:
         if job.slurm and not job.slurm.borrowed:
             print(command_line(salloc_line(job)))
-        print("\n".join(plan_lines(plan)))
+        print("\n".join(plan_lines(records.Plan.of(plan))))
     return 0

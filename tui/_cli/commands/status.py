@@ -8,12 +8,17 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
+
+from msgspec import to_builtins
 
 from ....launchers._client import control
 from ....launchers._client.events import Feed
 from ....launchers._errors import UserError
+from ....launchers._store import records
 from ....launchers._store.folder import AttemptFolder, all_runs, find_run
-from ....launchers._store.state import LIVE, AttemptState, Record
+from ....launchers._store.records import Record
+from ....launchers._store.state import LIVE, AttemptState
 from ....probes._text import count, name_some, visible
 from ..._render import outdated, words
 from ..._render.json_output import print_json
@@ -32,22 +37,22 @@ def chosen_attempt(options: Namespace) -> AttemptFolder:
     return AttemptFolder(run, options.attempt)
 
 
-def _summary(state: AttemptState) -> Record:
-    began, plan = state.get("run") or {}, state.get("plan") or {}
-    if not began and state.folder.request.wait:  # It has yet to begin, as the last one did.
-        last = AttemptState.load(AttemptFolder(state.folder.run, state.folder.number - 1))
-        began = {**(last.get("run") or {}), "time": None}
+def _summary(state: AttemptState) -> dict[str, Any]:
+    start, plan, cause = state.start, state.plan, state.end.cause if state.end else None
+    if not start and state.folder.request.wait:  # It will begin as the last attempt did.
+        start = AttemptState.load(AttemptFolder(state.folder.run, state.folder.number - 1)).start
+    start = start or records.Run(None, (), (), None, None, ())
     return {
         "type": "summary",
         "state": state.phase,
-        "started": began.get("time"),
+        "started": start.time if state.start else None,
         "elapsed": round(state.elapsed(time.time()), 3),
-        "name": began.get("name"),
-        "git": began.get("git"),
-        "hosts": [node["host"] for node in plan["nodes"]] if plan else began.get("hosts", []),
-        "world_size": plan.get("world_size"),
-        "command": began.get("command", []),
-        "cause": state.end and state.end["cause"],
+        "name": start.name,
+        "git": to_builtins(start.git),
+        "hosts": [node.host for node in plan.nodes] if plan else start.hosts,
+        "world_size": plan.world_size if plan else None,
+        "command": start.command,
+        "cause": cause and records.finding_json(cause),
         "out_of_date": None if state.end else outdated.trouble(state),
         "stale": {host: state.old_since(host) for host in state.hosts_with_old_readings()},
     }
@@ -60,7 +65,7 @@ def _print_table(rows: list[tuple[str, ...]]) -> None:
 
 
 def _state_in_brief(state: AttemptState) -> str:
-    notes = [finding["kind"] for finding in state.findings() if finding["severity"] != "info"]
+    notes = [finding.kind for finding in state.findings() if finding.severity != "info"]
     if not state.end:
         away = state.unreachable_hosts()
         notes += [f"{name_some(away, most=1)} out of reach"] if away else []
@@ -72,10 +77,10 @@ def _state_in_brief(state: AttemptState) -> str:
     return state.phase + (f" ({notes[0]})" if notes else "")
 
 
-def _present_gpus(state: AttemptState) -> list[Record]:
+def _present_gpus(state: AttemptState) -> list[records.Gpu]:
     """What a node said before it went out of reach, or fell silent, is no reading."""
     away = state.unreachable_hosts()
-    return [g for g in state.all("gpu") if g["host"] not in away and not state.old_since(g["host"])]
+    return [g for g in state.all(records.Gpu) if g.host not in away and not state.old_since(g.host)]
 
 
 def ls(options: Namespace) -> int:
@@ -111,51 +116,57 @@ def status(options: Namespace) -> int:
     if trouble := outdated.trouble(state):
         print(f"ranktop: this is out of date, for {trouble}", file=sys.stderr)
     if options.json:
-        present = (*state.all("node"), *state.all("rank"), *_present_gpus(state))
-        resolved = (finding for finding in state.all("finding") if finding["status"] != "open")
-        for record in (_summary(state), *present, *state.findings(), *resolved):
+        present: tuple[Record, ...] = (
+            *state.all(records.Node),
+            *state.all(records.Rank),
+            *_present_gpus(state),
+        )
+        resolved = (
+            finding for finding in state.all(records.FindingRecord) if finding.status != "open"
+        )
+        print_json(_summary(state), state)
+        present += (*state.findings(), *resolved)
+        for record in present:
             print_json(record, state)
         return 0
     took = words.duration(state.elapsed(time.time()))
     print(f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}, {took}")
     if waiting := words.restart_wait(state):
         print(f"{waiting}; `ranktop retry` starts at once, and `ranktop stop` calls it off")
-    if git := (state.get("run") or {}).get("git"):
-        print(visible(f"commit {git['commit'][:12]}" + ", with uncommitted changes" * git["dirty"]))
-    if "folders" in (began := state.get("run") or {}):
-        print(visible(f"its output is in {own_folders(began)}"))
-    for allocation in state.all("allocation")[-1:]:
+    if state.start and (git := state.start.git):
+        print(visible(f"commit {git.commit[:12]}" + ", with uncommitted changes" * git.dirty))
+    if state.start and state.start.folders:
+        print(visible(f"its output is in {own_folders(state.start.folders)}"))
+    for allocation in state.all(records.Allocation)[-1:]:
         print(visible(words.allocation(allocation)))
-    for node in state.all("node"):
-        if node["state"] != "connected":
-            print(visible(f"{node['host']} is {node['state']}: {node.get('reason', 'logging in')}"))
-    if ranks := sorted(state.all("rank"), key=lambda rank: rank["rank"]):
+    for node in state.all(records.Node):
+        if node.state != "connected":
+            print(visible(f"{node.host} is {node.state}: {node.reason or 'logging in'}"))
+    if ranks := state.ranks():
         _print_table([("RANK", "HOST", "PID", "STATE", "GPU"), *_rank_rows(ranks, state)])
     if state.end:
         print("\n" + "\n".join(verdict(state)))
     for finding in () if state.end else state.findings():
-        if not finding["caused_by"]:
-            print(f"\n{finding['severity']}\n" + "\n".join(explanation(finding, state)))
+        if not finding.caused_by:
+            print(f"\n{finding.severity}\n" + "\n".join(explanation(finding, state)))
     if state.folder.stacks.exists() and not state.end:
         print(visible(f"\nAll stacks in the latest hang: {state.folder.stacks}"))
     return 0
 
 
-def _rank_rows(ranks: list[Record], state: AttemptState) -> Iterator[tuple[str, ...]]:
+def _rank_rows(ranks: list[records.Rank], state: AttemptState) -> Iterator[tuple[str, ...]]:
     held: dict[int, list[str]] = {}
     for gpu in _present_gpus(state):
-        busy = "?" if gpu["utilization"] is None else gpu["utilization"]
-        used = "?" if gpu["memory_used"] is None else words.size(gpu["memory_used"])
-        for number in gpu["ranks"] or ():
-            held.setdefault(number, []).append(f"{gpu['index']}: {busy}%, {used}")
+        busy = "?" if gpu.utilization is None else gpu.utilization
+        used = "?" if gpu.memory_used is None else words.size(gpu.memory_used)
+        for number in gpu.ranks or ():
+            held.setdefault(number, []).append(f"{gpu.index}: {busy}%, {used}")
     away = {*state.unreachable_hosts(), *state.hosts_with_old_readings()}
     for rank in ranks:
-        is_unheard = rank["host"] in away and rank["state"] in LIVE
+        is_unheard = rank.host in away and rank.state in LIVE
         told = words.rank_state(rank) + ", when last heard" * is_unheard
-        gpus = "; ".join(
-            held.get(rank["rank"], [outdated.old_readings(state, rank["host"]) or "-"])
-        )
-        yield (str(rank["rank"]), rank["host"], str(rank["pid"] or "-"), told, gpus)
+        gpus = "; ".join(held.get(rank.rank, [outdated.old_readings(state, rank.host) or "-"]))
+        yield (str(rank.rank), rank.host, str(rank.pid or "-"), told, gpus)
 
 
 def logs(options: Namespace) -> int:
@@ -164,13 +175,13 @@ def logs(options: Namespace) -> int:
     if options.rank is None:
         feed = Feed(attempt)
         for record in feed.read_new():
-            if record["type"] == "output":
+            if isinstance(record, records.Output):
                 sys.stdout.write(prefixed(record, feed.lines(record)))
-            elif record["type"] == "gap":
+            elif isinstance(record, records.Gap):
                 print(visible(f"ranktop: {outdated.gap(record)}"))
         return 0
-    if not state.get("rank", options.rank):
-        ranks = count(len(state.all("rank")), "rank")
+    if not state.get(records.Rank, options.rank):
+        ranks = count(len(state.all(records.Rank)), "rank")
         raise UserError(f"{attempt.run.id} has no rank {options.rank}: it has {ranks}, from 0")
     if missing := outdated.missing_output(state, options.rank):
         print(f"ranktop: rank {options.rank}'s log has a {missing}", file=sys.stderr)

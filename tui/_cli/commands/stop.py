@@ -10,7 +10,7 @@ from collections.abc import Callable
 from ....launchers._client import control
 from ....launchers._errors import UserError
 from ....launchers._spec.plan import GRACE, LONGEST_GRACE
-from ....launchers._store import canary_requests, stop_request
+from ....launchers._store import canary_requests, records, stop_request
 from ....launchers._store.folder import RunFolder
 from ....launchers._store.state import AttemptState
 from ....launchers._store.stop_request import StopOrder
@@ -46,7 +46,7 @@ def stop(options: Namespace) -> int:
     was_tested = canary_requests.is_busy(state)
     if options.signal or options.grace is not None:
         stop_request.place(run, StopOrder(signal=options.signal, grace=options.grace))
-    had_left = "left_running" in (state.end or {}) and bool(_unsettled(run))
+    had_left = bool(state.end and state.end.left_running and _unsettled(run))
     control.stop(run)
     asked_at, saving = time.monotonic(), Saving()
 
@@ -99,11 +99,11 @@ def signal(options: Namespace) -> int:
     run, rank = state.folder.run, options.rank
     if state.phase != "running":
         raise UserError(f"{run.id} is not running: {state.phase}")
-    if rank is not None and not state.get("rank", rank):
+    if rank is not None and not state.get(records.Rank, rank):
         raise UserError(f"{run.id} has no rank {rank}")
     order = state.folder.request_signal(name, rank)
     _wait(state, _WAIT_FOR_LATE_NODES, lambda: not order.exists() or state.end)
-    away = [node["host"] for node in state.all("node") if node["state"] != "connected"]
+    away = [node.host for node in state.all(records.Node) if node.state != "connected"]
     if away or order.exists():
         order.unlink(missing_ok=True)
         print(f"ranktop: {name} did not reach {name_some(away) or 'the nodes'}", file=sys.stderr)

@@ -1,0 +1,105 @@
+"""Turns one node's events and readings into the journal's records, for runs and for `watch`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ...probes._devices import GpuReading
+from ...probes._observations import (
+    Dropped,
+    Exited,
+    Killed,
+    NodeEvent,
+    RankReading,
+    Readings,
+    Saving,
+    Started,
+)
+from .journal import Journal
+from .records import Drops, Gap, Gpu, Load, Rank, RankLoad, Stale
+
+_STALE_AFTER = 6.0
+
+
+class Recorder:
+    def __init__(self, journal: Journal, host: str, has_restarts: bool = False) -> None:
+        self.ranks: dict[int, Rank] = {}  # As `report_ranks` will write them.
+        self._journal = journal
+        self._host = host
+        self._has_restarts = has_restarts
+        self._drops = 0
+        self._last_read: tuple[float, float] | None = None  # By the wall and monotonic clocks.
+        if load := journal.state.get(Load, host):  # An earlier supervisor wrote it.
+            self._last_read = (load.time, time.monotonic() - (time.time() - load.time))
+
+    def expect(self, rank: int) -> None:
+        self.ranks.setdefault(rank, Rank(rank, self._host, "starting", None, None, None))
+
+    def add_event(self, event: NodeEvent) -> None:
+        ranks = self.ranks
+        match event:
+            case Started(rank=int(rank)):
+                restart = event.restart if self._has_restarts else None
+                ranks[rank] = Rank(rank, self._host, "running", event.pid, None, None, restart)
+            case Exited(rank=int(rank)):
+                ended = replace(ranks[rank], exit_code=event.exit_code, signal=event.signal)
+                ranks[rank] = replace(ended, saving=False) if ended.saving else ended
+            case Saving(rank=int(rank)):
+                ranks[rank] = replace(ranks[rank], saving=event.is_writing and (event.file or True))
+            case Killed(rank=int(rank)):
+                ranks[rank] = replace(ranks[rank], killed=True, saving=False)
+            case Dropped():  # Counted, so that a new supervisor doesn't report it again.
+                self._drops += 1
+                known = self._journal.state.get(Drops, self._host)
+                if not known or self._drops > known.count:
+                    gap = Gap(event.rank, self._host, event.bytes)
+                    self._journal.add(gap, Drops(self._host, self._drops))
+
+    def add_readings(self, readings: Readings) -> None:
+        self._last_read = (round(time.time(), 3), time.monotonic())
+        if self._is_stale():
+            self._journal.add(Stale(self._host, None))
+        loads = tuple(map(_load, readings.ranks))
+        of_ranks = [Load(self._host, readings.no_gpu, loads)] if loads else []
+        self._journal.add(*map(self._gpu, readings.gpus), *of_ranks)
+
+    def report_ranks(self, state_of: Callable[[int], str | None]) -> None:
+        """`state_of` gives None for a rank that belongs to another node."""
+        if not self._journal.state.end and any(map(_is_alive, self.ranks.values())):
+            self.check_readings()
+        for number, rank in self.ranks.items():
+            if state := state_of(number):
+                self._journal.update(replace(rank, state=state))
+
+    def check_readings(self) -> None:
+        last = self._last_read
+        if last and time.monotonic() >= last[1] + _STALE_AFTER and not self._is_stale():
+            self._journal.add(Stale(self._host, last[0]))
+
+    def _is_stale(self) -> bool:
+        return bool((stale := self._journal.state.get(Stale, self._host)) and stale.since)
+
+    def _gpu(self, gpu: GpuReading) -> Gpu:
+        return Gpu(
+            self._host, gpu.index, gpu.uuid, gpu.name, gpu.utilization, gpu.memory_used,
+            gpu.memory_total, gpu.ranks, gpu.power, gpu.temperature, gpu.throttled,
+            gpu.ecc_errors, gpu.unknown, gpu.lost, gpu.instances,
+        )  # fmt: skip
+
+
+def _is_alive(rank: Rank) -> bool:
+    return bool(rank.pid and rank.exit_code is None and rank.signal is None)
+
+
+def _load(reading: RankReading) -> RankLoad:
+    load, progress = (
+        RankLoad(reading.rank, reading.cpu, reading.memory, reading.gpus),
+        reading.progress,
+    )
+    if progress and progress.groups and (count := progress.groups[0].count) is not None:
+        # The first group is that of all ranks.
+        return replace(load, collectives=count, still_for=progress.counters_still_for)
+    return load
