@@ -50,6 +50,7 @@ class NodeFacts(Struct, frozen=True):
     spool: str
     env: Mapping[str, str] = {}
     interfaces: Mapping[str, tuple[str, ...]] = {}
+    in_container: bool = False
     login_address: str | None = None
     gpus: tuple[Device, ...] = ()
     no_gpu: str | None = None

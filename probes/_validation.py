@@ -107,8 +107,7 @@ def _check_answer(fields: dict[str, Any], asked: Mapping[str, Any]) -> None:
             if name is not None and name not in peer["names"]:
                 raise Malformed("it gave a name that it was not offered")
     elif kind == "route" and not fields.get("problem"):
-        for end in ("source", "target"):
-            ipaddress.ip_address(fields.get(end) or "")
+        ipaddress.ip_address(fields.get("source") or "")
     elif kind == "listen" and not fields.get("problem") and not 0 < fields.get("port", 0) < 65536:
         raise Malformed("it named no port")
 

@@ -123,7 +123,7 @@ class Reached(Struct):
 class _Route(Struct):
     source: str | None = None
     interface: str | None = None
-    target: str = ""
+    via_gateway: bool = False
     problem: str | None = None
 
 
@@ -158,8 +158,7 @@ async def choose_master(
                 channel.host, problem, "rendezvous-failure", advice="Leave out --master-addr"
             )
         interface, own = route.interface, route.source
-        inside = [is_behind_bridge(interface or "", end) for end in (own or "", route.target)]
-        is_bridged = inside == [True, False]
+        is_bridged = route.via_gateway and is_behind_bridge(known.in_container, known.interfaces)
         routed.append(
             replace(known, master_interface=interface, address=own, is_bridged=is_bridged)
         )
@@ -207,7 +206,7 @@ async def _reachable_address(
                 return address
     best = min(candidates, key=lambda address: len(refusals[address]))
     hosts, problem = name_some(refusals[best]), next(iter(refusals[best].values()))
-    is_contained = any(is_behind_bridge(name, own[0]) for name, own in master.interfaces.items())
+    is_contained = is_behind_bridge(master.in_container, master.interfaces)
     raise NodeError(
         channels[0].host,
         f"{hosts} can't reach it on port {port} at any of its addresses ({best}: {problem})",

@@ -17,6 +17,7 @@ from ...probes._diagnosis.job_grouping import Member
 from ...probes._diagnosis.stalls import stack_groups
 from ...probes._findings import Finding
 from ...probes._observations import Readings
+from ...probes._site_rules import load_site_rules
 from ...probes._watched import LogChunk, ProcessSnapshot
 from .._spec.job import Job
 from .._store import known_fingerprints, records
@@ -141,7 +142,12 @@ class WatchedJob:
         )
         launchers = [member for member in members if member.process.is_launcher]
         self._external = external = ExternalJob(
-            self._ranks, launchers, snapshots, self._options.stall_after, self._once
+            self._ranks,
+            launchers,
+            snapshots,
+            self._options.stall_after,
+            self._once,
+            load_site_rules(),
         )
         self._heard.clear()
         self._journal.add(replace(self._began, hosts=tuple(external.hosts)))

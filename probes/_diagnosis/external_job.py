@@ -13,6 +13,7 @@ from .._text import capitalised, count, name_ranks, name_some
 from .._watched import FoundProcess, ProcessSnapshot
 from .engine import Diagnosis
 from .job_grouping import Member
+from .rules import LogRule
 from .stalls import stack_groups
 from .stalls.waits import WaitType, find_waits
 
@@ -36,6 +37,7 @@ class ExternalJob:
         snapshots: Mapping[str, ProcessSnapshot],
         stall_after: float | None,
         once: bool,
+        site_rules: tuple[LogRule, ...] = (),
     ) -> None:
         """With `once`, no timeout is longer than `stall_after`."""
         self._ranks, self._launchers = dict(ranks), list(launchers)
@@ -54,7 +56,7 @@ class ExternalJob:
             nodes.append(NodeSetting(_ELSEWHERE, self._unseen, NodeFacts("", "", "")))
         timeout = stall_after if once and self._is_old else None
         self.diagnosis = Diagnosis(
-            nodes, hook=False, stall_after=stall_after, max_threshold=timeout
+            nodes, hook=False, site_rules=site_rules, stall_after=stall_after, max_threshold=timeout
         )
         self._latest: dict[tuple[str, int], FoundProcess] = {}
         self._silences: dict[tuple[str, str], float] = {}

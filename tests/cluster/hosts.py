@@ -267,11 +267,14 @@ class IsolatedCluster(Cluster):
         """A network behind a bridge on each host, as Docker makes it. Yields the way in."""
         script = (
             "ip netns add box; ip link add docker0 type veth peer name eth0 netns box\n"
-            "ip addr add 172.17.0.1/16 dev docker0; ip link set docker0 up\n"
-            f"{_INTO_BOX} sh -ec 'ip addr add 172.17.0.2/16 dev eth0; ip link set eth0 up\n"
-            f"ip link set lo up; ip route add default via 172.17.0.1; {await_link('eth0')}'"
+            "ip addr add 172.18.0.1/16 dev docker0; ip link set docker0 up\n"
+            "touch /run/.containerenv\n"
+            f"{_INTO_BOX} sh -ec 'ip addr add 172.18.0.2/16 dev eth0; ip link set eth0 up\n"
+            f"ip link set lo up; ip route add default via 172.18.0.1; {await_link('eth0')}'"
         )
-        with self._on_each(hosts, script, "ip link del docker0; ip netns del box"):
+        with self._on_each(
+            hosts, script, "ip link del docker0; ip netns del box; rm /run/.containerenv"
+        ):
             yield _INTO_BOX
 
     @contextmanager

@@ -1,6 +1,12 @@
 """Real faults in real ranks on two hosts."""
 
+import sys
+
 import pytest
+
+from tests.cluster.needs import until
+from tests.probes.logs.site_rules import OFFLINE, install
+from tests.scenarios.test_watch import Elsewhere
 
 LAUNCHERS = ("direct", "torchrun")
 
@@ -135,3 +141,44 @@ def test_gloo_offering_an_unreachable_address_is_a_wrong_interface(user, isolate
     finally:
         for host in ("n1", "n2"):
             isolated.sh("umount /etc/hosts", host)
+
+
+def test_an_exception_that_a_rank_caught_before_it_left_is_evidence(alone):
+    script = """
+        import traceback, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        try:
+            {0: "batch"}[dist.get_rank()]
+            dist.all_reduce(torch.ones(1))
+        except KeyError:
+            traceback.print_exc()
+            dist.destroy_process_group()
+    """
+    alone.write("job.py", script)
+    cause = alone("run -n 2 --json --no-check job.py").end["cause"]
+    assert (cause["kind"], cause["ranks"]) == ("rank-stalled", [1]), cause
+    assert cause["evidence"][0]["rank"] == 1 and "KeyError" in cause["evidence"][0]["text"]
+
+
+def test_containers_on_any_bridged_network_are_told_to_use_the_hosts(user, isolated):
+    route = "from ranktop.probes._node.system.network import route_to as r; print(r('{}'))"
+    with isolated.bridged_containers() as way_in:
+        result = user("check -H n1,n2 --json --exec-prefix", way_in)
+        assert result.findings[0]["fixes"][0]["id"] == "host-network", result
+        for address, is_beyond in (("172.18.0.1", False), ("10.77.0.2", True)):
+            said = isolated.sh(f'{way_in} {sys.executable} -c "{route.format(address)}"', "n1")
+            assert f"'via_gateway': {is_beyond}" in said
+
+
+@pytest.mark.slow
+def test_watch_knows_a_sites_own_rules(user, isolated):
+    install(user)
+    user.write("job.py", f"import time, torch\nwhile True: print({OFFLINE!r}); time.sleep(0.2)")
+    jobs = Elsewhere(user)
+    try:
+        jobs.start("n1", "RANK=0 WORLD_SIZE=1 MASTER_ADDR=n1 python job.py", "job.log")
+        jobs.await_log("job.log", OFFLINE)
+        until(lambda: "log-scratch-offline" in user("watch --once --json -H n1").out, "the finding")
+    finally:
+        jobs.end()

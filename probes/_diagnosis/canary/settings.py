@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ..._findings import Fix
 from ..._observations import NodeSetting
 from ..._text import name_some
+from ..failures.nccl_addresses import VIRTUAL
 from ..failures.network import GLOO, NCCL
 from ..rules import fixes
 from .trials import Outcome
 
-_VIRTUAL = ("lo", "docker", "br-", "veth", "virbr", "cni", "flannel", "vmnet", "lxcbr", "lxdbr")
 _MOST_OTHER_NETWORKS = 2
 _INTERFACE, _P2P, _SHM = "wrong-interface", "p2p-failure", "shm-exhausted"
 _IB, _OTHER = "infiniband-failure", "nccl-error"
@@ -134,5 +134,5 @@ def _real_addresses(node: NodeSetting) -> dict[str, int]:
         name: int(ipaddress.IPv4Address(address))
         for name, own in node.facts.interfaces.items()
         for address in own
-        if ":" not in address and not name.startswith(_VIRTUAL)
+        if ":" not in address and not name.startswith(("lo", *VIRTUAL))
     }

@@ -160,8 +160,7 @@ def _remedies(site: Site, broken: list[str], working: Mapping[str, Address]) -> 
     without = [site.found[node.host].network for node in site.nodes if node.host not in working]
     if without:
         is_contained = any(
-            network.in_container
-            or any(is_behind_bridge(a.interface, a.ip) for a in network.addresses)
+            is_behind_bridge(network.in_container, (a.interface for a in network.addresses))
             for network in filter(None, without)
         )
         return [fixes.HOST_NETWORK, _OPEN_PORTS][:: 1 if is_contained else -1]

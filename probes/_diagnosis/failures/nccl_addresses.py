@@ -13,8 +13,10 @@ from ..rules import fixes
 from ..rules.scan import LogMatch
 
 # Interfaces that lead to containers, virtual machines or a tunnel, and not to the other nodes.
-_VIRTUAL = ("docker", "br-", "veth", "virbr", "cni", "flannel", "vmnet", "lxcbr", "lxdbr", "usb")
-_DOCKER_BRIDGE = "172.17.0."
+VIRTUAL = ("docker", "br-", "veth", "virbr", "cni", "flannel", "vmnet", "lxcbr", "lxdbr", "usb")
+_OF_A_HOST = (*VIRTUAL, "ib")
+# A saved log has only the address to go by. These are Docker's, Compose's and Podman's defaults.
+_CONTAINER_NETWORKS = (*(f"172.{number}.0." for number in range(17, 31)), "10.88.0.")
 
 
 def _offers(facts: AttemptFacts) -> dict[str, tuple[Process, LogMatch]]:
@@ -42,7 +44,7 @@ def _why_wrong(offers: dict[str, tuple[Process, LogMatch]]) -> tuple[str, list[s
             return f"offered its loopback address, {address}", hosts
         if len(hosts) > 1:
             return f"offered one address, {address} on {interface}", hosts
-        if interface.startswith(_VIRTUAL):
+        if interface.startswith(VIRTUAL):
             return f"offered {address} on {interface}, which is local to that node", hosts
     return None
 
@@ -78,8 +80,8 @@ def with_offers(finding: Finding, said: Iterable[LogMatch], facts: AttemptFacts)
 
 def _fixes(usual: tuple[Fix, ...], matches: list[LogMatch]) -> tuple[Fix, ...]:
     addresses = [match.fields.get("address") or match.fields.get("peer", "") for match in matches]
-    if any(match.fields.get("interface", "").startswith("docker") for match in matches):
-        return usual  # The node's own end of the bridge: the job is in no container.
-    if any(address.startswith(_DOCKER_BRIDGE) for address in addresses):
+    if any(match.fields.get("interface", "").startswith(_OF_A_HOST) for match in matches):
+        return usual  # A container with a network of its own would not see that interface.
+    if any(address.startswith(_CONTAINER_NETWORKS) for address in addresses):
         return (fixes.HOST_NETWORK, *usual)
     return (fixes.IPV4_ONLY, *usual) if any(":" in address for address in addresses) else usual

@@ -33,6 +33,7 @@ def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
         "cwd": cwd,
         "env": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "interfaces": network.interfaces(),
+        "in_container": network.in_container(),
         "login_address": connection[2] if len(connection) == 4 else None,
         "gpus": devices(gpus),
         **gpus.condition(),

@@ -67,8 +67,12 @@ def choices(env: dict[str, str]) -> dict[str, Any]:
         "named_conf": _nccl_conf(env["NCCL_CONF_FILE"]) if env.get("NCCL_CONF_FILE") else None,
         "user_conf": _nccl_conf(f"{env.get('HOME') or os.path.expanduser('~')}/.nccl.conf"),
         "system_conf": _nccl_conf("/etc/nccl.conf"),
-        "in_container": any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv"))),
+        "in_container": in_container(),
     }
+
+
+def in_container() -> bool:
+    return any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
 
 
 def _nccl_conf(path: str) -> dict[str, str]:
@@ -108,10 +112,13 @@ def route_to(address: str) -> dict[str, Any]:
         with socket.socket(family, kind) as route:
             route.connect(target)
             source = route.getsockname()[0]
+        with socket.socket(family, kind) as direct:
+            direct.setsockopt(socket.SOL_SOCKET, socket.SO_DONTROUTE, 1)
+            via_gateway = direct.connect_ex(target) != 0
     except (OSError, UnicodeError) as error:
         return {"problem": getattr(error, "strerror", None) or "it is not an address"}
     interface = next((name for name, own in interfaces().items() if source in own), None)
-    return {"source": source, "interface": interface, "target": target[0]}
+    return {"source": source, "interface": interface, "via_gateway": via_gateway}
 
 
 def name_for(names: list[str], addresses: list[str]) -> str | None:

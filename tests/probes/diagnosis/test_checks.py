@@ -271,3 +271,18 @@ def test_only_memory_that_nobody_answers_for_is_waited_for(holders, used, expect
     before = Device(0, "GPU-0", holders=(Holder(7, GIB),), memory_used=2 * GIB)
     last = NodePlan("n1", NodeFacts("", "", "", gpus=(before,)), (before,), {}, {}, ())
     assert lingering([replace(before, holders=holders, memory_used=used)], last) == expected
+
+
+@pytest.mark.parametrize(
+    ("in_container", "address", "first_fix"),
+    [
+        (False, Address("ib0", "172.17.4.9"), "open-ports"),
+        (True, Address("ib0", "172.17.4.9"), "open-ports"),  # It is on its host's network.
+        (True, Address("eth0", "172.18.0.2"), "host-network"),
+        (True, Address("eth0", "10.88.0.2"), "host-network"),
+    ],
+)
+def test_a_container_is_known_by_what_the_node_reports(in_container, address, first_fix):
+    network = Network((address,), in_container=in_container)
+    site = site_of(GLOO, network=network, own_address=address.ip)
+    assert judged(site, lambda call: "timed out").findings()[0].fixes[0].id == first_fix

@@ -311,3 +311,12 @@ def test_an_absurd_world_size_blames_nobody():
         "DistStoreError: Timed out after 9 seconds waiting for clients. 0/999999999 clients joined."
     )
     assert cause(traceback(waited)) == ("rendezvous-failure", ())
+
+
+@pytest.mark.parametrize(
+    ("offer", "is_bridged"),
+    [("eth0:172.18.0.2", True), ("eth0:10.88.0.2", True), ("ib0:172.17.0.9", False)],
+)
+def test_a_containers_address_leads_to_the_hosts_network(offer, is_bridged):
+    log = bootstrap("c1", offer) + bootstrap("c2", offer) + traceback(NCCL_FAILED)
+    assert (explain(log)[0].fixes[0].id == "host-network") == is_bridged
