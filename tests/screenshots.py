@@ -20,7 +20,7 @@ from ranktop.tui._picker.choices import Form
 from ranktop.tui._picker.last_choices import Choices
 from tests.cluster.hosts import CHECKOUT, running_cluster
 from tests.cluster.user import User
-from tests.tui.picker.test_picker import sees
+from tests.tui.driver import sees
 
 REAL = "real gloo ranks on two SSH hosts"
 STAND_INS = f"{REAL}; the GPUs are stand-ins"

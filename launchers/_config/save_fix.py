@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import tomlkit
 from msgspec.structs import replace
 
 from ...probes._findings import Fix, Variables
@@ -21,9 +19,6 @@ from .._spec.job import Job, apply_fix
 from .._spec.secrets import is_secret
 from .._store.folder import AttemptFolder
 from . import settings, trust
-
-_LEAD = re.compile(r"(?m)^([ \t]*\n(?:[ \t]*(?:#.*)?\n)*)([ \t]*\[.*)")
-_HEADER = re.compile(r"(?m)^(?:[ \t]*\n)*([ \t]*\[.*)")
 
 
 def _combined(job: Job, fixes: Iterable[Fix]) -> Job:
@@ -76,14 +71,12 @@ def _case(word: str, branches: Mapping[str, Variables]) -> list[str]:
 
 
 def save(job: Job, fixes: Sequence[Fix]) -> list[str]:
-    """Into the job's or the cluster's table, else for its hosts alone. Returns what to tell."""
-    path, place = _home_of(job)
-    before = read_text(str(path)) if path.exists() else f"version = {settings.VERSION}\n"
-    content = settings.document_at(path) if path.exists() else {"version": settings.VERSION}
-    wanted = _combined(job, fixes)
-    if place != ("defaults",):
-        wanted = _over_nodes_own(wanted, job)
-    entries, left_out = _entries(wanted, is_own_table=place != ("defaults",))
+    """Into the job's or the cluster's table, or else for its hosts alone. Returns what to print."""
+    path, place = _table_of(job)
+    wanted, is_own_table = _combined(job, fixes), place != ("defaults",)
+    if is_own_table:
+        wanted = _with_overriding_nodes(wanted, path, *place)
+    entries, left_out = _entries(wanted, is_own_table)
     left_out += ["the host that it leaves out"] * any(fix.without_hosts for fix in fixes)
     if launcher := next((fix.launcher for fix in reversed(fixes) if fix.launcher), None):
         if place[0] == "jobs":
@@ -92,20 +85,14 @@ def save(job: Job, fixes: Sequence[Fix]) -> list[str]:
             left_out.append("a launcher, except for a job that it names")
     if not entries:
         raise UserError(f"{settings.FILE_NAME} can't hold {', '.join(left_out) or 'this fix'}")
-    after = _edited(before, content, {(*place, *keys): value for keys, value in entries.items()})
-    if after is None:
-        raise UserError(
-            f"{path} is unchanged: ranktop can't edit it as it is written. Use --export"
-        )
     with trust.kept_through_edit(path):
-        _replace(path, after)
+        _replace(path, _edited(path, {(*place, *keys): value for keys, value in entries.items()}))
     told = [f"Saved under [{'.'.join(place)}] in {path}"]
     return told + ([f"It can't hold {', '.join(left_out)}"] if left_out else [])
 
 
-def _over_nodes_own(wanted: Job, job: Job) -> Job:
-    """A node's own value would outrank the one that is saved for all."""
-    path, (section, name) = _home_of(job)
+def _with_overriding_nodes(wanted: Job, path: Path, section: str, name: str) -> Job:
+    """A node's own value would outrank the one that is saved for all, so it is changed too."""
     known = settings.Settings([path])
     nodes = (known.jobs if section == "jobs" else known.clusters)[name].get("node", {})
     host_env = dict(wanted.host_env)
@@ -116,37 +103,17 @@ def _over_nodes_own(wanted: Job, job: Job) -> Job:
     return replace(wanted, host_env=host_env)
 
 
-def _edited(
-    text: str, content: dict[str, Any], entries: Mapping[tuple[str, ...], object]
-) -> str | None:
-    """Below a dotted key tomlkit misplaces a new table, so the result is read back."""
-    import tomlkit
-
+def _edited(path: Path, entries: Mapping[tuple[str, ...], object]) -> tomlkit.TOMLDocument:
+    text = read_text(str(path)) if path.exists() else f"version = {settings.VERSION}\n"
+    document = tomlkit.parse(text)
+    if next(iter(entries))[0] not in document:
+        document["defaults"] = {"node": tomlkit.table()}
     for keys, value in entries.items():
-        _put(content, keys, value, lambda _: {})
-    # tomlkit would add to a table below the comment that introduces the next one.
-    leads = {header: lead for lead, header in _LEAD.findall(text)}
-    for is_inline in (False, True):
-        document = tomlkit.parse(_LEAD.sub(r"\2", text))
-        with suppress(ValueError):
-            for keys, value in entries.items():
-                _put(document, keys, value, partial(_new_table, is_inline))
-            edited = tomlkit.dumps(document)
-            edited = _HEADER.sub(lambda m: leads[m[1]] + m[1] if m[1] in leads else m[0], edited)
-            if tomlkit.parse(edited).unwrap() == content:
-                return edited
-    return None
+        _put(document, keys, value)
+    return document
 
 
-def _new_table(is_inline: bool, keys: tuple[str, ...]) -> Any:
-    import tomlkit
-
-    if is_inline or keys[0] == "env":
-        return tomlkit.inline_table()
-    return tomlkit.table(len(keys) > 3 or None)
-
-
-def _home_of(job: Job) -> tuple[Path, tuple[str, ...]]:
+def _table_of(job: Job) -> tuple[Path, tuple[str, ...]]:
     source = Path(job.source or ".")
     for path in reversed(settings.paths(source) if job.table else []):
         if job.table[1] in settings.document_at(path).get(job.table[0], {}):
@@ -173,9 +140,7 @@ def _entries(wanted: Job, is_own_table: bool) -> tuple[dict[tuple[str, ...], obj
     return entries, list(dict.fromkeys(left_out))
 
 
-def _put(
-    table: Any, keys: tuple[str, ...], value: object, new: Callable[[tuple[str, ...]], Any]
-) -> None:
+def _put(table: Any, keys: tuple[str, ...], value: object) -> None:
     key = keys[0]
     if len(keys) == 1:
         spelling = key.replace("_", "-")
@@ -190,21 +155,23 @@ def _put(
         if not places:
             known.append(entry)
     else:
-        if key not in table:
-            table[key] = new(keys)
-        _put(table[key], keys[1:], value, new)
+        if key not in table:  # A table with a header would capture the dotted keys below it.
+            table[key] = tomlkit.inline_table()
+        _put(table[key], keys[1:], value)
 
 
-def _replace(path: Path, text: str) -> None:
-    """Only with a file that ranktop can read back."""
+def _replace(path: Path, document: tomlkit.TOMLDocument) -> None:
+    """Only if the new file reads back as it should."""
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         has_crlf = path.exists() and b"\r\n" in path.read_bytes()
         draft.unlink(missing_ok=True)
         draft.touch(0o600 if path.exists() else 0o644, exist_ok=False)  # It may hold secrets.
-        draft.write_text(text, "utf-8", newline="\r\n" if has_crlf else "\n")
+        draft.write_text(tomlkit.dumps(document), "utf-8", newline="\r\n" if has_crlf else "\n")
         settings.Settings([draft])
+        if settings.document_at(draft) != document.unwrap():
+            raise UserError("its other settings would change. Use --export")
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)

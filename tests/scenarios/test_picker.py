@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.hosts import PASSWORD
 from tests.cluster.needs import program, until
+from tests.tui.driver import COMMAND, HOSTS, LOGIN, NOTICE, PROMPT, RECENT_RUNS, REVIEW, RUN, send
 
 pytestmark = pytest.mark.slow
 
@@ -18,37 +19,32 @@ def no_other_slurm(user):
 def test_a_new_user_gets_to_a_job_on_two_nodes(user, cluster):
     terminal = user.terminal("")
     terminal.expect("not contacted", times=4)
-    terminal.press("Down", "Down", "Down", "Space", "Down", "Space")
+    send(terminal, HOSTS, "Down", "Down", "Down", "Space", "Down", "Space")
     terminal.expect("2 of 2 free", times=2)
-    terminal.press("Enter")
-    terminal.expect("enter plan and checks")
-    terminal.type("cont.py")
+    send(terminal, HOSTS, "Enter")
+    send(terminal, COMMAND, line="cont.py")
     terminal.expect("there is no cont.py")
-    terminal.press("Enter")
+    send(terminal, REVIEW, "Enter")
     terminal.expect("Nothing was started")
-    terminal.press("Enter")
-    terminal.expect("space tick")  # The hosts show behind the dialog too.
+    send(terminal, NOTICE, "Enter")
     terminal.expect("2 of 2 free", times=2)
-    terminal.press("Tab")
-    terminal.expect("enter plan and checks")
-    terminal.press("C-u")
-    terminal.type("count.py")
+    send(terminal, HOSTS, "Tab")
+    send(terminal, COMMAND, "C-u", line="count.py")
     terminal.expect("4 ranks on 2 nodes")
     terminal.expect("2 nodes checked")
-    terminal.press("Enter")
-    terminal.expect("q detach")
+    send(terminal, REVIEW, "Enter")
     status = user.await_status(lambda status: list(status.states.values()) == ["running"] * 4)
     assert {rank["host"] for rank in status.events("rank")} == {"g1", "g2"}
-    terminal.press("q")
+    send(terminal, RUN, "q")
     terminal.expect("exit status 3")
     assert "$ ranktop run -H g1,g2 count.py" in terminal.text()
     assert "Traceback" not in terminal.text()
 
     again = user.terminal("")
     again.expect("$ ranktop run -H g1,g2 count.py")
-    again.press("o")
+    send(again, HOSTS, "o")
     again.expect("count-1  ● running")
-    again.press("Enter")
+    send(again, RECENT_RUNS, "Enter")
     again.expect("q detach")
     assert user("stop").status == 0
     for host in ("g1", "g2"):
@@ -66,15 +62,13 @@ def test_a_password_is_asked_in_a_dialog_and_serves_the_checks(user, isolated):
         user("trust")
         terminal = user.terminal("")
         terminal.expect("Logging in to n1")
-        terminal.press("Escape")
+        send(terminal, LOGIN, "Escape")
         terminal.expect("v tries again")
-        terminal.press("v")
-        terminal.expect("Logging in to n1")
-        terminal.type(PASSWORD)
+        send(terminal, HOSTS, "v")
+        send(terminal, LOGIN, line=PASSWORD)
         terminal.expect("● no GPU", times=2)
-        terminal.press("Enter")
-        terminal.expect("enter plan and checks")
-        terminal.type("count.py")
+        send(terminal, HOSTS, "Enter")
+        send(terminal, COMMAND, line="count.py")
         terminal.expect("1 node checked")
 
 
@@ -87,11 +81,10 @@ def test_slurms_nodes_are_picked_without_ssh(user, slurm, cluster):
     user("trust")
     terminal = user.terminal("")
     terminal.expect("says Slurm", times=2)
-    terminal.press("Enter")
-    terminal.expect("enter plan and checks")
-    terminal.type("count.py")
+    send(terminal, HOSTS, "Enter")
+    send(terminal, COMMAND, line="count.py")
     terminal.expect("--nodelist=n1,n2")
-    terminal.press("Enter")
+    send(terminal, REVIEW, "Enter")
     user.await_status(lambda status: list(status.states.values()) == ["running"] * 2)
     assert user("stop").status == 0
     assert [log.count("Accepted") for log in logins()] == [b.count("Accepted") for b in before]
@@ -100,15 +93,13 @@ def test_slurms_nodes_are_picked_without_ssh(user, slurm, cluster):
 def test_a_fix_from_the_checks_goes_into_the_line(user, story_d):
     terminal = user.terminal("", 120, 50)
     terminal.expect("not contacted", times=4)
-    terminal.press("+")
-    terminal.expect("Add hosts")
-    terminal.type("n[1-2]")
+    send(terminal, HOSTS, "+")
+    send(terminal, PROMPT, line="n[1-2]")
     terminal.expect("2 nodes: n1, n2")
-    terminal.press("Enter")
-    terminal.expect("enter plan and checks")
-    terminal.type("train.py")
+    send(terminal, HOSTS, "Enter")
+    send(terminal, COMMAND, line="train.py")
     terminal.expect("r add the fix's variables")
-    terminal.press("r")
+    send(terminal, REVIEW, "r")
     terminal.expect("-e GLOO_SOCKET_IFNAME=eth0")
     terminal.expect("✓ eth0")
 
@@ -123,7 +114,7 @@ def test_a_reading_does_not_outlast_its_link(user, isolated, transport):
         terminal.expect("v tries again")
         assert "2 of 2 free" not in terminal.text()
     terminal.expect("2 of 2 free")
-    terminal.press("q")
+    send(terminal, HOSTS, "q")
     terminal.expect("exit status 0")
     assert terminal.text().strip() == "exit status 0"
     until(lambda: not [name for name in isolated.spools("g1") if name.startswith("look-")])

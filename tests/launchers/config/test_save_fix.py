@@ -90,6 +90,9 @@ def test_a_secret_is_known_by_its_value_too(job, monkeypatch):
     "text",
     [
         'jobs.t.command = "t.py"\njobs.t.node.n2.env.ALL = "x"\n\n# next\n[jobs.u]\n',
+        'jobs.t.command = "t.py"\njobs.t.name = "t"\n\n# next\n[jobs.u]\n',
+        '[jobs]\nt = { command = "t.py" }\n\n# next\n[jobs.u]\n',
+        "[jobs.t.node.n2]\ngpus = 1\n\n# next\n[jobs.u]\n[jobs.t.env]\nOLD = 1\n",
         '[jobs.t]\nenv.OLD = "1"\nnode.n2.env = "ALL=x"\n\n# next\n[jobs.u]\n',
         '[jobs.t]\nenv = [\n  "OLD=1",  # why\n]\n\n# next\n[jobs.u]\n',
         '[jobs.t]\r\nhosts = "n2"\r\nspare = "n.1"\r\n\r\n# next\r\n[jobs.u]\r\n',
@@ -102,4 +105,5 @@ def test_saving_takes_a_file_as_it_is_written(job, tmp_path, text):
     saved, after = Settings([path]).jobs["t"], path.read_bytes().decode()
     assert [*saved["env"], *saved["node"].get("n2", {}).get("env", ())][-1] == f"ALL={AWKWARD}"
     assert saved["node"]["n.1"] == {"env": ["OWN=1"]}
-    assert after.endswith(text[text.index("# next") :]) and after.count("#") == text.count("#")
+    assert after.count("#") == text.count("#") and after.count("\r\n") >= text.count("\r\n")
+    assert Settings([path]).jobs["u"].keys() == {"name", "source"}

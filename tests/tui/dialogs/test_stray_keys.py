@@ -11,7 +11,19 @@ from ranktop.tui._app import RanktopApp
 from ranktop.tui._dialogs.typed_keys import PAUSE, Typing
 from ranktop.tui._picker.app import PickerApp
 from ranktop.tui._picker.last_choices import Choices
-from tests.tui.picker.test_picker import home, sees  # noqa: F401
+from tests.tui.driver import (
+    COMMAND,
+    HOSTS,
+    RESTART,
+    RETRY,
+    RETRY_FORM,
+    RUN,
+    SETUP,
+    paste,
+    press,
+    sees,
+)
+from tests.tui.picker.test_picker import home  # noqa: F401
 
 
 async def types(pilot, line):
@@ -54,17 +66,22 @@ async def test_a_word_and_enter_leave_a_healthy_job_alone(recording, word):
 async def test_a_healthy_job_is_restarted_by_y_and_a_hung_one_by_enter(recording):
     run = recording(1, 2)
     async with RanktopApp(run.run).run_test() as pilot:
-        await pilot.press("r", "enter")
+        await press(pilot, RUN, "r")
+        await press(pilot, RETRY, "enter")
         await sees(pilot, "neither failed nor hung")
         assert is_untouched(run)
-        await pilot.press("n", "escape")
+        await press(pilot, RESTART, "n")
+        await press(pilot, RETRY, "escape")
         run.blames(1, "rank-stalled", "Rank 1 has stalled", "")
         await sees(pilot, "Rank 1 has stalled")
-        await pilot.press("r", "enter")
+        await press(pilot, RUN, "r")
+        await press(pilot, RETRY, "enter")
         await sees(pilot, "attempt 2")
     run = recording(1, 2)
     async with RanktopApp(run.run).run_test() as pilot:
-        await pilot.press("r", "enter", "y")
+        await press(pilot, RUN, "r")
+        await press(pilot, RETRY, "enter")
+        await press(pilot, RESTART, "y")
         await sees(pilot, "attempt 2")
 
 
@@ -78,12 +95,14 @@ async def test_the_retry_form_keeps_every_pasted_line(recording):
     run = recording(1, 2)
     run.journal.add(records.End("failed", None))
     async with RanktopApp(run.run).run_test() as pilot:
-        await pilot.press("r", "e", *["tab"] * 4)
-        pilot.app.post_message(events.Paste(LINES))
+        await press(pilot, RUN, "r")
+        await press(pilot, RETRY, "e")
+        await press(pilot, RETRY_FORM, *["tab"] * 4)
+        await paste(pilot, RETRY_FORM, LINES)
         await sees(pilot, "--resume")
-        await pilot.press("enter")
+        await press(pilot, RETRY_FORM, "enter")
         await sees(pilot, "In all")
-        await pilot.press("enter")
+        await press(pilot, RETRY, "enter")
         await sees(pilot, "attempt 2")
     assert list(run.run.latest().job.command[3:]) == WORDS
 
@@ -91,11 +110,11 @@ async def test_the_retry_form_keeps_every_pasted_line(recording):
 async def test_the_picker_keeps_every_pasted_line():
     app = PickerApp(Choices())
     async with app.run_test() as pilot:
-        for field, text in (("command", f"train.py \\\n{LINES}"), ("setup", "a # one\nb\n")):
-            app.screen.query_one(f"#{field}").focus()
-            await pilot.pause()
-            app.post_message(events.Paste(text))
-            await pilot.pause()
+        await press(pilot, HOSTS, "tab")
+        await paste(pilot, COMMAND, f"train.py \\\n{LINES}")
+        await sees(pilot, "--resume")
+        app.screen.query_one("#setup").focus()
+        await paste(pilot, SETUP, "a # one\nb\n")
         await sees(pilot, "a # one⏎b")
         form = app.choices.form
     assert (shlex.split(form.command), form.setup) == (["train.py", *WORDS], "a # one\nb")

@@ -1,10 +1,9 @@
 """The picker on real links to this machine, whose GPUs are stand-ins."""
 
 import os
+import select
 import shlex
 import socket
-import time
-from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -26,6 +25,21 @@ from ranktop.tui._picker.free_gpus import take_free
 from ranktop.tui._picker.hosts import Entry, arrange, find
 from ranktop.tui._picker.last_choices import Choices, recall, remember
 from tests.cluster.needs import build_nvml, program, until
+from tests.tui.driver import (
+    COMMAND,
+    CONFIRMATION,
+    HOSTS,
+    MENU,
+    NOTICE,
+    PROMPT,
+    RECENT_RUNS,
+    REVIEW,
+    SAVED_JOB,
+    click,
+    press,
+    sees,
+    waits_for,
+)
 
 SIZES = pytest.mark.parametrize("size", [(80, 24), pytest.param((200, 50), marks=pytest.mark.slow)])
 SINFO = """\
@@ -68,34 +82,19 @@ def lab(home, nvml):
     trust.agree_to_all()
 
 
-async def sees(pilot, *present, absent=()):
-    deadline = time.monotonic() + 90
-    while time.monotonic() < deadline:
-        await pilot.pause(0.05)
-        text = "\n".join(strip.text for strip in pilot.app.screen._compositor.render_strips())
-        if all(part in text for part in present) and not any(part in text for part in absent):
-            return text
-    pytest.fail(f"wanted {present} without {absent}:\n{text}")
-
-
-async def click(pilot, row, part):
-    lines = (await sees(pilot, row)).split("\n")
-    y = next(y for y, line in enumerate(lines) if row in line)
-    await pilot.click(offset=(lines[y].index(part), y))
-
-
 @SIZES
 async def test_free_gpus_lead_to_the_plan_the_checks_and_the_launch(lab, home, size):
     app = PickerApp(Choices(Form(command="train.py")))
     async with app.run_test(size=size) as pilot:
         await sees(pilot, "1 of 2 free", "2 of 2 free", "90%", "20G/", " python")
-        await pilot.press("4", "enter")
+        await press(pilot, HOSTS, "4")
+        await press(pilot, PROMPT, "enter")
         await sees(pilot, "only 3 free")
-        await pilot.press("backspace", "3", "enter")
+        await press(pilot, PROMPT, "backspace", "3", "enter")
         await sees(pilot, "2 nodes, 3 GPUs", "$ ranktop run -c lab --gpus-on a=1 --gpus-on b=0,1")
-        await pilot.press("enter")
+        await press(pilot, HOSTS, "enter")
         await sees(pilot, "3 ranks on 2 nodes", "CUDA_VISIBLE_DEVICES=1 ", "2 nodes checked")
-        await pilot.press("enter")
+        await press(pilot, REVIEW, "enter")
     job = job_of(app.return_value)
     assert [(host.name, host.gpus) for host in job.hosts] == [("a", (1,)), ("b", (0, 1))]
     until(lambda: not list(home.glob("ranktop-*/*")), "the spools' removal")
@@ -127,17 +126,15 @@ async def test_only_picked_hosts_are_contacted_and_a_silent_one_holds_nothing_up
         )
         async with PickerApp(Choices()).run_test(size=(80, 24)) as pilot:
             await sees(pilot, "mute       · not contacted", "● ")
-            await pilot.press("enter", "down", "space")
+            await press(pilot, HOSTS, "enter", "down", "space")
             await sees(pilot, "logging in")
-            await pilot.press("enter", *"[/x]")
+            await press(pilot, HOSTS, "enter")
+            await press(pilot, COMMAND, *"[/x]")
             await sees(pilot, "run -H mute '[/x]'", "other      · not contacted")
-            calls = []
-            while not calls:
-                await pilot.pause(0.05)
-                with suppress(BlockingIOError):
-                    calls.append(mute.accept()[0])
-        calls[0].settimeout(90)
-        with calls[0], calls[0].makefile("rb") as said:  # It ends, because the picker hung up.
+            await waits_for(pilot, lambda: select.select([mute], [], [], 0)[0], "a connection")
+        call = mute.accept()[0]
+        call.settimeout(90)
+        with call, call.makefile("rb") as said:  # It ends, because the picker hung up.
             assert said.read().startswith(b"SSH-")
         with pytest.raises(BlockingIOError):
             other.accept()
@@ -151,9 +148,12 @@ async def test_hosts_are_typed_in_filtered_and_forgotten_and_a_saved_job_is_chos
     app = PickerApp(Choices(typed=("x1", "x2:4")))
     async with app.run_test(size=(80, 24)) as pilot:
         await sees(pilot, "x2", "Saved job")
-        await pilot.press("down", "delete", "slash", "2", "enter")
+        await press(pilot, HOSTS, "down", "delete", "slash")
+        await press(pilot, PROMPT, "2", "enter")
         await sees(pilot, "Where: /2", absent=["x1", "localhost"])
-        await pilot.press("space", "shift+tab", "space", "down", "enter")
+        await press(pilot, HOSTS, "space", "shift+tab")
+        await press(pilot, SAVED_JOB, "space")
+        await press(pilot, MENU, "down", "enter")
         await sees(pilot, "$ ranktop run -H x2:4 -j '[b]'", "--exec-prefix gave no shell")
     assert app.choices.typed == ("x2:4",)
 
@@ -163,13 +163,17 @@ async def test_with_no_hosts_it_offers_this_machine_and_the_demo(size):
     app = PickerApp(Choices(), refusal="n1: there is no [/folder]")
     async with app.run_test(size=size) as pilot:
         await sees(pilot, "Nothing was started", "no [/folder]")
-        await pilot.press("escape", "plus", "[", "enter")
+        await press(pilot, NOTICE, "escape")
+        await press(pilot, HOSTS, "plus")
+        await press(pilot, PROMPT, "[", "enter")
         await sees(pilot, "is not a host name")
-        await pilot.press("escape", "question_mark")
+        await press(pilot, PROMPT, "escape")
+        await press(pilot, HOSTS, "question_mark")
         await sees(pilot, "untick all", "copy the command line")
-        await pilot.press("escape")
+        await press(pilot, NOTICE, "escape")
         await sees(pilot, "localhost", "d for the demo", "q quit")
-        await pilot.press("d", "enter")
+        await press(pilot, HOSTS, "d")
+        await press(pilot, CONFIRMATION, "enter")
     assert app.return_value == ["demo"]
 
 
@@ -181,11 +185,13 @@ async def test_a_recent_run_is_attached_to_or_run_again(size):
     RunFolder.create(Job(("new.py",), "/p"))
     app = PickerApp(Choices())
     async with app.run_test(size=size) as pilot:
-        await pilot.press("o")
+        await press(pilot, HOSTS, "o")
         await sees(pilot, "old-1  ✗ failed", "old.py '[/x]'", "new-2  ? unknown")
-        await pilot.press("r", "down", "r")
+        await press(pilot, RECENT_RUNS, "r", "down", "r")
         await sees(pilot, "Run old-1 again")
-        await pilot.press(*["enter"] if size[0] == 80 else ["escape", "enter"])
+        await press(pilot, CONFIRMATION, "enter" if size[0] == 80 else "escape")
+        if size[0] != 80:
+            await press(pilot, RECENT_RUNS, "enter")
     assert app.return_value == ["retry" if size[0] == 80 else "attach", "old-1"]
 
 
