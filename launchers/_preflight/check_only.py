@@ -23,6 +23,7 @@ from ...probes._text import name_some
 from .._backends.planner import make_plan, visible_gpus
 from .._errors import NodeError, NoFolder, NoPython, UserError
 from .._prompts import Question
+from .._schedulers.slurm import SlurmScheduler
 from .._spec.hosts import Host
 from .._spec.job import Job
 from .._spec.plan import NO_COMMAND, Master, Plan
@@ -43,7 +44,7 @@ class _Cleared(Struct):
 
 
 def check_nodes(job: Job, ask: Callable[[Question], str | None], may_clear: Consent) -> Report:
-    if job.slurm and not job.slurm.borrowed:
+    if job.asks_for_nodes:
         raise UserError(
             "check asks Slurm for no nodes. Run it inside `salloc`; `ranktop run` checks the "
             "nodes that it is granted"
@@ -52,7 +53,7 @@ def check_nodes(job: Job, ask: Callable[[Question], str | None], may_clear: Cons
     async def ask_here(question: Question) -> str | None:
         return ask(question)
 
-    return asyncio.run(Checkup(job, Access(None, Path(), ask_here)).run(may_clear))
+    return asyncio.run(Checkup(job, Access(None, Path(), ask_here, SlurmScheduler)).run(may_clear))
 
 
 class Checkup:

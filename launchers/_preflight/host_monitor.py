@@ -20,6 +20,7 @@ from ...probes._devices import GpuReading
 from ...probes._diagnosis.checks.report import Report
 from .._errors import NodeError, NoPython, UnansweredLogin
 from .._prompts import Question
+from .._schedulers.slurm import SlurmScheduler
 from .._spec.hosts import Host
 from .._spec.job import Job
 from .._spec.plan import Plan
@@ -114,7 +115,9 @@ class Lookout:
 
     def _access(self, job: Job) -> _KeptAccess:
         way = (job.ssh_config, job.jump, job.transport, job.table)
-        access = self._accesses.setdefault(way, _KeptAccess(None, Path(), self._answer))
+        access = self._accesses.setdefault(
+            way, _KeptAccess(None, Path(), self._answer, SlurmScheduler)
+        )
         access.prompter = self._prompter  # One question at a time, and one for each passphrase.
         return access
 

@@ -15,6 +15,7 @@ from ...probes._observations import NodeFacts
 from .._backends.planner import make_plan, needs_facts
 from .._errors import UserError
 from .._prompts import Question
+from .._schedulers.slurm import SlurmScheduler
 from .._spec.hosts import Host, share_out
 from .._spec.job import Job
 from .._spec.plan import NO_COMMAND, Master, Plan
@@ -35,7 +36,7 @@ def preview(
     async def ask_here(question: Question) -> str | None:
         return ask(question)
 
-    return asyncio.run(preview_through(Access(None, Path(), ask_here), job, tell))
+    return asyncio.run(preview_through(Access(None, Path(), ask_here, SlurmScheduler), job, tell))
 
 
 async def preview_through(
@@ -61,7 +62,7 @@ async def _plan(access: Access, job: Job) -> Plan:
     if not needs_facts(job):
         own = (job.on(host.name) for host in job.hosts)
         facts = [NodeFacts(node.python or "<python>", node.cwd, _SPOOL) for node in own]
-    elif job.slurm and not job.slurm.borrowed:
+    elif job.asks_for_nodes:
         raise UserError("--dry-run can't count the GPUs without starting something. Give -n")
     else:
         facts = await on_all_nodes(_learn(job, host, access) for host in job.hosts)

@@ -206,8 +206,7 @@ def _back_off(history: Sequence[Past]) -> int:
 
 def _is_transient(cause: Finding, last: Past) -> bool:
     if cause.id == "killed-by-slurm":  # A new allocation can be asked for, unless it was cancelled.
-        is_ours = last.job.slurm and not last.job.slurm.borrowed
-        return bool(is_ours) and cause.scheduler_state in _TRANSIENT_IN_SLURM
+        return last.job.asks_for_nodes and cause.scheduler_state in _TRANSIENT_IN_SLURM
     if cause.id == "not-started":  # At first it is the user's mistake, and the run is removed.
         has_spare = cause.kind == "gpu-fault" and 0 < len(cause.hosts) <= len(last.job.spares)
         return last.request.by != "user" and (cause.kind == "ssh-failure" or has_spare)

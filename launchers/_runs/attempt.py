@@ -17,12 +17,12 @@ from ...probes._observations import Exited
 from ...probes._site_rules import load_site_rules
 from .._detached import Detached
 from .._retry import known_fixes
+from .._schedulers.slurm_commands import for_ranks
 from .._spec.plan import Plan
 from .._store import records, secrets, stop_request
 from .._store.journal import Journal
 from .._transports.channel import Channel
 from .._transports.connections import Access
-from .._transports.slurm import for_ranks
 from . import ending, notify
 from .liveness import Silences
 from .node_session import NodeSession

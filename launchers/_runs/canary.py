@@ -19,7 +19,7 @@ from ...probes._diagnosis.canary.verdicts import ID, Verdict
 from ...probes._findings import Finding
 from ...probes._text import name_some, one_line
 from .._errors import BlockedByCheck, UserError
-from .._schedulers.slurm import Allocation
+from .._schedulers.allocation import Allocation
 from .._spec.job import Job
 from .._store import canary_requests, records
 from .._store.canary_requests import Order
@@ -92,7 +92,7 @@ class Canary:
             raise UserError(f"{name_some(hosts)}: out of reach, so the job may still run there")
         if folder.plan():  # The nodes have the files, and no other nodes would do.
             job = replace(job, sync=False, slurm=job.slurm and replace(job.slurm, hosts_given=True))
-        return await self._allocation.place(job, journal) if job.slurm else job
+        return await self._allocation.place(job, journal)
 
     async def _search(self, journal: Journal, job: Job, order: Order) -> Verdict:
         folder = journal.state.folder

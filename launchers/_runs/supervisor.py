@@ -20,7 +20,8 @@ from .. import _prompts, _spawning
 from .._errors import BlockedByCheck, NodeError, UserError
 from .._preflight.node_facts import NodesError
 from .._retry import known_fixes
-from .._schedulers.slurm import Allocation
+from .._schedulers.allocation import Allocation
+from .._schedulers.slurm import SlurmScheduler
 from .._store import canary_requests, disk_space, records, shell_secrets, stop_request
 from .._store.folder import AttemptFolder, RunFolder, write_json
 from .._store.journal import Journal
@@ -44,8 +45,8 @@ class Supervisor:
         self._run = run
         self.essentials = Essentials(run)
         environment = shell_secrets.environment_of(run.latest())
-        self._access = Access(environment, run.path, self._ask_viewer)
-        self._allocation = Allocation(run, self._access.environment)
+        self._access = Access(environment, run.path, self._ask_viewer, SlurmScheduler)
+        self._allocation = Allocation(run, SlurmScheduler(self._access.environment, run.path))
 
     async def serve(self) -> None:
         heartbeat = asyncio.create_task(self._beat())
@@ -225,9 +226,7 @@ class Supervisor:
                 f"{name_some(hosts)}: out of reach, so the last attempt may still run there. "
                 f"If you know that it isn't, use `ranktop retry {self._run.id} --force`"
             )
-        job = folder.request.job
-        if job.slurm:
-            job = await self._allocation.place(job, journal)
+        job = await self._allocation.place(folder.request.job, journal)
         if not earlier:
             known_fixes.offer(journal, job)
         return await launch.prepare(journal, job, self._access)

@@ -1,109 +1,140 @@
-"""Gets a job its Slurm nodes, and gives back those that ranktop asked for.
-
-`salloc --no-shell` leaves once the nodes are granted, so no process of ours holds them.
-"""
+"""Slurm as a `Scheduler`. Its nodes are reached with `srun --overlap`, and with no SSH."""
 
 from __future__ import annotations
 
 import asyncio
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-from msgspec.structs import replace
-
-from ...probes._text import name_some, one_line
+from ...probes._findings import AllocationEnd
+from ...probes._text import one_line
 from .._detached import Detached
 from .._errors import UserError
-from .._spec.hosts import parse_hosts, share_out
-from .._spec.job import Job, salloc_arguments
-from .._store import records
-from .._store.folder import RunFolder
-from .._store.journal import Journal
-from .._transports.command import output_of
-from .._transports.slurm import job_state, why_ended
+from .._spec.job import Job
+from .._transports.base import Transport, shell_script
+from .._transports.command import PrefixTransport, output_of
+from .base import JobStatus, RunCommand, Scheduler, State
+from .slurm_commands import for_ranks, salloc_arguments, step_command
 
 _JOB_ID = re.compile(r"(?:Pending|Granted) job allocation (\d+)")
+_STATES = {
+    "PENDING": State.QUEUED,
+    "CONFIGURING": State.QUEUED,
+    "RUNNING": State.RUNNING,
+    "SUSPENDED": State.PAUSED,
+    "RESIZING": State.PAUSED,
+    "TIMEOUT": State.TIMED_OUT,
+}
+# srun would apply these to our own steps.
+_PER_TASK = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND")
+_OUTPUT = ("SLURM_LABELIO", "SLURM_STDOUTMODE", "SLURM_STDINMODE", "SLURM_STDERRMODE")
 
 
-class Allocation:
-    def __init__(self, run: RunFolder, environment: Mapping[str, str]) -> None:
-        self._run = run
-        self._environment = environment
-        self._salloc = Detached(run.path / "salloc")
+class SlurmScheduler(Scheduler):
+    def __init__(
+        self, environment: Mapping[str, str], records: Path, run: RunCommand = output_of
+    ) -> None:
+        """`records` is the folder for the files of salloc and srun, which outlive this process."""
+        self._environment, self._records, self._run = environment, records, run
+        # With --no-shell it exits once the nodes are granted, so no process of ours holds them.
+        self._salloc = Detached(records / "salloc")
 
-    def _job_id(self) -> str | None:
-        ids = _JOB_ID.findall(self._salloc.output)
-        return ids[-1] if ids else None
+    def _without(self, *prefixes: str) -> dict[str, str]:
+        variables = self._environment.items()
+        return {k: v for k, v in variables if k == "SLURM_CONF" or not k.startswith(prefixes)}
 
-    async def place(self, job: Job, journal: Journal) -> Job:
-        """The job with its allocation's id and hosts."""
-        slurm = job.slurm
-        assert slurm
-        if slurm.borrowed:
-            assert slurm.job_id
-            if reason := await why_ended(slurm.job_id, self._environment):
-                raise UserError(f"{reason}. Start the run again in a new allocation")
-            return job
-        had = (
-            {host.name for host in parse_hosts(slurm.nodes_granted)} if slurm.nodes_granted else ()
-        )
-        is_restart = journal.state.folder.request.by == "restart" and not journal.state.all(
-            records.Allocation
-        )
-        if is_restart and any(host.name not in had for host in job.hosts) and slurm.hosts_given:
-            await self.release()  # A spare is not among the nodes that it holds.
-        held = self._job_id() if self._run.holds_allocation() else None
-        if not self._run.holds_allocation() or (held and await why_ended(held, self._environment)):
-            self._ask(job)
-        job_id, nodes = await self._wait(journal)
-        own = {host.name: host for host in slurm.own_settings}
-        granted = tuple(own.get(host.name, host) for host in parse_hosts(nodes))
-        hosts = job.hosts if slurm.hosts_given else share_out(granted, slurm.tasks)
-        if absent := {host.name for host in hosts} - {host.name for host in granted}:
-            raise UserError(f"{name_some(sorted(absent))}: not among the granted nodes, {nodes}")
-        return replace(job, hosts=hosts, slurm=replace(slurm, job_id=job_id, nodes_granted=nodes))
+    def _requested_id(self) -> str | None:
+        return next(reversed(_JOB_ID.findall(self._salloc.output)), None)
 
-    def _ask(self, job: Job) -> None:
-        (self._run.path / "salloc.log").unlink(missing_ok=True)
-        # Inside another allocation, salloc would take that one's size for options.
-        kept = {
-            k: v for k, v in self._environment.items() if k == "SLURM_CONF" or k[:6] != "SLURM_"
-        }
-        self._run.allocation_mark.touch()
-        self._salloc.start(["salloc", *salloc_arguments(job, self._run.id)], kept)
-
-    async def _wait(self, journal: Journal) -> tuple[str, str]:
+    async def allocate(
+        self, job: Job, name: str, on_status: Callable[[JobStatus], None], resume: bool = False
+    ) -> JobStatus:
+        if not resume or ((held := self._requested_id()) and await self.why_ended(held)):
+            (self._records / "salloc.log").unlink(missing_ok=True)
+            # Inside another allocation, salloc would take that one's size for options.
+            self._salloc.start(["salloc", *salloc_arguments(job, name)], self._without("SLURM_"))
         pause, ask_at = 1.0, 0.0
         while True:
-            status, job_id = self._salloc.status, self._job_id()
-            if status or (status == 0 and not job_id):
+            exit_code, job_id = self._salloc.status, self._requested_id()
+            if exit_code or (exit_code == 0 and not job_id):
                 said = [line for line in self._salloc.output.splitlines() if line.strip()]
                 errors = [line for line in said if "error" in line.lower()] or said[-1:]
                 raise UserError(f"Slurm gave no nodes: {one_line(' / '.join(errors), 400)}")
-            if job_id and (status == 0 or time.monotonic() >= ask_at):
-                state = await job_state(job_id, self._environment)
+            if job_id and (exit_code == 0 or time.monotonic() >= ask_at):
+                if status := (await self.status([job_id])).get(job_id):
+                    on_status(status)
+                    if exit_code == 0 and status.state is State.RUNNING:
+                        return status
+                    if exit_code == 0 and status.state.is_final:
+                        raise UserError(f"{_end_of(status)} before the job could start")
                 ask_at, pause = time.monotonic() + pause, min(30, pause * 1.5)
-                if state:
-                    _tell(journal, job_id, state)
-                    if status == 0 and state[0] == "RUNNING":
-                        return job_id, state[3]
-                if status == 0 and (reason := await why_ended(job_id, self._environment)):
-                    raise UserError(f"{reason} before the job could start")
-            await asyncio.sleep(1 if status == 0 else 0.1)
+            await asyncio.sleep(1 if exit_code == 0 else 0.1)
 
-    async def release(self) -> None:
-        if not self._run.holds_allocation():
-            return
+    async def release(self) -> bool:
         self._salloc.end()
-        job_id = self._job_id()
-        if job_id:
-            status, _ = await output_of("scancel", job_id, environment=self._environment)
-            if status and not await why_ended(job_id, self._environment):
-                return  # The next command tries again.
-        self._run.allocation_mark.unlink()
+        job_id = self._requested_id()
+        return not job_id or await self.cancel(job_id)
+
+    async def status(self, ids: Sequence[str]) -> dict[str, JobStatus]:
+        query = ("--noheader", "--states=all", f"--jobs={','.join(ids)}", "--format=%A|%T|%r|%S|%N")
+        # The user's own defaults, such as SQUEUE_PARTITION, would hide a live job.
+        failed, text = await self._run("squeue", *query, environment=self._without("SQUEUE_"))
+        if failed and "Invalid job id" not in text:
+            return {}
+        rows = (line.split("|") for line in text.splitlines())
+        listed = {row[0]: _parse_status(*row) for row in rows if len(row) == 5}
+        return {each: listed.get(each, JobStatus(each, State.ENDED, "FORGOTTEN")) for each in ids}
+
+    async def why_ended(self, job_id: str) -> AllocationEnd | None:
+        status = (await self.status([job_id])).get(job_id)
+        return _end_of(status) if status and status.state.is_final else None
+
+    async def cancel(self, job_id: str) -> bool:
+        failed, _ = await self._run("scancel", job_id, environment=self._without("SCANCEL_"))
+        return not failed or bool(await self.why_ended(job_id))
+
+    def transport(self, job_id: str, host: str) -> Transport:
+        variables = {**for_ranks(self._without(*_PER_TASK, *_OUTPUT)), "RANKTOP_OWN_STEP": "1"}
+        return _Steps(self, job_id, host, variables, Detached(self._records / f"srun-{host}"))
 
 
-def _tell(journal: Journal, job_id: str, state: list[str]) -> None:
-    reason, start = (None if text in ("", "None", "N/A") else text for text in state[1:3])
-    journal.update(records.Allocation(job_id, state[0].lower(), reason, start))
+def _parse_status(job_id: str, word: str, reason: str, start: str, nodes: str) -> JobStatus:
+    state = _STATES.get(word, State.ENDED)
+    if state.is_final and reason == "TimeLimit":  # It is still COMPLETING.
+        state, word = State.TIMED_OUT, "TIMEOUT"
+    why, when = (None if text in ("", "None", "N/A") else text for text in (reason, start))
+    return JobStatus(job_id, state, word, why, when, nodes)
+
+
+def _end_of(status: JobStatus) -> AllocationEnd:
+    if status.state is State.TIMED_OUT:
+        return AllocationEnd(status.word, f"Slurm job {status.id} reached its time limit")
+    how = "" if status.word in ("FORGOTTEN", "COMPLETING", "COMPLETED") else f" ({status.word})"
+    return AllocationEnd(status.word, f"Slurm job {status.id} has ended{how}")
+
+
+class _Steps(PrefixTransport):
+    def __init__(
+        self, slurm: Scheduler, job_id: str, host: str, variables: dict[str, str], held: Detached
+    ) -> None:
+        super().__init__(host, variables)
+        self._slurm, self._job_id, self._variables, self._held = slurm, job_id, variables, held
+
+    async def command(self, login: bool) -> tuple[list[str], Mapping[str, str]]:
+        # No login shell, as on this machine: the profile would undo the user's environment.
+        shell = ["/bin/sh", "-c", shell_script(login=False)]
+        srun = step_command(self._job_id, self._host, "ranktop-link")
+        # Without --unbuffered, Slurm keeps output until a line is whole.
+        return [*srun, "--unbuffered", *shell], self._variables
+
+    def explain(self, errors: str) -> str:
+        return f"no step could be started in Slurm job {self._job_id}: {errors}"
+
+    async def why_gone(self) -> AllocationEnd | None:
+        return await self._slurm.why_ended(self._job_id)
+
+    def hold(self, argv: Sequence[str]) -> None:
+        srun = step_command(self._job_id, self._host, "ranktop")
+        self._held.start([*srun, *argv], self._variables)

@@ -91,6 +91,15 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
     def is_script(self) -> bool:
         return self.command[0].endswith(".py") or self.command[0] == "-m"
 
+    @property
+    def asks_for_nodes(self) -> bool:
+        """Whether ranktop gets the nodes from a scheduler, and gives them back."""
+        return bool(self.slurm and not self.slurm.borrowed)
+
+    @property
+    def allocation_id(self) -> str | None:
+        return self.slurm.job_id if self.slurm else None
+
     def argv(self, python: str) -> tuple[str, ...]:
         return (python, *self.command) if self.is_script else self.command
 
@@ -131,24 +140,6 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
         yield from secrets_in_words(
             (*self.command, *self.retry_args, *self.launcher_args, *slurm.args)
         )
-
-
-def salloc_arguments(job: Job, run: str) -> list[str]:
-    """The user's come last, and so win."""
-    slurm = job.slurm
-    assert slurm
-    arguments = ["--no-shell", f"--job-name={run}"]
-    if slurm.hosts_given:
-        arguments.append(f"--nodelist={','.join(host.name for host in job.hosts)}")
-    if nodes := len(job.hosts) if slurm.hosts_given else slurm.nodes:
-        arguments.append(f"--nodes={nodes}")
-    if job.nproc_per_node and not any(word.startswith(("--ntasks", "-n")) for word in slurm.args):
-        arguments.append(f"--ntasks-per-node={job.nproc_per_node}")
-    elif slurm.tasks and nodes and slurm.tasks % nodes == 0:  # Or Slurm might grant 15 and 1.
-        arguments.append(f"--ntasks-per-node={slurm.tasks // nodes}")
-    elif slurm.tasks:
-        arguments.append(f"--ntasks={slurm.tasks}")
-    return [*arguments, *slurm.args]
 
 
 def apply_fix(job: Job, fix: Fix) -> Job:

@@ -16,7 +16,7 @@ from .sender import Transfer, connect
 
 async def changes(access: Access, job: Job) -> list[dict[str, Any]]:
     code = await asyncio.to_thread(code_snapshot.look, job)
-    if job.slurm and not job.slurm.borrowed:
+    if job.asks_for_nodes:
         return [_all_files("each node", job.cwd, code, "Slurm is yet to name the nodes")]
     hashing = asyncio.Lock()
 

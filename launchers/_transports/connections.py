@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .._spec.hosts import Host
 from .._spec.job import Job
@@ -20,13 +20,23 @@ if TYPE_CHECKING:
     from .ssh import SshHosts
 
 
+class _Scheduler(Protocol):
+    def transport(self, job_id: str, host: str) -> Transport: ...
+
+
 class Access:
-    def __init__(self, environment: Mapping[str, str] | None, records: Path, ask: Ask) -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str] | None,
+        records: Path,
+        ask: Ask,
+        scheduler: Callable[[Mapping[str, str], Path], _Scheduler] | None = None,
+    ) -> None:
         """`environment` is the launching shell's; `records` a folder for detached programs."""
         self._inherited = dict(environment or ())
         self.environment: Mapping[str, str] = self._inherited or os.environ
         self.prompter = Prompter(ask)
-        self._records = records
+        self._scheduler = scheduler(self.environment, records) if scheduler else None
         self._ssh: SshHosts | None = None
         self._sharing: tuple[Host, ...] = ()
         self._nodes: set[Hashable] = set()  # Those of earlier attempts too.
@@ -44,10 +54,9 @@ class Access:
             self.prompter.share(self._nodes)
 
     async def transport(self, job: Job, host: Host) -> Transport:
-        if job.slurm and job.slurm.job_id:
-            from .slurm import SlurmTransport
-
-            return SlurmTransport(host.name, job.slurm.job_id, self.environment, self._records)
+        if job.allocation_id:
+            assert self._scheduler
+            return self._scheduler.transport(job.allocation_id, host.name)
         if not job.uses_ssh(host):
             return PrefixTransport(host.name, self.environment)
         with _importing_asyncssh():

@@ -22,6 +22,7 @@ from ...probes._watched import ProcessSnapshot
 from .._errors import NodeError, UserError
 from .._preflight import known_runs
 from .._prompts import Question
+from .._schedulers.slurm import SlurmScheduler
 from .._spec.hosts import Host
 from .._spec.job import Job
 from .._transports.channel import Channel
@@ -58,7 +59,7 @@ class Watcher:
         self._options = options
         self._folder = folder
         self._once = once
-        self._access = Access(None, folder, self._ask)
+        self._access = Access(None, folder, self._ask, SlurmScheduler)
         self._snapshots: dict[str, ProcessSnapshot] = {}
         self._unprocessed: set[str] = (
             set()

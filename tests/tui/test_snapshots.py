@@ -17,8 +17,8 @@ import pytest
 from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._config import trust
 from ranktop.launchers._preflight.host_monitor import Lookout, Sight
-from ranktop.launchers._preflight.inventory import parse_slurm
 from ranktop.launchers._prompts import Question
+from ranktop.launchers._schedulers.slurm_nodes import parse_slurm
 from ranktop.launchers._spec.hosts import Host
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import Master

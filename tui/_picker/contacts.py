@@ -41,7 +41,7 @@ def contact(
         try:
             words += [*split_words("Options", options), *NO_COMMAND]
             job = job_of(words)
-            if job.slurm and not job.slurm.borrowed:
+            if job.asks_for_nodes:
                 raise UserError("it is not read before Slurm grants it")
             tables = unagreed_in(words)
         except UserError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from textual.content import Content
 
 from ...launchers._preflight.host_monitor import Sight
-from ...launchers._preflight.inventory import SlurmNode
+from ...launchers._schedulers.slurm_nodes import SlurmNode
 from ...probes._devices import GpuReading
 from ...probes._text import count, name_some
 from .._render.words import size

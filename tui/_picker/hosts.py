@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 
 from ...launchers._config.settings import FILE_NAME, Options, Settings
 from ...launchers._errors import UserError
-from ...launchers._preflight.inventory import SlurmNode, hostfiles, ssh_aliases
+from ...launchers._preflight.inventory import hostfiles, ssh_aliases
+from ...launchers._schedulers.slurm_nodes import SlurmNode
 from ...launchers._spec.hostfile import read_hostfile
 from ...launchers._spec.hosts import LOCAL, Host, parse_address, parse_hosts
 

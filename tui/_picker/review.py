@@ -58,7 +58,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
             shape, *rest = plan_lines(records.Plan.of(plan))
             self._plan = [text(shape, "bold")]
             self._plan += (text(line, "" if line[0] == " " else "bold") for line in rest if line)
-        if job.slurm and not job.slurm.borrowed:
+        if job.asks_for_nodes:
             self._plan.insert(0, text(command_line(salloc_line(job))))
         self.redraw()
 
@@ -66,7 +66,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
         job = self._job
         if not job.check:
             self._verdict = [mark("info", " --no-check: the nodes are not checked.")]
-        elif job.slurm and not job.slurm.borrowed:
+        elif job.asks_for_nodes:
             self._verdict = [mark("info", " The nodes are checked once Slurm has granted them.")]
         else:
             try:

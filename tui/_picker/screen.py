@@ -21,7 +21,7 @@ from textual.widgets import Footer, Input, Select, Static
 from ...launchers._config.shell_gpus import refuse_ignored_gpus
 from ...launchers._errors import UserError
 from ...launchers._preflight.host_monitor import Lookout
-from ...launchers._preflight.inventory import SlurmIsSilent, SlurmNode, slurm_nodes
+from ...launchers._schedulers.slurm_nodes import SlurmIsSilent, SlurmNode, slurm_nodes
 from ...launchers._spec.hosts import parse_hosts
 from ...probes._text import count, name_some
 from .._render.words import command_line

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...launchers._schedulers.slurm_commands import salloc_arguments, step_command
 from ...launchers._spec.hosts import Host, parse_address
-from ...launchers._spec.job import Job, salloc_arguments
+from ...launchers._spec.job import Job
 from ...launchers._store.state import AttemptState
 from ...launchers._transports.base import shell_script
 from ...launchers._transports.openssh import ssh_arguments
-from ...launchers._transports.slurm import step_command
 from ...probes._text import name_some
 from .plain_output import plan_lines
 from .secrets import Masker
@@ -21,7 +21,7 @@ _ANY_HOST = "HOST"
 def commands(state: AttemptState) -> list[str]:
     folder, plan = state.folder, state.plan
     job, lines = folder.job, []
-    if job.slurm and not job.slurm.borrowed:
+    if job.asks_for_nodes:
         lines.append(f"here: {command_line(['salloc', *salloc_arguments(job, folder.run.id)])}")
     lines += [f"here, on a stall or the end: {job.notify}"] if job.notify else []
     alike: dict[tuple[str, ...], list[str]] = {}

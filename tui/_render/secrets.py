@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from ...launchers._spec.job import Job, salloc_arguments
+from ...launchers._schedulers.slurm_commands import salloc_arguments
+from ...launchers._spec.job import Job
 from ...launchers._spec.secrets import secrets_in_line, secrets_in_variables
 from ...launchers._store import secrets
 from ...launchers._store.folder import RunFolder

@@ -7,7 +7,7 @@ import pytest
 
 from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._errors import UserError
-from ranktop.launchers._spec.job import salloc_arguments
+from ranktop.launchers._schedulers.slurm_commands import salloc_arguments
 from ranktop.launchers._spec.plan import Master
 from ranktop.probes._devices import Device
 from ranktop.probes._observations import NodeFacts, Tool

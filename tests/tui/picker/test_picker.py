@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from ranktop.launchers._config import trust
 from ranktop.launchers._errors import UserError
 from ranktop.launchers._preflight.host_monitor import Sight
-from ranktop.launchers._preflight.inventory import parse_slurm, ssh_aliases
+from ranktop.launchers._preflight.inventory import ssh_aliases
+from ranktop.launchers._schedulers.slurm_nodes import parse_slurm
 from ranktop.launchers._spec.hosts import parse_hosts
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._store import records

@@ -50,7 +50,7 @@ def _preview(options: Namespace) -> int:
     if options.json:
         print_json({"type": "plan", **plan.to_event()})
     else:
-        if job.slurm and not job.slurm.borrowed:
+        if job.asks_for_nodes:
             print(command_line(salloc_line(job)))
         print("\n".join(plan_lines(records.Plan.of(plan))))
     return 0

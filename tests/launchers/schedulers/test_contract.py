@@ -1,0 +1,82 @@
+"""What every scheduler owes, against a real one."""
+
+import asyncio
+import os
+import shlex
+
+import pytest
+
+from ranktop.launchers._errors import UserError
+from ranktop.launchers._schedulers.base import State
+from ranktop.launchers._schedulers.slurm import SlurmScheduler
+from ranktop.launchers._spec.job import Job, Slurm
+from ranktop.launchers._transports.command import output_of
+from tests.cluster.needs import program
+
+ALL_NODES = Job(("true",), "/", hosts=(), slurm=Slurm(nodes=2, args=("--exclusive",)))
+
+
+@pytest.fixture
+def make_scheduler(slurm, cluster, tmp_path):
+    """Slurm's commands are found on PATH, and run on the test cluster's login node."""
+    (commands := tmp_path / "login-node").mkdir()
+    for name in ("salloc", "squeue", "scancel", "srun"):
+        line = shlex.join([*cluster.prefix(), program(name, "slurm-client")])
+        (commands / name).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+        (commands / name).chmod(0o700)
+    environment = {
+        "PATH": f"{commands}:{os.environ['PATH']}",
+        "SLURM_CONF": str(slurm.config),
+        "SQUEUE_PARTITION": "other",
+        "SCANCEL_STATE": "SUSPENDED",
+    }
+
+    def make(name, run=output_of):
+        (tmp_path / name).mkdir(exist_ok=True)
+        return SlurmScheduler(environment, tmp_path / name, run)
+
+    return make
+
+
+async def test_nodes_are_granted_reached_and_given_back(make_scheduler):
+    calls = []
+
+    async def counting(*argv, **options):
+        calls.append(argv[0])
+        return await output_of(*argv, **options)
+
+    first, told = make_scheduler("first"), asyncio.Queue()
+    held = await first.allocate(ALL_NODES, "first", lambda _: None)
+    assert (held.state, held.nodes) == (State.RUNNING, "n[1-2]")
+    resumed = await make_scheduler("first").allocate(ALL_NODES, "first", lambda _: None, True)
+    assert resumed.id == held.id
+
+    pipe = await first.transport(held.id, "n2").open(login=False)
+    pipe.write(b"uname -n; exit\n")
+    assert await pipe.read(100) == b"n2\n"
+    await pipe.close()
+
+    second = make_scheduler("second")
+    waiting = asyncio.create_task(second.allocate(ALL_NODES, "second", told.put_nowait))
+    ids = [held.id, (await told.get()).id, "999999"]
+    found = await make_scheduler("third", counting).status(ids)
+    assert [found[each].state for each in ids] == [State.RUNNING, State.QUEUED, State.ENDED]
+    assert (calls, await first.why_ended(held.id)) == (["squeue"], None)
+
+    assert await first.release()
+    assert (await waiting).id == ids[1]
+    assert (await first.why_ended(held.id)).state == "CANCELLED"
+    assert await second.cancel(ids[1])
+    assert (await second.status(ids))[ids[1]].state.is_final
+
+
+async def test_a_refusal_is_passed_on_and_silence_ends_no_job(make_scheduler):
+    async def silent(*argv, **options):
+        return 124, f"{argv[0]} did not answer"
+
+    job = Job(("true",), "/", hosts=(), slurm=Slurm(args=("--partition=absent",)))
+    with pytest.raises(UserError, match=r"(?i)invalid partition"):
+        await make_scheduler("first").allocate(job, "first", lambda _: None)
+    cut_off = make_scheduler("second", silent)
+    assert (await cut_off.status(["1"]), await cut_off.why_ended("1")) == ({}, None)
+    assert not await cut_off.cancel("1")
