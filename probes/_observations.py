@@ -276,6 +276,7 @@ class RankReading(Struct, frozen=True):
     suspended: bool = False
     gpus: Items[Int] = ()  # The one that holds most of its memory is first.
     devices: DeviceUse = DeviceUse()
+    lost_hook: bool = False  # It had the hook, and then started a Python without it.
     progress: Progress | None = None
 
 

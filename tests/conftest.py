@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from hypothesis import settings
 
-from ranktop.probes._node.system.nvml import Gpus
+from ranktop.probes._node.system.gpus import open_gpus
 from tests.cluster.hosts import running_cluster
 from tests.cluster.needs import lacks
 from tests.cluster.slurm import Slurm
@@ -72,7 +72,7 @@ def alone(tmp_path):
 
 @pytest.fixture
 def gpu_count():
-    if absent := Gpus().absent:
+    if absent := open_gpus().absent:
         pytest.skip(f"needs an NVIDIA GPU: {absent}")
     import torch
 

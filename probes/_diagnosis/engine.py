@@ -124,6 +124,7 @@ class Diagnosis:
             process = self._facts.ranks[reading.rank]
             process.reading = reading
             process.hook_seen |= reading.progress is not None
+            process.hook_seen &= not reading.lost_hook
             process.readings_without_hook += not process.hook_seen
         if not self._is_ending():
             for detector in self.detectors:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from .agent.agent_host import Holder, ignore_ending_signals, wake_on_child_exit
+from .agent.agent_host import AgentHost, ignore_ending_signals, wake_on_child_exit
 from .agent.relay import Relay
 from .checks import facts
 from .common import saved_env, wire
@@ -24,8 +24,8 @@ from .common.mirror import Mirror
 from .common.restore import GuardedSpool, begin
 from .common.spool import DONE, EVENTS, HEARTBEATS, SAVING, SIGNALS, SPEC, STOP, Spool, now, raw
 from .system import network, pyspy
-from .system.gpu_processes import devices
-from .system.nvml import Gpus
+from .system.gpu_processes import devices, usage
+from .system.gpus import GpuSource, open_gpus
 from .system.processes import ProcessTable
 from .system.removal import job_processes, remove
 
@@ -43,9 +43,9 @@ class Link:
     def __init__(self, spool: Spool, cwd: str) -> None:
         self._spool = spool
         self._cwd = cwd
-        self._beacon: network.Beacon | None = None
+        self._beacon: network.Listener | None = None
         self._mirrors: dict[str, Mirror] = {}
-        self._holder: Holder | None = None
+        self._holder: AgentHost | None = None
         self._receiver: Any = None
         self._scanner: Any = None
         self._next_beat = 0.0
@@ -57,8 +57,8 @@ class Link:
         self._silent_peers: list[list[str]] = []  # Answers that a thread has ready.
 
     @cached_property
-    def _gpus(self) -> Gpus:
-        return Gpus()
+    def _gpus(self) -> GpuSource:
+        return open_gpus()
 
     def serve(self) -> None:
         started = self._spool.has(SPEC)
@@ -101,8 +101,6 @@ class Link:
         self._send("gpus", gpus=devices(self._gpus))
 
     def _on_usage(self, _message: dict[str, Any]) -> None:
-        from .system.gpu_usage import usage
-
         self._send("usage", **usage(self._gpus))
 
     def _on_inspect(self, message: dict[str, Any]) -> None:
@@ -128,7 +126,7 @@ class Link:
     def _on_listen(self, message: dict[str, Any]) -> None:
         self._on_unlisten(message)
         try:
-            self._beacon = network.Beacon(message["port"], message["token"], message["loopback"])
+            self._beacon = network.Listener(message["port"], message["token"], message["loopback"])
         except OSError as error:
             self._send("listen", problem=os.strerror(error.errno) if error.errno else str(error))
         else:
@@ -190,7 +188,7 @@ class Link:
         if spec["in_slurm"]:
             ignore_ending_signals()
         else:
-            self._holder = Holder(spool)
+            self._holder = AgentHost(spool)
             self._holder.keep_agent()
 
     def _on_recover(self, _message: dict[str, Any]) -> None:

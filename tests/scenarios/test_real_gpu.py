@@ -2,7 +2,7 @@
 
 import pytest
 
-from ranktop.probes._node.system.nvml import Gpus
+from ranktop.probes._node.system.gpus import open_gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu_count")]
 
@@ -52,7 +52,7 @@ def test_two_nccl_ranks_on_one_gpu_are_a_duplicate_device(alone):
 
 
 def test_power_temperature_and_clocks_are_read_or_have_a_reason():
-    for gpu in Gpus().read():
+    for gpu in open_gpus().read():
         assert 0 < gpu["temperature"] < 120
         assert gpu["lost"] is None
         assert "power" in gpu["unknown"] or 1 < gpu["power"] < 3000
@@ -61,7 +61,7 @@ def test_power_temperature_and_clocks_are_read_or_have_a_reason():
 
 
 def test_a_mig_instance_has_its_own_uuid_and_memory():
-    instances = [instance for gpu in Gpus().read() for instance in gpu["instances"]]
+    instances = [instance for gpu in open_gpus().read() for instance in gpu["instances"]]
     if not instances:
         pytest.skip("needs a GPU that MIG has split")
     assert all(part["uuid"].startswith("MIG-") and part["memory_total"] for part in instances)

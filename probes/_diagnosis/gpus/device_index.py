@@ -83,7 +83,7 @@ def _visible_count(facts: AttemptFacts, history: BindingHistory, rank: int) -> i
 
 
 def _exception_of(process: Process) -> Raised | None:
-    if process.raised or not process.exited:
+    if process.raised or not process.exited or process.exited.exit_code == 0:
         return process.raised
     return stacks.last_traceback(process.exited.tail, process.rank or 0, 0, _LINES_AFTER_TRACEBACK)
 

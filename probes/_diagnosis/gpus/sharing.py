@@ -193,7 +193,8 @@ def _died_of_invalid_usage(facts: AttemptFacts) -> bool:
         if process.raised and _INVALID_USAGE.search(process.raised.message):
             return True
         exited = process.exited
-        if exited and not exited.asked_by and _INVALID_USAGE.search(exited.tail[-2000:]):
+        failed = exited and exited.exit_code != 0 and not exited.asked_by
+        if exited and failed and _INVALID_USAGE.search(exited.tail[-2000:]):
             return True
     return False
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import select
-import threading
 import time
 
 from ..common import trim
@@ -28,7 +27,8 @@ from ..common.spool import (
     now,
     rank_note,
 )
-from ..system.processes import Kept, Process, ProcessTable
+from ..system.background import keep_running
+from ..system.processes import Process, ProcessTable, RankProcess
 from .agent_host import ignore_ending_signals, wake_on_child_exit
 from .keeper import AS, TAKEN, adopt_orphans
 from .standby import Standby
@@ -46,7 +46,8 @@ _TICK = 0.1
 # Time for a launcher to report, and for a rank's helpers to end by themselves.
 _SETTLE = 1.0
 _HEAD_START = 0.5  # The ranks have the cores to themselves, before the sampler and NVML load.
-_ROUND = 0.5
+_CHECK_EVERY = 0.5
+_LAST_PUMPING = 60.0
 _MOST_LISTED = 20
 _AWAIT_COLLECTION = 7 * 24 * 3600
 
@@ -61,9 +62,9 @@ class Agent:
         # Those whose end is this node's end.
         self._awaited: list[int | None] = [None] if spec["launcher"] else list(self._ranks)
         self._keepers: dict[int, int | None] = {}
-        self._live: dict[int | None, Kept] = {}
+        self._live: dict[int | None, RankProcess] = {}
         self._exited: set[int | None] = set()
-        self._strays: set[Process] = set()  # Of the job, but perhaps neither marked nor below us.
+        self._detached: set[Process] = set()  # Of the job, but perhaps neither marked nor below us.
         self._asked_groups: dict[int, int | None] = {}  # With the rank of each.
         self._pumps: set[Process] = set()
         self._standby = Standby(spool, len(self._ranks))
@@ -72,7 +73,7 @@ class Agent:
         self._stop_at: float | None = None
         self._stopping_at: float | None = None
         self._stop: Signaller | None = None
-        self._next_round = 0.0
+        self._next_check = 0.0
         self._last_exit = now()
 
     def run(self) -> None:
@@ -81,17 +82,17 @@ class Agent:
         wakeup, starter = wake_on_child_exit(), os.getppid()
         self._read_events()
         self._launch()
-        # Apart, because a sick GPU can block NVML for minutes, and a stop must still work.
-        threading.Thread(target=self._sample, daemon=True).start()
-        threading.Thread(target=trim.keep_cap, args=(self._spool, self._logs), daemon=True).start()
-        standby = threading.Thread(target=self._standby.run, daemon=True)
-        standby.start()
+        # Apart, because a faulty GPU can block NVML for minutes, and a stop must still work.
+        spool = self._spool
+        keep_running(spool, "taking readings", self._sample)
+        keep_running(spool, "limiting the logs' size", lambda: trim.keep_cap(spool, self._logs))
+        standby = keep_running(spool, "guarding the logs", self._standby.run)
         while not self._is_over():
             self._tick(wakeup)
-        self._see_off_leftovers(wakeup)
+        self._await_leftovers(wakeup)
         self._has_ended = True
         self._standby.finish()
-        standby.join()
+        standby.join(_LAST_PUMPING)
         self._spool.mark(DONE)
         with suppress(OSError):
             os.kill(starter, signal.SIGCHLD)  # Wakes the link.
@@ -100,7 +101,7 @@ class Agent:
         """A cleaner may come before a sleeping laptop does. Removing the spool ends this wait."""
         until = now() + _AWAIT_COLLECTION * (not self._spec["in_slurm"])
         while now() < until and not self._spool.is_taken():
-            time.sleep(_ROUND)
+            time.sleep(_CHECK_EVERY)
             self._standby.guard_spool()
             self._spool.mark(DONE)
 
@@ -109,11 +110,11 @@ class Agent:
             os.read(wakeup, 4096)
         self._reap()
         self._stop_if_due()
-        if now() >= self._next_round:
-            self._next_round = now() + _ROUND
-            self._make_round()
+        if now() >= self._next_check:
+            self._next_check = now() + _CHECK_EVERY
+            self._check_periodically()
 
-    def _make_round(self) -> None:
+    def _check_periodically(self) -> None:
         if self._spool.is_taken():  # Each Python of the job would load that other user's hook.
             for process in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
                 self._table.send(process, signal.SIGTERM)
@@ -122,19 +123,19 @@ class Agent:
             os.utime(self._spool.path(SPEC))
         if self._stop:
             self._stop.review(self._job_processes(), has_lost_rank=bool(self._exited))
-        self._notice_the_vanished()
+        self._notice_unrecorded_exits()
         self._deliver_signals()
         if self._started_by == "remote":
             self._table.refresh()
-            keepers = [kept.keeper.pid for kept in self._live.values() if kept.keeper]
-            strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
-            self._strays = set(self._table.family([*keepers, *strays]))
+            keepers = [started.keeper.pid for started in self._live.values() if started.keeper]
+            detached = [process.pid for process in self._detached if self._table.is_alive(process)]
+            self._detached = set(self._table.family([*keepers, *detached]))
 
     def _launch(self) -> None:
         """Also those that a killed agent did not get to."""
         if not self._launched:
             self._spool.emit("launched")
-        self._standby.reserve_room()
+        self._standby.reserve_space()
         if self._spool.has(STOP) or not (self._spec["launcher"] or self._started_by == "agent"):
             return
         errors = self._spool.open_for_append(log_name(None))
@@ -160,7 +161,9 @@ class Agent:
         def running() -> dict[int, int]:
             if self._has_ended:
                 raise SystemExit  # Of this thread.
-            return {rank: kept.pid for rank, kept in self._live.copy().items() if rank is not None}
+            return {
+                rank: started.pid for rank, started in self._live.copy().items() if rank is not None
+            }
 
         sample_forever(self._spool, running)
 
@@ -182,7 +185,7 @@ class Agent:
         elif kind == "started":
             self._exited.discard(rank)
             process, keeper = (self._known(event[role], event) for role in ("pid", "keeper"))
-            self._live[rank] = Kept(event["pid"], process, keeper)
+            self._live[rank] = RankProcess(event["pid"], process, keeper)
         elif kind == "asked" and rank in self._live:
             self._live[rank].asked = True
             self._asked_groups[self._live[rank].pid] = rank
@@ -198,10 +201,10 @@ class Agent:
         gone = self._live.pop(rank, None)
         self._exited.add(rank)
         self._last_exit = event["at"]
-        self._strays.update(filter(None, (self._known(pid, event) for pid in event["left"])))
+        self._detached.update(filter(None, (self._known(pid, event) for pid in event["left"])))
         # A command that starts the other ranks may be a rank itself.
-        for other, kept in list(self._live.items()):
-            if rank is None and gone and kept.pid == gone.pid:
+        for other, started in list(self._live.items()):
+            if rank is None and gone and started.pid == gone.pid:
                 del self._live[other]
                 self._spool.append({**event, "rank": other, "tail": self._spool.tail(other)})
         # An end that nobody saw may have been a success, so it stops no other rank.
@@ -215,7 +218,7 @@ class Agent:
         self._stop_at = self._stop_at or now() + self._spec["culprit_wait"] + 2 * _SETTLE
 
     def _known(self, pid: int | None, event: dict[str, Any]) -> Process | None:
-        """The process that an event speaks of, unless its pid has passed to a stranger since."""
+        """The process that an event speaks of, unless its pid has passed to another since."""
         source, since = self._table.source, now() - event["at"]
         process = source.process(pid) if pid else None
         if process and source.age(process) < since:
@@ -232,34 +235,36 @@ class Agent:
                     break
                 statuses[pid] = status
         self._read_events()
-        for rank, kept in list(self._live.items()):
-            if kept.pid in statuses:
-                self._record_exit(rank, statuses[kept.pid])
+        for rank, started in list(self._live.items()):
+            if started.pid in statuses:
+                self._record_exit(rank, statuses[started.pid])
         for pid in statuses.keys() & self._keepers.keys():
             rank = self._keepers.pop(pid)
             if rank not in self._live and rank not in self._exited and statuses[pid] != TAKEN << 8:
                 self._record_exit(rank, statuses[pid])
 
-    def _notice_the_vanished(self) -> None:
-        for rank, kept in list(self._live.items()):
-            if self._table.is_alive(kept.keeper):
+    def _notice_unrecorded_exits(self) -> None:
+        for rank, started in list(self._live.items()):
+            if self._table.is_alive(started.keeper):
                 continue
             if rank is not None:  # Its parent goes by this note, which a cleaner may have taken.
-                self._spool.note(rank_note(kept.pid), rank)
-            if not self._table.is_alive(kept.process):
-                kept.missed += 1
-                if kept.missed >= 3:  # By now its parent's record, if any, would have been read.
+                self._spool.note(rank_note(started.pid), rank)
+            if not self._table.is_alive(started.process):
+                started.missed += 1
+                if started.missed >= 3:  # By now its parent's record, if any, would have been read.
                     self._record_exit(rank, None)
             elif rank is not None and self._started_by in ("launcher", "remote"):
                 # The launcher killed the keeper, and counts the rank as dead.
                 if self._spec["restarts"] and not self._stop:
-                    self._table.send(kept.process, signal.SIGKILL)
+                    self._table.send(started.process, signal.SIGKILL)
                 else:
                     self._stop_unless_told_sooner()
 
     def _record_exit(self, rank: int | None, status: int | None) -> None:
-        kept = self._live.get(rank)
-        asked_by = kept and kept.asked and (self._spool.asked_by(kept.pid) or signal.SIGTERM)
+        started = self._live.get(rank)
+        asked_by = (
+            started and started.asked and (self._spool.asked_by(started.pid) or signal.SIGTERM)
+        )
         self._spool.emit_exit(rank, status, asked_by or None)
         self._read_events()
         self._live.pop(rank, None)  # Even if a full disk dropped the record.
@@ -268,13 +273,13 @@ class Agent:
     def _deliver_signals(self) -> None:
         with suppress(FileNotFoundError):
             for name in sorted(filter(str.isdigit, os.listdir(self._spool.path(SIGNALS)))):
-                from .sampler import main_process
+                from ..system.heartbeats import main_process
 
                 number, chosen = self._spool.noted(f"{SIGNALS}/{name}") or (None, None)
                 os.unlink(self._spool.path(SIGNALS, name))
-                for rank, kept in self._live.items():
+                for rank, started in self._live.items():
                     if number and rank is not None and chosen in (None, rank):
-                        target = main_process(self._spool, self._table, kept.pid)
+                        target = main_process(self._spool, self._table, started.pid)
                         self._table.send(target, getattr(signal, number))
 
     def _is_told_to_stop(self) -> bool:
@@ -303,14 +308,14 @@ class Agent:
             self._spool.emit("stopping")
         self._spool.mark(FAILED)  # The keepers leave the signals to us.
         stop = self._stop or self._begin_stop(self._stopping_at)
-        stop.rules.read_order()
-        stop.release_the_spared()
+        stop.rules.read_request()
+        stop.signal_the_spared()
         self._table.refresh()
-        for rank, kept in self._live.items():
-            if not kept.asked and (stop.rules.is_overdue or self._may_ask(rank)):
-                stop.ask(rank, kept)
+        for rank, started in self._live.items():
+            if not started.asked and (stop.rules.is_overdue or self._may_ask(rank)):
+                stop.ask(rank, started)
             elif stop.rules.is_overdue:
-                stop.kill(rank, [kept.process] if kept.process else [])
+                stop.kill(rank, [started.process] if started.process else [])
 
     def _may_ask(self, rank: int | None) -> bool:
         """A launcher is left to report its ranks' end, unless it would start them again."""
@@ -321,9 +326,9 @@ class Agent:
 
     def _job_processes(self) -> list[Process]:
         """Without our own."""
-        strays = [stray.pid for stray in self._strays if self._table.is_alive(stray)]
+        detached = [process.pid for process in self._detached if self._table.is_alive(process)]
         ours = {(p.pid, p.born) for p in self._pumps}
-        found = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid(), strays)
+        found = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid(), detached)
         return [p for p in found if (p.pid, p.born) not in ours and not self._is_helper(p)]
 
     def _is_helper(self, process: Process) -> bool:
@@ -338,7 +343,7 @@ class Agent:
             return False
         return self._exited.issuperset(self._awaited) or self._stopping_at is not None
 
-    def _see_off_leftovers(self, wakeup: int) -> None:
+    def _await_leftovers(self, wakeup: int) -> None:
         """Returns once nothing of the attempt lives. After a success that is up to the job."""
         settled_at = now() + _SETTLE
         while left := self._job_processes():
@@ -348,7 +353,7 @@ class Agent:
                 else:
                     self._list(left)
                     while not self._stop and any(map(self._table.is_alive, left)):
-                        self._tick(wakeup, _ROUND)
+                        self._tick(wakeup, _CHECK_EVERY)
             if self._stop:
                 self._stop.end_leftovers(left)
             self._tick(wakeup, _TICK / 2)

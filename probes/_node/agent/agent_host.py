@@ -23,19 +23,19 @@ if TYPE_CHECKING:
 else:
     import _signal as signal  # The same, without the time that `enum` takes to load.
 
-# Of the agent's silence. Only our own looks count, for the whole job may have been suspended.
+# Of the agent's silence. Only our own checks count, for the whole job may have been suspended.
 _WAKE_AFTER = 2.0
 _REPLACE_AFTER = 20.0
-_LONGEST_LOOK = 2.0
 _AWAIT_PLAN = 60.0
+_LONGEST_GAP = 2.0
 
 
-class Holder:
+class AgentHost:
     def __init__(self, spool: GuardedSpool) -> None:
         self._spool = spool
         self._agent: Popen[bytes] | None = None
         self._beat = 0
-        self._looked_at = now()
+        self._checked_at = now()
         self._silent_for = 0.0
 
     def keep_agent(self) -> None:
@@ -72,11 +72,11 @@ class Holder:
                 self._agent.wait(1)
 
     def _may_be_gone(self) -> bool:
-        """The agent touches the spec twice a second. A first look can't tell."""
+        """The agent touches the spec twice a second. A first check can't tell."""
         beat, at = self._beat, now()
         with suppress(OSError):
             self._beat = os.stat(self._spool.path(SPEC)).st_mtime_ns
-        waited, self._looked_at = min(_LONGEST_LOOK, at - self._looked_at), at
+        waited, self._checked_at = min(_LONGEST_GAP, at - self._checked_at), at
         self._silent_for = self._silent_for + waited if beat == self._beat else 0
         return not beat or bool(self._silent_for)
 
@@ -136,12 +136,12 @@ def main() -> None:
     early, deadline = Spool.around_this_code(), now() + _AWAIT_PLAN
     while not early.has(SPEC) and os.path.isdir(early.root) and now() < deadline:
         time.sleep(0.01)
-    # Each reconnect starts a holder, and all but one leave here.
+    # Each reconnect starts one of these, and all but one leave here.
     with suppress(BlockingIOError, FileNotFoundError):
         spool = GuardedSpool.around_this_code()
-        fcntl.flock(spool.open_for_append("holder.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        holder = Holder(spool)
+        fcntl.flock(spool.open_for_append("agent-host.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        host = AgentHost(spool)
         while not spool.has(DONE):
-            holder.keep_agent()
+            host.keep_agent()
             for _ in range(5):
                 time.sleep(0 if spool.has(DONE) else 0.2)

@@ -10,34 +10,34 @@ from ..common.light import suppress
 from ..common.output import Pump
 from ..common.restore import GuardedSpool
 from ..common.spool import now
-from .agent_host import Holder, ignore_ending_signals
+from .agent_host import AgentHost, ignore_ending_signals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, NoReturn
 
-_LOOK_EVERY = 2.0
+_CHECK_EVERY = 2.0
 
 
 def pump_until(
     is_done: Callable[[], bool], spool: GuardedSpool, pump: Pump, wakeups: tuple[int, ...] = ()
 ) -> None:
     """Meanwhile it stands in for the link, which looks after the agent only while connected."""
-    holder, look_at = Holder(spool), now() + _LOOK_EVERY
+    host, check_at = AgentHost(spool), now() + _CHECK_EVERY
     watched = [pump.pipe, *wakeups]
     while not is_done():
-        for ready in select.select(watched, [], [], max(0, look_at - now()))[0]:
+        for ready in select.select(watched, [], [], max(0, check_at - now()))[0]:
             if ready != pump.pipe:
                 os.read(ready, 4096)
             elif pump.is_finished():
                 watched.remove(ready)
             else:
                 pump.move_and_rest()
-        if now() >= look_at:
-            look_at = now() + _LOOK_EVERY
+        if now() >= check_at:
+            check_at = now() + _CHECK_EVERY
             with suppress(Exception):  # Even a module may be missing just now.
                 spool.follow()
-                holder.keep_agent()
+                host.keep_agent()
                 if pump.log.is_deleted():
                     spool.restore()
                     pump.log.restore()

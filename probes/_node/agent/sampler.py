@@ -10,8 +10,9 @@ import time
 from contextlib import suppress
 from typing import Any, Callable
 
-from ..common.spool import HEARTBEATS, READINGS, Spool, log_name, now
-from ..system.gpu_processes import Holdings
+from ..common.spool import READINGS, Spool, log_name, now
+from ..system import heartbeats
+from ..system.gpu_processes import GpuWatch
 from ..system.load import Load
 from ..system.processes import Process, ProcessTable
 from ..system.progress import at_rendezvous, progress
@@ -19,92 +20,70 @@ from ..system.pyspy import Spy
 from .relay import SAMPLER_ERROR
 
 _PERIOD = 1.0
-_IN_EVERY_PULSE = {"pid", "at", "groups"}
 
 
 class Sampler:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._table = ProcessTable()
-        self._holdings = Holdings(self._table)
+        self._gpus = GpuWatch(self._table, spool)
         self._loads: dict[int, Load] = {}
         self._spy = Spy(spool)
 
     def read(self, running: dict[int, int]) -> dict[str, Any]:
+        """Takes each rank's pid."""
         self._table.refresh()
         # A rank may have started the others, as under Lightning.
         tops = set(running.values())
         families = {rank: self._table.family([pid], tops) for rank, pid in running.items()}
-        by_pid = _pulses(self._spool, self._table)
-        pulses = {rank: _choose_pulse(family, by_pid) for rank, family in families.items()}
-        gpus, devices = self._holdings.read(families, pulses)
-        self._loads = {pid: self._loads.get(pid) or Load(self._table) for pid in running.values()}
+        beats = heartbeats.read_all(self._spool, self._table)
+        stale = {p for p in beats if heartbeats.is_from_before_exec(self._table, beats[p])}
+        beats = {pid: beat for pid, beat in beats.items() if pid not in stale}
+        of_node, gpus = self._gpus.read(families)
+        self._loads = {pid: self._loads.get(pid) or Load(self._table) for pid in tops}
         ranks = []
         for rank, family in families.items():
             if not family:
                 continue
-            pulse = pulses[rank]
-            main = _main(family, pulse)
+            main = heartbeats.main_of(family, beats)
+            beat = beats.get(main.pid, {})
             load = self._loads[running[rank]].update(family, main, self._log_size(rank))
+            lost_hook = self._has_lost_hook(family, beats, stale)
             ranks.append(
                 {
-                    "rank": rank,
                     **load,
+                    "rank": rank,
                     "pid": main.pid,
                     "memory": main.memory,
                     "suspended": main.stopped,
-                    **devices[rank],
-                    "progress": pulse and progress(pulse, family, load, self._spy),
+                    "gpus": gpus[rank],
+                    "devices": beat.get("devices", {}),
+                    "lost_hook": lost_hook,
+                    "progress": progress(beat, family, load, self._spy)
+                    if beat and not lost_hook
+                    else None,
                 }
             )
         self._spy.forget_the_rest()
-        seats = {process.pid: rank for rank, family in families.items() for process in family}
-        arrivals = [
-            at_rendezvous(pulse, seats.get(pid))
-            for pid, pulse in by_pid.items()
-            if pulse.get("rendezvous")
-        ]
-        return {**gpus, "ranks": ranks, "arrivals": arrivals}
+        rank_of = {process.pid: rank for rank, family in families.items() for process in family}
+        arriving = (pid for pid in beats if beats[pid].get("rendezvous"))
+        arrivals = [at_rendezvous(beats[pid], rank_of.get(pid)) for pid in arriving]
+        return {**of_node, "ranks": ranks, "arrivals": arrivals}
+
+    def _has_lost_hook(self, family: list[Process], beats: dict[int, Any], stale: set[int]) -> bool:
+        """Whether the rank's work is done in a Python that was started with its own PYTHONPATH."""
+        own = [beats[process.pid] for process in family if process.pid in beats]
+        if not own:
+            return any(process.pid in stale for process in family)
+        if any(beat["groups"] or beat.get("rendezvous") for beat in own):
+            return False
+        others = (process for process in family if process.pid not in beats)
+        return any(heartbeats.has_group_threads(self._table, process) for process in others)
 
     def _log_size(self, rank: int) -> int:
         with suppress(OSError):
             return os.stat(self._spool.path(log_name(rank))).st_size
         return 0
-
-
-def _pulses(spool: Spool, table: ProcessTable) -> dict[int, dict[str, Any]]:
-    found = {}
-    for name in filter(str.isdigit, os.listdir(spool.path(HEARTBEATS))):
-        if table.source.process(int(name)):
-            pulse = spool.read(f"{HEARTBEATS}/{name}")
-            if isinstance(pulse, dict) and pulse.keys() >= _IN_EVERY_PULSE:
-                found[int(name)] = pulse
-        else:
-            with suppress(FileNotFoundError):
-                os.unlink(spool.path(HEARTBEATS, name))
-    return found
-
-
-def _main(family: list[Process], pulse: dict[str, Any] | None) -> Process:
-    return next((p for p in family if pulse and p.pid == pulse["pid"]), family[0])
-
-
-def main_process(spool: Spool, table: ProcessTable, pid: int) -> Process | None:
-    """A rank's own Python: neither the shell script above it nor the workers below."""
-    table.refresh()
-    family = table.family([pid])
-    return _main(family, _choose_pulse(family, _pulses(spool, table))) if family else None
-
-
-def _choose_pulse(family: list[Process], pulses: dict[int, Any]) -> dict[str, Any] | None:
-    """Of a rank's Python processes: the one in a process group or joining one, else the oldest."""
-    candidates = [(pulses[p.pid], p.born) for p in family if pulses.get(p.pid)]
-    if not candidates:
-        return None
-    chosen: dict[str, Any] = min(
-        candidates, key=lambda c: (not c[0]["groups"], not c[0].get("rendezvous"), c[1])
-    )[0]
-    return chosen
 
 
 def sample_forever(spool: Spool, running: Callable[[], dict[int, int]]) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..common.spool import Spool
-from ..system.processes import Kept, Process, ProcessTable
+from ..system.processes import Process, ProcessTable, RankProcess
 from .keeper import may_ask
 from .stopping import Stop
 
@@ -20,7 +20,7 @@ class Signaller:
         table: ProcessTable,
         spec: Any,
         began: float,
-        live: dict[int | None, Kept],
+        live: dict[int | None, RankProcess],
         asked_groups: dict[int, int | None],
     ) -> None:
         """The last two are the agent's, which keeps them up to date from the events."""
@@ -40,9 +40,9 @@ class Signaller:
             if main and self.rules.waits_for_dead_peer(rank, main, has_lost_rank):
                 self._table.send(main, signal.SIGKILL)
 
-    def ask(self, rank: int | None, kept: Kept) -> None:
+    def ask(self, rank: int | None, started: RankProcess) -> None:
         """Its whole process group, so that the signal gets past a shell script."""
-        family = self._table.family([kept.pid]) if self._table.is_alive(kept.process) else []
+        family = self._table.family([started.pid]) if self._table.is_alive(started.process) else []
         is_launcher = rank is None and self._spec["started_by"] != "command"
         if not family or (not is_launcher and self.rules.must_wait(rank, family)):
             return
@@ -54,17 +54,17 @@ class Signaller:
             number = self.rules.choose_signal(mains)
             self._spare(mains, family, number)
             for other, each in ranks.items():
-                if each.pid == kept.pid:
+                if each.pid == started.pid:
                     each.asked = True
                 elif self._will_hear(each.pid, family, number):
                     each.asked = True
                     may_ask(self._spool, other, each.pid, number)
-        kept.asked = True
-        if may_ask(self._spool, rank, kept.pid, number):
-            self._asked_groups[kept.pid] = rank
+        started.asked = True
+        if may_ask(self._spool, rank, started.pid, number):
+            self._asked_groups[started.pid] = rank
             spared = {p for p in family if p in self._spared or p in self._readers}
             told = [p for p in family if p.group == group and p not in spared]
-            if group == kept.pid and not spared:
+            if group == started.pid and not spared:
                 with suppress(OSError):
                     os.killpg(group, number)
             else:
@@ -98,7 +98,7 @@ class Signaller:
             process = by_pid.get(process.parent)
         return False
 
-    def release_the_spared(self) -> None:
+    def signal_the_spared(self) -> None:
         for process, ranks in list(self._spared.items()):
             if not any(map(self._table.is_alive, ranks)):
                 del self._spared[process]
@@ -113,7 +113,7 @@ class Signaller:
 
     def _by_rank(self, processes: list[Process]) -> dict[int | None, list[Process]]:
         """The oldest first. Behind a shell script that has died, a rank may still be saving."""
-        tops = {kept.pid: rank for rank, kept in self._live.items() if rank is not None}
+        tops = {started.pid: rank for rank, started in self._live.items() if rank is not None}
         ranks = {p.pid: rank for top, rank in tops.items() for p in self._table.family([top], tops)}
         families: dict[int | None, list[Process]] = {}
         for process in sorted(processes, key=lambda process: (process.born, process.pid)):

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 else:
     import _signal as signal
 
-_LOOK_EVERY = 0.5
-_FULL_LOOK_EVERY = 5.0  # At every file, for a cleaner that takes only some.
+_CHECK_EVERY = 0.5
+_FULL_CHECK_EVERY = 5.0  # At every file, for a cleaner that takes only some.
 _TOUCH_EVERY = 3600.0
 
 
@@ -41,37 +41,37 @@ class Standby:
         self._pipes: dict[int, _Pipe] = {}
         self._logs: dict[str, GrowingFile] = {}
         self._lock = os.open(spool.root, os.O_RDONLY)
-        self._full_look_at = now() + _FULL_LOOK_EVERY
+        self._full_check_at = now() + _FULL_CHECK_EVERY
         self._touch_at = now() + _TOUCH_EVERY
         self._wakeup, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         self._unopened: dict[str, tuple[dict[str, Any], Process | None]] = {}
-        self._orphans: list[Pump] = []
+        self._unattended: list[Pump] = []
         self._is_last_round = False
 
     def run(self) -> None:
         """Returns after `finish`, when all that the pipes held is in the logs."""
-        look_at = now() + _LOOK_EVERY
+        check_at = now() + _CHECK_EVERY
         while not self._is_last_round:
             with suppress(OSError):
-                if now() >= look_at:
-                    look_at = now() + _LOOK_EVERY
+                if now() >= check_at:
+                    check_at = now() + _CHECK_EVERY
                     self.guard_spool()
-                    self._look_at_pumps()
-                self._pump_for(look_at - now())
+                    self._check_pumps()
+                self._pump_for(check_at - now())
         self._adopt(may_search=False)
         for pipe in self._pipes.values():
             pipe.pump.move_the_rest()
         self.guard_spool()
 
     def _pump_for(self, seconds: float) -> None:
-        pumps = {pump.pipe: pump for pump in self._orphans}
+        pumps = {pump.pipe: pump for pump in self._unattended}
         for ready in select.select([self._wakeup, *pumps], [], [], max(0, seconds))[0]:
             if ready == self._wakeup:
                 os.read(ready, 4096)
                 self._adopt(may_search=False)
             elif pumps[ready].is_finished():
-                self._orphans.remove(pumps[ready])
+                self._unattended.remove(pumps[ready])
             else:
                 pumps[ready].move_and_rest()
 
@@ -85,7 +85,7 @@ class Standby:
         with suppress(BlockingIOError):
             os.write(self._waker, b"!")
 
-    def reserve_room(self) -> None:
+    def reserve_space(self) -> None:
         """The events go on being recorded when the disk is full."""
         with suppress(OSError):
             path = self._spool.path(EVENTS)
@@ -95,10 +95,10 @@ class Standby:
         spool = self._spool
         spool.follow()
         is_whole = all(map(spool.has, (SPEC, EVENTS, HEARTBEATS)))
-        if not is_whole or now() >= self._full_look_at:
-            self._full_look_at = now() + _FULL_LOOK_EVERY
+        if not is_whole or now() >= self._full_check_at:
+            self._full_check_at = now() + _FULL_CHECK_EVERY
             spool.restore()
-            self.reserve_room()
+            self.reserve_space()
         with suppress(OSError):
             if not os.fstat(self._lock).st_nlink and (lock := lock_for_agent(spool)) is not None:
                 os.close(self._lock)
@@ -123,9 +123,9 @@ class Standby:
                 with suppress(OSError):
                     os.utime(os.path.join(folder, name), follow_symlinks=False)
 
-    def _look_at_pumps(self) -> None:
+    def _check_pumps(self) -> None:
         self._adopt(may_search=True)
-        self._orphans = []
+        self._unattended = []
         for inode, pipe in list(self._pipes.items()):
             present = pipe.process and self._table.source.process(pipe.process.pid)
             if pipe.process and present and present.born == pipe.process.born:
@@ -138,7 +138,7 @@ class Standby:
                 os.close(pipe.pump.log.descriptor)
                 del self._pipes[inode]
             else:
-                self._orphans.append(pipe.pump)
+                self._unattended.append(pipe.pump)
 
     def _adopt(self, may_search: bool) -> None:
         lost = self._unopened
@@ -150,8 +150,8 @@ class Standby:
             elif not self._open(f"/proc/{event['pid']}/fd/{event['descriptor']}", event, process):
                 lost[f"pipe:[{event['inode']}]"] = (event, process)
         if lost and may_search:  # Its pump ended before we came. The rank may still have the pipe.
-            for holder in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
-                for path, target in self._table.source.open_files(holder.pid).items():
+            for process in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
+                for path, target in self._table.source.open_files(process.pid).items():
                     if target in lost and self._open(path, *lost[target]):
                         del lost[target]
             lost.clear()

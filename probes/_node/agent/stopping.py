@@ -7,10 +7,10 @@ import signal
 from typing import Any
 
 from ..common.frame_patterns import C10D_FILE
-from ..common.spool import HEARTBEATS, SAVING, STOP, Spool, now
+from ..common.spool import SAVING, STOP, Spool, now
+from ..system.heartbeats import main_process, read_one
 from ..system.processes import Process, ProcessTable
 from . import saving
-from .sampler import main_process
 
 _TELL_EVERY = 5.0
 _WAITING_FOR = 5.0
@@ -31,10 +31,10 @@ class Stop:
         self._has_lost_rank = False  # On any node.
         self._grace: float | None = None if spec["longest_grace"] else spec["grace"]
 
-    def read_order(self) -> None:
+    def read_request(self) -> None:
         """A later `stop` may shorten the time."""
-        if order := self._spool.noted(STOP):
-            self._reason, self._signal, grace, self._has_lost_rank = order
+        if request := self._spool.noted(STOP):
+            self._reason, self._signal, grace, self._has_lost_rank = request
             self._grace = self._grace if grace is None else grace
         others_saving = self._spool.noted(SAVING)
         if others_saving not in (None, self._others_saving):
@@ -124,17 +124,12 @@ class Stop:
         """Python runs no signal handler inside a collective, and this one will never finish."""
         if not (has_lost_rank or self._has_lost_rank) or self._grace is not None:
             return False
-        pulse = self._spool.read(f"{HEARTBEATS}/{main.pid}")
-        if not pulse or not pulse["stack"]:
+        beat = read_one(self._spool, main.pid)
+        if not beat or not beat["stack"]:
             return False
-        moves = (
-            self._began,
-            self._wrote_at.get(rank, 0),
-            pulse["stack_since"],
-            pulse["counters_since"],
-        )
-        is_waiting = pulse["pending"] or pulse["stack"][-1]["file"].endswith(C10D_FILE)
-        return bool(is_waiting and pulse["at"] >= max(moves) + _WAITING_FOR)
+        moves = (self._wrote_at.get(rank, 0), beat["stack_since"], beat["counters_since"])
+        is_waiting = beat.get("pending") or beat["stack"][-1]["file"].endswith(C10D_FILE)
+        return bool(is_waiting and beat["at"] >= max(self._began, *moves) + _WAITING_FOR)
 
 
 def _has(mask: int, number: int) -> bool:

@@ -15,23 +15,20 @@ from ..common.bounded import answer_or_exit
 from ..common.fingerprints import fingerprints
 from ..common.secret_names import secrets_in_variables
 from ..common.spool import raw
-from ..system import network
+from ..system import network, software
 from ..system.gpu_processes import devices
-from ..system.nvml import Gpus
+from ..system.gpus import GpuSource
 from . import own_launcher
 
-# Only what the plan and the diagnosis read: the rest of the environment may hold secrets.
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_DEBUG")
 
-
-def gather(cwd: str, gpus: Gpus, request: dict[str, Any]) -> dict[str, Any]:
+def gather(cwd: str, gpus: GpuSource, request: dict[str, Any]) -> dict[str, Any]:
     connection = os.environ.get("SSH_CONNECTION", "").split()
     return {
         "clock_ahead": time.time() - request.get("now", 0),
         "python": sys.executable,
         "python_version": sys.version.split()[0],
         "cwd": cwd,
-        "env": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "env": software.settings(os.environ, gpus.visible_variable),
         "interfaces": network.interfaces(),
         "in_container": network.in_container(),
         "login_address": connection[2] if len(connection) == 4 else None,

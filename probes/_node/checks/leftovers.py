@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import signal
-import time
 from contextlib import suppress
 from typing import Any
 
 from ..common.bounded import of_each_process
-from ..common.spool import DONE, OWNER, SPEC, VARIABLE, now
+from ..common.spool import DONE, OWNER, SPEC, VARIABLE
 from ..system import abandoned
 from ..system.gpu_processes import describe_process
 from ..system.processes import Process, ProcessTable, ProcSource
@@ -99,14 +97,9 @@ def end(chosen: list[dict[str, Any]]) -> list[int]:
     """Ends those that are leftovers still, with their workers. Returns the pids that live on."""
     table, agreed = ProcessTable(), {(rank["pid"], rank["born"]) for rank in chosen}
     table.refresh()
-    doomed = table.family(r["pid"] for r in find() if (r["pid"], r["born"]) in agreed)
-    read = of_each_process((process.pid for process in doomed), _environment_of_rank)
-    spools = ((p, (read.get(p.pid) or {}).get(VARIABLE)) for p in doomed)
+    processes = table.family(r["pid"] for r in find() if (r["pid"], r["born"]) in agreed)
+    read = of_each_process((process.pid for process in processes), _environment_of_rank)
+    spools = ((p, (read.get(p.pid) or {}).get(VARIABLE)) for p in processes)
     abandoned.end({root for p, root in spools if root and abandoned.is_abandoned(p, root)})
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for process in doomed:
-            table.send(process, number)
-        deadline = now() + _GRACE
-        while now() < deadline and any(map(table.is_alive, doomed)):
-            time.sleep(0.02)
-    return [process.pid for process in doomed if table.is_alive(process)]
+    table.end(lambda: processes, _GRACE)
+    return [process.pid for process in processes if table.is_alive(process)]

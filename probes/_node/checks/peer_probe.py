@@ -12,7 +12,7 @@ from ..common.spool import now
 # A refusal is an answer too. A firewall that lets a job through passes at least one of these.
 _PORTS = (65535, 22)
 _ANSWERS = (0, errno.ECONNREFUSED)
-_PATIENCE = 3.5  # For three SYNs.
+_TIMEOUT = 3.5  # For three SYNs.
 
 
 def silent_ones(addresses: list[str]) -> list[str]:
@@ -31,7 +31,7 @@ def silent_ones(addresses: list[str]) -> list[str]:
                     answered.add(address)
                 elif outcome == errno.EINPROGRESS:
                     calls.register(call, selectors.EVENT_WRITE, (address, call))
-        deadline = now() + _PATIENCE
+        deadline = now() + _TIMEOUT
         while calls.get_map() and tried - answered and now() < deadline:
             for key, _ in calls.select(deadline - now()):
                 address, call = key.data

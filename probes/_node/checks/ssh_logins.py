@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from ..common.spool import now
 
 _AT_ONCE = 16
-_PATIENCE = 10
+_TIMEOUT = 10
 
 
 def attempt(names: list[str]) -> dict[str, str | None]:
     """Why `ssh` refuses each name, or None where it gets in. One that is slow is left out."""
     problems: dict[str, str | None] = {}
-    deadline = now() + _PATIENCE
+    deadline = now() + _TIMEOUT
 
     def log_in(name: str) -> None:
         command = ["ssh", "-x", "-o", "BatchMode=yes", "--", name, "true"]

@@ -1,4 +1,4 @@
-"""Joins NVML's view of the GPUs with the node's processes: who holds what."""
+"""Joins the GPUs' readings with the node's processes, to tell who uses which GPU."""
 
 from __future__ import annotations
 
@@ -10,48 +10,48 @@ from typing import Any
 
 from ..common.bounded import PROC_LIMIT, within
 from ..common.spool import VARIABLE, Spool
-from . import xids
-from .nvml import BRIEF_WAIT, Gpus
+from .background import keep_running
+from .gpus import BRIEF_WAIT, GpuSource, open_gpus
 from .processes import Process, ProcessTable
 
 _MPS_SERVER = "nvidia-cuda-mps"
 
 
-class Holdings:
-    def __init__(self, table: ProcessTable) -> None:
-        self._table = table
-        self._spool = Spool.around_this_code()
-        self._gpus = Gpus()
-        self._known: dict[int, dict[str, Any]] = {}  # What was found out about each holder's pid.
-        xids.listen(self._gpus, self._spool)
+class GpuWatch:
+    def __init__(self, table: ProcessTable, spool: Spool) -> None:
+        self._table, self._spool = table, spool
+        self._gpus = open_gpus()
+        self._known: dict[int, dict[str, Any]] = {}  # Of each process on a GPU.
+        # On a thread of its own, because an error may end the job before the next reading.
+        keep_running(spool, "listening for GPU errors", self._report_errors)
+
+    def _report_errors(self) -> None:
+        for error in self._gpus.errors():
+            self._spool.emit("xid", **error)
 
     def read(
-        self, families: dict[int, list[Process]], pulses: dict[int, Any]
-    ) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
-        """Takes each rank's processes and pulse. Gives the node's fields, and each rank's."""
+        self, families: dict[int, list[Process]]
+    ) -> tuple[dict[str, Any], dict[int, list[int]]]:
+        """Takes each rank's processes. Returns the node's fields, and each rank's GPUs."""
         gpus = self._gpus.read(BRIEF_WAIT)
-        pids = {holder["pid"] for gpu in gpus for holder in gpu["holders"] or ()}
+        pids = {user["pid"] for gpu in gpus for user in gpu["holders"] or ()}
         ranks = {process.pid: rank for rank, family in families.items() for process in family}
         # A rank's process that is ending stays on NVML's list a little longer than in its family.
         self._known = {
             pid: {"rank": ranks[pid], "is_ours": True} if pid in ranks else self._identify(pid)
             for pid in pids
         }
-        held: dict[int, dict[int, int]] = {rank: {} for rank in families}
+        memory: dict[int, dict[int, int]] = {rank: {} for rank in families}
         for gpu in gpus:
             listed = gpu["holders"] is not None
             gpu["holders"] = [{**h, **self._known[h["pid"]]} for h in gpu["holders"] or ()]
-            for holder in (holder for holder in gpu["holders"] if holder["pid"] in ranks):
-                sizes = held[holder["rank"]]
-                sizes[gpu["index"]] = sizes.get(gpu["index"], 0) + (holder["memory"] or 0)
-            gpu["ranks"] = [r for r in sorted(held) if gpu["index"] in held[r]] if listed else None
-        by_rank = {
-            rank: {
-                "gpus": sorted(sizes, key=sizes.__getitem__, reverse=True),
-                "devices": (pulses[rank] or {}).get("devices", {}),
-            }
-            for rank, sizes in held.items()
-        }
+            for user in (user for user in gpu["holders"] if user["pid"] in ranks):
+                sizes = memory[user["rank"]]
+                sizes[gpu["index"]] = sizes.get(gpu["index"], 0) + (user["memory"] or 0)
+            gpu["ranks"] = (
+                [r for r in sorted(memory) if gpu["index"] in memory[r]] if listed else None
+            )
+        by_rank = {r: sorted(on, key=on.__getitem__, reverse=True) for r, on in memory.items()}
         return {"gpus": gpus, **self._gpus.condition()}, by_rank
 
     def _identify(self, pid: int) -> dict[str, Any]:
@@ -64,17 +64,24 @@ class Holdings:
         return {**found, "is_ours": is_marked or found.get("is_ours", False)}
 
 
-def devices(gpus: Gpus) -> list[dict[str, Any]]:
-    """Before the launch, when whoever holds a GPU is no rank."""
+def usage(gpus: GpuSource) -> dict[str, Any]:
+    """The GPUs' load and who causes it, for a user who is choosing where to launch."""
+    return {"gpus": _with_users(gpus.read(BRIEF_WAIT)), **gpus.condition()}
+
+
+def devices(gpus: GpuSource) -> list[dict[str, Any]]:
+    """What a plan needs of each GPU."""
+    keys = ("index", "uuid", "memory_total", "memory_used", "ecc_errors", "lost", "holders")
     return [
-        {
-            **{key: gpu[key] for key in ("index", "uuid", "memory_total", "ecc_errors")},
-            **{key: gpu[key] for key in ("memory_used", "lost")},
-            "instances": [instance["uuid"] for instance in gpu["instances"]],
-            "holders": [{**h, **describe_process(h["pid"])} for h in gpu["holders"] or ()],
-        }
-        for gpu in gpus.read()
+        {**{key: gpu[key] for key in keys}, "instances": [i["uuid"] for i in gpu["instances"]]}
+        for gpu in _with_users(gpus.read())
     ]
+
+
+def _with_users(readings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    for gpu in readings:
+        gpu["holders"] = [{**p, **describe_process(p["pid"])} for p in gpu["holders"] or ()]
+    return readings
 
 
 def _owner_and_command(pid: int) -> tuple[int, list[str]]:

@@ -7,26 +7,26 @@ from typing import Any
 from ..common.spool import now
 from .processes import MainThread, Process, ProcessTable
 
-# Below all of these a rank does nothing; the hook's own work stays well under them. Its GPU is no
-# witness: a collective that waits for peers keeps it at 100%.
+# Below all of these a rank does nothing; the hook's own work stays well under them. Its GPU does
+# not count: a collective that waits for peers keeps it at 100%.
 _IDLE_CPU_PERCENT = 5
 _IDLE_BYTES_PER_SECOND = 64 << 10
 _IDLE_MAIN_BYTES_PER_SECOND = 8 << 10  # Lower, because no background thread adds to it.
 _IDLE_GROWTH_PER_SECOND = 256 << 10  # The kernel doesn't count what a socket's `recv` brings.
-_LONG_LULL = 4.5
-_LONGEST_BLIP = 2  # In readings.
+_LONG_PAUSE = 4.5
+_LONGEST_BURST = 2  # In readings.
 
 
-class _Lull:
-    """How long something has not happened. A background thread's blip doesn't end a long lull."""
+class _Pause:
+    """How long something has not happened. A background thread's burst doesn't end a long pause."""
 
     def __init__(self) -> None:
         self._since = now()
-        self._blips = 0
+        self._bursts = 0
 
     def update(self, at: float, happened: bool) -> float:
-        self._blips = self._blips + 1 if happened else 0
-        if happened and (at - self._since < _LONG_LULL or self._blips > _LONGEST_BLIP):
+        self._bursts = self._bursts + 1 if happened else 0
+        if happened and (at - self._since < _LONG_PAUSE or self._bursts > _LONGEST_BURST):
             self._since = at
         return round(at - self._since, 1)
 
@@ -38,7 +38,7 @@ class Load:
         self._totals: dict[int, tuple[float, int]] = {}
         self._main: MainThread | None = None
         self._logged = self._memory = 0
-        self._work, self._data = _Lull(), _Lull()
+        self._work, self._data = _Pause(), _Pause()
         self._woken_at = now()
 
     def update(self, family: list[Process], main: Process, logged: int) -> dict[str, Any]:

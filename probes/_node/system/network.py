@@ -16,7 +16,7 @@ from typing import Any
 # Below the range from which Linux takes the ports of outgoing connections.
 _PORTS = range(20000, 32000)
 _IFF_RUNNING = 0x40
-_BEACON_LASTS = 300.0  # Seconds, if nobody closes it. The checks need it for about one.
+_LISTENER_LASTS = 300.0  # Seconds, if nobody closes it. The checks need it for about one.
 _CALLS_AT_ONCE = 256
 _SETTINGS = (
     "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "NCCL_COMM_ID",
@@ -137,7 +137,7 @@ def name_for(names: list[str], addresses: list[str]) -> str | None:
     return None
 
 
-class Beacon:
+class Listener:
     """Holds a port, and says a token to whoever connects, which proves that they reached us."""
 
     def __init__(self, port: int | None, token: str, loopback: bool) -> None:
@@ -152,7 +152,7 @@ class Beacon:
 
     def _answer(self) -> None:
         self._socket.setblocking(False)
-        deadline, either = time.monotonic() + _BEACON_LASTS, [self._socket, self._closing]
+        deadline, either = time.monotonic() + _LISTENER_LASTS, [self._socket, self._closing]
         with self._socket:
             while (left := deadline - time.monotonic()) > 0:
                 if self._closing in select.select(either, [], [], left)[0]:
@@ -187,7 +187,7 @@ def _listen_on_any(loopback: bool) -> socket.socket:
 
 
 def reach(calls: list[list[Any]], timeout: float) -> list[str | None]:
-    """For each address, port and token: why the beacon is not reached, or None where it is."""
+    """For each address, port and token: why the listener is not reached, or None where it is."""
     problems: list[str | None] = ["no answer"] * len(calls)
 
     def call(position: int, address: str, port: int, token: str) -> None:

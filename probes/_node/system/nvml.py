@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Callable
@@ -21,18 +22,20 @@ _MEASURED = ("utilization", "power", "temperature", "throttled", "ecc_errors")
 _CALL_LIMIT = 5.0
 _WAKING_LIMIT = 20.0  # Without persistence mode, a healthy driver takes seconds for each GPU.
 _LONGEST_WAIT = 45.0  # For an NVML that answers each call just in time.
-BRIEF_WAIT = 2.0  # For those who ask every second, and have more to do.
 _READING_LASTS = 3.0
 _POLL = 0.1
+_XID_WAIT_MS = 5000
 
 
-class Gpus:
-    """A sick GPU can block any call of NVML for good, so they are all made on another thread."""
+class Nvml:
+    """A faulty GPU can block any call for good, so they are all made on another thread."""
+
+    visible_variable = "CUDA_VISIBLE_DEVICES"
 
     def __init__(self) -> None:
         self._absent: str | None = None
         self._is_countable = True
-        self._each: list[Gpu] = []
+        self._each: list[_Gpu] = []
         self._question = _Question()
         self._opening: Call[None] | None = None
         self._reading: Call[None] | None = None
@@ -58,7 +61,7 @@ class Gpus:
             self._is_countable = getattr(error, "value", None) in no_driver
             self._absent = f"NVML: {error}"
         else:
-            self._each = [Gpu(nvml, index, self._question) for index in range(count)]
+            self._each = [_Gpu(nvml, index, self._question) for index in range(count)]
             self._absent = None if count else "NVML finds no GPU"
 
     def _await(self, call: Call[None] | None, seconds: float = _LONGEST_WAIT) -> None:
@@ -67,11 +70,6 @@ class Gpus:
             if call.wait(_POLL):
                 return call.result()
         return None
-
-    @property
-    def each(self) -> list[Gpu]:
-        self._await(self._opening)
-        return self._each
 
     @property
     def absent(self) -> str | None:
@@ -84,14 +82,7 @@ class Gpus:
     def _why_unread(self) -> str:
         return "NVML does not answer" if self._question.overdue() else "NVML is slow to answer"
 
-    def each_once_listed(self) -> list[Gpu]:
-        """For a thread that has nothing else to do: it waits without a limit."""
-        while self._opening and not self._opening.wait(_LONGEST_WAIT):
-            pass
-        return self._each
-
     def read(self, seconds: float = _LONGEST_WAIT) -> list[dict[str, Any]]:
-        """What has not come within the time is unknown."""
         asked_at = now()
         self._await(self._opening, seconds)
         if self._each and (not self._reading or self._reading.wait()):
@@ -106,7 +97,6 @@ class Gpus:
             gpu.read()
 
     def condition(self) -> dict[str, Any]:
-        """The fields that go with a reading."""
         unanswered = self._question.overdue()
         is_named = not unanswered or all(gpu.uuid for gpu in self._each)
         return {
@@ -117,9 +107,47 @@ class Gpus:
             and bool(self._each or self._absent),
         }
 
+    def driver(self) -> dict[str, Any] | None:
+        if self._question.overdue():
+            raise TimeoutError("NVML does not answer")
+        if self.absent:
+            return None
+        nvml = self._each[0].nvml
+        found = {"version": nvml.nvmlSystemGetDriverVersion()}
+        with suppress(nvml.NVMLError):
+            found["cuda"] = nvml.nvmlSystemGetCudaDriverVersion() // 1000
+        return found
+
+    def errors(self) -> Iterator[dict[str, int]]:
+        """The driver's Xid errors, each once."""
+        while self._opening and not self._opening.wait(_LONGEST_WAIT):
+            pass
+        indices, seen = {}, set()
+        with suppress(Exception):
+            nvml = self._each[0].nvml
+            kind, events = nvml.nvmlEventTypeXidCriticalError, nvml.nvmlEventSetCreate()
+            for gpu in self._each:
+                with suppress(Exception):
+                    nvml.nvmlDeviceRegisterEvents(gpu.handle(), kind, events)
+                    indices[bytes(gpu.handle())] = gpu.index
+        while indices:
+            try:
+                event = nvml.nvmlEventSetWait_v2(events, _XID_WAIT_MS)
+                found = (indices[bytes(event.device)], event.eventData)
+            except nvml.NVMLError_FunctionNotFound:
+                return
+            except Exception:  # The wait timed out, or a lost GPU ends each one at once.
+                time.sleep(0.25)
+                continue
+            if event.eventType == kind and found not in seen:
+                seen.add(found)
+                yield {"gpu": found[0], "code": found[1]}
+            else:  # A faulty GPU may repeat itself without end.
+                time.sleep(0.025)
+
 
 class _Question:
-    """The one that NVML is being asked."""
+    """The call that NVML has yet to answer."""
 
     def __init__(self) -> None:
         self._open: tuple[str, float] | None = None
@@ -138,7 +166,7 @@ class _Question:
         return subject if now() >= due else None
 
 
-class Gpu:
+class _Gpu:
     def __init__(self, nvml: Any, index: int, question: _Question) -> None:
         self.nvml = nvml
         self.index = index
@@ -198,7 +226,7 @@ class Gpu:
             "throttled": ask("throttled", self._slowdowns),
             "ecc_errors": ask("ecc_errors", self._ecc_errors),
             "instances": [self._read_instance(*instance) for instance in instances.items()],
-            "holders": ask("processes", lambda h: self._holders(h, uuid, instances)),
+            "holders": ask("processes", lambda h: self._list_processes(h, uuid, instances)),
             "unknown": self._unknown,
             "lost": self._lost,
         }
@@ -278,7 +306,7 @@ class Gpu:
             return {"uuid": uuid}
         return {"uuid": uuid, "memory_used": memory.used, "memory_total": memory.total}
 
-    def _holders(
+    def _list_processes(
         self, handle: Any, uuid: str | None, instances: dict[str, Any]
     ) -> list[dict[str, Any]]:
         found: list[tuple[Any, str | None]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from _signal import SIGKILL, SIGTERM  # type: ignore[import-not-found]  # `signal` loads `enum`.
 
 from ..common.bounded import PROC_LIMIT, of_each_process, within
 from ..common.light import NamedTuple, suppress
@@ -11,6 +12,7 @@ from ..common.light import NamedTuple, suppress
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable
+    from typing import Callable
 
 _MASKS = (b"SigCgt", b"SigBlk", b"SigIgn")
 
@@ -32,7 +34,7 @@ class MainThread(NamedTuple):
     io_bytes: int
 
 
-class Kept:
+class RankProcess:
     """A rank, or the launcher, with its keeper."""
 
     def __init__(self, pid: int, process: Process | None, keeper: Process | None) -> None:
@@ -90,10 +92,15 @@ class ProcSource:
 
     def dispositions(self, pid: int) -> tuple[int, int]:
         """The masks of the signals that it handles or takes itself, and of those it ignores."""
-        lines = (line.partition(b":") for line in self._read(pid, "status").splitlines())
-        masks = {name: int(mask, 16) for name, _, mask in lines if name in _MASKS}
-        caught, blocked, ignored = (masks.get(name, 0) for name in _MASKS)
+        status = self._status(pid)
+        caught, blocked, ignored = (int(status.get(name, b"0"), 16) for name in _MASKS)
         return caught | blocked, ignored
+
+    def thread_names(self, pid: int) -> dict[int, str]:
+        with suppress(OSError):
+            threads = map(int, os.listdir(f"/proc/{pid}/task"))
+            return {t: os.fsdecode(self._read(pid, f"task/{t}/comm")).strip() for t in threads}
+        return {}
 
     def written_bytes(self, pid: int) -> int:
         return sum(int(line.split()[1]) for line in self._read(pid, "io").splitlines()[1:2])
@@ -102,14 +109,17 @@ class ProcSource:
         return sum(int(line.split()[1]) for line in self._read(pid, file).splitlines()[:2])
 
     def main_thread(self, pid: int) -> MainThread | None:
-        lines = (line.partition(b":") for line in self._read(pid, "status").splitlines())
-        status = {name: value.strip() for name, _, value in lines}
+        status = self._status(pid)
         if b"voluntary_ctxt_switches" not in status:
             return None
         state, wakeups = status[b"State"][:1], int(status[b"voluntary_ctxt_switches"])
         return MainThread(
             state == b"S", state == b"D", wakeups, self.io_bytes(pid, f"task/{pid}/io")
         )
+
+    def _status(self, pid: int) -> dict[bytes, bytes]:
+        lines = (line.partition(b":") for line in self._read(pid, "status").splitlines())
+        return {name: value.strip() for name, _, value in lines}
 
     @staticmethod
     def _read(pid: int, name: str) -> bytes:
@@ -135,17 +145,9 @@ class PsutilSource:
             status = found.status()
             if status != self._psutil.STATUS_ZOMBIE:
                 stopped = status == self._psutil.STATUS_STOPPED
-                seconds = sum(found.cpu_times()[:4])
-                memory = found.memory_info().rss
-                return Process(
-                    pid,
-                    found.ppid(),
-                    os.getpgid(pid),
-                    found.create_time(),
-                    stopped,
-                    seconds,
-                    memory,
-                )
+                usage = sum(found.cpu_times()[:4]), found.memory_info().rss
+                born = found.create_time()
+                return Process(pid, found.ppid(), os.getpgid(pid), born, stopped, *usage)
         return None
 
     def age(self, process: Process) -> float:
@@ -171,6 +173,9 @@ class PsutilSource:
 
     def dispositions(self, pid: int) -> tuple[int, int]:
         return 0, 0
+
+    def thread_names(self, pid: int) -> dict[int, str]:
+        return {}
 
     def written_bytes(self, pid: int) -> int:
         return self.io_bytes(pid)
@@ -235,6 +240,17 @@ class ProcessTable:
     def is_alive(self, process: Process | None) -> bool:
         present = process and self.source.process(process.pid)
         return bool(process and present and present.born == process.born)
+
+    def end(self, find: Callable[[], list[Process]], grace: float) -> None:
+        """Sends SIGTERM to those that `find` returns, and SIGKILL to those that it finds then."""
+        for number in (SIGTERM, SIGKILL):
+            found, deadline = find(), time.monotonic() + grace
+            if not found:
+                return
+            for process in found:
+                self.send(process, number)
+            while time.monotonic() < deadline and any(map(self.is_alive, found)):
+                time.sleep(0.02)
 
     def send(self, process: Process | None, number: int) -> None:
         if process and self.is_alive(process):

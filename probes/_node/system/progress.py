@@ -6,11 +6,11 @@ from typing import Any
 
 from ..common.frame_patterns import LOADER_FILE, is_import
 from ..common.spool import now
+from .heartbeats import OVERDUE_AFTER
 from .processes import Process
 from .pyspy import Spy
 
 _STACK_AFTER = 1.5
-_PULSE_OVERDUE = 2.5
 _SPY_AFTER = 2.0
 _SPY_ON_WORK_AFTER = 10.0  # Loading a large file holds the GIL too, and is no reason to hurry.
 _SPY_ON_IMPORT_AFTER = 25.0
@@ -23,55 +23,55 @@ _PASSED_ON = (
 
 
 def progress(
-    pulse: dict[str, Any], family: list[Process], load: dict[str, Any], spy: Spy
+    beat: dict[str, Any], family: list[Process], load: dict[str, Any], spy: Spy
 ) -> dict[str, Any]:
-    found = {key: pulse[key] for key in _PASSED_ON if key in pulse}
-    age = now() - pulse["at"]
-    if age >= _PULSE_OVERDUE:
-        return {**found, **_of_silent(pulse, age, load, spy)}
-    stack_for, counters_for = (pulse["at"] - pulse[k] for k in ("stack_since", "counters_since"))
-    in_loader = any(frame["file"].endswith(LOADER_FILE) for frame in pulse["stack"])
+    found = {key: beat[key] for key in _PASSED_ON if key in beat}
+    age = now() - beat["at"]
+    if age >= OVERDUE_AFTER:
+        return {**found, **_of_silent(beat, age, load, spy)}
+    stack_for, counters_for = (beat["at"] - beat[k] for k in ("stack_since", "counters_since"))
+    in_loader = any(frame["file"].endswith(LOADER_FILE) for frame in beat["stack"])
     if in_loader and min(stack_for, counters_for) >= _SPY_AFTER:
         is_due = load["quiet_for"] >= _SPY_AFTER or stack_for >= _SPY_ON_WORK_AFTER
-        found.update(_workers(pulse, family, spy) if is_due else {})
+        found.update(_workers(beat, family, spy) if is_due else {})
     return {
         **found,
         "stack_still_for": round(stack_for, 1),
         "counters_still_for": round(counters_for, 1),
-        "nothing_new_for": round(pulse["at"] - pulse["novelty_at"], 1),
-        "stack": pulse["stack"] if counters_for >= _STACK_AFTER else [],
+        "nothing_new_for": round(beat["at"] - beat["novelty_at"], 1),
+        "stack": beat["stack"] if counters_for >= _STACK_AFTER else [],
     }
 
 
-def _of_silent(pulse: dict[str, Any], age: float, load: dict[str, Any], spy: Spy) -> dict[str, Any]:
-    """No Python has run in the process since about then, so it has stood still that long."""
-    is_loading = not pulse["groups"] and (
-        not pulse["stack"] or any(is_import(frame["file"]) for frame in pulse["stack"])
+def _of_silent(beat: dict[str, Any], age: float, load: dict[str, Any], spy: Spy) -> dict[str, Any]:
+    """No Python has run in the process since about then, so it has not moved since."""
+    is_loading = not beat["groups"] and (
+        not beat["stack"] or any(is_import(frame["file"]) for frame in beat["stack"])
     )
     if is_loading:  # Every launch holds the GIL for torch's libraries, but doesn't sleep with it.
         is_due = load["asleep_for"] >= _SPY_AFTER or age >= _SPY_ON_IMPORT_AFTER
     else:
         is_due = load["quiet_for"] >= _SPY_AFTER or age >= _SPY_ON_WORK_AFTER
-    seen = spy.look(pulse["pid"], pulse["at"]) if is_due and not pulse.get("is_leaving") else {}
+    seen = spy.look(beat["pid"], beat["at"]) if is_due and not beat.get("is_leaving") else {}
     durations = ("silent_for", "stack_still_for", "counters_still_for", "nothing_new_for")
     return {
         **dict.fromkeys(durations, round(age - 0.5, 1)),
-        "stack": seen.get("stack") or pulse["stack"],
+        "stack": seen.get("stack") or beat["stack"],
         "is_spied": bool(seen.get("stack")),
         "spy_problem": seen.get("problem"),
         # It may have begun or finished any number of collectives in its last second.
-        "groups": [{**group, **_UNKNOWN_STATE} for group in pulse["groups"]],
-        "pending": None if "nccl" in (pulse["backend"] or "") else False,
+        "groups": [{**group, **_UNKNOWN_STATE} for group in beat["groups"]],
+        "pending": None if "nccl" in (beat.get("backend") or "") else False,
         "polls": False,
         "arguments": {},
     }
 
 
-def _workers(pulse: dict[str, Any], family: list[Process], spy: Spy) -> dict[str, Any]:
-    """The DataLoader workers that are stopped, or are fetching and not waiting for an order."""
+def _workers(beat: dict[str, Any], family: list[Process], spy: Spy) -> dict[str, Any]:
+    """The DataLoader workers that are stopped, or are fetching and not waiting for work."""
     workers, problem = [], None
-    for process in [p for p in family if p.pid != pulse["pid"]][:_MOST_WORKERS]:
-        seen = spy.look(process.pid, pulse["stack_since"])
+    for process in [p for p in family if p.pid != beat["pid"]][:_MOST_WORKERS]:
+        seen = spy.look(process.pid, beat["stack_since"])
         problem = problem or seen.get("problem")
         stack = _below_worker_loop(seen.get("stack", []))
         is_fetching = bool(stack) and not stack[0]["file"].endswith("/multiprocessing/queues.py")
@@ -86,11 +86,11 @@ def _below_worker_loop(stack: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return stack[names.index("_worker_loop") + 1 :] if "_worker_loop" in names else []
 
 
-def at_rendezvous(pulse: dict[str, Any], seat: int | None) -> dict[str, Any]:
-    """`seat` is None for a process that is no rank yet."""
+def at_rendezvous(beat: dict[str, Any], rank: int | None) -> dict[str, Any]:
+    """`rank` is None for a process that is no rank yet."""
     return {
-        **pulse["rendezvous"],
-        "seat": seat,
-        "seconds": round(pulse["at"] - pulse["stack_since"], 1),
-        "stack": pulse["stack"],
+        **beat["rendezvous"],
+        "seat": rank,
+        "seconds": round(beat["at"] - beat["stack_since"], 1),
+        "stack": beat["stack"],
     }

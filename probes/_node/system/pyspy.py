@@ -95,9 +95,12 @@ def dump(
 ) -> dict[str, Any]:
     """`read` makes something else than one `stack` of py-spy's threads."""
     # A timeout on py-spy is not enough: it may outlast a kill, and source files may hang too.
-    with suppress(TimeoutError, subprocess.TimeoutExpired):
+    try:
         return within(_TIME_LIMIT, ("py-spy", pid), lambda: _dump(program, pid, read))
-    return {"problem": f"py-spy gave no answer in {_TIME_LIMIT} s"}
+    except (TimeoutError, subprocess.TimeoutExpired):
+        return {"problem": f"py-spy gave no answer in {_TIME_LIMIT} s"}
+    except Exception as error:  # It would end its thread unseen.
+        return {"problem": f"py-spy's answer could not be read: {error!r}"}
 
 
 def _dump(

@@ -1,4 +1,4 @@
-"""The versions of torch, NCCL and the driver, read from files and NVML. Nothing imports torch."""
+"""The versions and settings of torch, NCCL and MPI. Nothing imports torch."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
+from ..common.secret_names import is_secret_variable
 from ..common.spool import raw
-from .nvml import Gpus
 from .resources import text_of
 
 # Asks the job's Python with its packages, which this process runs without.
@@ -19,6 +19,10 @@ _FIND_TORCH = (
     "import importlib.util as u, os; found = u.find_spec('torch'); "
     "os.write(1, b'\\0' + os.fsencode(found and found.origin or ''))"
 )
+_SETTINGS = (
+    "NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_",
+    "CUDA_LAUNCH_BLOCKING", "PET_NODE_RANK", "PET_MASTER_ADDR", "PYTHONBREAKPOINT",
+)  # fmt: skip
 _MPI_LOGIN = re.compile(r"(?m)^\s*(?:OMPI_MCA_|PRTE_MCA_)?(?:plm|orte_rsh|orte_launch)|^\w*HYDRA_")
 
 
@@ -52,16 +56,10 @@ def of_torch(folder: str) -> dict[str, Any]:
     }
 
 
-def driver(gpus: Gpus) -> dict[str, Any] | None:
-    if gpus.condition()["nvml_blocks_on"]:
-        raise TimeoutError("NVML does not answer")
-    if not gpus.each:
-        return None
-    nvml = gpus.each[0].nvml
-    found = {"version": nvml.nvmlSystemGetDriverVersion()}
-    with suppress(nvml.NVMLError):
-        found["cuda"] = nvml.nvmlSystemGetCudaDriverVersion() // 1000
-    return found
+def settings(env: Mapping[str, str], *more: str) -> dict[str, str]:
+    """The variables that a plan reads or that a fix can set. The others may hold secrets."""
+    names = (name for name in env if name.startswith(_SETTINGS) or name in more)
+    return {name: env[name] for name in names if not is_secret_variable(name, env[name])}
 
 
 def mpi_is_configured(env: dict[str, str]) -> bool:
@@ -73,5 +71,5 @@ def mpi_is_configured(env: dict[str, str]) -> bool:
         os.path.join(os.path.dirname(mpirun), "../etc/openmpi-mca-params.conf"),
     )
     schedulers = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")
-    settings = "\n".join((*env, *map(text_of, files)))
-    return any(name in env for name in schedulers) or bool(_MPI_LOGIN.search(settings))
+    text = "\n".join((*env, *map(text_of, files)))
+    return any(name in env for name in schedulers) or bool(_MPI_LOGIN.search(text))

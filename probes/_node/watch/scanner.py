@@ -15,7 +15,7 @@ from ..common.fingerprints import fingerprints
 from ..common.secret_names import secrets_in_options, secrets_in_variables
 from ..common.spool import Spool
 from ..system import network, pyspy
-from ..system.gpu_processes import Holdings, describe_process
+from ..system.gpu_processes import GpuWatch, describe_process
 from ..system.load import Load
 from ..system.processes import Process, ProcessTable
 from ..system.progress import progress
@@ -40,8 +40,8 @@ class ProcessScanner:
         self._salt = os.urandom(8).hex()
 
     @cached_property
-    def _holdings(self) -> Holdings:
-        return Holdings(self._table)
+    def _holdings(self) -> GpuWatch:
+        return GpuWatch(self._table, self._spool)
 
     def scan(self, with_stacks: bool) -> tuple[dict[str, Any], bytes]:
         """A snapshot, and the logs' new bytes. `with_stacks` samples healthy ranks too."""
@@ -65,7 +65,7 @@ class ProcessScanner:
         self._spy.forget_the_rest()
         gpus, held = self._gpus(families) if members else ({}, {})
         for each in seen:
-            each["reading"].update(held[each["pid"]])
+            each["reading"]["gpus"] = held[each["pid"]]
             each["spy_problem"] = each["spy_problem"] or problem
             each.update(self._logs(members[each["pid"]]))
         chunks, data = self._tails.read()
@@ -79,7 +79,7 @@ class ProcessScanner:
         }, data
 
     def _gpus(self, families: dict[int, list[Process]]) -> tuple[dict[str, Any], dict[int, Any]]:
-        gpus, held = self._holdings.read(families, dict.fromkeys(families))
+        gpus, held = self._holdings.read(families)
         for holder in (holder for gpu in gpus["gpus"] for holder in gpu["holders"]):
             if holder.get("rank"):  # Another job on this GPU needs its command and user.
                 holder.update(describe_process(holder["pid"]))

@@ -228,7 +228,7 @@ def test_the_probe_says_only_its_token_and_closes(monkeypatch, is_forgotten):
         with socket.socket() as caller:
             return caller.connect_ex(("127.0.0.1", beacon.port)) != 0
 
-    with closing(network.Beacon(None, "token", loopback=True)) as beacon:
+    with closing(network.Listener(None, "token", loopback=True)) as beacon:
         if is_forgotten:
             until(is_closed, timeout=20)
         else:

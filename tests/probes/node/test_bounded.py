@@ -12,11 +12,12 @@ import pytest
 from ranktop.probes._devices import GpuReading
 from ranktop.probes._node.agent import relay
 from ranktop.probes._node.agent import sampler as readings
+from ranktop.probes._node.agent.stopping import Stop
 from ranktop.probes._node.checks import facts
 from ranktop.probes._node.common import bounded
 from ranktop.probes._node.common.spool import EVENTS, HEARTBEATS, READINGS, Spool, now
-from ranktop.probes._node.system import pyspy
-from ranktop.probes._node.system.nvml import Gpus
+from ranktop.probes._node.system import background, pyspy
+from ranktop.probes._node.system.gpus import open_gpus
 from ranktop.probes._node.system.processes import ProcessTable, ProcSource
 from ranktop.probes._observations import RankReading, Readings
 from tests.cluster.needs import build_nvml, until
@@ -90,7 +91,7 @@ def test_a_program_that_blocks_before_the_launch_is_named(tmp_path, monkeypatch,
     request |= {"modules": ["torch"] * (question == "module"), "tool": "mpirun"}
     try:
         with pytest.raises(SystemExit, match=rf"mpirun.*{question}.* gave no answer in 0.5 s"):
-            facts.gather(str(tmp_path), Gpus(), request)
+            facts.gather(str(tmp_path), open_gpus(), request)
     finally:
         (tmp_path / "pipe").write_text("\n")
 
@@ -101,14 +102,14 @@ DeviceGetPowerUsage DeviceGetTemperature DeviceGetCurrentClocksThrottleReasons
 DeviceGetTotalEccErrors DeviceGetComputeRunningProcesses_v3""".split()  # noqa: SIM905
 BLOCK_EACH = """
 import json, os, sys, time
-from ranktop.probes._node import gpus, holdings, usage
-gpus._CALL_LIMIT = gpus._WAKING_LIMIT = 0.1
+from ranktop.probes._node.system import gpu_processes, nvml
+nvml._CALL_LIMIT = nvml._WAKING_LIMIT = 0.1
 for call in sys.argv[1:]:
     open(f"block-nvml{call}", "w").close()
-    node = gpus.Gpus()
+    node = nvml.Nvml()
     while not node.condition()["nvml_blocks_on"]:
-        holdings.devices(node)
-    blocked = usage.usage(node)
+        gpu_processes.devices(node)
+    blocked = gpu_processes.usage(node)
     os.unlink(f"block-nvml{call}")
     while not any(gpu["power"] for gpu in node.read()):
         time.sleep(0.01)
@@ -126,10 +127,33 @@ def test_any_call_of_nvml_may_block_and_come_back(tmp_path):
         assert reasons[0].startswith("NVML "), call
 
 
-def test_a_pulse_that_makes_no_sense_costs_no_reading(spool):
-    spool.write(f"{HEARTBEATS}/{os.getpid()}", [1])
+WHOLE = dict.fromkeys(("pid", "thread", "at", "stack_since", "counters_since", "novelty_at"), 1)
+WHOLE |= {"stack": [], "groups": []}
+
+
+@pytest.mark.parametrize(
+    "beat", [[1], {"pid": 1, "at": 1, "groups": []}, WHOLE | {"at": "x"}, WHOLE | {"groups": [1]}]
+)
+def test_a_heartbeat_that_makes_no_sense_costs_no_reading_and_no_stop(spool, beat):
+    spool.write(f"{HEARTBEATS}/{os.getpid()}", beat)
     (rank,) = readings.Sampler(spool).read({0: os.getpid()})["ranks"]
     assert (rank["rank"], rank["progress"]) == (0, None)
+    table = ProcessTable()
+    stop = Stop(spool, table, {"longest_grace": 900, "grace": 30}, now())
+    assert not stop.waits_for_dead_peer(0, table.source.process(os.getpid()), has_lost_rank=True)
+
+
+def test_a_background_thread_that_raises_says_so_once_and_goes_on(spool, monkeypatch):
+    monkeypatch.setattr(background, "_RETRY_AFTER", 0)
+    faults = [KeyError("rank"), KeyError("rank")]
+
+    def work():
+        if faults:
+            raise faults.pop()
+
+    background.keep_running(spool, "counting", work).join()
+    assert not faults
+    assert spool.tail(None) == "ranktop: counting failed, and is tried again: KeyError('rank')\n"
 
 
 def test_a_sampler_that_raises_is_reported_and_goes_on(spool, monkeypatch):

@@ -10,9 +10,11 @@ import msgspec
 import pytest
 
 from ranktop.probes._diagnosis.checks.addresses import choose
+from ranktop.probes._diagnosis.rules import fixes
+from ranktop.probes._findings import Fix
 from ranktop.probes._inspection import Inspection, Network, Packages
 from ranktop.probes._node.checks import script
-from ranktop.probes._node.system import resources, software
+from ranktop.probes._node.system import logout, resources, software
 from tests.cluster.hosts import await_link
 from tests.cluster.needs import nccl_library
 
@@ -110,7 +112,7 @@ CONF, KILL = "etc/systemd/logind.conf", "KillUserProcesses=yes"
 )
 def test_logout_settings(tmp_path, files, user, kills):
     write(tmp_path, files)
-    assert (resources.logout(f"{tmp_path}/", user) or {}).get("kills", False) == kills
+    assert (logout.settings(f"{tmp_path}/", user) or {}).get("kills", False) == kills
 
 
 BOTH_CHOICES = """
@@ -172,3 +174,10 @@ def test_nccl_chooses_the_address_that_we_predict(isolated, tmp_path, interfaces
     packages = Packages(nccl=f"{code // 10000}.{code // 100 % 100}.{code % 100}")
     choice = choose("nccl", Inspection(packages, network=msgspec.convert(seen, Network)))
     assert [own.ip for own in choice.addresses] == ([address] if address else [])
+
+
+def test_a_node_reports_each_variable_that_a_fix_can_set_and_no_secret():
+    known = (fix for fix in vars(fixes).values() if isinstance(fix, Fix) and fix.env)
+    env = {name: "1" for fix in known for name in fix.env["*"]}
+    assert "NCCL_P2P_DISABLE" in env
+    assert software.settings(env | {"HOME": "/", "NCCL_API_TOKEN": "Zx81hq0PlmW3"}) == env
