@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .._store import records, secrets, stored_lines
+from .._store import records, secrets
 from .._store.folder import AttemptFolder
 from .._store.records import Record
 from .._store.state import AttemptState
+from .._store.streams import StoredLines
 from .control import Watchdog
 
 SCHEMA = 1
@@ -45,7 +46,7 @@ class Feed:
         self._pause = _POLL  # Shorter after news, which tends to come in bursts.
         self._watchdog = Watchdog(attempt.run)
         self._secrets = secrets.of_attempt(attempt)
-        self._stored = stored_lines.StoredLines(attempt)
+        self._stored = StoredLines(attempt)
         self._lines = b""
         # By log: the removed bytes that the journal has told of so far, and that we have.
         self._journaled: Counter[str] = Counter()
@@ -86,7 +87,7 @@ class Feed:
             yield output
         elif file not in self._in_gap:
             self._in_gap.add(file)
-            removed = stored_lines.removed_bytes(AttemptState.load(self.state.folder), file)
+            removed = AttemptState.load(self.state.folder).removed_bytes(file)
             yield from self._gap(
                 output, file, max(removed, self._told[file] + output.end - output.start)
             )

@@ -10,23 +10,37 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from . import secrets
+from . import journal_parts, secrets
 from .folder import AttemptFolder, write_whole
 from .records import Gpu, Load, Output, Record, encode, key_of
 from .state import AttemptState
 
 _SNAPSHOT_EVERY = 10
 _SNAPSHOT_AFTER = 2 << 20  # A viewer reads this much of the journal in 50 ms.
+_PART_BYTES = 32 << 20
+_PART_SECONDS = 60  # At least, so that a follower of a very large job can keep up.
 
 
 class Journal:
     def __init__(self, folder: AttemptFolder, first_seq: int) -> None:
         self.state = AttemptState.load(folder)
         self.state.seq = self.state.seq or first_seq - 1
-        self._file = open(folder.journal, "ab", buffering=0)  # noqa: SIM115
-        self._file.truncate(self.state.offset)  # A killed supervisor may have left half a record.
-        self._snapshot_at, self._snapshot_offset = time.monotonic(), self.state.offset
+        self._open(self.state.part, self.state.offset)
+        self._snapshot_at, self._bytes_since_snapshot = time.monotonic(), 0
         self._secrets = secrets.of_attempt(folder)
+
+    def _open(self, part: int, offset: int) -> None:
+        self._file = open(journal_parts.path_of(self.state.folder, part), "ab", 0)  # noqa: SIM115
+        self._file.truncate(offset)  # A killed supervisor may have left half a record.
+        self.state.part, self.state.offset, self._opened_at = part, offset, time.monotonic()
+
+    def _begin_next_part(self) -> None:
+        folder, part, full = self.state.folder, self.state.part + 1, self._file
+        journal_parts.path_of(folder, part).parent.mkdir(0o700, exist_ok=True)
+        self._open(part, 0)
+        full.close()
+        with suppress(OSError):  # It is tried again at the next part.
+            journal_parts.thin_old_parts(folder)
 
     def add(self, *records: Record) -> None:
         """Gives each its `seq`, and the present time unless it has one."""
@@ -37,14 +51,17 @@ class Journal:
             stamped.append(replace(record, time=record.time or now, seq=number))
             seq += record.lines if isinstance(record, Output) else bool(number)
         data = b"".join(map(encode, stamped))
+        if state.offset >= _PART_BYTES and time.monotonic() >= self._opened_at + _PART_SECONDS:
+            self._begin_next_part()
         if self._file.write(data) != len(data):
             self._file.truncate(state.offset)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._file.name)
         state.offset += len(data)
         for record in stamped:
             state.apply(record)
-        age, growth = time.monotonic() - self._snapshot_at, state.offset - self._snapshot_offset
-        if age >= _SNAPSHOT_EVERY or (age >= 2 and growth >= _SNAPSHOT_AFTER):
+        self._bytes_since_snapshot += len(data)
+        age = time.monotonic() - self._snapshot_at
+        if age >= _SNAPSHOT_EVERY or (age >= 2 and self._bytes_since_snapshot >= _SNAPSHOT_AFTER):
             self._snapshot()
 
     def update(self, record: Record) -> None:
@@ -61,7 +78,7 @@ class Journal:
         return msgspec.convert(self._secrets.mask_fields(msgspec.to_builtins(record)), type(record))
 
     def _snapshot(self) -> None:
-        self._snapshot_at, self._snapshot_offset = time.monotonic(), self.state.offset
+        self._snapshot_at, self._bytes_since_snapshot = time.monotonic(), 0
         with suppress(OSError):  # It only saves time.
             write_whole(self.state.folder.snapshot, encode(self.state.snapshot()), durable=False)
 

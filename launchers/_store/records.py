@@ -166,6 +166,8 @@ class Output(_Record, frozen=True):
     end: int
     lines: int
     crc: int | None = None
+    # If it joins several records: the sizes of the first and the last. `crc` is the XOR of theirs.
+    joins: tuple[int, int] | None = None
 
 
 class Gap(_Record, frozen=True):
@@ -380,7 +382,7 @@ _DECODER = msgspec.json.Decoder(Record)
 
 
 class Snapshot(Struct):
-    """The state that results from the journal up to `offset`."""
+    """The state that results from the journal up to `offset` in one of its parts."""
 
     format: int
     offset: int
@@ -388,6 +390,7 @@ class Snapshot(Struct):
     records: list[Record]
     loads: list[RankLoad]
     series: dict[str, str]
+    part: int = 0
 
 
 def key_of(record: Record) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,7 +14,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from ...probes._findings import Finding, Fix
-from . import records
+from . import journal_parts, records
 from .folder import FORMAT, AttemptFolder
 from .heartbeat import unattended_since
 from .records import FindingRecord, Gap, Gpu, Load, Node, Output, Rank, RankLoad, Record, Snapshot
@@ -25,21 +26,28 @@ _SNAPSHOT = msgspec.json.Decoder(Snapshot)
 _R = TypeVar("_R", bound=Record)
 
 
-def _ends_a_record(folder: AttemptFolder, offset: int) -> bool:
+def _ends_a_record(folder: AttemptFolder, snapshot: Snapshot) -> bool:
     """After a power cut the journal may be shorter than its snapshot says, or end in zeros."""
-    with open(folder.journal, "rb", buffering=0) as journal:
-        journal.seek(max(0, offset - 1))
+    with open(journal_parts.path_of(folder, snapshot.part), "rb", buffering=0) as journal:
+        journal.seek(max(0, snapshot.offset - 1))
         return journal.read(1) == b"\n"
+
+
+def size_of(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 class AttemptState:
     def __init__(self, folder: AttemptFolder) -> None:
         self.folder = folder
-        self.offset = 0
+        self.part = self.offset = 0  # How far the journal has been read.
         self.seq = 0
         self._latest: dict[type, dict[tuple[object, ...], Any]] = defaultdict(dict)
         self._loads: dict[int, RankLoad] = {}
         self._history = History({})
+        self._thinned: Iterator[Record] | None = None  # What is left of a thinned part.
         self._expired: str | None = None  # A file of readings that was found to be gone.
         self._unattended: tuple[float, float | None] = (0, None)  # Until when it holds, and what.
 
@@ -49,7 +57,7 @@ class AttemptState:
         state = cls(folder)
         with suppress(OSError):  # The journal has everything that the snapshot has.
             snapshot = records.decode_with(_SNAPSHOT, folder.snapshot.read_bytes())
-            if snapshot and snapshot.format <= FORMAT and _ends_a_record(folder, snapshot.offset):
+            if snapshot and snapshot.format <= FORMAT and _ends_a_record(folder, snapshot):
                 state._restore(snapshot)
         state.catch_up()
         return state
@@ -59,26 +67,41 @@ class AttemptState:
             self._keep(record)
         self._loads = {load.rank: load for load in snapshot.loads}
         self._history = History(snapshot.series)
-        self.offset, self.seq = snapshot.offset, snapshot.seq
+        self.part, self.offset, self.seq = snapshot.part, snapshot.offset, snapshot.seq
 
     def snapshot(self) -> Snapshot:
         latest = [record for kind in self._latest.values() for record in kind.values()]
-        loads = list(self._loads.values())
-        return Snapshot(FORMAT, self.offset, self.seq, latest, loads, self._history.packed())
+        loads, series = list(self._loads.values()), self._history.packed()
+        return Snapshot(FORMAT, self.offset, self.seq, latest, loads, series, self.part)
 
     def read_new(self) -> Iterator[Record]:
         """Applies and yields the journal's new whole records."""
-        with suppress(FileNotFoundError), open(self.folder.journal, "rb", _READ_SIZE) as journal:
+        while True:
+            is_complete = journal_parts.exists(self.folder, self.part + 1)  # Before it is read.
+            for record in filter(None, self._rest_of_part(is_complete)):
+                self.apply(record)
+                yield record
+            if not is_complete:
+                return
+            self.part, self.offset, self._thinned = self.part + 1, 0, None
+
+    def _rest_of_part(self, is_complete: bool) -> Iterator[Record | None]:
+        path = journal_parts.path_of(self.folder, self.part)
+        with suppress(FileNotFoundError), open(path, "rb", _READ_SIZE) as journal:
             journal.seek(self.offset)
             for line in journal:
                 if not line.endswith(b"\n"):
-                    return
+                    break
                 self.offset += len(line)
-                found = records.decode(line)
-                for record in self._readings(found) if type(found) is records.Readings else [found]:
-                    if record:
-                        self.apply(record)
-                        yield record
+                if isinstance(record := records.decode(line), records.Readings):
+                    yield from self._readings(record)
+                else:
+                    yield record
+            return
+        if is_complete:
+            rest = journal_parts.thinned_records(self.folder, self.part, self.seq, self.log_end)
+            self._thinned = self._thinned or iter(list(rest))
+            yield from self._thinned
 
     def _readings(self, pointer: records.Readings) -> list[Record | None]:
         if pointer.file == self._expired:
@@ -160,6 +183,16 @@ class AttemptState:
     def log_end(self, file: str) -> int:
         """How much of a log the journal covers."""
         return last.end if (last := self.get(Output, file)) else 0
+
+    def removed_bytes(self, file: str) -> int:
+        """What the user has removed from a log, also if no supervisor has noticed yet."""
+        known = shift.removed if (shift := self.get(records.Shift, file)) else 0
+        return known + max(0, self.log_end(file) - size_of(self.folder.path / file))
+
+    def missing_bytes(self, rank: int) -> int:
+        """Of a rank's log, whether they were cut on its node or removed here."""
+        cut = gap.bytes if (gap := self.get(Gap, rank)) else 0
+        return cut + self.removed_bytes(self.folder.log(rank, 0).name)
 
     def old_since(self, host: str) -> float | None:
         """When a node's readings were taken, if they are out of date."""

@@ -6,12 +6,15 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 from . import disk_space, records
+from .folder import AttemptFolder
 from .journal import Journal
-from .stored_lines import checksum, size_of
+from .journal_parts import checksum, count_lines, read_log
+from .state import AttemptState, size_of
 
 _LONGEST_LINE = 1 << 20
 _PROGRESS_EVERY = 5.0
@@ -42,6 +45,23 @@ def _has_rebooted_since(moment: float) -> bool:
     import psutil
 
     return psutil.boot_time() > moment
+
+
+class StoredLines:
+    """Reads the lines that an `Output` stands for."""
+
+    def __init__(self, folder: AttemptFolder) -> None:
+        self._folder = folder
+
+    def read(self, output: records.Output) -> bytes | None:
+        """None if they are no longer there."""
+        shift = self._state.get(records.Shift, output.file) if output.crc is None else None
+        # Without a checksum, later lines in their place would pass for them.
+        return None if shift and shift.removed else read_log(self._folder, output)
+
+    @cached_property
+    def _state(self) -> AttemptState:
+        return AttemptState.load(self._folder)
 
 
 class EventStream:
@@ -183,9 +203,8 @@ class LogStream:
         lines, self._pending = self._pending[:length], self._pending[length:]
         start, self._published = self._published, self._published + length
         self._published_at = time.monotonic()
-        count = lines.count(b"\n") + (not lines.endswith(b"\n"))
-        place = (self.path.name, start, self._published)
-        self._journal.add(records.Output(self._rank, self._host, *place, count, checksum(lines)))
+        place = (self.path.name, start, self._published, count_lines(lines))
+        self._journal.add(records.Output(self._rank, self._host, *place, checksum(lines)))
         self._on_lines(lines)
 
     @property

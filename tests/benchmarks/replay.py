@@ -2,9 +2,12 @@
 
 import json
 import os
+import random
 import tempfile
 import time
+import uuid
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from unittest.mock import patch
 
 from ranktop.launchers._backends.planner import make_plan
@@ -46,11 +49,17 @@ def _rank(rank, gpu, step, paused_for, is_culprit):
     return {"rank": rank, **load, **rest, "gpus": [gpu], "progress": progress}
 
 
+@cache
+def _uuid(rank):
+    return f"GPU-{uuid.UUID(int=random.Random(rank).getrandbits(128))}"
+
+
 def _gpu(rank, index, second):
     return {
-        "index": index, "uuid": f"GPU-{rank}", "name": "H100", "utilization": 80 + second % 20,
-        "memory_used": 60 << 30, "memory_total": 80 << 30, "ranks": [rank], "power": 600.5,
-        "temperature": 70, "throttled": [], "ecc_errors": 0,
+        "index": index, "uuid": _uuid(rank), "name": "H100", "utilization": 80 + second % 20,
+        "memory_used": 60 << 30, "memory_total": 80 << 30, "ranks": [rank],
+        "power": round(random.uniform(500, 700), 1), "temperature": 70, "throttled": [],
+        "ecc_errors": 0,
         "holders": [{"pid": 100 + rank, "memory": 60 << 30, "rank": rank, "is_ours": True}],
     }  # fmt: skip
 
@@ -63,8 +72,7 @@ class Replay:
         job = Job(("train.py",), "/p", hosts, nproc_per_node=per_node)
         self.folder = RunFolder.create(job).latest()
         gpus = [
-            tuple(Device(i, f"GPU-{n * per_node + i}") for i in range(per_node))
-            for n in range(nodes)
+            tuple(Device(i, _uuid(n * per_node + i)) for i in range(per_node)) for n in range(nodes)
         ]
         facts = [NodeFacts("python", "/p", "/spool", gpus=own) for own in gpus]
         self._plan = make_plan(job, facts, Master("10.0.0.1", "29500"), self.folder.run.id, 1)
@@ -93,11 +101,12 @@ class Replay:
         if not self.second:
             started = ({"type": "started", "at": 0, "rank": r, "pid": 100 + r} for r in ranks)
             yield self._data("events", "".join(json.dumps(event) + "\n" for event in started))
-        line = f"step {self._step} loss {1 / (self._step + 1):.6f} {'.' * 70}\n"
+        line = f"step {self._step} loss {1 / (self._step + 1):.6f} {'.' * 51}\n"
         if self.second % 600 == 599:
             line += f"gpu0:100:101 [0] NCCL WARN NET/IB : Got async event {self.second}\n"
         for rank in () if paused_for else ranks:
-            yield self._data(f"rank-{rank}.log", line)
+            # Logs that are all alike would make the journal compress too well.
+            yield self._data(f"rank-{rank}.log", f"{random.random()} {line}")
         readings = [_rank(r, i, self._step, paused_for, r == culprit) for i, r in enumerate(ranks)]
         gpus = [_gpu(rank, index, self.second) for index, rank in enumerate(ranks)]
         yield wire.encode({"type": "readings", "ranks": readings, "gpus": gpus})

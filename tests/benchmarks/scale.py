@@ -8,6 +8,7 @@ import time
 import psutil
 
 from ranktop.launchers._client.removal import size_of
+from ranktop.launchers._store import records
 from tests.benchmarks.lab import cpu_seconds, user_with_hosts
 from tests.benchmarks.replay import replaying
 from tests.cluster.needs import peak_memory
@@ -69,10 +70,8 @@ async def _week():
         while replay.second < 7 * DAY:
             await replay.advance(looks=1)
             if replay.second % 60 == 0:
-                news = (r for r in replay.viewer.read_new() if r["type"] == "finding")
-                stalls += sum(
-                    (r["kind"], r["status"]) == ("rank-stalled", "resolved") for r in news
-                )
+                news = (r for r in replay.viewer.read_new() if isinstance(r, records.FindingRecord))
+                stalls += sum((r.kind, r.status) == ("rank-stalled", "resolved") for r in news)
             if replay.second % DAY == 0 or replay.second == 3600:
                 memory, disk = psutil.Process().memory_info().rss, size_of(replay.folder.run)
                 print(

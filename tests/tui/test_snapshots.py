@@ -151,7 +151,7 @@ async def test_a_run(recording, size):
 
 async def test_a_watched_job(tmp_path, monkeypatch, size):
     frozen = SimpleNamespace(time=time.time, monotonic=lambda: 1000.0)  # Or the readings age.
-    for module in ("_watch.watched", "_store.stale"):
+    for module in ("_watch.watched", "_store.recorder"):
         monkeypatch.setattr(f"ranktop.launchers.{module}.time", frozen)
     watcher = Watcher(Job(("-",), "/", (Host("a"), Host("b"))), None, tmp_path, once=True)
     lines = b"step 1 loss 2.5\nstep 2 loss 2.25\n"

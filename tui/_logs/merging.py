@@ -1,6 +1,7 @@
 """All ranks' output as one log, in which a line that many print stands once.
 
 The journal says in which order the output came. It is read in pages, so any size opens at once.
+A position in the journal is a part's number times `_PART`, plus an offset.
 """
 
 from __future__ import annotations
@@ -9,16 +10,18 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import NamedTuple
 
-from ...launchers._store import records, secrets
+from ...launchers._store import journal_parts, records, secrets
 from ...launchers._store.folder import AttemptFolder
-from ...launchers._store.stored_lines import StoredLines
+from ...launchers._store.streams import StoredLines
 
 _OUTPUT = re.compile(rb'^\{"type":"output",.*\n', re.MULTILINE)
 _TORCHS_TAG = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)
 _JOURNAL_BLOCK = 256 << 10
 _MOST_JOURNAL = 64 << 20  # For one page. A quiet job's journal is nearly all GPU readings.
+_PART = 1 << 48
 _LONGEST = 2000
 _REMOVED = b"ranktop: a gap: these lines were removed from the run folder"
 
@@ -49,21 +52,31 @@ class Merger:
         self._folder = folder
         self._stored = StoredLines(folder)
         self._secrets = secrets.of_attempt(folder)
+        self._last_part = 0
+        self._thinned = lru_cache(2)(partial(journal_parts.thinned_bytes, folder))
         # A page must hold a burst from every rank, or their lines would not meet.
         self._budget = (512 << 10) + ranks * (3 << 10)
 
     def size(self) -> int:
-        with suppress(OSError):
-            return self._folder.journal.stat().st_size
-        return 0
+        while journal_parts.exists(self._folder, self._last_part + 1):
+            self._last_part += 1
+        return self._end_of(self._last_part)
+
+    def _end_of(self, part: int) -> int:
+        try:
+            return part * _PART + journal_parts.path_of(self._folder, part).stat().st_size
+        except OSError:
+            return part * _PART + (len(self._thinned(part)) if part else 0)
 
     def before(self, end: int) -> Page:
         chunks: list[Chunk] = []
+        part = max(0, end - 1) // _PART
+        floor, end = part * _PART, min(end, self._end_of(part))
         start, whole_end, room = end, None, self._budget
-        while start > 0 and room > 0 and end - start < _MOST_JOURNAL:
-            first = max(0, start - _JOURNAL_BLOCK)
+        while start > floor and room > 0 and end - start < _MOST_JOURNAL:
+            first = max(floor, start - _JOURNAL_BLOCK)
             block = self._read(first, start)
-            cut = block.find(b"\n", 0, len(block) - 1) + 1 if first else 0
+            cut = block.find(b"\n", 0, len(block) - 1) + 1 if first > floor else 0
             whole_end = whole_end or first + block.rfind(b"\n") + 1
             start = first + cut
             for chunk in reversed(_chunks(block, first, cut)):
@@ -71,11 +84,12 @@ class Merger:
                 if (room := room - chunk.size) <= 0:
                     start = chunk.at
                     break
-        return Page(start, whole_end or 0, chunks[::-1])
+        return Page(start, whole_end or floor, chunks[::-1])
 
     def after(self, start: int) -> Page:
         chunks: list[Chunk] = []
-        end, room = start, self._budget
+        end, room, part = start, self._budget, start // _PART
+        is_complete = journal_parts.exists(self._folder, part + 1)
         while end - start < _MOST_JOURNAL and (block := self._read(end, end + _JOURNAL_BLOCK)):
             for chunk in _chunks(block, end, 0):
                 if room <= 0:
@@ -83,10 +97,11 @@ class Merger:
                 chunks.append(chunk)
                 room -= chunk.size
             whole = block.rfind(b"\n") + 1 or (len(block) if len(block) == _JOURNAL_BLOCK else 0)
+            end += whole or len(block) * is_complete  # A power cut may have torn the last line.
             if not whole:
                 break
-            end += whole
-        return Page(start, end, chunks)
+        is_read = is_complete and end >= self._end_of(part)
+        return Page(start, (part + 1) * _PART if is_read else end, chunks)
 
     def latest(self, known: Page | None) -> Page:
         """The last page, without reading again what `known` has."""
@@ -136,9 +151,10 @@ class Merger:
                     yield chunk, _REMOVED
 
     def _read(self, start: int, end: int) -> bytes:
-        with suppress(OSError), open(self._folder.journal, "rb", buffering=0) as journal:
-            return os.pread(journal.fileno(), end - start, start)
-        return b""
+        part, offset = divmod(start, _PART)
+        with suppress(OSError), open(journal_parts.path_of(self._folder, part), "rb", 0) as file:
+            return os.pread(file.fileno(), end - start, offset)
+        return self._thinned(part)[offset : offset + end - start] if part else b""
 
 
 def _chunks(block: bytes, offset: int, first: int) -> list[Chunk]:

@@ -6,7 +6,6 @@ import time
 
 from ...launchers._store import heartbeat, records
 from ...launchers._store.state import AttemptState
-from ...launchers._store.stored_lines import missing_bytes
 from .words import duration, size
 
 
@@ -46,5 +45,5 @@ def gap(record: records.Gap) -> str:
 
 
 def missing_output(state: AttemptState, rank: int) -> str | None:
-    missing = missing_bytes(state, rank)
+    missing = state.missing_bytes(rank)
     return f"gap of {size(missing)}" if missing else None

@@ -53,7 +53,7 @@ class CanaryDialog(Dialog[str]):
         super().__init__(f"Canary of attempt {state.folder.number}")
         self._state = state
         self._is_busy = canary_requests.is_busy(state)
-        self._seen = state.offset
+        self._seen = state.seq
 
     def on_mount(self) -> None:
         self.set_interval(_REFRESH, self._refresh)
@@ -61,8 +61,8 @@ class CanaryDialog(Dialog[str]):
     def _refresh(self) -> None:
         was_busy, self._is_busy = self._is_busy, canary_requests.is_busy(self._state)
         self.redraw()
-        if self._seen != self._state.offset:
-            self._seen = self._state.offset
+        if self._seen != self._state.seq:
+            self._seen = self._state.seq
             self.query_one(Body).scroll_end(animate=False)
         if was_busy != self._is_busy:
             self.refresh_bindings()

@@ -160,8 +160,8 @@ class RunScreen(PanesScreen):
         state, (width, height) = self._state, self.size
         if not width:
             return
-        if self._folded[:2] != (state, state.offset):  # Not for each key: there may be 1,024.
-            self._folded = (state, state.offset, words.rank_states(state))
+        if self._folded[:2] != (state, state.seq):  # Not for each key: there may be 1,024.
+            self._folded = (state, state.seq, words.rank_states(state))
         found, states = state.findings(), self._folded[2]
         with self.app.batch_update():
             self._draw_panes(states)
