@@ -55,8 +55,10 @@ def start_ahead() -> None:
         _ahead.append(_Starting(os.environ.get("RANKTOP_HOME", ""), subprocess.DEVNULL))
 
 
-def start(run: str, lock: int, log: int) -> None:
-    (_ahead.pop() if _ahead else _Starting(run, log)).hand_over(run, lock, log)
+def start(run: os.PathLike[str], lock: int, log_path: os.PathLike[str]) -> None:
+    with open(log_path, "ab") as log:
+        starting = _ahead.pop() if _ahead else _Starting(os.fspath(run), log.fileno())
+        starting.hand_over(os.fspath(run), lock, log.fileno())
 
 
 def receive_run() -> str:

@@ -41,12 +41,10 @@ gc.set_threshold(10000)
 unzip, packed = zlib.decompressobj(), b""
 while not unzip.eof:
     packed += unzip.decompress(os.read(0, 1 << 20) or sys.exit(1))
-(files, compiled), scope = marshal.loads(packed), {}
+(version, files), scope = marshal.loads(packed), {}
 exec(files["ranktop_node/common/unpack.py"], scope)
-exec(files["ranktop_node/precompiled.py"], scope)
-sys.path.insert(0, scope["unpack"](name, files))
-scope["install"](sys.path[0], compiled)
-del files, compiled, packed
+sys.path.insert(0, scope["unpack"](name, version, files))
+del files, packed
 from ranktop_node.link import main
 main(cwd)
 """
@@ -95,22 +93,23 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _pack(paths: dict[str, Path], with_bytecode: bool) -> bytes:
-    files = {name: path.read_text("utf-8") for name, path in paths.items()}
-    compiled = dict(_compiled(n, paths[n], files[n]) for n in paths) if with_bytecode else {}
-    if compiled:  # It is a quarter of all, and unlike the hook's modules no other Python loads it.
-        del files["pynvml.py"]
-        alone = compiled.pop(next(name for name in compiled if "/pynvml." in name))
-        compiled = {"pynvml.pyc": alone, **compiled}
-    files |= {f"ranktop_{role}.py": _ENTRY.format(module=name) for role, name in _ROLES.items()}
-    return zlib.compress(marshal.dumps((files, compiled), _MARSHAL_VERSION), 1)
+    """Without the bytecode, compiling would be half of a node's work in a launch."""
+    import hashlib
 
-
-def _compiled(name: str, path: Path, source: str) -> tuple[str, bytes]:
-    """By its source's hash, so that it is passed over in the spool of another release."""
-    code = SourceFileLoader(name, str(path)).get_code(name)  # From our own cache.
-    head = MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(source.encode())
-    cached = Path(name).parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
-    return cached.as_posix(), head + marshal.dumps(code)
+    files = {name: path.read_bytes() for name, path in paths.items()}
+    for role, module in _ROLES.items():
+        files[f"ranktop_{role}.py"] = _ENTRY.format(module=module).encode()
+    version = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
+    for name, path in paths.items() if with_bytecode else ():
+        code = SourceFileLoader(name, str(path)).get_code(name)  # From our own cache.
+        compiled = MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(files[name]) + marshal.dumps(code)
+        if name == "pynvml.py":  # It is a quarter of all, and no other Python loads it.
+            del files[name]
+            files["pynvml.pyc"] = compiled
+        else:
+            cached = f"__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"
+            files[Path(name).parent.joinpath(cached).as_posix()] = compiled
+    return zlib.compress(marshal.dumps((version, files), _MARSHAL_VERSION), 1)
 
 
 @cache

@@ -105,6 +105,9 @@ _TABLE = (
     Kind("readings-stopped", "Launch",
          "A node is connected but sends no readings, so a stall of its ranks would not be seen. "
          "The finding says why."),
+    Kind("other-version", "Launch",
+         "ranktop was upgraded while the attempt ran. The job is not affected, but ranktop follows "
+         "only its logs and exits until the next attempt."),
     Kind("hook-missing", "Launch",
          "A rank isn't Python, or runs with `-I`, `-E` or `-S`, so ranktop can't see its stack or "
          "its stalls. This is for information only."),

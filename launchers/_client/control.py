@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 from contextlib import suppress
@@ -14,11 +13,12 @@ from .._spec.hosts import LOCAL
 from .._spec.job import Job
 from .._store import canary_requests, records, shell_secrets
 from .._store.folder import Applied, AttemptFolder, Request, RunFolder
-from .._store.heartbeat import FreezeWatch, last_beat
+from .._store.heartbeat import FreezeWatch, kill_supervisor, last_beat
 from .._store.state import AttemptState
 
 _MOST_REVIVALS = 5
 _REVIVAL_WINDOW = 30
+_STOP_CONFIRMED_WITHIN = 20
 _FREEZE_WATCH_LIMIT = 7  # One that is stuck in the kernel outlasts even a kill.
 
 
@@ -32,16 +32,12 @@ def ensure_supervisor(run: RunFolder) -> bool:
     if _is_anothers(run):
         return False
     _offer_ssh_agent(run)
-    lock = os.open(run.lock, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    else:
-        _spawn(run, lock)
-        return True
-    finally:
-        os.close(lock)
+    with run.try_lock() as lock:
+        if lock is not None:
+            from .. import _spawning  # `ls` and `status` seldom need it.
+
+            _spawning.start(run.path, lock, run.supervisor_log)
+        return lock is not None
 
 
 def _is_anothers(run: RunFolder) -> bool:
@@ -61,21 +57,19 @@ def _offer_ssh_agent(run: RunFolder) -> None:
             run.ssh_agent.write_text(agent)
 
 
-def _spawn(run: RunFolder, lock: int) -> None:
-    from .. import _spawning
-
-    with open(run.supervisor_log, "ab") as log:
-        _spawning.start(str(run.path), lock, log.fileno())
-
-
 class Watchdog:
-    """Lets a viewer replace a supervisor that died or froze, but not one that keeps dying."""
+    """Lets a viewer replace a supervisor that died, froze or ignores a stop.
+
+    It gives up on one that keeps dying.
+    """
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._freeze_watch = FreezeWatch(run)
         self._checked_at = 0.0
         self._revivals: list[float] = []
+        self._ignored_since: float | None = None
+        self._has_replaced = False
 
     def check(self) -> None:
         now = time.monotonic()
@@ -88,10 +82,28 @@ class Watchdog:
         try:
             if ensure_supervisor(self._run):
                 self._revivals.append(now)
-            else:
-                self._freeze_watch.end_if_frozen()
+            elif not self._freeze_watch.end_if_frozen():
+                self._end_if_it_ignores_stop(now)
         except OSError as error:
             raise ContactLost(f"no supervisor can be started: {error}") from None
+
+    def _end_if_it_ignores_stop(self, now: float) -> None:
+        """One of an earlier version may be half broken, since its files have been replaced."""
+        if self._has_replaced or self._run.trouble() or not _has_unconfirmed_stop(self._run):
+            self._ignored_since = None
+            return
+        self._ignored_since = self._ignored_since or now
+        if now >= self._ignored_since + _STOP_CONFIRMED_WITHIN:
+            self._has_replaced = True
+            kill_supervisor(self._run)
+
+
+def _has_unconfirmed_stop(run: RunFolder) -> bool:
+    with suppress(UserError):
+        stopped = (a for a in run.attempts() if a.stop_requested() and a.unsettled_hosts())
+        states = map(AttemptState.load, stopped)
+        return any(not state.end and not state.get(records.Stopping) for state in states)
+    return False
 
 
 def _revive(run: RunFolder, may_wait: bool) -> bool:

@@ -33,6 +33,13 @@ _SETTLE = 1.0
 # How long an ending attempt waits for a node that is out of reach.
 _PATIENCE = 20.0
 _STACKS_FOR = 10.0
+_OTHER_VERSION = Finding(
+    id="other-version",
+    kind="other-version",
+    severity="warning",
+    summary="Another version of ranktop started this attempt. Its logs and `stop` work as usual, "
+    "but GPU readings, stacks, signals and stall detection return only with the next attempt",
+)
 
 
 class Attempt:
@@ -45,6 +52,7 @@ class Attempt:
         self._environment = access.environment
         self._client = Detached(self._folder.path / "launcher")
         self._client_has_ended = False
+        known = [record.finding() for record in self._state.all(records.FindingRecord)]
         self._diagnosis = Diagnosis(
             [node.setting() for node in plan.nodes],
             hook=plan.hook,
@@ -52,7 +60,7 @@ class Attempt:
             stall_after=self._job.stall_after,
             warnings=plan.warnings,
             site_rules=load_site_rules(),
-            known=[record.finding() for record in self._state.all(records.FindingRecord)],
+            known=[finding for finding in known if finding.id != _OTHER_VERSION.id],
         )
         self._sessions = [
             NodeSession(index, plan, access, journal, self._diagnosis)
@@ -244,6 +252,8 @@ class Attempt:
     def _report(self) -> None:
         findings = self._findings if self._state.end else self._diagnosis.conclude(time.monotonic())
         findings = [known_fixes.put_first(finding, self._state) for finding in findings]
+        if not self._state.end and any(session.is_other_version for session in self._sessions):
+            findings.append(_OTHER_VERSION)
         for session in self._sessions:
             session.show_progress()
             session.report_ranks()

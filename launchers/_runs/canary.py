@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import shutil
 import time
-import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
@@ -18,6 +17,7 @@ from ...probes._diagnosis.canary.trials import Outcome, Trial
 from ...probes._diagnosis.canary.verdicts import ID, Verdict
 from ...probes._findings import Finding
 from ...probes._text import name_some, one_line
+from .._background import log
 from .._errors import BlockedByCheck, UserError
 from .._schedulers.allocation import Allocation
 from .._spec.job import Job
@@ -79,7 +79,7 @@ class Canary:
         except UserError as error:
             finding = _not_run(str(error).replace("\n", "; "))
         except Exception as error:
-            traceback.print_exc()
+            log.exception("the canary has failed")
             finding = _not_run(f"it met a fault in ranktop itself: {error!r}")
         _call_off(journal, whole_too=False)
         return Verdict(finding)

@@ -36,6 +36,10 @@ class _Data(msgspec.Struct):
     offset: int
 
 
+class _Start(msgspec.Struct):
+    is_other_version: bool
+
+
 class _Recovered(msgspec.Struct):
     started: bool
     is_running: bool
@@ -58,6 +62,7 @@ class NodeSession(NodeRecord):
         super().__init__(index, plan, journal, diagnosis)
         self.unreachable_since: float | None = None
         self.is_settled = self._folder.is_settled(index)
+        self.is_other_version = False  # Another version of ranktop started its ranks.
         self.has_plan = asyncio.Event()
         self.starts_after: Sequence[asyncio.Event] = ()
         self.silent_peers: set[str] | None = None  # Its answer to a knock.
@@ -183,7 +188,9 @@ class NodeSession(NodeRecord):
     async def _receive(self, channel: Channel) -> bool:
         message, data = await channel.receive()
         self.has_plan.set()
-        if message["type"] == "knock":
+        if message["type"] == "start":
+            self.is_other_version = channel.check(message, _Start).is_other_version
+        elif message["type"] == "knock":
             self.silent_peers = channel.check(message, _Knock).silent
         elif message["type"] == "stacks":
             ranks = self._ranks_by_pid()
@@ -208,8 +215,8 @@ class NodeSession(NodeRecord):
         self._journal.update(records.Node(self.host, state, reason, lost))
 
     def ask(self, kind: str, **fields: Any) -> bool:
-        """False if the node can't be asked: its link may be that of an earlier release."""
-        if self._channel and self._channel.level >= 1 and self.has_plan.is_set():
+        """False if the node can't be asked just now."""
+        if self._channel and self.has_plan.is_set():
             self._channel.send(kind, **fields)
             return True
         return False

@@ -10,6 +10,7 @@ import time
 
 from ...probes._findings import Finding
 from ...probes._text import one_line
+from .._background import log
 from .._store import records, secrets
 from .._store.journal import Journal
 
@@ -50,7 +51,7 @@ def _run(
     record = {"schema": 1, "type": "notice", "time": time.time(), **fields, "cause": cause}
     source = folder.job.source
     try:
-        with tempfile.TemporaryFile() as given, open(folder.run.path / "notify.log", "ab") as log:
+        with tempfile.TemporaryFile() as given, open(folder.run.path / "notify.log", "ab") as out:
             given.write(json.dumps(record).encode() + b"\n")
             given.seek(0)
             subprocess.Popen(
@@ -58,9 +59,9 @@ def _run(
                 env={**os.environ, **variables, "RANKTOP_NOTIFY": str(folder.job.notify)},
                 cwd=source if source and os.path.isdir(source) else folder.run.path,
                 stdin=given,
-                stdout=log,
-                stderr=log,
+                stdout=out,
+                stderr=out,
                 start_new_session=True,
             )
     except OSError as error:
-        print(f"--notify could not be run: {error}", flush=True)
+        log.error("--notify could not be run: %s", error)

@@ -6,17 +6,21 @@ It is handed the run's lock, and ends when nothing is left to do.
 from __future__ import annotations
 
 import asyncio
+import faulthandler
 import json
+import logging
 import os
 import signal
+import sys
+import threading
 import time
-import traceback
 from contextlib import closing, suppress
 from pathlib import Path
 
 from ...probes._findings import Finding
 from ...probes._text import name_some
 from .. import _prompts, _spawning
+from .._background import background, log
 from .._errors import BlockedByCheck, NodeError, UserError
 from .._preflight.node_facts import NodesError
 from .._retry import known_fixes
@@ -32,6 +36,7 @@ from .._transports.connections import Access
 from . import ending, launch
 from .attempt import Attempt
 from .node_session import resumed
+from .preload import preloading
 from .rebuilding import Essentials
 
 _DELIVER_STOP_FOR = 24 * 3600
@@ -44,12 +49,13 @@ class Supervisor:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self.essentials = Essentials(run)
+        self._attempts_at_start = len(run.attempts())
         environment = shell_secrets.environment_of(run.latest())
         self._access = Access(environment, run.path, self._ask_viewer, SlurmScheduler)
         self._allocation = Allocation(run, SlurmScheduler(self._access.environment, run.path))
 
     async def serve(self) -> None:
-        heartbeat = asyncio.create_task(self._beat())
+        heartbeat = background(self._beat())
         try:
             while await self._next_duty_with_room():
                 pass
@@ -107,11 +113,14 @@ class Supervisor:
         attempts = self._run.attempts()
         states = [AttemptState.load(attempt) for attempt in attempts]
         if tested := next((s.folder for s in states if s.end and canary_requests.is_busy(s)), None):
-            from .canary import Canary
+            from .canary import Canary  # Kept off the path of a launch.
 
             await Canary(self._access, self._allocation, self._settle).carry_out(tested)
             return True
         if pending := next((state.folder for state in states if not state.end), None):
+            if pending.number > self._attempts_at_start and pending.is_from_other_version():
+                log.warning("another version of ranktop asked for attempt %d", pending.number)
+                return False  # The command that asked starts a supervisor of its own version.
             await self._carry_out(pending)
             return True
         if not states or not (end := states[-1].end):
@@ -182,7 +191,8 @@ class Supervisor:
             if plan := folder.plan():
                 self._run.reserve_number()
                 self.essentials.keep(journal.state)
-                await Attempt(journal, plan, self._access).run(channels)
+                async with preloading():
+                    await Attempt(journal, plan, self._access).run(channels)
                 self.essentials = Essentials(self._run)  # An attempt that has ended may be deleted.
             await launch.leave_folders(journal.state, self._access)
 
@@ -207,7 +217,7 @@ class Supervisor:
         except Exception as error:
             if isinstance(error, OSError) and disk_space.means_full(error):
                 raise
-            traceback.print_exc()
+            log.exception("the launch has failed")
             refusal = UserError(f"the launch met a fault in ranktop itself: {error!r}")
         if not earlier:  # The run's folder is about to be removed.
             await self._allocation.release()
@@ -251,10 +261,19 @@ def _finding_for(error: UserError) -> Finding:
     )
 
 
+def log_failures() -> None:
+    """Standard error is supervisor.log."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    faulthandler.enable()
+    sys.excepthook = lambda _, error, __: log.critical("the supervisor has failed", exc_info=error)
+    threading.excepthook = lambda died: log.error("a thread has failed", exc_info=died.exc_value)
+
+
 def main() -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warning, inside a batch job.
         signal.signal(number, lambda *_: None)
     run = RunFolder(Path(_spawning.receive_run()))
+    log_failures()
     supervisor = None
     try:
         os.chdir(run.path)
@@ -267,6 +286,6 @@ def main() -> None:
         if (run.path / "run.json").exists():
             raise
         if supervisor and supervisor.essentials.rebuild():
-            from .._client.control import ensure_supervisor
-
-            ensure_supervisor(RunFolder(run.path))
+            with run.try_lock() as lock:  # A new file. We still hold the one that was deleted.
+                if lock is not None:
+                    _spawning.start(run.path, lock, run.supervisor_log)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import re
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -21,7 +23,8 @@ from .._spec.job import Job
 from .._spec.plan import Plan
 from .home import guarded
 
-FORMAT = 1
+FORMAT = 2
+VERSION = "0.1.0"  # As in pyproject.toml. The package's metadata would be slow to read.
 _LAST_LAUNCHED = "last-launched"
 _T = TypeVar("_T")
 
@@ -62,6 +65,10 @@ def runs_path() -> Path:
     return Path(home).expanduser().absolute() / "runs"
 
 
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def write_json(path: Path, value: object, durable: bool = True) -> None:
     write_whole(path, json.dumps(value).encode(), durable)
 
@@ -70,7 +77,7 @@ def write_whole(path: Path, data: bytes, durable: bool) -> None:
     """Readers see the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(draft, "wb", opener=_private) as file:
             file.write(data)
             if durable:
                 file.flush()
@@ -90,7 +97,7 @@ def _lines_of(path: Path) -> list[str]:
 
 def _store(path: Path, value: Struct) -> None:
     # Through the standard library, whose JSON can carry the bytes that are not UTF-8.
-    write_json(path, {"format": FORMAT, **msgspec.to_builtins(value)})
+    write_json(path, {"format": FORMAT, "ranktop": VERSION, **msgspec.to_builtins(value)})
 
 
 def _load(path: Path, shape: type[_T]) -> _T:
@@ -116,6 +123,13 @@ class AttemptFolder:
     @cached_property
     def request(self) -> Request:
         return _load(self.path / "request.json", Request)
+
+    def is_from_other_version(self) -> bool:
+        """Whether another version of ranktop asked for this attempt."""
+        with suppress(OSError, ValueError, AttributeError):
+            stored = json.loads((self.path / "request.json").read_bytes())
+            return bool(stored.get("ranktop") != VERSION)
+        return False
 
     def wait_left(self) -> float:
         """Seconds until a restart that backs off begins."""
@@ -234,6 +248,17 @@ class RunFolder:
             if not mark.is_symlink() or _number(os.readlink(mark)) < _number(self.id):
                 mark.unlink(missing_ok=True)
                 mark.symlink_to(self.id)
+
+    @contextmanager
+    def try_lock(self) -> Iterator[int | None]:
+        """Yields the lock's descriptor, or None if a supervisor holds it."""
+        with open(self.lock, "ab", opener=_private) as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                descriptor = lock.fileno()
+            except BlockingIOError:
+                descriptor = None
+            yield descriptor
 
     def holds_allocation(self) -> bool:
         return self.allocation_mark.exists()

@@ -94,6 +94,15 @@ class FreezeWatch:
         return True
 
 
+def kill_supervisor(run: RunFolder) -> None:
+    """Only if it runs on this machine."""
+    import psutil
+
+    with suppress(psutil.Error):
+        if supervisor := _supervisor_of(run):
+            supervisor.kill()
+
+
 def _activity(process: psutil.Process) -> object:
     return process.cpu_times(), process.num_ctx_switches()
 

@@ -16,6 +16,7 @@ from ...probes._masking import Secrets, mask_by_look
 from ...probes._node.common import wire
 from ...probes._text import one_line, visible
 from ...probes._validation import Malformed, validated
+from .._background import background
 from .._errors import NodeError
 from .._spec.job import Job
 from . import bootstrap
@@ -37,11 +38,9 @@ class _Silent(NodeError):
 
 
 class _Hello(msgspec.Struct):
-    version: int
     started: bool
     now: float
-    level: int = 0
-    has_login: bool = True
+    has_login: bool
 
 
 class _Pong(msgspec.Struct):
@@ -58,7 +57,6 @@ class Channel:
         self.host = host
         self.started = False  # Whether the node's spool already held a plan.
         self.has_login = False  # Whether it held the environment that `--setup` left.
-        self.level = 0  # Of the orders that its link knows.
         self.clock_offset = 0.0  # Added to a time on the node's clock, it gives ours.
         self._best_round_trip = 1.0
         self._pipe = pipe
@@ -68,7 +66,7 @@ class Channel:
         self._error_bytes = 0
         self._job: Job | None = None  # Whose secrets a failing --setup may print.
         self._has_sent_spy = False
-        self._error_reader = asyncio.create_task(self._keep_errors())
+        self._error_reader = background(self._keep_errors())
         self._pinger: asyncio.Task[None] | None = None
 
     @classmethod
@@ -134,12 +132,9 @@ class Channel:
             raise bootstrap.failure(job, self.host, word, one_line(detail), errors)
         self._write(bundle(detail))
         hello = await self._answer("hello", _Hello)
-        if hello.version != wire.VERSION:
-            raise NodeError(self.host, "this run was started by a newer ranktop. Upgrade this one")
-        self.started, self.level = hello.started, hello.level
-        self.has_login = hello.has_login
+        self.started, self.has_login = hello.started, hello.has_login
         self.clock_offset = time.time() - hello.now
-        self._pinger = asyncio.create_task(self._ping())
+        self._pinger = background(self._ping())
 
     async def _read_marked_line(self, marker: str, passing: bytes | None = None) -> str:
         """Passes over whatever the login prints. Empty if the shell ends first."""

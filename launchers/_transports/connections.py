@@ -59,7 +59,7 @@ class Access:
             return self._scheduler.transport(job.allocation_id, host.name)
         if not job.uses_ssh(host):
             return PrefixTransport(host.name, self.environment)
-        with _importing_asyncssh():
+        with importing_asyncssh():
             from .ssh import SshHosts
 
         self._share_passwords(job)
@@ -72,7 +72,7 @@ class Access:
 
 
 @contextmanager
-def _importing_asyncssh() -> Iterator[None]:
+def importing_asyncssh() -> Iterator[None]:
     """Its deprecations are not the user's concern, and its search for liboqs would run gcc."""
     import ctypes.util
 

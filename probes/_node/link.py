@@ -22,7 +22,19 @@ from .checks import facts
 from .common import saved_env, wire
 from .common.mirror import Mirror
 from .common.restore import GuardedSpool, begin
-from .common.spool import DONE, EVENTS, HEARTBEATS, SAVING, SIGNALS, SPEC, STOP, Spool, now, raw
+from .common.spool import (
+    DONE,
+    EVENTS,
+    HEARTBEATS,
+    OWNER,
+    SAVING,
+    SIGNALS,
+    SPEC,
+    STOP,
+    Spool,
+    now,
+    raw,
+)
 from .system import network, pyspy
 from .system.gpu_processes import devices, usage
 from .system.gpus import GpuSource, open_gpus
@@ -31,12 +43,43 @@ from .system.removal import job_processes, remove
 
 # The supervisor pings. Without that the connection is dead, even if sshd has not noticed.
 _SILENCE_LIMIT = 120
-# Rises with each order that is added. A run keeps the code that it began with.
-_LEVEL = 1
+_CODE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_VERSION = os.path.basename(_CODE_FOLDER)
+_SURVIVOR_SEARCH_EVERY = 5
+_AGENT_MARGIN = 10  # Beyond a stop's grace.
 _AWAIT_RESTORE = 10
 _AWAIT_SUCCESSOR = 600
 _BUSY_POLL = 0.01
 _IDLE_POLL = 0.1
+
+
+class _OtherVersion:
+    """The spool of an attempt that another version of ranktop started.
+
+    Only these are the same in all versions: the spool's path, the logs and their `.floor` files,
+    the `started` and `exited` events, `stop`, `done`, RANKTOP_OWNER, and that `spec.json` exists.
+    So its agent can't be replaced, and the link ends the attempt itself if that agent has died.
+    """
+
+    def __init__(self, spool: Spool, grace: float) -> None:
+        self._spool = spool
+        self._grace = grace
+        self._stopped_at: float | None = None
+        self._search_at = now() + _SURVIVOR_SEARCH_EVERY
+
+    def has_lost_its_agent(self) -> bool:
+        """True if nothing of the attempt runs, or if a stop is overdue. Removal ends the rest."""
+        if now() < self._search_at:
+            return False
+        self._search_at = now() + _SURVIVOR_SEARCH_EVERY
+        if not self._spool.has(SPEC):
+            sys.exit("its spool was deleted")
+        if self._spool.has(STOP):
+            self._stopped_at = self._stopped_at or now()
+            if now() > self._stopped_at + self._grace + _AGENT_MARGIN:
+                return True
+        owned = ProcessTable().marked_or_below(OWNER, os.path.basename(self._spool.root), root=0)
+        return all(process.pid == os.getpid() for process in owned)
 
 
 class Link:
@@ -46,6 +89,7 @@ class Link:
         self._beacon: network.Listener | None = None
         self._mirrors: dict[str, Mirror] = {}
         self._holder: AgentHost | None = None
+        self._other_version: _OtherVersion | None = None
         self._receiver: Any = None
         self._scanner: Any = None
         self._next_beat = 0.0
@@ -63,7 +107,7 @@ class Link:
     def serve(self) -> None:
         started = self._spool.has(SPEC)
         known: dict[str, Any] = {"started": started, "has_login": saved_env.is_saved(self._spool)}
-        self._send("hello", version=wire.VERSION, level=_LEVEL, **known, now=now())
+        self._send("hello", **known, now=now())
         decoder = wire.Decoder()
         signal.alarm(_SILENCE_LIMIT)
         wait, wakeup = _BUSY_POLL, wake_on_child_exit()
@@ -178,17 +222,20 @@ class Link:
             for name, text in spec["files"].items():
                 with open(self._spool.path(name), "wb") as file:
                     file.write(raw(text))
-            begin(self._spool, json.dumps(spec).encode())
+            begin(self._spool, _VERSION, json.dumps({**spec, "version": _VERSION}).encode())
             if "RANKTOP_KEEP_IN" in os.environ:
                 from .checkpoints.shell_guard import report
 
                 report(self._spool)
-        self._spool = spool = GuardedSpool(self._spool.root)
-        self._send("start")
         if spec["in_slurm"]:
             ignore_ending_signals()
+        if (self._spool.read(SPEC) or {}).get("version") != _VERSION:
+            self._other_version = _OtherVersion(self._spool, spec["longest_grace"] or spec["grace"])
         else:
-            self._holder = AgentHost(spool)
+            self._spool = spool = GuardedSpool(self._spool.root)
+            self._holder = None if spec["in_slurm"] else AgentHost(spool)
+        self._send("start", is_other_version=bool(self._other_version))
+        if self._holder:
             self._holder.keep_agent()
 
     def _on_recover(self, _message: dict[str, Any]) -> None:
@@ -232,10 +279,16 @@ class Link:
 
     def _on_stop(self, message: dict[str, Any]) -> None:
         self._stop = [message[name] for name in ("reason", "signal", "grace", "has_lost_rank")]
-        self._spool.renew_note(STOP, self._stop)
+        self._write_stop()
         if message.get("others_are_saving"):
             self._spool.renew_note(SAVING, now())
         self._send("stop")
+
+    def _write_stop(self) -> None:
+        if (self._spool.read(SPEC) or {}).get("version") != _VERSION:
+            self._spool.mark(STOP)
+        else:
+            self._spool.renew_note(STOP, self._stop)
 
     def _on_remove(self, message: dict[str, Any]) -> None:
         if self._holder:
@@ -252,8 +305,12 @@ class Link:
             if chunk:
                 self._send("data", chunk.data, name=mirror.name, offset=chunk.offset)
                 sent = True
-        self._forward_readings()
-        self._ask_for_spy()
+        if self._other_version:
+            if not self._is_done and self._other_version.has_lost_its_agent():
+                self._is_done = sent = True  # The logs are read once more.
+        else:
+            self._forward_readings()
+            self._ask_for_spy()
         while self._silent_peers:
             self._send("knock", silent=self._silent_peers.pop(0))
         if now() >= self._next_beat:
@@ -262,7 +319,7 @@ class Link:
             if not self._spool.has(SPEC):
                 self._spool.restore()
             if self._stop and not self._spool.has(STOP):
-                self._spool.renew_note(STOP, self._stop)
+                self._write_stop()
             if self._holder and not self._is_done:
                 with suppress(OSError):
                     self._holder.keep_agent()
@@ -279,7 +336,7 @@ class Link:
 
 def main(cwd: str) -> None:
     spool = Spool.around_this_code()
-    in_use = os.open(spool.path("code"), os.O_RDONLY)
+    in_use = os.open(_CODE_FOLDER, os.O_RDONLY)
     with suppress(OSError):
         fcntl.flock(in_use, fcntl.LOCK_SH | fcntl.LOCK_NB)
     link = Link(spool, cwd)

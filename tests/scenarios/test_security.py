@@ -225,10 +225,10 @@ def test_a_taken_name_in_tmp_leads_to_the_next_folder(isolated):
         "os.system('mount -t tmpfs none /tmp; mount -t tmpfs none /var/tmp')\n"
         "os.mkdir('/tmp/ranktop-0', 0o700)\n"
         f"os.chown('/tmp/ranktop-0', {STRANGER}, {STRANGER})\n"
-        "print(viewer_socket('t'), unpack('run', {'a.py': ''}))"
+        "print(viewer_socket('t'), unpack('run', '1', {'a.py': b''}))"
     )
     found = isolated.sh(shlex.join(["unshare", "-m", sys.executable, "-c", script])).split()
-    assert found == ["/var/tmp/ranktop-0/t.sock", "/var/tmp/ranktop-0/run/code"]
+    assert found == ["/var/tmp/ranktop-0/t.sock", "/var/tmp/ranktop-0/run/code-1"]
 
 
 def on_broken_node(fault):

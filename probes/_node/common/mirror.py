@@ -36,6 +36,9 @@ class Mirror:
                 floor = trim.floor(file.fileno())  # Afterwards, for a cut may have come meanwhile.
         except FileNotFoundError:
             return None
+        # The first release cut logs inside a block, and wrote down where.
+        noted = self._spool.read(f"{self.name}.floor") or 0
+        floor = max(floor, noted) if noted <= size else floor
         if size < self._offset or floor > self._offset:
             self._offset, data = floor, b""
         self._offset += len(data)

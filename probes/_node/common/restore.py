@@ -13,7 +13,7 @@ import stat
 import time
 
 from .light import suppress
-from .spool import BACKUP, CLAIMS, EVENTS, HEARTBEATS, SIGNALS, SPEC, Spool
+from .spool import BACKUP, CLAIMS, CODE, EVENTS, HEARTBEATS, SIGNALS, SPEC, Spool
 from .trim import floor
 from .unpack import claim, is_private, make_private
 
@@ -42,7 +42,10 @@ class GuardedSpool(Spool):
             self._events.restore()
             self._backup.restore()
             for name, content in self._unchanging().items() if missing else ():
-                if name in missing:
+                if name in missing and isinstance(content, str):
+                    with suppress(FileExistsError):
+                        os.symlink(content, self.path(name))
+                elif name in missing and isinstance(content, bytes):
                     make_private(os.path.dirname(self.path(name)))
                     with Draft(self.path(name)) as draft, open(draft, "wb", closefd=False) as file:
                         file.write(content)
@@ -70,15 +73,19 @@ class GuardedSpool(Spool):
             return info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode)
         return False
 
-    def _unchanging(self) -> dict[str, bytes]:
+    def _unchanging(self) -> dict[str, bytes | str]:
+        """The content of each file, and the target of each symlink."""
         backup = self._backup.descriptor
-        files: dict[str, bytes] = marshal.loads(os.pread(backup, os.fstat(backup).st_size, 0))
+        files: dict[str, bytes | str] = marshal.loads(os.pread(backup, os.fstat(backup).st_size, 0))
         return files
 
 
-def begin(spool: Spool, spec: bytes) -> None:
+def begin(spool: Spool, code: str, spec: bytes) -> None:
     """Makes the backup. The spec says that all is there, so it comes last, as in a restore."""
-    files = {}
+    if spool.has(CODE):  # Of a launch that got no further than this.
+        os.rename(spool.path(CODE), spool.path(f"unused-{os.getpid()}"))
+    os.symlink(code, spool.path(CODE))
+    files: dict[str, bytes | str] = {}
     for folder, folders, names in os.walk(spool.root):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for path in (os.path.join(folder, name) for name in names):
@@ -86,7 +93,7 @@ def begin(spool: Spool, spec: bytes) -> None:
                 with open(path, "rb") as file:
                     files[path[len(spool.root) + 1 :]] = file.read()
     with open(spool.path(BACKUP), "wb") as backup:
-        marshal.dump({**files, SPEC: spec}, backup, _MARSHAL_VERSION)
+        marshal.dump({**files, CODE: code, SPEC: spec}, backup, _MARSHAL_VERSION)
     spool.mark(EVENTS)
     for folder in (HEARTBEATS, CLAIMS, SIGNALS):
         os.makedirs(spool.path(folder), exist_ok=True)

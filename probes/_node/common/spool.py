@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 EVENTS = "events"
 LAUNCHER = "launcher"
+CODE = "code"  # A symlink to the folder of the version that started the attempt.
 SPEC = "spec.json"
 STOP = "stop"
 FAILED = "failed"
@@ -71,7 +72,7 @@ class Spool:
         return os.path.join(self.root, *names)
 
     def script(self, role: str) -> str:
-        return self.path("code", f"ranktop_{role}.py")
+        return self.path(CODE, f"ranktop_{role}.py")
 
     def command(self, role: str) -> list[str]:
         """Runs our code untouched by the job's packages and PYTHON* variables."""

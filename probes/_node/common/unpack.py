@@ -14,19 +14,21 @@ CHOSEN_BASE = "RANKTOP_SPOOL_DIR"
 _MOST_LINKS = 8
 
 
-def unpack(name: str, files: dict[str, str]) -> str:
-    """Returns the code's folder. A spool that exists keeps its code, which its agent runs."""
+def unpack(name: str, version: str, files: dict[str, bytes]) -> str:
+    """Returns the code's folder. Each version has its own, so an upgrade disturbs no job."""
     chosen = os.environ.get(CHOSEN_BASE)
     bases = (chosen,) if chosen else BASES
     roots = [os.path.join(base, f"ranktop-{os.getuid()}") for base in bases]
-    for root in roots:
-        code = os.path.join(root, name, "code")
-        if is_private(root) and not exposure(root) and os.path.isdir(code):
-            return code
+    usable = (root for root in roots if is_private(root) and not exposure(root))
+    with_spool = [root for root in usable if _has_code(os.path.join(root, name))]
     problems = []
-    for root in roots:
+    for root in with_spool[:1] or roots:
+        code = os.path.join(root, name, f"code-{version}")
         try:
-            return _write(root, name, files)
+            claim(root)
+            if not os.path.isdir(code):
+                _write(code, files)
+            return code
         except OSError as error:
             problems.append(f"{root}: {error.strerror or error}")
     raise SystemExit(
@@ -93,14 +95,16 @@ def exposure(path: str, is_filled: bool = False, links: int = 0) -> str | None:
     return f"any user can write {folder}" if is_open and os.stat(folder).st_mode & 0o002 else None
 
 
-def _write(root: str, name: str, files: dict[str, str]) -> str:
-    claim(root)
-    staging = os.path.join(root, name, f"code.{os.getpid()}")
+def _has_code(spool: str) -> bool:
+    names = os.listdir(spool) if os.path.isdir(spool) else ()
+    return any(name.startswith("code") for name in names)
+
+
+def _write(code: str, files: dict[str, bytes]) -> None:
+    staging = os.path.join(os.path.dirname(code), f"unpacking-{os.getpid()}")
     for folder in {os.path.dirname(path) for path in files}:
         os.makedirs(os.path.join(staging, folder), exist_ok=True)
-    for path, source in files.items():
+    for path, content in files.items():
         with open(f"{staging}/{path}", "wb") as file:
-            file.write(source.encode())
-    code = os.path.join(root, name, "code")
+            file.write(content)
     os.rename(staging, code)
-    return code

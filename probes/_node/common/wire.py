@@ -7,7 +7,6 @@ import re
 import struct
 from typing import Any
 
-VERSION = 1
 MAX_PART = 16 << 20
 _MOST_VALUES = 1 << 20  # In a head. Parsed, each may take 25 times the room that it did.
 _LONGEST_TYPE = 256

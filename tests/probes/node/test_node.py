@@ -87,7 +87,7 @@ def test_a_spool_folder_that_is_not_private_is_not_used(tmp_path, monkeypatch, p
     elsewhere.chmod(0o700 if planted == "link" else 0o777)
     root.symlink_to(elsewhere) if planted == "link" else elsewhere.rename(root)
     with pytest.raises(SystemExit, match="not private"):
-        unpack("run", {"a.py": ""})
+        unpack("run", "1", {"a.py": b""})
 
 
 @pytest.mark.parametrize("source", [ProcSource, PsutilSource])

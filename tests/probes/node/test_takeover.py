@@ -23,12 +23,12 @@ from tests.cluster.needs import until
 
 def test_each_rank_is_started_once(tmp_path, monkeypatch):
     monkeypatch.setenv("RANKTOP_SPOOL_DIR", str(tmp_path))
-    files, _ = marshal.loads(zlib.decompress(bundle("")))
-    spool = names.Spool(os.path.dirname(unpack("run", files)))
+    version, files = marshal.loads(zlib.decompress(bundle("")))
+    spool = names.Spool(os.path.dirname(unpack("run", version, files)))
     job = Job(("sh", "-c", "echo $RANK >>ran"), str(tmp_path), nproc_per_node=3)
     facts = [NodeFacts(sys.executable, str(tmp_path), spool.root)]
     plan = make_plan(job, facts, Master("127.0.0.1", "29500"), "run", 1)
-    begin(spool, json.dumps(plan.spec_for(plan.nodes[0])).encode())
+    begin(spool, f"code-{version}", json.dumps(plan.spec_for(plan.nodes[0])).encode())
 
     # Rank 0 has ended, rank 1's keeper has only just made its claim, and rank 2 has no keeper.
     spool.emit("launched")

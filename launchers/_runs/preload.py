@@ -1,0 +1,48 @@
+"""Loads all the code that a supervisor may yet need, since an upgrade replaces it on disk."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib import import_module
+from importlib.util import MAGIC_NUMBER
+
+from ...probes._bundle import bundle
+from .._background import background
+from .._transports.connections import importing_asyncssh
+
+# The launch has the core to itself until then, and a job that ends sooner needs none of it.
+_DELAY = 0.5
+# A test checks that these cover all that the supervisor's modules import inside functions.
+_PACKAGES = (".", ".._sync", ".._schedulers", ".._transports")
+_MODULES = ("ahocorasick_rs", "hashlib", "pathspec", "platformdirs", "psutil", "sysconfig")
+_OF_THE_NODE = ("...probes._node.checkpoints.shell_guard", "...probes._node.checks.script")
+
+
+def load_everything() -> None:
+    from pkgutil import iter_modules
+
+    for name in (*_MODULES, *_OF_THE_NODE):
+        import_module(name, __package__)
+    with importing_asyncssh():
+        for package in (import_module(name, __package__) for name in _PACKAGES):
+            for module in iter_modules(package.__path__, f"{package.__name__}."):
+                import_module(module.name)
+    for magic in (MAGIC_NUMBER.hex(), "of another Python"):
+        bundle(magic)
+
+
+@asynccontextmanager
+async def preloading() -> AsyncIterator[None]:
+    """Loads on a thread, while the ranks start."""
+
+    async def load() -> None:
+        await asyncio.sleep(_DELAY)
+        await asyncio.to_thread(load_everything)
+
+    loading = background(load())
+    try:
+        yield
+    finally:
+        loading.cancel()
