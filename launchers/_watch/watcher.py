@@ -1,4 +1,4 @@
-"""`ranktop watch`: has each host look at its processes once a second, and keeps the jobs found."""
+"""`ranktop watch`: scans each host once a second, and groups the processes found into jobs."""
 
 from __future__ import annotations
 
@@ -33,40 +33,36 @@ from .watched import WatchedJob
 _PERIOD = 1.0
 _SILENCE_LIMIT = 30
 _BACK_OFF = (2, 4, 8, 15, 30)  # sshd penalises an address that keeps failing to log in.
-_CLOSE_TIMEOUTS = (1.2, 0.3)  # For the links, and then for their logins.
-_MOST_JOBS = 256  # That live, and as many that have ended. Each holds a file open.
-# For one verdict: how long a stall has to last, and how long a job has to move.
+_MOST_JOBS = 256  # Running ones, and as many that have ended. Each holds a file open.
+# For --once: how long a stall has to last, and for how many scans a job has to make progress.
 _STALL_AFTER_ONCE = 7.0
 _LEAST_SCANS = 5
 _SPARE_SCANS = 3
-_TIME_FOR_VERDICT = 13.0  # With the parting, under 15 s.
+_TIME_FOR_VERDICT = 13.0  # Under 15 s, with the time to close.
 _TIME_FOR_FIRST_SCAN = 5.0
 
 
 class Watcher:
     def __init__(self, options: Job, ask: Ask, folder: Path, once: bool) -> None:
         if options.slurm and not options.slurm.borrowed:
-            raise UserError("watch asks Slurm for no nodes. Name the job's hosts with -H")
+            raise UserError("watch doesn't allocate nodes. Name the job's hosts with -H")
         if once and options.stall_after is None:
             options = replace(options, stall_after=_STALL_AFTER_ONCE)
         self.ask = ask
         self.hosts = [host.name for host in options.hosts]
         self.jobs: list[WatchedJob] = []
-        self.unreachable: dict[str, str] = {}  # Why each host that doesn't answer doesn't.
-        self.seen_briefly: dict[
-            str, int
-        ] = {}  # For how few seconds each host that came late was seen.
+        self.unreachable: dict[str, str] = {}  # With the reason.
+        self.seen_briefly: dict[str, int] = {}  # Hosts that answered late, and for how long.
         self._options = options
         self._folder = folder
         self._once = once
         self._access = Access(None, folder, self._ask, SlurmScheduler)
         self._snapshots: dict[str, ProcessSnapshot] = {}
-        self._unprocessed: set[str] = (
-            set()
-        )  # Hosts whose snapshot or silence the jobs don't know yet.
-        self._new_logs: dict[str, dict[str, bytes]] = {}  # By host and file.
+        # By host and file. A host is in here until the jobs have seen its latest snapshot.
+        self._new_logs: dict[str, dict[str, bytes]] = {}
+        self._has_news = False
         self._scans = dict.fromkeys(self.hosts, 0)
-        self._time_in_prompts = 0.0  # Seconds that the user took to answer logins.
+        self._time_in_prompts = 0.0
         self._tasks: list[asyncio.Task[None]] = []
         self._channels: dict[str, Channel] = {}
 
@@ -83,22 +79,20 @@ class Watcher:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        # A link that doesn't take_snapshot in time removes its spool when its connection ends.
-        for step, patience in zip(
-            (self._part(), self._access.close()), _CLOSE_TIMEOUTS, strict=True
-        ):
+        # A link that is too slow for this removes its spool when its connection ends.
+        for step, timeout in ((self._remove_spools(), 1.2), (self._access.close(), 0.3)):
             with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(step, patience)
+                await asyncio.wait_for(step, timeout)
         for job in self.jobs:
             job.close()
 
-    async def _part(self) -> None:
-        async def part(host: str, task: asyncio.Task[None]) -> None:
+    async def _remove_spools(self) -> None:
+        async def remove(host: str, task: asyncio.Task[None]) -> None:
             await asyncio.gather(task, return_exceptions=True)
             if host in self._channels:
                 await self._channels[host].discard()
 
-        await asyncio.gather(*map(part, self.hosts, self._tasks))
+        await asyncio.gather(*map(remove, self.hosts, self._tasks))
 
     async def _follow(self, host: Host) -> None:
         failures = 0
@@ -109,7 +103,7 @@ class Watcher:
                     await self._scan(channel)
                     failures = 0
             except NodeError as error:
-                self._mark_unprocessed(host.name)
+                self._note_news(host.name)
                 self.unreachable[host.name] = error.message
                 self._snapshots.pop(host.name, None)
             if lost := self._channels.pop(host.name, None):
@@ -145,21 +139,21 @@ class Watcher:
             await asyncio.sleep(max(0.1, began + _PERIOD - time.monotonic()))
 
     def take_snapshot(self, host: str, snapshot: ProcessSnapshot, logs: bytes = b"") -> None:
-        self._mark_unprocessed(host)
+        self._note_news(host)
         read = BytesIO(logs).read
         self._new_logs[host] = {name: read(max(0, c.size)) for name, c in snapshot.logs.items()}
         self.unreachable.pop(host, None)
         self._snapshots[host] = snapshot
         self._scans[host] += not snapshot.awaits_spy
 
-    def _mark_unprocessed(self, host: str) -> None:
-        """No snapshot may be passed over, because each has its own pieces of the logs."""
-        if host in self._unprocessed:
+    def _note_news(self, host: str) -> None:
+        """No snapshot may be skipped, because each comes with its own part of the logs."""
+        if host in self._new_logs:
             self._update_jobs()
-        self._unprocessed.add(host)
+        self._has_news = True
 
     def _update_jobs(self) -> None:
-        self._unprocessed.clear()
+        self._has_news = False
         snapshots = {name: self._snapshots[name] for name in self.hosts if name in self._snapshots}
         found: dict[WatchedJob, list[Member]] = {job: [] for job in self.jobs if not job.state.end}
         room = MAX_RANKS
@@ -167,7 +161,8 @@ class Watcher:
             if (size := max(member.process.world_size for member in members)) > room:
                 continue
             room -= size
-            job, *same = [job for job in found if job.is_of(members)] or [self._add(members[0])]
+            known = [job for job in found if job.external.includes(members)]
+            job, *same = known or [self._add(members[0])]
             found.setdefault(job, []).extend(members)
             for part in same:  # A host that answered late has shown them to be one job.
                 del found[part]
@@ -195,20 +190,20 @@ class Watcher:
         return self.jobs[-1]
 
     async def tick(self) -> None:
-        """Lets the hosts be heard, and brings the jobs up to date."""
+        """Waits a moment for the hosts, and brings the jobs up to date."""
         await asyncio.sleep(0.1)
         for task in self._tasks:
             if task.done():
                 task.result()
         for job in self.jobs:
-            job.notice_old_readings()
+            job.check_readings()
         # Hosts that are a moment apart should not show half a job first.
         is_complete = len(self._snapshots) + len(self.unreachable) >= len(self.hosts)
-        if self._unprocessed and (is_complete or self.jobs):
+        if self._has_news and (is_complete or self.jobs):
             self._update_jobs()
 
     async def first_scan(self) -> None:
-        """Returns once all have answered. Some job to show makes the slow ones not worth it."""
+        """Returns once all hosts have answered, or sooner if there is already a job to show."""
         began = time.monotonic()
         while not all(self._scans[host] or host in self.unreachable for host in self.hosts):
             waited = time.monotonic() - began - self._time_in_prompts
@@ -218,27 +213,30 @@ class Watcher:
         self._give_up_on_silent_hosts()
 
     async def verdict(self, began: float) -> None:
-        """Returns once each job is seen to move or to be at fault, or when the time is up."""
+        """Returns once each job has made progress or has an error, or when the time is up."""
         limit = self._options.stall_after or 0
         while True:
             await self.tick()
             here = [host for host in self.hosts if host not in self.unreachable]
             busy = [h for h in here if h not in self._snapshots or self._snapshots[h].processes]
             is_long_enough = all(self._scans[h] >= (_LEAST_SCANS if self.jobs else 1) for h in busy)
-            is_open = not all(job.is_moving or job.has_error for job in self.jobs)
+            is_open = self._is_undecided()
             early = [h for h in busy if is_open and 0 < self._scans[h] < limit + _SPARE_SCANS]
-            # Only a user who asks for more patience than usual waits beyond the time.
+            # Only a raised --stall-after extends the time.
             more = limit if early and limit > _STALL_AFTER_ONCE else 0
             spent = time.monotonic() - began - self._time_in_prompts
             if spent >= _TIME_FOR_VERDICT + more:
                 break
-            if is_long_enough and not is_open and not self._unprocessed:
+            if is_long_enough and not is_open and not self._has_news:
                 break
         self._give_up_on_silent_hosts()
-        if not all(job.is_moving or job.has_error for job in self.jobs):
+        if self._is_undecided():
             # A slow login must not pass a hung job for healthy.
             seen_for = {host: max(0, self._scans[host] - 1) for host in self._snapshots}
             self.seen_briefly = {h: s for h, s in seen_for.items() if h in busy and s <= limit}
+
+    def _is_undecided(self) -> bool:
+        return not all(job.external.is_moving or job.has_error for job in self.jobs)
 
     def _give_up_on_silent_hosts(self) -> None:
         for host in self.hosts:

@@ -12,7 +12,7 @@ from .._observations import Arrival, Exited, NodeFacts, NodeSetting, Readings, S
 from .._text import capitalised, count, name_ranks, name_some
 from .._watched import FoundProcess, ProcessSnapshot
 from .engine import Diagnosis
-from .job_grouping import Member
+from .job_grouping import Member, by_rank
 from .rules import LogRule
 from .stalls import stack_groups
 from .stalls.waits import WaitType, find_waits
@@ -28,43 +28,87 @@ _NODE_RANK = (
 
 
 class ExternalJob:
-    """It is made anew when the job's processes change. Nodes measure durations, so none is lost."""
-
     def __init__(
         self,
-        ranks: Mapping[int, Member],
-        launchers: Sequence[Member],
-        snapshots: Mapping[str, ProcessSnapshot],
+        hosts: Sequence[str],
         stall_after: float | None,
         once: bool,
         site_rules: tuple[LogRule, ...] = (),
     ) -> None:
-        """With `once`, no timeout is longer than `stall_after`."""
-        self._ranks, self._launchers = dict(ranks), list(launchers)
+        """`hosts` are all that are scanned. With `once`, no timeout is over `stall_after`."""
+        self._all_hosts, self._stall_after, self._once = hosts, stall_after, once
         self._limit = _USUAL_LIMIT if stall_after is None else stall_after
-        members = [*ranks.values(), *launchers]
-        self._is_old = min(member.process.age for member in members) >= _STARTED_AFTER
+        self._site_rules = site_rules
+        self.ranks: dict[int, Member] = {}
+        self._members: dict[tuple[str, int, float], Member] = {}
+        self._pids: set[tuple[str, int]] = set()  # Of all that it has had, and of their launchers.
+
+    def includes(self, members: Sequence[Member]) -> bool:
+        """The ranks that its launcher has restarted are of the same job."""
+        return any(self._pids & member.pids for member in members)
+
+    def set_members(self, live: Sequence[Member], snapshots: Mapping[str, ProcessSnapshot]) -> bool:
+        """A rank that has ended stays, until another takes its number. True if any is new."""
+        taken = {member.process.rank for member in live if not member.process.is_launcher}
+        before = self._members
+        self._members = {
+            key: m
+            for key, m in before.items()
+            if m.host not in snapshots
+            or not live
+            or not (m.process.is_launcher or m.process.rank in taken)
+        } | {member.key: member for member in live}
+        self._pids.update(*(member.pids for member in live))
+        if has_changed := self._members.keys() != before.keys():
+            self._start_diagnosis(snapshots)
+        # A rank may have redirected its output since.
+        self.ranks = {rank: self._members[member.key] for rank, member in self.ranks.items()}
+        return has_changed
+
+    def _start_diagnosis(self, snapshots: Mapping[str, ProcessSnapshot]) -> None:
+        """The nodes measure all durations, so a new diagnosis loses little."""
+        members = sorted(
+            self._members.values(), key=lambda m: (self._all_hosts.index(m.host), m.process.born)
+        )
+        self.ranks = ranks = by_rank(m for m in members if not m.process.is_launcher)
+        self._launchers = [member for member in members if member.process.is_launcher]
+        self.launcher = members[0].process.launcher
+        self.hosts = tuple(dict.fromkeys(m.host for m in (*ranks.values(), *self._launchers)))
         self.world_size = max((member.process.world_size for member in ranks.values()), default=0)
         self._has_duplicates = any(rank != member.process.rank for rank, member in ranks.items())
         self._unseen = tuple(rank for rank in range(self.world_size) if rank not in ranks)
-        self._nodes = max((member.process.world_size for member in launchers), default=0)
-        self.hosts = list(dict.fromkeys(member.host for member in members))
-        nodes = [
-            self._setting(host, snapshots.get(host) or ProcessSnapshot()) for host in self.hosts
-        ]
-        if self._unseen or len(launchers) < self._nodes:
+        self._nodes = max((member.process.world_size for member in self._launchers), default=0)
+        nodes = [self._setting(host, snapshots.get(host, ProcessSnapshot())) for host in self.hosts]
+        if self._unseen or len(self._launchers) < self._nodes:
             nodes.append(NodeSetting(_ELSEWHERE, self._unseen, NodeFacts("", "", "")))
-        timeout = stall_after if once and self._is_old else None
+        is_old = min(member.process.age for member in members) >= _STARTED_AFTER
+        most = self._stall_after if self._once and is_old else None
         self.diagnosis = Diagnosis(
-            nodes, hook=False, site_rules=site_rules, stall_after=stall_after, max_threshold=timeout
+            nodes,
+            hook=False,
+            site_rules=self._site_rules,
+            stall_after=self._stall_after,
+            max_threshold=most,
         )
         self._latest: dict[tuple[str, int], FoundProcess] = {}
         self._silences: dict[tuple[str, str], float] = {}
         for rank, member in ranks.items():
             self.diagnosis.observe(member.host, Started(0, rank, member.process.pid))
 
+    def log_owners(self, host: str) -> dict[str, int | None]:
+        """The rank that writes each log file there. None for a shared one, or a launcher's."""
+        owners: dict[str, int | None] = {}
+        for rank, (_, process) in self._on(host):
+            for name in process.logs:
+                owners[name] = rank if process.owns_logs and name not in owners else None
+        return owners
+
+    def _on(self, host: str) -> list[tuple[int | None, Member]]:
+        members = (*self.ranks.items(), *((None, member) for member in self._launchers))
+        return [(rank, member) for rank, member in members if member.host == host]
+
     def _setting(self, host: str, snapshot: ProcessSnapshot) -> NodeSetting:
-        here = {rank: m.process for rank, m in self._ranks.items() if m.host == host}
+        here = {rank: m.process for rank, m in self.ranks.items() if m.host == host}
         pids = {process.pid for process in here.values()}
         gpus = tuple(_as_device(gpu, pids) for gpu in snapshot.gpus)
         envs = [process.env for process in here.values()] or [{}]
@@ -80,22 +124,17 @@ class ExternalJob:
         alive = {(process.pid, process.born): process for process in snapshot.processes}
         rank_of: dict[int, int] = {}
         arrivals: list[Arrival] = []
-        for rank, member in (*self._ranks.items(), *((None, m) for m in self._launchers)):
-            process = (
-                alive.get((member.process.pid, member.process.born))
-                if member.host == host
-                else None
-            )
-            if process:
+        for rank, member in self._on(host):
+            if process := alive.get((member.process.pid, member.process.born)):
                 self._latest[host, process.pid] = process
                 arrivals += filter(None, [_arrival(process, rank, self._has_duplicates)])
                 rank_of |= {} if rank is None else {process.pid: rank}
                 for name in snapshot.logs.keys() & process.logs:
                     self._silences[host, name] = snapshot.logs[name].silent_for
-            elif member.host == host and rank is not None:
+            elif rank is not None:
                 self.diagnosis.observe(host, Exited(0, rank))
         ranks = tuple(replace(self._latest[host, p].reading, rank=r) for p, r in rank_of.items())
-        gpus = tuple(_by_rank(gpu, rank_of) for gpu in snapshot.gpus)
+        gpus = tuple(_with_ranks(gpu, rank_of) for gpu in snapshot.gpus)
         readings = Readings(ranks, gpus, snapshot.no_gpu, tuple(arrivals), snapshot.nvml_blocks_on)
         self.diagnosis.observe_readings(host, readings, now)
         return readings
@@ -110,7 +149,7 @@ class ExternalJob:
 
     def _present(self) -> dict[int, FoundProcess]:
         found = (
-            (rank, self._latest.get((m.host, m.process.pid))) for rank, m in self._ranks.items()
+            (rank, self._latest.get((m.host, m.process.pid))) for rank, m in self.ranks.items()
         )
         return {rank: process for rank, process in found if process}
 
@@ -272,7 +311,7 @@ def _as_device(gpu: GpuReading, pids: set[int]) -> Device:
     return Device(gpu.index, gpu.uuid, instances, holders, gpu.memory_total, gpu.ecc_errors)
 
 
-def _by_rank(gpu: GpuReading, rank_of: Mapping[int, int]) -> GpuReading:
+def _with_ranks(gpu: GpuReading, rank_of: Mapping[int, int]) -> GpuReading:
     def with_rank(holder: Holder) -> Holder:
         rank = rank_of.get(holder.rank or 0)
         return replace(holder, rank=rank, is_ours=holder.is_ours or rank is not None)

@@ -16,8 +16,12 @@ class Member(NamedTuple):
     process: FoundProcess
 
     @property
-    def identity(self) -> tuple[str, int, float]:
+    def key(self) -> tuple[str, int, float]:
         return self.host, self.process.pid, self.process.born
+
+    @property
+    def pids(self) -> set[tuple[str, int]]:
+        return {(self.host, pid) for pid in (self.process.pid, self.process.launcher_pid) if pid}
 
 
 def jobs(snapshots: Mapping[str, ProcessSnapshot]) -> list[list[Member]]:

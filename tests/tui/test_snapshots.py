@@ -170,7 +170,7 @@ async def test_a_watched_job(tmp_path, monkeypatch, size):
             await shoot("job", "step 2 loss")
             await shoot("findings", "Findings of t-100", "f")
             await shoot("stacks-awaited", "Asking the nodes", "p")
-            watcher.take_snapshot("b", last, lines)
+            watcher._update_jobs()
             await shoot("stacks", "lock.acquire()")
             await shoot("help", "never touched", "escape", "?")
             await shoot("palette", "key: h", "escape", "ctrl+p", *"heat map")

@@ -7,7 +7,8 @@ import time
 
 from msgspec.structs import replace
 
-from ...launchers._store import records, secrets
+from ...launchers._client.events import Feed, log_head, log_texts
+from ...launchers._store import records
 from ...launchers._store.records import Record
 from ...launchers._store.state import AttemptState
 from ...probes._findings import Finding
@@ -16,6 +17,8 @@ from . import words
 from .finding import as_text, headline, sections
 from .json_output import print_json
 from .plain_output import prefixed
+
+_HAS_ENDED = "has ended. Only its launcher knows its exit status"
 
 
 def describe(state: AttemptState) -> str:
@@ -55,9 +58,9 @@ def verdict(state: AttemptState, is_moving: bool) -> list[str]:
     for finding in found:
         lines += ["", *_explained(finding)]
     if state.end:
-        lines += ["", f"{words.GLYPHS['unknown']} It has ended; how, only its launcher knows"]
+        lines += ["", f"{words.GLYPHS['unknown']} The job {_HAS_ENDED}"]
     elif not is_moving and all(finding.kind == "ranks-unseen" for finding in found):
-        told = "No fault found, but it was not seen to move: it rests, starts or has just paused"
+        told = "No fault found, but no progress either. The job may be idle or still starting"
         lines += ["", f"{words.GLYPHS['unknown']} {told}"]
     elif not found:
         lines += ["", f"{words.GLYPHS['succeeded']} No fault found"]
@@ -83,58 +86,40 @@ def _print_json(record: Record, state: AttemptState) -> None:
 class Follower:
     """Prints what is new in one job."""
 
-    def __init__(self, state: AttemptState, as_json: bool) -> None:
-        self._state = state
+    def __init__(self, feed: Feed, as_json: bool) -> None:
+        self._feed = feed
+        self._job = feed.state.folder.run.id
         self._as_json = as_json
-        self._secrets = secrets.of_attempt(state.folder)
-        self._told: dict[str, tuple[str, str]] = {}
+        self._told: dict[str, tuple[str, str]] = {}  # Each finding's severity and status.
 
     def print_new(self, names_job: bool) -> None:
-        state = self._state
-        for record in state.read_new():
-            if isinstance(record, records.Output):
-                self._print_lines(record, f"{state.folder.run.id} " * names_job)
-            elif self._as_json and not isinstance(
-                record, records.Run | records.Node | records.Shift
-            ):
-                _print_json(record, state)
-            elif not self._as_json and (lines := self._told_of(record)):
-                print("ranktop:", "\n".join(lines))
+        for record in self._feed.read_new():
+            if isinstance(record, records.Output) and self._as_json:
+                for text in log_texts(self._feed.lines(record)):
+                    print_json({**log_head(record), "text": text, "job": self._job})
+            elif isinstance(record, records.Output):
+                host = f"{self._job} " * names_job + record.host
+                sys.stdout.write(prefixed(replace(record, host=host), self._feed.lines(record)))
+            elif self._as_json and not isinstance(record, records.Run | records.Node):
+                _print_json(record, self._feed.state)
+            elif not self._as_json and (lines := self._as_lines(record)):
+                print("ranktop:", "\n".join(map(visible, lines)))
 
-    def _print_lines(self, output: records.Output, job: str) -> None:
-        with open(self._state.folder.path / output.file, "rb") as log:
-            log.seek(output.start)
-            data = log.read(output.end - output.start).removesuffix(b"\n")
-        data = self._secrets.mask_bytes(data)
-        if not self._as_json:
-            sys.stdout.write(prefixed(replace(output, host=job + output.host), data))
-            return
-        shared = {"type": "log", "time": output.time, "rank": output.rank, "host": output.host}
-        for line in data.decode("utf-8", "replace").split("\n"):
-            print_json(
-                {**shared, "text": line.removesuffix("\r"), "job": self._state.folder.run.id}
-            )
-
-    def _told_of(self, record: Record) -> list[str]:
-        job = self._state.folder.run.id
-        if isinstance(record, records.Plan):
-            return [describe(self._state)]
-        if isinstance(record, records.End):
-            return [f"{job} has ended; how, only its launcher knows"]
-        if isinstance(record, records.Gap):
-            return [visible(f"{job}: {words.size(record.bytes)} of a log was skipped")]
-        if isinstance(record, records.Rank) and record.state == "unknown":
-            return [visible(f"{job}: rank {record.rank} on {record.host} has ended")]
-        if not isinstance(record, records.FindingRecord) or self._told.get(record.id) == _standing(
-            record
-        ):
-            return []
-        self._told[record.id] = _standing(record)
-        if record.status != "open":
-            return [visible(f"{job}: no longer so: {record.summary}")]
-        head, *rest = _explained(record)
-        return [f"{job}: {head}", *rest]
-
-
-def _standing(finding: Finding) -> tuple[str, str]:
-    return finding.severity, finding.status
+    def _as_lines(self, record: Record) -> list[str]:
+        job = self._job
+        match record:
+            case records.Plan():
+                return [describe(self._feed.state)]
+            case records.End():
+                return [f"{job} {_HAS_ENDED}"]
+            case records.Gap():
+                return [f"{job}: {words.size(record.bytes)} of a log was skipped"]
+            case records.Rank(state="unknown"):
+                return [f"{job}: rank {record.rank} on {record.host} has ended"]
+            case records.FindingRecord(severity=severity, status=status):
+                if self._told.get(record.id) != (severity, status):
+                    self._told[record.id] = severity, status
+                    is_open = status == "open"
+                    head, *rest = _explained(record) if is_open else [f"resolved: {record.summary}"]
+                    return [f"{job}: {head}", *rest]
+        return []

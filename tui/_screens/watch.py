@@ -1,4 +1,4 @@
-"""The run screen for jobs that something else started. It has jobs for attempts, and no orders."""
+"""The run screen for jobs that something else started. It has no stop, retry or canary."""
 
 from __future__ import annotations
 

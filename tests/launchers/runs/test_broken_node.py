@@ -110,12 +110,11 @@ def test_any_snapshots(tmp_path, seeds=SEEDS):
         watcher = Watcher(Job(("true",), "/", parse_hosts("a,b")), None, folder, once=True)
         for _ in range(5):
             with suppress(Malformed):
-                watcher._snapshots[dice.choice("ab")] = validated(
-                    message(ProcessSnapshot, dice), ProcessSnapshot
-                )
+                snapshot = validated(message(ProcessSnapshot, dice), ProcessSnapshot)
+                watcher.take_snapshot(dice.choice("ab"), snapshot, b"a\n\xff\x1b\nb")
             watcher._update_jobs()
         for job in watcher.jobs:
-            watch_output.verdict(job.state, job.is_moving)
+            watch_output.verdict(job.state, job.external.is_moving)
             job.close()
         assert all(path.name != "x" for path in tmp_path.iterdir())
 

@@ -95,7 +95,8 @@ def test_two_names_for_one_machine_show_its_job_once():
 
 def findings(found):
     (job,) = job_grouping.jobs(found)
-    external = ExternalJob(job_grouping.by_rank(job), [], found, stall_after=7, once=True)
+    external = ExternalJob(list(found), stall_after=7, once=True)
+    external.set_members(job, found)
     for host, snapshot in found.items():
         external.observe(host, snapshot, now=0)
     return external.conclude(now=0)

@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import psutil
 
+from ....launchers._client.events import Feed
 from ....launchers._prompts import Question
 from ....launchers._spec.job import Job
-from ....launchers._store.state import AttemptState
 from ....launchers._watch.watcher import Watcher, watching
 from ....probes._text import name_some, visible
 from ..._render import watch_output
@@ -100,7 +100,7 @@ def _print_verdicts(watcher: Watcher, as_json: bool) -> None:
             watch_output.print_present(job.state)
         else:
             gap = [""] * bool(position or watcher.unreachable or watcher.seen_briefly)
-            print(*gap, *watch_output.verdict(job.state, job.is_moving), sep="\n")
+            print(*gap, *watch_output.verdict(job.state, job.external.is_moving), sep="\n")
     answered = [host for host in watcher.hosts if host not in watcher.unreachable]
     if answered and not watcher.jobs:
         told = f"No distributed job of yours runs on {name_some(answered)}"
@@ -119,7 +119,7 @@ async def _as_lines(watcher: Watcher, as_json: bool) -> None:
         unreachable = set(watcher.unreachable)
         for job in watcher.jobs:
             if job.id not in followers:
-                followers[job.id] = watch_output.Follower(AttemptState(job.folder), as_json)
+                followers[job.id] = watch_output.Follower(Feed(job.folder), as_json)
             followers[job.id].print_new(names_job=len(followers) > 1 or len(watcher.jobs) > 1)
         sys.stdout.flush()
         if all(job.state.end for job in watcher.jobs):
