@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-from textual import events
-
 from ..launchers._errors import ContactLost
 from ..launchers._prompts import Inbox
 from ..launchers._store.folder import RunFolder
-from ._base_app import BaseApp
-from ._dialogs.typed_keys import Typing
+from ._dialogs.typed_keys import TypingApp
 from ._screens.run import RunScreen
 
 
-class RanktopApp(BaseApp[ContactLost]):
+class RanktopApp(TypingApp[ContactLost]):
     LEAVING = "detach"
 
     def __init__(self, run: RunFolder, inbox: Inbox | None = None) -> None:
         super().__init__()
         self._run = run
         self._inbox = inbox
-        self.typing = Typing()
-
-    async def on_event(self, event: events.Event) -> None:
-        # Here, because the keys of a burst may go to a screen that is about to be covered.
-        if isinstance(event, events.Key) and not event.is_forwarded:
-            self.typing.add(event.character, event.time)
-        await super().on_event(event)
 
     def get_default_screen(self) -> RunScreen:
         return RunScreen(self._run)

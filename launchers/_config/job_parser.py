@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from .._errors import UserError
 from .._launcher_names import LAUNCHERS
-from . import values
+from .values import gpus, ranks, seconds, tries, up_to_65535, words
 
 
 class _Chained(argparse.Action):
@@ -36,91 +36,64 @@ class JobOptionParser(argparse.ArgumentParser):
         raise UserError(message)
 
     def _add_placement(self) -> None:
-        add = self.add_argument_group("where").add_argument
-        add("-H", "--hosts", action="append", help="as in gpu[01-04],me@box (default: here)")
-        add("--hostfile", metavar="FILE", help="as for Open MPI, MPICH, Slurm or DeepSpeed")
-        add(
-            "-n",
-            "--nproc-per-node",
-            type=values.ranks,
-            metavar="N",
-            help="default: slots, GPUs or 1",
-        )
-        add(
-            "--gpus",
-            type=values.gpus,
-            metavar="LIST",
-            help="the GPUs to use on each node, as in 0,2-3",
-        )
+        add = self.add_argument_group("where to run").add_argument
+        add("-H", "--hosts", action="append", help="such as gpu[01-04],me@box (default: here)")
+        add("--hostfile", metavar="FILE", help="an Open MPI, MPICH, Slurm or DeepSpeed hostfile")
+        add("-n", "--nproc-per-node", type=ranks, metavar="N", help="default: one for each GPU")
+        add("--gpus", type=gpus, metavar="LIST", help="the GPUs to use on each node, such as 0,2-3")
 
-        add = self.add_argument_group("Slurm: each of these asks for an allocation").add_argument
-        add("--slurm", action="store_true", help="with the cluster's defaults")
-        add("-N", "--nodes", type=values.up_to_65535, metavar="N", help="how many nodes")
-        add("-p", "--partition", metavar="NAME")
-        add("-A", "--account", metavar="NAME")
+        add = self.add_argument_group("Slurm (each of these asks for an allocation)").add_argument
+        add("--slurm", action="store_true", help="use the cluster's defaults")
+        add("-N", "--nodes", type=up_to_65535, metavar="N", help="the number of nodes")
+        add("-p", "--partition", metavar="NAME", help="as for salloc")
+        add("-A", "--account", metavar="NAME", help="as for salloc")
         add("-t", "--time", metavar="LIMIT", help="as for salloc")
         add("--slurm-arg", action="append", metavar="ARG", help="any other option of salloc")
-        add(
-            "--keep-allocation",
-            type=values.seconds,
-            metavar="SECONDS",
-            help="after a failure (300)",
-        )
+        keep = "keep it this long after a failure, for a retry (default: 300)"
+        add("--keep-allocation", type=seconds, metavar="SECONDS", help=keep)
 
     def _add_start(self) -> None:
-        add = self.add_argument_group("how").add_argument
+        add = self.add_argument_group("how to start the ranks").add_argument
         add("--launcher", metavar="NAME", help=f"{', '.join(LAUNCHERS)} (default: direct)")
-        add("--launcher-arg", action="append", metavar="ARG", help="passed to the launcher")
+        add("--launcher-arg", action="append", metavar="ARG", help="pass this to the launcher")
         add("--launcher-program", metavar="PATH", help="such as mpirun.mpich")
-        add("--master-addr", metavar="ADDRESS", help="default: the first host's that all reach")
-        add("--master-port", type=values.up_to_65535, metavar="PORT", help="default: a free one")
-        add("-e", "--env", action="append", metavar="K=V", help="K alone passes yours on")
+        add("--master-addr", metavar="ADDRESS", help="default: an address of the first host")
+        add("--master-port", type=up_to_65535, metavar="PORT", help="default: a free port")
+        add("-e", "--env", action="append", metavar="K=V", help="set a variable; K alone copies it")
         add("--python", metavar="PATH", help="the job's Python on the nodes")
-        add(
-            "--setup",
-            action=_Chained,
-            metavar="CMD",
-            help="shell commands to run first: 'module load cuda'",
-        )
+        add("--setup", action=_Chained, metavar="CMD", help="run this first: 'module load cuda'")
         add("--cwd", metavar="FOLDER", help="the job's folder on the nodes (default: this one)")
-        add("--sync", action="store_true", help="send this folder there first")
-        add("--sync-include", action="append", metavar="GLOB", help="send it, even if ignored")
-        add("--sync-exclude", action="append", metavar="PATTERN", help="as in .gitignore")
-        add("--sync-overwrite", action="store_true", help="move aside what is in the way there")
-        add("--name", help="of the run (default: the script's)")
+        add("--sync", action="store_true", help="copy this folder to the nodes first")
+        add(
+            "--sync-include", action="append", metavar="GLOB", help="copy it even if git ignores it"
+        )
+        add("--sync-exclude", action="append", metavar="PATTERN", help="don't copy these files")
+        add("--sync-overwrite", action="store_true", help="move a node's conflicting files aside")
+        add("--name", help="the run's name (default: the script's)")
 
     def _add_login(self) -> None:
-        add = self.add_argument_group("getting in").add_argument
-        add("-F", "--ssh-config", metavar="FILE", help="as in ssh")
-        add("-J", "--jump", metavar="HOSTS", help="as in ssh")
-        add("--transport", choices=("auto", "asyncssh", "ssh"), help="ssh is the system's")
-        add("--exec-prefix", metavar="CMD", help="into a container: 'docker exec -i NAME'")
+        add = self.add_argument_group("how to connect").add_argument
+        add("-F", "--ssh-config", metavar="FILE", help="as for ssh")
+        add("-J", "--jump", metavar="HOSTS", help="as for ssh")
+        add("--transport", choices=("auto", "asyncssh", "ssh"), help="ssh is the system's client")
+        add("--exec-prefix", metavar="CMD", help="enter a container: 'docker exec -i NAME'")
 
     def _add_watching(self) -> None:
-        add = self.add_argument_group("watching").add_argument
-        add(
-            "--grace",
-            type=values.seconds,
-            metavar="SECONDS",
-            help="time to stop in (30, more to save)",
-        )
-        add(
-            "--stall-after",
-            type=values.seconds,
-            metavar="SECONDS",
-            help="until a stall is an error",
-        )
+        add = self.add_argument_group("checks, hangs and stopping").add_argument
+        grace = "how long ranks get to stop (default: 30, or longer while they save)"
+        add("--grace", type=seconds, metavar="SECONDS", help=grace)
+        add("--stall-after", type=seconds, metavar="SECONDS", help="when a stall becomes an error")
         add("--on-stall", choices=("wait", "stop"), help="what to do then (default: wait)")
-        add("--no-hook", action="store_true", help="load nothing into the ranks: no stalls seen")
-        add("--no-check", action="store_true", help="skip the checks that a launch can do without")
+        add("--no-hook", action="store_true", help="load nothing into the ranks; stalls go unseen")
+        add("--no-check", action="store_true", help="skip the optional checks before the launch")
 
     def _add_unattended(self) -> None:
-        add, tries = self.add_argument_group("unattended").add_argument, values.tries
+        add = self.add_argument_group("automatic retries").add_argument
         add("--auto-fix", type=tries, metavar="N", help="retry with the best fix, up to N times")
         add("--max-restarts", type=tries, metavar="N", help="restarts after transient faults")
         add("--spare", metavar="HOSTS", help="hosts that replace dead ones in a restart")
-        add("--retry-args", type=values.words, metavar="ARGS", help="added to every later attempt")
-        add("--notify", metavar="COMMAND", help="run here on a stall, a failure or the end")
+        add("--retry-args", type=words, metavar="ARGS", help="add these to every later attempt")
+        add("--notify", metavar="COMMAND", help="run this here on a stall, a failure or the end")
 
 
 job_option_parser = cache(JobOptionParser)

@@ -8,21 +8,14 @@ from functools import partial
 
 
 def _whole(text: str, least: int, most: int) -> int:
-    if not text.strip().isdecimal() or not least <= int(text) <= most:
+    if len(text) > 99 or not text.strip().isdecimal() or not least <= int(text) <= most:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
     return int(text)
 
 
-def ranks(text: str) -> int:
-    return _whole(text, 1, 1024)
-
-
-def up_to_65535(text: str) -> int:
-    return _whole(text, 1, 65535)
-
-
-def tries(text: str) -> int:
-    return _whole(text, 0, 1000)
+ranks = partial(_whole, least=1, most=1024)
+tries = partial(_whole, least=0, most=1000)
+up_to_65535 = partial(_whole, least=1, most=65535)
 
 
 def signal(text: str) -> str:

@@ -23,12 +23,12 @@ def with_earlier_attempts(plan: Plan, folder: AttemptFolder) -> Plan:
     spans = [(state.plan, state.end) for state in states]
     times = [record.time for began, end in spans if began and end for record in (began, end)]
 
-    def told(node: NodePlan) -> NodePlan:
+    def with_times(node: NodePlan) -> NodePlan:
         since, *ran = (t + node.facts.clock_ahead for t in (folder.run.info.created, *times))
         value = ":".join(f"{t:.3f}" for t in (since, node.facts.time, *ran))
         return replace(node, env={**node.env, EARLIER: value})
 
-    return replace(plan, nodes=tuple(map(told, plan.nodes)))
+    return replace(plan, nodes=tuple(map(with_times, plan.nodes)))
 
 
 def guard_for_shell(folder: AttemptFolder) -> str:

@@ -28,7 +28,7 @@ _MOST = 200
 _PROOF = 60.0  # Seconds, beyond twice the time that the attempt before it lasted.
 
 
-class Memory(Struct, frozen=True):
+class KnownFix(Struct, frozen=True):
     fix: Fix
     against: str | None
     hosts: tuple[str, ...]
@@ -47,7 +47,7 @@ class Memory(Struct, frozen=True):
 
 class _Stored(Struct):
     format: int
-    fixes: list[Memory] = []
+    fixes: list[KnownFix] = []
 
 
 def _path() -> Path:
@@ -58,7 +58,7 @@ def _script(job: Job) -> str:
     return next((word for word in job.command if word.endswith(".py")), job.command[0])
 
 
-def load() -> list[Memory]:
+def load() -> list[KnownFix]:
     """The latest first."""
     try:
         document = json.loads(_path().read_bytes())
@@ -68,10 +68,10 @@ def load() -> list[Memory]:
     except FileNotFoundError:
         return []
     except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
-        raise UserError(f"{_path()} can't be read ({error}). Mend or delete it") from None
+        raise UserError(f"{_path()} can't be read ({error}). Repair or delete it") from None
 
 
-def change(edit: Callable[[list[Memory]], list[Memory]]) -> None:
+def change(edit: Callable[[list[KnownFix]], list[KnownFix]]) -> None:
     with open(_path().with_suffix(".lock"), "ab", opener=open_private) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         write_json(_path(), msgspec.to_builtins(_Stored(FORMAT, edit(load())[:_MOST])))
@@ -89,7 +89,7 @@ def due_at(state: AttemptState) -> float | None:
 def record(folder: AttemptFolder) -> None:
     hosts = tuple(host.name for host in folder.job.hosts)
     new = [
-        Memory(
+        KnownFix(
             applied.fix,
             applied.against,
             tuple(dict.fromkeys((*hosts, *(applied.fix.without_hosts or ())))),
@@ -100,7 +100,7 @@ def record(folder: AttemptFolder) -> None:
         for applied in folder.request.fixes
         if applied.against and _is_worth_keeping(applied.fix, folder.job)
     ]
-    replaced = {(memory.fix.id, memory.hosts) for memory in new}
+    replaced = {(entry.fix.id, entry.hosts) for entry in new}
     if new:
         with suppress(UserError, OSError):  # It must not cost the run anything.
             change(lambda old: [*new, *(m for m in old if (m.fix.id, m.hosts) not in replaced)])
@@ -116,12 +116,12 @@ def _changes(job: Job, fix: Fix) -> list[str]:
     return describe_changes(job, apply_fix(job, fix))
 
 
-def for_job(job: Job) -> list[Memory]:
-    """Those that it doesn't have in force, one for each id."""
-    found: dict[str, Memory] = {}
-    for memory in load():
-        if memory.suits(job) and _changes(job, memory.fix):
-            found.setdefault(memory.fix.id, memory)
+def for_job(job: Job) -> list[KnownFix]:
+    """Those that the job doesn't have yet, one for each id."""
+    found: dict[str, KnownFix] = {}
+    for entry in load():
+        if entry.suits(job) and _changes(job, entry.fix):
+            found.setdefault(entry.fix.id, entry)
     return list(found.values())
 
 
@@ -140,7 +140,7 @@ def with_remembered(job: Job, ids: list[str]) -> tuple[Job, tuple[Applied, ...]]
 
 
 def put_first(finding: Finding, state: AttemptState) -> Finding:
-    """Of its fixes, one that has mended its kind on these nodes is the best."""
+    """A fix that has fixed this kind of fault on these nodes comes first."""
     worked = {known.id for known in state.all(records.Remembered) if known.against == finding.kind}
     fixes = tuple(sorted(finding.fixes, key=lambda fix: fix.id not in worked))
     return msgspec.structs.replace(finding, fixes=fixes) if worked else finding
@@ -148,7 +148,5 @@ def put_first(finding: Finding, state: AttemptState) -> Finding:
 
 def offer(journal: Journal, job: Job) -> None:
     with suppress(UserError):
-        for memory in for_job(job):
-            journal.update(
-                records.Remembered(memory.fix.id, memory.against, memory.run, memory.fix)
-            )
+        for entry in for_job(job):
+            journal.update(records.Remembered(entry.fix.id, entry.against, entry.run, entry.fix))

@@ -1,4 +1,4 @@
-"""What `--auto-fix` and `--max-restarts` do after an attempt. It touches nothing."""
+"""What `--auto-fix` and `--max-restarts` do after an attempt. It does no I/O."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .._store.folder import Request
 from .request import next_request
 
 _TRANSIENT_EXCEPTION = re.compile(r"Connection|Timeout|BrokenPipe|HTTP|SSL|IncompleteRead")
-_FILE_SERVER_IS_AWAY = (5, 107, 110, 116)  # Linux's EIO, ENOTCONN, ETIMEDOUT and ESTALE.
+_FILE_SERVER_ERRORS = (5, 107, 110, 116)  # Linux's EIO, ENOTCONN, ETIMEDOUT and ESTALE.
 _TRANSIENT_IN_SLURM = ("NODE_FAIL", "PREEMPTED", "TIMEOUT")
 _MUCH_LONGER = 60.0
 _QUICK = 300.0  # Seconds. A large job takes minutes to reach the place where it fails.
@@ -91,12 +91,12 @@ def got_further(before: Past, after: Past) -> bool:
 def _with_a_fix(history: Sequence[Past]) -> Request | Declined:
     last = history[-1]
     if last.unconfirmed:
-        return Declined(f"{name_some(last.unconfirmed)} is out of reach")
+        return Declined(f"{name_some(last.unconfirmed)} is unreachable")
     tried = {_change(applied.fix) for past in history for applied in past.request.fixes}
     bases, undone = [last], ""
     before = _before_its_fix(history)
     if before and not got_further(before, last):
-        undone = _took_back(last)
+        undone = _undid(last)
         if _is_same_fault(before, last):
             bases = [before._replace(cause=last.cause), before]
         elif last.cause and last.cause.kind != "user-exception":
@@ -111,8 +111,8 @@ def _with_a_fix(history: Sequence[Past]) -> Request | Declined:
     return Declined(_why_no_fix(last, tried))
 
 
-def _took_back(last: Past) -> str:
-    return f"took back {last.request.fix}, which didn't help. "
+def _undid(last: Past) -> str:
+    return f"undid {last.request.fix}, which didn't help. "
 
 
 def _before_its_fix(history: Sequence[Past]) -> Past | None:
@@ -155,7 +155,7 @@ def _why_no_fix(last: Past, tried: set[str]) -> str:
         return f"{last.request.fix} didn't help, and no other fix is left to try"
     if any(_change(fix) in tried for fix in fixes):
         return "its fixes have been tried"
-    return "no setting mends this"
+    return "no setting fixes this"
 
 
 def _pinned(past: Past) -> Job:
@@ -170,20 +170,20 @@ def _restart(history: Sequence[Past]) -> Request | Declined:
     last = history[-1]
     cause = last.cause
     if cause and not _is_transient(cause, last):
-        return Declined(f"a restart would meet this {cause.kind} again")
+        return Declined(f"a restart would hit this {cause.kind} again")
     blamed = cause.hosts if cause and kind_of(cause.kind).blames_host else ()
     bad = list(dict.fromkeys([*last.unconfirmed, *blamed]))
     base, undone = last, ""
     before = _before_its_fix(history)
     if before and _is_same_fault(before, last) and not got_further(before, last):
-        base, undone = before, _took_back(last)  # A workaround has its cost even if it is no use.
-    job, reason = base.job, "the fault may be a passing one"
+        base, undone = before, _undid(last)  # A workaround has its cost even if it is no use.
+    job, reason = base.job, "the fault may be transient"
     if bad and len(bad) <= len(job.spares):
         launched = next((p for p in reversed(history) if p.plan and p.job.hosts == job.hosts), last)
         reason = f"{name_some(s.name for s in job.spares[: len(bad)])} in place of {name_some(bad)}"
         job = _with_spares(base._replace(plan=launched.plan), bad)
     elif last.unconfirmed:
-        return Declined(f"{name_some(last.unconfirmed)} is out of reach, and there is no --spare")
+        return Declined(f"{name_some(last.unconfirmed)} is unreachable, and there is no --spare")
     request = next_request(base.request, job, [], None)
     wait = _back_off(history) if job.hosts == base.job.hosts else 0
     if wait:
@@ -212,8 +212,8 @@ def _is_transient(cause: Finding, last: Past) -> bool:
         return last.request.by != "user" and (cause.kind == "ssh-failure" or has_spare)
     if cause.kind == "user-exception":
         name = (cause.exception or "").rpartition(".")[2]
-        is_of_files = name == "OSError" and cause.errno in _FILE_SERVER_IS_AWAY
-        return is_of_files or bool(_TRANSIENT_EXCEPTION.search(name))
+        is_file_server = name == "OSError" and cause.errno in _FILE_SERVER_ERRORS
+        return is_file_server or bool(_TRANSIENT_EXCEPTION.search(name))
     return kind_of(cause.kind).transient
 
 

@@ -23,7 +23,7 @@ def test_the_list_says_why_a_fault_is_not_on_offer(alone):
     demos = offers(alone)
     assert all(demos[name]["available"] for name in ("wrong-interface", *CAUSES))
     reason = demos["containers"]["reason"]
-    assert reason in alone("demo --list").out.partition("Not on offer")[2]
+    assert reason in alone("demo --list").out.partition("Not available")[2]
     for name, words in (("containers", reason), ("nonsense", "demo --list")):
         refusal = alone(f"demo {name}")
         assert refusal.status == 2 and words in refusal.err

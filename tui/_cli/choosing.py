@@ -1,4 +1,4 @@
-"""Which run a command acts on. A guess never falls on a live run that may not be the one meant."""
+"""Which run a command acts on. When the choice is not clear, the user has to name the run."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def run_to_act_on(name: str | None) -> RunFolder:
         raise UserError(f"several runs are live, so name one: {names}")
     (run,) = live
     since = run.info.created
-    rivals = [s for s in states if s.folder.run is not run and _is_news(s, since)]
-    if rivals:
-        other, phase = rivals[-1].folder.run.id, rivals[-1].phase
+    others = [s for s in states if s.folder.run is not run and _was_active_since(s, since)]
+    if others:
+        other, phase = others[-1].folder.run.id, others[-1].phase
         raise UserError(
             f"{run.id} is live, but {other} has run since it was launched ({phase}). "
             f"Name the one that you mean: {run.id} or {other}"
@@ -61,7 +61,7 @@ def only_run(name: str) -> RunFolder:
     return runs[0]
 
 
-def _is_news(state: AttemptState, since: float) -> bool:
+def _was_active_since(state: AttemptState, since: float) -> bool:
     """Whether it was launched, was retried or failed after that time."""
     began = state.start
     has_failed = state.end and state.phase == "failed" and state.end.time > since

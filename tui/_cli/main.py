@@ -20,11 +20,11 @@ _MODULES = {
     "completion": "completion",
 }
 # These only show something, so a reader that leaves has had what it wanted. For the others, status
-# 0 says that a job succeeded or an order was carried out.
+# 0 says that a job succeeded or a request was carried out.
 _SHOWING = ("attach", "ls", "status", "logs", "attempts", "report", "completion")
 
 
-def _carry_out(arguments: list[str]) -> int:
+def _dispatch(arguments: list[str]) -> int:
     options = parse(arguments)
     if options.command == "run" and not options.dry_run:
         from ...launchers._spawning import start_ahead
@@ -35,7 +35,7 @@ def _carry_out(arguments: list[str]) -> int:
     if os.isatty(0) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from .commands.pick import pick
 
-        return pick(_carry_out)
+        return pick(_dispatch)
     build_parser().print_help()
     return 0
 
@@ -60,7 +60,7 @@ def _drop_output() -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    gc.set_threshold(20_000)  # Python's own would have it look for garbage all through its imports.
+    gc.set_threshold(20_000)  # The default would collect garbage all through the imports.
     if "_ARGCOMPLETE" in os.environ:
         import_module(f"{__package__}.completion").complete()
     if sys.stdout is None:  # It was closed.
@@ -68,9 +68,9 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        status = _carry_out(sys.argv[1:] if arguments is None else arguments)
+        status = _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
-        gc.freeze()  # Or the exit would look through everything once more.
+        gc.freeze()  # Skips one more collection at exit.
     except UserError as error:
         from ...probes._text import visible
         from .own_arguments import masked

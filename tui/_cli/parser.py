@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any, NoReturn
@@ -10,6 +11,10 @@ from typing import Any, NoReturn
 from ...launchers._config import values
 from ...launchers._config.job_parser import job_option_parser
 from ...launchers._errors import UserError
+
+_AddCommand = Callable[..., argparse.ArgumentParser]
+_MANY: dict[str, Any] = {"action": "append", "default": []}
+_LIVE, _LATEST = "the live run, or else the latest", "the latest run"
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,16 +30,6 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _add_output(parser: argparse.ArgumentParser) -> None:
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--plain", action="store_true", help="lines of text, not the full screen")
-    mode.add_argument("--json", action="store_true", help="one JSON object a line")
-
-
-def _add_detach(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--detach", action="store_true", help="return once the job has started")
-
-
 def _share_run_options(parser: argparse.ArgumentParser, *names: str, **helps: str) -> None:
     """`helps` names more of them, each with a help text that suits this command."""
     for action in map(copy, job_option_parser()._actions):
@@ -43,42 +38,60 @@ def _share_run_options(parser: argparse.ArgumentParser, *names: str, **helps: st
             parser._add_action(action)
 
 
-def _add_job(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-j", "--job", metavar="NAME", help="from ranktop.toml")
-    parser.add_argument("-c", "--cluster", metavar="NAME", help="from ranktop.toml")
-    parser.add_argument(
-        "--gpus-on",
-        action="append",
-        type=values.gpus_on,
-        metavar="HOST=LIST",
-        help="one host's --gpus",
+def _add_command(
+    commands: Any, name: str, text: str, default_run: str | None = None, takes_job: bool = False
+) -> argparse.ArgumentParser:
+    """With `default_run`, the command takes a RUN. With `takes_job`, it takes `run`'s options."""
+    parents = [job_option_parser()] if takes_job else []
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=text, description=text, allow_abbrev=False, parents=parents
     )
-    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT_OR_COMMAND [ARG...]")
+    add = parser.add_argument
+    if default_run:
+        add("run", nargs="?", metavar="RUN", help=f"default: {default_run}")
+    if takes_job:
+        add("-j", "--job", metavar="NAME", help="a job in ranktop.toml")
+        add("-c", "--cluster", metavar="NAME", help="a cluster in ranktop.toml")
+        for_one = "the GPUs to use on one host"
+        add("--gpus-on", action="append", type=values.gpus_on, metavar="HOST=LIST", help=for_one)
+        add("words", nargs=argparse.REMAINDER, metavar="SCRIPT_OR_COMMAND [ARG...]")
+    if name not in ("logs", "report", "signal", "trust", "completion"):
+        output = parser.add_mutually_exclusive_group().add_argument
+        output("--plain", action="store_true", help="print lines of text, with no full screen")
+        output("--json", action="store_true", help="print one JSON object on each line")
+    if name in ("run", "retry"):
+        add("--detach", action="store_true", help="return once the job has started")
+    return parser
 
 
-def _add_run_options(run: argparse.ArgumentParser) -> None:
+def _add_launching_commands(command: _AddCommand) -> None:
+    run = command("run", "launch a job and watch it", takes_job=True)
     run.usage = "ranktop run [OPTIONS] [--] (SCRIPT | -m MODULE | COMMAND | LAUNCHER LINE) [ARG...]"
-    _add_job(run)
-    run.add_argument(
-        "--fix", action="append", default=[], metavar="ID", help="one that worked before"
-    )
+    run.add_argument("--fix", **_MANY, metavar="ID", help="apply a fix that worked before")
     run.add_argument("--dry-run", action="store_true", help="print the plan and start nothing")
-    _add_detach(run)
 
+    add = command("demo", "start real ranks on this machine, with a real fault to fix").add_argument
+    add("scenario", nargs="?", metavar="SCENARIO", help="default: wrong-interface")
+    add("--list", action="store_true", help="list the faults that this machine can show")
 
-def _add_check_options(check: argparse.ArgumentParser) -> None:
+    check = command("check", "check the nodes without launching", takes_job=True)
     check.usage = "ranktop check [OPTIONS] [--] [SCRIPT_OR_COMMAND [ARG...]]"
-    _add_job(check)
     check.add_argument("--canary", action="store_true", help="also try a real all_reduce")
-    check.add_argument("--clear", action="store_true", help="end your leftover ranks, unasked")
+    check.add_argument("--clear", action="store_true", help="end leftover ranks without asking")
 
+    canary = command("canary", "try a real all_reduce on a run's nodes, and find a fix", _LIVE)
+    canary.add_argument("--stop", action="store_true", help="stop a live run without asking")
+    canary.set_defaults(function="canary_of_run")
 
-def _add_retry_options(retry: argparse.ArgumentParser) -> None:
+    retry = command("retry", "start a run's next attempt", _LIVE)
     retry.usage = "ranktop retry [RUN] [OPTIONS] [-- ARG...]"
-    add, many = retry.add_argument, partial(retry.add_argument, action="append", default=[])
-    many("--fix", metavar="ID", help="a fix to apply; it can be repeated")
-    many("-e", "--env", metavar="[HOST:]K=V", help="set a variable")
-    many("--unset", metavar="[HOST:]K", help="unset one")
+    add = retry.add_argument
+    add("--fix", **_MANY, metavar="ID", help="apply this fix; it can be repeated")
+    add("-e", "--env", **_MANY, metavar="[HOST:]K=V", help="set a variable")
+    add("--unset", **_MANY, metavar="[HOST:]K", help="unset a variable")
+    add("--without", **_MANY, metavar="HOSTS", help="leave these hosts out")
+    add("--force", action="store_true", help="start even if the last attempt may still be running")
+    add("--dry-run", action="store_true", help="print what would change, and start nothing")
     _share_run_options(
         retry,
         *("no_check", "auto_fix", "max_restarts", "spare", "retry_args", "notify"),
@@ -86,36 +99,57 @@ def _add_retry_options(retry: argparse.ArgumentParser) -> None:
         nproc_per_node="change the number of ranks on each node",
         launcher="change the launcher",
     )
-    many("--without", metavar="HOSTS", help="leave these out")
-    add("--force", action="store_true", help="even if the last may still be running")
-    add("--dry-run", action="store_true", help="print what would change, and start nothing")
-    _add_detach(retry)
 
 
-def _add_fixes_options(fixes: argparse.ArgumentParser) -> None:
-    add = fixes.add_mutually_exclusive_group().add_argument
-    add("--export", action="store_true", help="print the run's fixes as export lines")
-    add("--save", action="store_true", help="write them to ranktop.toml")
-    add("--forget", metavar="ID", help="offer this one no more")
-    fixes.add_argument(
-        "--fix", action="append", default=[], metavar="ID", help="not those in force"
-    )
+def _add_showing_commands(command: _AddCommand) -> None:
+    command("ls", "list the runs")
+    command("attach", "watch a run again", _LATEST)
+    status = command("status", "show a run's ranks, GPUs and findings", _LATEST)
+    logs = command("logs", "print a run's output", _LATEST)
+    logs.add_argument("--rank", type=int, metavar="N", help="only this rank's, as it was written")
+    report = command("report", "write a run as Markdown, with its secrets masked", _LATEST)
+    report.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    for reader in (status, logs, report):
+        reader.add_argument("--attempt", type=int, metavar="N", help="default: the latest")
+    command("attempts", "show a run's attempts side by side", _LATEST)
 
-
-def _add_rm_options(rm: argparse.ArgumentParser) -> None:
-    add = rm.add_argument
-    add("runs", nargs="*", metavar="RUN")
-    add("--older-than", type=values.days, metavar="DAYS", help="those that ended so long ago")
-    add("--force", action="store_true", help="even if a node never confirmed the end")
-    add("--dry-run", action="store_true", help="print what would go, and remove nothing")
-
-
-def _add_watch_options(watch: argparse.ArgumentParser) -> None:
+    watch = command("watch", "watch jobs that ranktop did not start")
     watch.add_argument("--once", action="store_true", help="give a verdict within 15 s, and return")
-    watch.add_argument("-c", "--cluster", metavar="NAME", help="from ranktop.toml")
+    watch.add_argument("-c", "--cluster", metavar="NAME", help="a cluster in ranktop.toml")
     _share_run_options(watch, "hosts", "hostfile", "python", "setup", "stall_after")
     _share_run_options(watch, "ssh_config", "jump", "transport", "exec_prefix")
-    watch.set_defaults(job=None, words=["true"])
+    watch.set_defaults(words=["true"])
+
+    add = command("explain", "find the cause and the fix in saved logs").add_argument
+    add("logs", nargs="+", metavar="LOG", help="a file, a folder, or - for standard input")
+
+
+def _add_other_commands(command: _AddCommand) -> None:
+    add = command("stop", "stop a run on every node", _LIVE).add_argument
+    add("--signal", type=values.signal, help="the signal that the ranks get first (default: TERM)")
+    add("--grace", type=values.seconds, metavar="SECONDS", help="kill what is left after this time")
+
+    add = command("signal", "send a signal to a run's ranks").add_argument
+    add("signal", type=values.signal, metavar="SIGNAL", help="such as USR1")
+    add("run", nargs="?", metavar="RUN", help="default: the live one")
+    add("--rank", type=int, metavar="N", help="default: all ranks")
+
+    add = command("rm", "remove runs that have ended").add_argument
+    add("runs", nargs="*", metavar="RUN")
+    add("--older-than", type=values.days, metavar="DAYS", help="all that ended this long ago")
+    add("--force", action="store_true", help="even if a node never confirmed the end")
+    add("--dry-run", action="store_true", help="print what would be removed, and remove nothing")
+
+    fixes = command("fixes", "list the fixes that worked, or export or save a run's", _LATEST)
+    fixes.add_argument("--fix", **_MANY, metavar="ID", help="default: the fixes that are applied")
+    add = fixes.add_mutually_exclusive_group().add_argument
+    add("--export", action="store_true", help="print the run's fixes as export lines")
+    add("--save", action="store_true", help="write the run's fixes to ranktop.toml")
+    add("--forget", metavar="ID", help="stop offering this fix")
+
+    command("trust", "agree to this folder's ranktop.toml without a launch")
+    add = command("completion", "print a shell's completion script").add_argument
+    add("shell", choices=("bash", "zsh", "fish"))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -127,71 +161,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-
-    def command(
-        name: str, text: str, takes_run: bool = True, **more: Any
-    ) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=text, description=text, allow_abbrev=False, **more)
-        if takes_run:
-            acts = name in ("stop", "retry", "canary")
-            default = "the live one, else the latest" if acts else "the latest"
-            added.add_argument("run", nargs="?", metavar="RUN", help=f"default: {default}")
-        if name not in ("logs", "report", "signal", "trust", "completion"):
-            _add_output(added)
-        return added
-
-    run = command(
-        "run", "launch a job and watch it", takes_run=False, parents=[job_option_parser()]
-    )
-    _add_run_options(run)
-    demo = command("demo", "real ranks on this machine, with a real fault to fix", takes_run=False)
-    demo.add_argument("scenario", nargs="?", metavar="SCENARIO", help="default: wrong-interface")
-    demo.add_argument("--list", action="store_true", help="the faults that this machine can show")
-    canary = command("canary", "try a real all_reduce in a run's place, and find what mends it")
-    canary.add_argument("--stop", action="store_true", help="stop a live run first, unasked")
-    canary.set_defaults(function="canary_of_run")
-    check = command(
-        "check", "the checks before a launch, alone", takes_run=False, parents=[job_option_parser()]
-    )
-    _add_check_options(check)
-    _add_watch_options(command("watch", "look into jobs started elsewhere", takes_run=False))
-    command("ls", "list the runs", takes_run=False)
-    command("attach", "watch a run again")
-    status = command("status", "show a run's ranks, GPUs and findings")
-    logs = command("logs", "print a run's output")
-    logs.add_argument("--rank", type=int, metavar="N", help="this rank's alone, as it was written")
-    report = command("report", "write a run as Markdown, with its secrets masked")
-    report.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
-    for reader in (status, logs, report):
-        reader.add_argument("--attempt", type=int, metavar="N", help="default: the latest")
-    stop = command("stop", "stop a run on every node")
-    stop.add_argument("--signal", type=values.signal, help="what the ranks get first (TERM)")
-    stop.add_argument(
-        "--grace", type=values.seconds, metavar="SECONDS", help="kill what is left after that time"
-    )
-    retry = command("retry", "start a run's next attempt")
-    _add_retry_options(retry)
-    _add_rm_options(command("rm", "remove runs that have ended", takes_run=False))
-    command("attempts", "show a run's attempts side by side")
-    _add_fixes_options(command("fixes", "list the fixes that worked; export or save a run's"))
-    signal = command("signal", "send a signal to a run's ranks", takes_run=False)
-    signal.add_argument("signal", type=values.signal, metavar="SIGNAL", help="such as USR1")
-    signal.add_argument("run", nargs="?", metavar="RUN", help="default: the live one")
-    signal.add_argument("--rank", type=int, metavar="N", help="default: all")
-    explain = command("explain", "name the cause and the fix from saved logs", takes_run=False)
-    explain.add_argument("logs", nargs="+", metavar="LOG", help="a file, a folder, or - for input")
-    command("trust", "agree to this folder's ranktop.toml without a launch", takes_run=False)
-    completion = command("completion", "print the script for a shell's completion", takes_run=False)
-    completion.add_argument("shell", choices=("bash", "zsh", "fish"))
+    for add_commands in (_add_launching_commands, _add_showing_commands, _add_other_commands):
+        add_commands(partial(_add_command, commands))
     return parser
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     if arguments[:1] == ["retry"]:
         return _parse_retry(arguments)
-    return build_parser().parse_args(
-        _prepared(arguments) if arguments[:1] in (["run"], ["check"]) else arguments
-    )
+    takes_job = arguments[:1] in (["run"], ["check"])
+    return build_parser().parse_args(_prepared(arguments) if takes_job else arguments)
 
 
 def job_options(typed: argparse.Namespace) -> dict[str, Any]:

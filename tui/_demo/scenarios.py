@@ -55,13 +55,13 @@ def _is_built_for_cuda() -> bool:
 class Scenario(NamedTuple):
     fault: str
     obstacle: Callable[[], str | None] = _no_torch  # Why this machine can't show it.
-    is_mendable: bool = False  # By a retry; otherwise only a person can.
+    has_automatic_fix: bool = False  # By a retry; otherwise only a person can.
     ranks: int = RANKS
     gpus: int = 0
 
 
 SCENARIOS = {
-    "wrong-interface": Scenario("an interface's name from another cluster", is_mendable=True),
+    "wrong-interface": Scenario("an interface's name from another cluster", has_automatic_fix=True),
     "stalled-rank": Scenario("one rank waits for a batch that never comes"),
     "collective-mismatch": Scenario("one rank makes a call that the others don't"),
     "exception": Scenario("one rank raises, and takes the others down"),

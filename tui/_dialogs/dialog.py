@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import ClassVar, TypeVar
 
 from textual.app import ComposeResult
@@ -13,6 +14,7 @@ from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Footer, Static
 
+from ...launchers._errors import UserError
 from ...launchers._store.folder import RunFolder
 from ...probes._text import visible
 from .._widgets.marks import text
@@ -39,6 +41,14 @@ def copy(screen: Widget, run: RunFolder, lines: Iterable[str], what: str) -> Non
         screen.notify(f"Copied {what}, also to {path}", markup=False)
 
 
+@contextmanager
+def errors_shown(screen: Widget) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        screen.notify(str(error), severity="error", markup=False)
+
+
 class Body(VerticalScroll):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("j", "scroll_down", show=False),
@@ -47,12 +57,13 @@ class Body(VerticalScroll):
 
 
 class Dialog(ModalScreen[_Answer]):
-    def __init__(self, heading: str) -> None:
+    def __init__(self, heading: str, lines: Iterable[Content] = ()) -> None:
         super().__init__()
         self._heading = heading
+        self._lines = list(lines)
 
     def lines(self) -> list[Content]:
-        raise NotImplementedError
+        return self._lines
 
     def compose(self) -> ComposeResult:
         with Body() as body:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
@@ -21,15 +21,13 @@ class HelpDialog(Dialog[None]):
     ]
 
     def __init__(self, bindings: Iterable[BindingType]) -> None:
-        super().__init__("Keys")
-        described = (b for b in bindings if isinstance(b, Binding) and b.tooltip)
-        self._described = sorted(described, key=lambda binding: not binding.show)
-
-    def lines(self) -> list[Content]:
-        keys = [key_line(binding, 10) for binding in self._described]
-        return [Content(" ").join(mark(state, f" {state}") for state in _STATES), text(""), *keys]
+        states = Content(" ").join(mark(state, f" {state}") for state in _STATES)
+        keys = sorted(bindings, key=lambda key: isinstance(key, Binding) and not key.show)
+        super().__init__("Keys", [states, text(""), *key_lines(keys, 10)])
 
 
-def key_line(binding: Binding, width: int) -> Content:
-    keys = text(f"{binding.key_display or binding.key:>{width}}  ", "bold $text-accent")
-    return Content.assemble(keys, text(binding.tooltip))
+def key_lines(bindings: Iterable[BindingType], width: int) -> Iterator[Content]:
+    for binding in bindings:
+        if isinstance(binding, Binding) and binding.tooltip:
+            keys = text(f"{binding.key_display or binding.key:>{width}}  ", "bold $text-accent")
+            yield Content.assemble(keys, text(binding.tooltip))

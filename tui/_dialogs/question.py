@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
-from textual.content import Content
 from textual.widgets import Input
 
 from ...launchers._prompts import Question
@@ -17,11 +16,8 @@ class QuestionDialog(Dialog[str]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "don't answer")]
 
     def __init__(self, question: Question) -> None:
-        super().__init__(f"Logging in to {question.host}")
+        super().__init__(f"Logging in to {question.host}", map(text, question.text.split("\n")))
         self._question = question
-
-    def lines(self) -> list[Content]:
-        return [text(line) for line in self._question.text.split("\n")]
 
     async def on_mount(self) -> None:
         answer = Input(password=self._question.secret)

@@ -21,7 +21,7 @@ from ...launchers._store.state import AttemptState
 from ...probes._findings import Fix
 from ...probes._text import name_some
 from .._widgets.marks import MUTED, text
-from .dialog import WAYS_OUT, Body, Dialog
+from .dialog import WAYS_OUT, Body, Dialog, errors_shown
 from .retry_form import RetryForm
 from .stop import RestartDialog, is_healthy
 
@@ -70,7 +70,7 @@ class RetryDialog(Dialog[Request]):
         if len(self._ticked) > 1 or self._edits or self._job.retry_args:
             lines += [text(""), text("In all:", "bold"), *self._in_all()]
         if self._state.folder.wait_left():
-            warning = "It takes the place of the restart that is waiting."
+            warning = "This replaces the automatic restart that is waiting."
         elif not self._state.end:
             warning = f"Attempt {self._state.folder.number} is running, and is stopped first."
         elif hosts := self._state.folder.unsettled_hosts():
@@ -160,46 +160,38 @@ class RetryDialog(Dialog[Request]):
         form = RetryForm(self._job, edits, lambda new: retry_request(self._state, *separate(new)))
         self.app.push_screen(form, take)
 
-    def _to_keep(self) -> list[Fix]:
-        """With nothing new chosen, those that are in force."""
+    def _fixes_to_keep(self) -> list[Fix]:
+        """With nothing new chosen, those that are already applied."""
         request = self._request()
         fixes = [applied.fix for applied in request.fixes]
         if not fixes:
-            raise UserError("No fix is chosen, and none is in force.")
+            raise UserError("No fix is chosen, and none is applied yet.")
         return fixes
 
     def action_copy(self) -> None:
-        path = self._state.folder.run.path / "fix.sh"
-        try:
-            script = "\n".join(save_fix.export_lines(self._state.folder, self._to_keep())) + "\n"
+        with errors_shown(self):
+            path = self._state.folder.run.path / "fix.sh"
+            lines = save_fix.export_lines(self._state.folder, self._fixes_to_keep())
+            script = "\n".join(lines) + "\n"
             path.write_text(script, "utf-8", "surrogateescape")
-        except (UserError, OSError) as error:
-            self.notify(str(error), severity="error", markup=False)
-        else:
             self.app.copy_to_clipboard(script)
             self.notify(f"Copied as export lines. They are also in {path}", markup=False)
 
     def action_save(self) -> None:
-        try:
-            self.notify("\n".join(save_fix.save(self._job, self._to_keep())), markup=False)
-        except UserError as error:
-            self.notify(str(error), severity="error", markup=False)
+        with errors_shown(self):
+            self.notify("\n".join(save_fix.save(self._job, self._fixes_to_keep())), markup=False)
 
     def action_start(self) -> None:
-        try:
-            request = self._request()
-        except UserError as error:
-            self.notify(str(error), severity="error", markup=False)
-            return
-
         def start(is_confirmed: bool | None) -> None:
             if is_confirmed:
                 self.dismiss(request)
 
-        if is_healthy(self._state) and not self._state.folder.wait_left():
-            self.app.push_screen(RestartDialog(self._state), start)
-        else:
-            self.dismiss(request)
+        with errors_shown(self):
+            request = self._request()
+            if is_healthy(self._state) and not self._state.folder.wait_left():
+                self.app.push_screen(RestartDialog(self._state), start)
+            else:
+                self.dismiss(request)
 
 
 def _listed(changes: list[str], most: int) -> list[Content]:

@@ -9,12 +9,11 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._store.state import AttemptState
-from .._app import RanktopApp
 from .._render import words
 from .._render.stop_words import what_a_stop_does
 from .._widgets.marks import MUTED, text
 from .dialog import WAYS_OUT, Dialog
-from .typed_keys import PAUSE
+from .typed_keys import PAUSE, TypingApp
 
 _PART_OF_A_WORD = "That y came among other keys, so the job runs on. Press y by itself."
 
@@ -38,9 +37,8 @@ class StopQuestion(Dialog[bool]):
     """Only y agrees. For a healthy job it must be a key by itself, and no letter of a word."""
 
     def __init__(self, heading: str, state: AttemptState, lines: Sequence[Content]) -> None:
-        super().__init__(heading)
+        super().__init__(heading, lines)
         self._state = state
-        self._lines = lines
         self._is_listening = self._was_refused = False
 
     def lines(self) -> list[Content]:
@@ -59,7 +57,7 @@ class StopQuestion(Dialog[bool]):
             self.dismiss(False)
 
     def _decide(self) -> None:
-        assert isinstance(self.app, RanktopApp)
+        assert isinstance(self.app, TypingApp)
         self._is_listening = False
         if not self.is_active:
             return

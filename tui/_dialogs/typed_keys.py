@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 import re
+from functools import cached_property
+from typing import TypeVar
 
+from textual import events
+
+from .._base_app import BaseApp
+
+_Result = TypeVar("_Result")
 PAUSE = 0.8  # Seconds. The letters of a word follow each other more closely.
 # A y after at most the key that asked the question, or a y and Enter with nothing before them.
 _LONE_Y = re.compile(r"(^|\n).?y\Z|^y\n\Z")
@@ -21,3 +28,15 @@ class Typing:
 
     def ends_in_a_lone_y(self) -> bool:
         return bool(_LONE_Y.search(self._keys))
+
+
+class TypingApp(BaseApp[_Result]):
+    @cached_property
+    def typing(self) -> Typing:
+        return Typing()
+
+    async def on_event(self, event: events.Event) -> None:
+        # In the app, because the keys of a burst may go to a screen that is about to be covered.
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            self.typing.add(event.character, event.time)
+        await super().on_event(event)

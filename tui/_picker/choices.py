@@ -14,6 +14,7 @@ from ...launchers._config.settings import split_words
 from ...launchers._config.trust import Table, untrusted_for
 from ...launchers._errors import UserError
 from ...launchers._spec.job import Job
+from ...probes._masking import MASK
 from ...probes._text import ranges
 from .._cli.parser import job_options, parse
 from .hosts import Entry, Group
@@ -21,7 +22,6 @@ from .hosts import Entry, Group
 # The ticked hosts in the order of their ranks, each with its GPUs, or None for the whole host.
 # Slurm chooses a node's GPUs itself, so there only their number counts.
 Ticks = dict[tuple[str, str], tuple[int, ...] | None]
-HIDDEN = "***"
 _HELP = {"-h", "--help"}
 _ASKS_FOR_GPUS = ("--gres", "--gpus", "-G")
 
@@ -56,8 +56,8 @@ def unagreed_in(arguments: list[str]) -> list[Table]:
 
 def arguments_for(groups: Sequence[Group], ticks: Ticks, form: Form) -> list[str]:
     """What follows `ranktop`."""
-    if any(HIDDEN in field for field in (form.command, form.variables, form.setup, form.options)):
-        raise UserError(f"{HIDDEN} stands for a secret, which was not kept. Type it again")
+    if any(MASK in field for field in (form.command, form.variables, form.setup, form.options)):
+        raise UserError(f"{MASK} stands for a secret, which was not kept. Type it again")
     by_key = {entry.key: entry for group in groups for entry in group.entries}
     chosen = {by_key[key]: gpus for key, gpus in ticks.items() if key in by_key}
     given = {"-j": form.job, "--launcher": form.launcher, "-n": form.ranks.strip()}

@@ -1,35 +1,23 @@
-"""The picker's small dialogs: a line to type, a run to confirm, a refusal, and the keys."""
+"""The picker's small dialogs: a line to type, a run to confirm, a notice, trust, and the keys."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from textual.binding import Binding, BindingType
-from textual.content import Content
 
+from ...launchers._config import trust
 from ...launchers._errors import UserError
 from .._dialogs.dialog import Body, Dialog
-from .._dialogs.help import key_line
+from .._dialogs.help import key_lines
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.text_field import TextField
 
-_Answer = TypeVar("_Answer")
 BACK = Binding("escape", "dismiss", "back")
 
 
-class _Telling(Dialog[_Answer]):
-    """Its lines are known from the start."""
-
-    def __init__(self, heading: str, lines: Iterable[Content]) -> None:
-        super().__init__(heading)
-        self._lines = list(lines)
-
-    def lines(self) -> list[Content]:
-        return self._lines
-
-
-class Prompt(_Telling[None]):
+class Prompt(Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "accept", "accept", key_display="enter", priority=True),
         BACK,
@@ -57,22 +45,31 @@ class Prompt(_Telling[None]):
             self.dismiss()
 
 
-class Notice(_Telling[None]):
+class Notice(Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter,question_mark", "dismiss", show=False),
         BACK,
     ]
 
 
-class Confirmation(_Telling[bool]):
+class Confirmation(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "dismiss(True)", "start", key_display="enter"),
         BACK,
     ]
 
 
+class TrustDialog(Dialog[bool]):
+    # Not Enter, which leads here and may be pressed once too often.
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "dismiss(True)", "agree"), BACK]
+
+    def __init__(self, tables: list[trust.Table]) -> None:
+        settings = (text(line, "$text-accent") for line in trust.described(tables))
+        effect = text("If you agree, its commands are run and its hosts are contacted.", MUTED)
+        lines = [text(trust.heading(tables)), *settings, effect]
+        super().__init__("Trust this ranktop.toml?", lines)
+
+
 def keys(bindings: Iterable[BindingType]) -> Notice:
-    described = (b for b in bindings if isinstance(b, Binding) and b.tooltip)
-    lines = [key_line(binding, 8) for binding in described]
     legend = "[x] ticked   [-] partly   ▁▅█ each GPU's load   ? unknown, with its reason"
-    return Notice("Keys", [*lines, text(""), text(legend, MUTED)])
+    return Notice("Keys", [*key_lines(bindings, 8), text(""), text(legend, MUTED)])

@@ -257,9 +257,3 @@ class HostList(ScrollView, can_focus=True):
 
     def on_resize(self) -> None:
         self.rebuild()
-
-    def on_focus(self) -> None:
-        self.refresh()
-
-    def on_blur(self) -> None:
-        self.refresh()

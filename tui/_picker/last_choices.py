@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,16 +14,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ...launchers._spec.secrets import is_secret
+from ...launchers._spec.secrets import secrets_in_line, secrets_in_words
 from ...launchers._store.folder import runs_folder, write_json
-from ...probes._node.common.secret_names import names_secret
-from .choices import HIDDEN, Form
+from ...probes._masking import MASK
+from .choices import Form
 
 FORMAT = 1
 _MOST_FOLDERS = 50
-_ASSIGNED = re.compile(r"""([\w.-]+)(=|(?<=\w) +(?!-))((?:"[^"]*"|'[^']*'|[^\s;&|])+)""")
-_NAME = re.compile(r"(?<![\w.-])[\w.-]+(?==)|(?<!\S)--[\w-]+(?= )")
-_IN_URL = re.compile(r"(://[^/\s:@]+:)[^/\s@]+@")
 
 
 class Choices(Struct, frozen=True):
@@ -60,7 +57,7 @@ def remember(choices: Choices) -> None:
     if stored.format > FORMAT:  # It is a newer ranktop's.
         return
     fields = {name: _line(getattr(form, name)) for name in ("command", "variables", "options")}
-    form = replace(form, **fields, setup=_shell_code(form.setup))
+    form = replace(form, **fields, setup=_masked(form.setup, secrets_in_line(form.setup)))
     with suppress(OSError):
         stored.folders.pop(os.getcwd(), None)
         latest = [*stored.folders.items(), (os.getcwd(), replace(choices, form=form))]
@@ -69,30 +66,18 @@ def remember(choices: Choices) -> None:
 
 
 def without_secrets(words: Sequence[str]) -> list[str]:
-    kept = []
-    for before, word in zip(("", *words), words, strict=False):
-        name, _, value = word.partition("=")
-        if before.startswith("--") and "=" not in before and _hides(before, word):
-            kept.append(HIDDEN)
-        elif before != "--setup" and " " not in name and _hides(name, value):
-            kept.append(f"{name}={HIDDEN}")
-        else:
-            kept.append(_shell_code(word))
-    return kept
+    secrets = list(secrets_in_words(words))
+    return [_masked(word, secrets) for word in words]
 
 
-def _hides(name: str, value: str) -> bool:
-    if not value or value.startswith(("-", "$", '"$')):
-        return False
-    return is_secret(name, value) if name[-1:].isupper() else names_secret(name, value)
-
-
-def _shell_code(code: str) -> str:
-    for name in reversed(list(_NAME.finditer(code))):
-        match = _ASSIGNED.match(code, name.start())
-        if match and _hides(match[1], match[3]):
-            code = code[: match.start(3)] + HIDDEN + code[match.end(3) :]
-    return _IN_URL.sub(rf"\1{HIDDEN}@", code)
+def _masked(text: str, secrets: Iterable[str]) -> str:
+    """Unlike in a log, even a short secret is hidden. `$NAME` only leads to one, so it stays."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if not secret.startswith(("$", '"$')):
+            value = re.escape(secret)  # In a URL up to its host, or else to the end of the word.
+            word = rf"""['"]?(?<!\w){value}(?!\w)[^\s;&|]*"""
+            text = re.sub(rf"(?<=[:/]){value}(?=@)|{word}", MASK, text)
+    return text
 
 
 def _line(line: str) -> str:

@@ -16,6 +16,7 @@ from textual.widgets.option_list import Option
 
 from ...launchers._errors import UserError
 from ...launchers._store.folder import RunFolder, all_runs
+from ...launchers._store.heartbeat import last_beat
 from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
 from .._render.words import command_line
@@ -24,13 +25,12 @@ from .last_choices import without_secrets
 
 _MOST = 40
 _PERIOD = 3
-_HEARTBEAT_LASTS = 20
 
 
 class Recent(NamedTuple):
     id: str
     state: str
-    remark: str | None
+    problem: str | None
     started: float
     hosts: str
     command: str
@@ -41,18 +41,12 @@ def _recent(run: RunFolder) -> Recent:
     """From its folder alone: reviving a supervisor would log in to the run's hosts."""
     state = AttemptState.load(run.latest())
     job, phase = state.folder.job, state.phase
-    remark = next((f.kind for f in state.findings() if f.severity != "info"), None)
-    if not state.end and not _is_supervised(run):
-        phase, remark = "unknown", "not watched; attach to find out"
+    problem = next((f.kind for f in state.findings() if f.severity != "info"), None)
+    if not state.end and (not (beat := last_beat(run)) or beat.is_old):
+        phase, problem = "unknown", "not watched; attach to find out"
     hosts = name_some((host.name for host in job.hosts), most=2) or "Slurm"
     command = command_line(without_secrets(job.command))
-    return Recent(run.id, phase, remark, run.info.created, hosts, command, bool(state.end))
-
-
-def _is_supervised(run: RunFolder) -> bool:
-    with suppress(OSError):
-        return time.time() - run.heartbeat.stat().st_mtime < _HEARTBEAT_LASTS
-    return False
+    return Recent(run.id, phase, problem, run.info.created, hosts, command, bool(state.end))
 
 
 class RecentRuns(OptionList):
@@ -121,7 +115,7 @@ def _line(run: Recent, width: int) -> Content:
         text(f"{run.id:<{width}}  ", "bold"),
         mark(run.state, f" {run.state:<9}  "),
         text(time.strftime("%b %d %H:%M  ", time.localtime(run.started)), MUTED),
-        text(f"{run.remark}  " if run.remark else "", "$text-warning"),
+        text(f"{run.problem}  " if run.problem else "", "$text-warning"),
         text(f"{run.hosts}  ", "$text-accent"),
         text(run.command),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -18,17 +18,19 @@ from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import Footer, Input, Select, Static
 
+from ...launchers._config import trust
 from ...launchers._config.shell_gpus import refuse_ignored_gpus
 from ...launchers._errors import UserError
 from ...launchers._preflight.host_monitor import Lookout
 from ...launchers._schedulers.slurm_nodes import SlurmIsSilent, SlurmNode, slurm_nodes
 from ...launchers._spec.hosts import parse_hosts
 from ...probes._text import count, name_some
+from .._dialogs.dialog import errors_shown
 from .._render.words import command_line
 from .._widgets.marks import MUTED, mark, text
 from .choices import arguments_for, job_of, unagreed_in
 from .contacts import contact, read_unasked
-from .dialogs import Confirmation, Prompt, keys
+from .dialogs import Confirmation, Prompt, TrustDialog, keys
 from .free_gpus import take_free
 from .host_list import HostList
 from .hosts import Entry, Found, Group, arrange, find
@@ -36,7 +38,6 @@ from .job_form import JobForm
 from .last_choices import Choices, without_secrets
 from .recent_runs import RecentRuns
 from .review import ReviewDialog
-from .trust_dialog import UNAGREED, seek_agreement
 
 _REDRAW = 0.5
 _SLURM_PERIOD = 30
@@ -44,7 +45,8 @@ _NO_HOSTS = (
     "No other host was found in ranktop.toml, the SSH config, a hostfile or Slurm.\n"
     "Press + to type one in, Enter to run on this machine, or d for the demo."
 )
-_DEMO = "Real ranks start on this machine and meet a real fault, which r then mends."
+_UNTRUSTED = "This folder's ranktop.toml is new or has changed. Press v on a host to review it."
+_DEMO = "Real ranks start on this machine and meet a real fault, which r then fixes."
 
 
 class PickerScreen(Screen[None]):
@@ -156,12 +158,22 @@ class PickerScreen(Screen[None]):
             self.post_message(self.Contacting())
             tables = contact(self._lookout, self._hosts.groups, present, self._form.form.options)
             if tables and by_user:
-                seek_agreement(self, tables, partial(self._want, entries))
+                self._ask_trust(tables, partial(self._want, entries))
             elif tables:
-                self.notify(UNAGREED)
+                self.notify(_UNTRUSTED)
             self._redraw()
 
         self.run_worker(once_slurm_has_answered())
+
+    def _ask_trust(self, tables: list[trust.Table], then: Callable[[], object]) -> None:
+        def decided(has_agreed: bool | None) -> None:
+            if has_agreed:
+                with errors_shown(self):
+                    trust.agree(tables)
+                    then()
+
+        if not isinstance(self.app.screen, TrustDialog):
+            self.app.push_screen(TrustDialog(tables), decided)
 
     def on_host_list_wanted(self, event: HostList.Wanted) -> None:
         self._want(event.entries)
@@ -222,7 +234,7 @@ class PickerScreen(Screen[None]):
             self.notify(str(error), severity="error", markup=False)
             return
         if tables:
-            seek_agreement(self, tables, lambda: self.run_worker(self._review()))
+            self._ask_trust(tables, lambda: self.run_worker(self._review()))
             return
 
         def decided(answer: Literal[True] | str | None) -> None:
@@ -308,18 +320,13 @@ class PickerScreen(Screen[None]):
 
     def _confirm(self, heading: str, arguments: list[str], lines: Sequence[str]) -> None:
         told = [text(f"$ {_line(arguments)}", "$text-accent"), *map(text, lines)]
-        self.app.push_screen(Confirmation(heading, told), partial(self._leave_for, arguments))
-
-    def _leave_for(self, arguments: list[str], is_confirmed: bool | None) -> None:
-        if is_confirmed:
-            self.app.exit(arguments)
+        dialog = Confirmation(heading, told)
+        self.app.push_screen(dialog, lambda yes: self.app.exit(arguments) if yes else None)
 
     def action_copy(self) -> None:
-        try:
+        with errors_shown(self):
             self.app.copy_to_clipboard(command_line(["ranktop", *self._arguments()]))
             self.notify("Copied, if this terminal allows it. A launch prints the line too.")
-        except UserError as error:
-            self.notify(str(error), severity="error", markup=False)
 
     def action_help(self) -> None:
         self.app.push_screen(keys([*HostList.BINDINGS, *self.BINDINGS]))

@@ -46,7 +46,7 @@ def test_a_fix_that_did_not_help_is_taken_back_and_never_repeated():
     stubborn = fault("p2p-failure", setting("A"), setting("B", "workaround"), setting("C"))
     first, second, third, last = play(JOB, *[stubborn] * 4)
     assert [request.job.env for request in (first, second, third)] == [{n: "1"} for n in "ABC"]
-    assert second.reason.startswith("auto-fix 2 of 5: took back a,")
+    assert second.reason.startswith("auto-fix 2 of 5: undid a,")
     assert describe_changes(first.job, second.job) == ["a, b: A is no longer set", "a, b: B=1"]
     assert last == Declined("c didn't help, and no other fix is left to try")
 
@@ -65,14 +65,14 @@ def test_so_does_one_that_got_the_job_much_further():
 def test_a_fix_that_brought_on_another_fault_gives_way_to_the_next():
     shared = fault("duplicate-device", setting("A"), setting("B"))
     assert play(JOB, shared, fault("bad-device-index"))[1].job.env == {"B": "1"}
-    assert play(JOB, shared, fault("user-exception"))[1] == Declined("no setting mends this")
+    assert play(JOB, shared, fault("user-exception"))[1] == Declined("no setting fixes this")
 
 
 @pytest.mark.parametrize(
     ("fix", "words"),
     [
-        (manual_fix("edit", "Edit", "by hand"), "no setting mends"),
-        (setting("DEBUG", "diagnostic"), "no setting mends"),
+        (manual_fix("edit", "Edit", "by hand"), "no setting fixes"),
+        (setting("DEBUG", "diagnostic"), "no setting fixes"),
         (setting("FEWER", nproc_per_node=1), "world size"),
         (setting("DROP", without_hosts=("b",)), "world size"),
     ],
@@ -145,4 +145,4 @@ def test_a_spare_takes_a_dead_hosts_ranks_and_variables():
     assert (request.job.hosts, request.force) == ((Host("s", 2), Host("b", 2)), True)
     assert (request.job.env_on("s"), request.job.master_addr) == ({"X": "1", "Y": "2"}, None)
     assert [env["CUDA_VISIBLE_DEVICES"] for env in request.job.rank_env.values()] == ["1", "GPU-b0"]
-    assert "b is out of reach, and there is no --spare" in last.reason
+    assert "b is unreachable, and there is no --spare" in last.reason

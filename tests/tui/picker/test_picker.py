@@ -200,7 +200,7 @@ def test_choices_are_remembered_without_their_secrets(home):
     form = Form(
         command="train.py --tokenizer gpt2 --api-key s3cret hub.token=s3cret",
         variables="A=1 'HF_TOKEN=s3cret s3cret' WANDB_API_KEY",
-        setup="export HF_TOKEN='s3cret s3cret' && git pull https://me:s3cret@forge/x",
+        setup="export HF_TOKEN='s3cret s3cret' DB_PASSWORD=x,y@s3cret && git pull https://me:s3cret@forge/x",
         options="--env=MY_SECRET=s3cret -eMY_TOKEN=s3cret --setup 'login --token s3cret'",
     )
     remember(Choices(form, (("cluster lab", "a", (1,)),)))

@@ -32,8 +32,8 @@ def demo(options: Namespace) -> int:
     on_screen = wants_screen(options)
     with staged(name) as (job, story):
         if name != "wrong-interface":
-            patience = _HANG_ON_SCREEN if on_screen else _HANG_UNATTENDED
-            job = replace(job, stall_after=patience, on_stall="stop")
+            timeout = _HANG_ON_SCREEN if on_screen else _HANG_UNATTENDED
+            job = replace(job, stall_after=timeout, on_stall="stop")
         first = RunFolder.create(job).latest()
         if on_screen:
             return follow(first, options, ours=True)
@@ -48,8 +48,8 @@ def _unattended(first: AttemptFolder, scenario: Scenario, story: str, options: N
     if status == LEFT_EARLY or not state.end or (state.phase == "stopped" and not state.end.cause):
         return status  # The user has left, or stopped it.
     fix = next((fix for fix in state.fixes() if fix.applicable), None)
-    if not scenario.is_mendable:
-        out.note("demo: no retry mends this one, so ranktop says what to change")
+    if not scenario.has_automatic_fix:
+        out.note("demo: no retry can fix this one, so ranktop says what to change")
     elif fix:
         out.note(f"demo: retrying with that fix, as `r` does on the full screen: {fix.title}")
         request = retry_request(state, [fix], {})
@@ -68,6 +68,6 @@ def _list(options: Namespace) -> int:
     real = [f"  {n:<{width}}  {SCENARIOS[n].fault}" for n, why in obstacles.items() if not why]
     others = [f"  {name:<{width}}  {why}" for name, why in obstacles.items() if why]
     if real:
-        print("Real on this machine, with `ranktop demo NAME`:", *real, "", sep="\n")
-    print("Not on offer, because ranktop simulates nothing:", *others, sep="\n")
+        print("Available on this machine, with `ranktop demo NAME`:", *real, "", sep="\n")
+    print("Not available here, because ranktop simulates nothing:", *others, sep="\n")
     return 0

@@ -11,7 +11,7 @@ from ..._picker.last_choices import recall, remember, without_secrets
 from ..._render.words import command_line
 
 
-def pick(carry_out: Callable[[list[str]], int]) -> int:
+def pick(dispatch: Callable[[list[str]], int]) -> int:
     """A launch that is refused leads back to the picker, with all that was typed."""
     this_folder()  # Refuses a folder that is gone.
     choices, refusal = recall(), None
@@ -23,6 +23,6 @@ def pick(carry_out: Callable[[list[str]], int]) -> int:
             return app.return_code or 0
         print(f"$ {command_line(['ranktop', *without_secrets(arguments)])}", flush=True)
         try:
-            return carry_out(arguments)
+            return dispatch(arguments)
         except UserError as error:
             refusal = str(error)
