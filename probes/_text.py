@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 
 _ESCAPE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]?"  # control sequences
@@ -65,6 +65,10 @@ def name_some(names: Iterable[str], most: int = 4) -> str:
     distinct = list(dict.fromkeys(names))
     rest = len(distinct) - most
     return ", ".join(distinct[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def has(subjects: Sized) -> str:
+    return "has" if len(subjects) == 1 else "have"
 
 
 def count(number: int, noun: str) -> str:

@@ -105,7 +105,7 @@ class _Run:
 
 
 def _one_error_each(entries: list[Entry]) -> list[Entry]:
-    """An exception's words without a traceback are an echo, where others have theirs."""
+    """An exception without a traceback is only a repeat, if another of its class has one."""
     traced = {r.exception.name for r in entries if r.exception and r.exception.stack}
     return [
         entry

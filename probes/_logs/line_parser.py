@@ -215,7 +215,7 @@ def _strength_of_exception(traceback: Traceback, is_from_excepthook: bool) -> St
 
 
 def _strength_of_match(match: LogMatch) -> Strength | None:
-    """None for words that only quote an error."""
+    """None for a line that only quotes an error."""
     if match.rule.role in _NOT_ERRORS:
         return Strength.NONE
     heading = match.line[: match.start]

@@ -1,4 +1,4 @@
-"""Who printed a line, from the prefixes that launchers put before it."""
+"""Which process printed a line (its source), from the prefixes that launchers put before it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How far a job got after a complaint, which tells one that it outlived from one that ended it."""
+"""How far a job got after an error, which shows whether it survived that error."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ENOUGH_LINES = 5000
 
 
 def last_step(data: bytes) -> str | None:
-    """As the log words it: "epoch 3, step 120"."""
+    """As the log writes it: "epoch 3, step 120"."""
     for line in reversed(re.split(rb"[\r\n]", data)):
         counters = [match[0] for match in _COUNTER.finditer(line[:400])]
         if counters and not _SHUTDOWN_OUTPUT.search(line[:400].strip()):
@@ -44,7 +44,7 @@ class Mark(NamedTuple):
 
 
 class Progress:
-    """Counts only for a while after each complaint, so that the rest of a log costs nothing."""
+    """Counts only for a while after each error, so that the rest of a log costs nothing."""
 
     def __init__(self) -> None:
         self.mark = Mark()

@@ -72,7 +72,7 @@ class RankMapping:
 
 
 def failed_ranks(entries: Sequence[Entry], mapping: RankMapping) -> dict[Entry, list[Source]]:
-    """Gives an unattributed error to the ranks that the launcher says failed.
+    """Attributes an error without a rank to the ranks that the launcher says failed.
 
     Its "Root Cause" is only the first that it noticed, so that holds only where the unattributed
     errors all say the same.

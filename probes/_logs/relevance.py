@@ -1,4 +1,4 @@
-"""Which errors of a segment count: not those that the job outlived, nor the fallout."""
+"""Which errors of a segment count: not those that the job survived, or that others caused."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .._diagnosis.rules import Role
 from .progress import Mark
 from .segment import Entry, Segment, Strength
 
-# So many steps, or other lines, after a complaint show that the job outlived it.
+# So many steps, or other lines, after an error show that the job survived it.
 _BEFORE_A_FAILURE = {
     Strength.UNCAUGHT: (20, 2000),
     Strength.LOGGED: (3, 2000),
@@ -24,7 +24,7 @@ _BEFORE_THE_END = {
     Strength.BARE: (1, 5),
     Strength.BACKGROUND: (0, 0),
 }
-_BEFORE_AN_EXCEPTION = 3  # Lines, after which an exception's mere words yield to a real one.
+_BEFORE_AN_EXCEPTION = 3  # Lines, after which an exception without a traceback yields to one with.
 
 
 def not_survived(segment: Segment) -> list[Entry]:
@@ -63,7 +63,7 @@ def _was_survived(entry: Entry, failure: Mark | None, end: Mark) -> bool:
 def without_consequences(
     entries: Sequence[Entry], rank_of: Callable[[Entry], int | None]
 ) -> list[Entry]:
-    """A job that is stuck or told to end raises and crashes in all manner of ways."""
+    """A job that is stuck or told to end raises and crashes in many ways."""
     kept: list[Entry] = []
     past = _Past()
     for entry in entries:
@@ -110,7 +110,7 @@ class _Past:
             return False
         if self._timed_out and (rank is None or rank in self._timed_out):
             return True
-        # A framework's word that its workers failed.
+        # A framework's report that its workers failed.
         is_own = any(frame.own for frame in entry.exception.stack)
         return (
             not is_own

@@ -1,4 +1,4 @@
-"""What was said in a segment of a log, and which segments belong to one run."""
+"""The entries in a segment of a log, and which segments belong to one run."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ _LINES_OF_A_START = 10
 
 
 class Strength(Enum):
-    """What a complaint shows, taken alone."""
+    """What a log entry shows, taken alone."""
 
     FATAL = auto()
     UNCAUGHT = auto()  # A whole traceback, though perhaps a helper process's.
     LOGGED = auto()
     CAUGHT = auto()
-    BARE = auto()  # An exception's words, without a traceback.
+    BARE = auto()  # An exception's text, without a traceback.
     BACKGROUND = auto()  # A thread's exception, or a logger's warning.
     NONE = auto()  # A fact.
 

@@ -63,10 +63,6 @@ class Collector:
         self._last: Traceback | None = None
         self._since_frame = 0
 
-    @property
-    def is_open(self) -> bool:
-        return self._open is not None
-
     def take(self, text: str) -> bool:
         """True if the line is part of a traceback, short of its exception."""
         if match := _FRAME.search(text) or _BOXED_FRAME.search(text):

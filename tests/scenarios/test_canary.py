@@ -78,7 +78,7 @@ def test_a_job_that_has_no_run_passes_in_an_allocation_that_is_given_back(user, 
     assert trials(result) == [("unchanged", "passed")], result
     (finding,) = result.findings
     assert (finding["kind"], len(finding["hosts"])) == ("canary-passed", 2)
-    assert "B/s" in finding["summary"] and "the network is sound" in finding["summary"]
+    assert "B/s" in finding["summary"] and "the network works" in finding["summary"]
     assert "No runs yet" in user("ls").out and not list(user.home.glob("canaries/*"))
     until(lambda: not slurm.jobs(), "the allocation's end")
     user.await_nothing_left()

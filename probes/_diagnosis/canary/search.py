@@ -21,7 +21,7 @@ Hosts = tuple[str, ...]
 ROUNDS = 3
 MOST_TRIALS = 60
 _MOST_GROUPS = 8
-# Faults of the job's shape, which no setting and no other node mends.
+# Faults of the job's shape, which no setting and no other node fixes.
 _BEYOND_SETTINGS = ("duplicate-device", "bad-device-index")
 
 
@@ -45,18 +45,18 @@ class _Search:
         self._hosts = hosts
         self._rounds = rounds
         self._history = history
-        self._say = Verdicts(hosts, history)
+        self._verdicts = Verdicts(hosts, history)
 
     def run(self) -> Steps[Verdict]:
         first = yield Trial(self._hosts)
         if first.passed:
-            return self._say.sound()
+            return self._verdicts.passed()
         if first.stage == "loading" or (first.cause and first.cause.kind in _BEYOND_SETTINGS):
-            return self._say.beyond_settings()
+            return self._verdicts.beyond_settings()
         if chosen := (yield from self._find_settings()):
             proof = self._with(chosen)
             is_proven = yield from self._prove(proof)
-            return self._say.mended(chosen, proof) if is_proven else self._say.flaky()
+            return self._verdicts.fixed_by(chosen, proof) if is_proven else self._verdicts.flaky()
         return (yield from self._find_nodes())
 
     def _passes(self, trial: Trial) -> Steps[bool]:
@@ -102,12 +102,12 @@ class _Search:
         good = yield from self._grow(good, tuple(h for h in self._hosts if h not in good))
         bad = tuple(host for host in self._hosts if host not in good)
         if not (yield from self._prove(self._on(good))):
-            return self._say.flaky()
+            return self._verdicts.flaky()
         # If they work in other company, the fault lies on the way between the nodes.
-        for company in [bad] if len(bad) > 1 else [(*bad, good[0]), (*bad, good[-1])]:
-            if (yield from self._passes(self._on(company))):
-                return self._say.bad_nodes(bad, works_in=self._on(company).hosts)
-        return self._say.bad_nodes(bad)
+        for group in [bad] if len(bad) > 1 else [(*bad, good[0]), (*bad, good[-1])]:
+            if (yield from self._passes(self._on(group))):
+                return self._verdicts.bad_nodes(bad, works_in=self._on(group).hosts)
+        return self._verdicts.bad_nodes(bad)
 
     def _find_working_group(self) -> Steps[Hosts]:
         for group in list(dict.fromkeys(_groups(self._hosts)))[:_MOST_GROUPS]:
@@ -131,11 +131,11 @@ class _Search:
                 bad.append(host)
         good = [host for host in self._hosts if host not in bad]
         if not bad and (yield Trial(self._hosts)).passed:
-            return self._say.flaky()
+            return self._verdicts.flaky()
         if not bad or len(good) != 1:
-            return self._say.unmended(tried, bad)
+            return self._verdicts.nothing_helps(tried, bad)
         is_proven = yield from self._prove(self._on(good))
-        return self._say.bad_nodes(tuple(bad)) if is_proven else self._say.flaky()
+        return self._verdicts.bad_nodes(tuple(bad)) if is_proven else self._verdicts.flaky()
 
 
 def _halves(hosts: Hosts) -> tuple[Hosts, Hosts]:

@@ -6,12 +6,13 @@ import ipaddress
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..._findings import Fix
 from ..._observations import NodeSetting
-from ..._text import name_some
 from ..failures.nccl_addresses import VIRTUAL
-from ..failures.network import GLOO, NCCL
 from ..rules import fixes
+from ..rules.fixes import GLOO, NCCL
 from .trials import Outcome
 
 _MOST_OTHER_NETWORKS = 2
@@ -21,15 +22,7 @@ _IB, _OTHER = "infiniband-failure", "nccl-error"
 
 class Candidate(NamedTuple):
     fix: Fix
-    kind: str  # Of the fault that it mends.
-
-
-def _unset(id: str, title: str, name: str) -> Fix:
-    return Fix(id, title, "fix", "NCCL's choice may be a slower one", True, env={"*": {name: None}})
-
-
-_UNSET_HCA = _unset("unset-ib-hca", "Let NCCL choose the InfiniBand adapters", "NCCL_IB_HCA")
-_UNSET_NET = _unset("unset-nccl-net", "Let NCCL choose its network", "NCCL_NET")
+    kind: str  # Of the fault that it fixes.
 
 
 def candidates(failures: Sequence[Outcome]) -> list[Candidate]:
@@ -68,8 +61,8 @@ def _for_nccl(nodes: Sequence[NodeSetting], named: set[str]) -> Iterator[Candida
     cheapest_first = (
         (fixes.IPV4_ONLY, _INTERFACE, across and fixes.IPV4_ONLY.id in named),
         (fixes.UNSET_GID, _IB, has_ib),
-        (_UNSET_HCA, _IB, has_ib),
-        (_UNSET_NET, _OTHER, True),
+        (fixes.UNSET_HCA, _IB, has_ib),
+        (fixes.UNSET_NET, _OTHER, True),
         (fixes.DISABLE_RAS, _OTHER, fixes.DISABLE_RAS.id in named),
         (fixes.DISABLE_CUMEM_HOST, _OTHER, True),
         (fixes.LONGER_IB_TIMEOUT, _IB, has_ib and fixes.LONGER_IB_TIMEOUT.id in named),
@@ -98,18 +91,9 @@ def _interfaces(failure: Outcome) -> Iterator[Fix]:
     usual = {node.host: node.facts.master_interface or "" for node in nodes}
     others = [chosen for chosen in _shared_networks(nodes) if chosen != usual]
     for number, chosen in enumerate([usual, *others[:_MOST_OTHER_NETWORKS]]):
-        # NCCL takes a bare name as a prefix: eth1 would match eth10.
-        exactly = "=" if variable == NCCL else ""
-        env = {host: {variable: exactly + name} for host, name in chosen.items()}
-        why = "which all the nodes have" if number else "which reaches the master"
-        fix = Fix(
-            f"set-interface-{number + 1}" if number else "set-interface",
-            f"Use {name_some(chosen.values())}, {why}",
-            "fix",
-            "none, unless the nodes also have a faster network",
-            True,
-            env=env,
-        )
+        why = ", which all the nodes have" if number else ", which reaches the master"
+        fix = fixes.set_interface(chosen, [variable], why)
+        fix = replace(fix, id=f"{fix.id}-{number + 1}") if number else fix
         if all(chosen.values()) and not _is_in_effect(fix, nodes):
             yield fix
 

@@ -17,7 +17,7 @@ ID = "canary"
 PROVEN = "proven on these nodes"
 _LIBRARY = {"nccl": "NCCL", "gloo": "gloo"}
 _BY_HAND = {
-    "p2p-failure": fixes.MEND_P2P,
+    "p2p-failure": fixes.REPAIR_P2P,
     "shm-exhausted": fixes.LARGER_SHM,
     "infiniband-failure": fixes.CHECK_FABRIC,
 }
@@ -40,7 +40,7 @@ class Verdicts:
     def _outcomes(self, trial: Trial) -> list[Outcome]:
         return [outcome for made, outcome in self._history if made == trial]
 
-    def sound(self) -> Verdict:
+    def passed(self) -> Verdict:
         first = self._first
         ranks = sum(len(node.ranks) for node in first.nodes)
         summary = (
@@ -50,7 +50,7 @@ class Verdicts:
         if ranks == 1:
             summary += ": torch works, and one rank uses no network"
         else:
-            summary += ": the network is sound, so a fault is likely in the script"
+            summary += ": the network works, so a fault is likely in the script"
         if first.backend != "nccl" and any(node.gpus for node in first.nodes):
             summary += ". NCCL was not tried, because the job's torch can't use the GPUs"
         finding = self._verdict("canary-passed", summary, severity="info").finding
@@ -70,12 +70,12 @@ class Verdicts:
             "canary-failed",
             f"The canary {first.describe()} on {name_some(first.behind)}",
             hosts=first.behind,
-            fixes=(manual_fix("load-torch", "Give the job a torch that loads", advice),),
+            fixes=(manual_fix("load-torch", "Make torch importable for the job", advice),),
         )
 
-    def mended(self, chosen: Sequence[Candidate], proof: Trial) -> Verdict:
+    def fixed_by(self, chosen: Sequence[Candidate], proof: Trial) -> Verdict:
         fix = _combined([each.fix for each in chosen])
-        fix = replace(fix, proven=True, cost=fix.cost + self._price(proof))
+        fix = replace(fix, proven=True, cost=fix.cost + self._bandwidth_cost(proof))
         by_hand = dict.fromkeys(each.kind for each in chosen if each.kind in _BY_HAND)
         return self._verdict(
             chosen[0].kind,
@@ -84,13 +84,13 @@ class Verdicts:
             fixes=(fix, *(_BY_HAND[kind] for kind in by_hand)),
         )
 
-    def _price(self, proof: Trial) -> str:
+    def _bandwidth_cost(self, proof: Trial) -> str:
         after = _median_bandwidth(self._outcomes(proof))
         before = _median_bandwidth(self._outcomes(Trial(self._hosts)))
         if not after:
             return ""
         if not before:
-            return f"; {rate(after)} with it, and the unchanged run gave no figure to compare"
+            return f"; {rate(after)} with it, and the unchanged run measured nothing to compare"
         return f"; {rate(after)} with it, against {rate(before)} unchanged"
 
     def bad_nodes(self, bad: tuple[str, ...], works_in: tuple[str, ...] = ()) -> Verdict:
@@ -98,13 +98,15 @@ class Verdicts:
         ranks = [rank for node in self._first.nodes if node.host in bad for rank in node.ranks]
         size = sum(len(node.ranks) for node in self._first.nodes)
         proof = Trial(tuple(host for host in self._hosts if host not in bad))
-        cost = f"the world size falls from {size} to {size - len(ranks)}{self._price(proof)}"
+        cost = (
+            f"the world size falls from {size} to {size - len(ranks)}{self._bandwidth_cost(proof)}"
+        )
         fix = Fix("without-bad-nodes", f"Leave out {names}", "workaround", cost, True)
         blame = f"{names} {'is the bad node' if len(bad) == 1 else 'are all bad'}"
         if works_in:
             blame = (
                 f"The fault lies between {names} and other nodes, and neither side can be blamed, "
-                f"for {name_some(works_in)} pass together"
+                f"as {name_some(works_in)} pass together"
             )
         return self._verdict(
             "bad-node",
@@ -116,7 +118,7 @@ class Verdicts:
             fixes=(replace(fix, without_hosts=bad, proven=True), _look_at(bad)),
         )
 
-    def unmended(self, tried: Sequence[str], fail_alone: Sequence[str]) -> Verdict:
+    def nothing_helps(self, tried: Sequence[str], fail_alone: Sequence[str]) -> Verdict:
         summary = f"The canary {self._first.describe()}, and no setting helps"
         if len(self._hosts) == 1:
             summary += f" on {self._hosts[0]}"
@@ -159,10 +161,10 @@ class Verdicts:
         return Verdict(finding, tuple(settings[0] for settings in failed if len(settings) == 1))
 
     def _evidence(self) -> tuple[Evidence, ...]:
-        told: dict[str, list[Outcome]] = {}
+        by_change: dict[str, list[Outcome]] = {}
         for trial, outcome in self._history:
-            told.setdefault(trial.describe(self._hosts), []).append(outcome)
-        lines = [f"{change}: {_tally(outcomes)}" for change, outcomes in told.items()]
+            by_change.setdefault(trial.describe(self._hosts), []).append(outcome)
+        lines = [f"{change}: {_tally(outcomes)}" for change, outcomes in by_change.items()]
         if self._first.error:
             lines.insert(1, f"  {one_line(self._first.error)}")
         return tuple(Evidence("canary", None, None, line) for line in lines)
@@ -200,7 +202,7 @@ def _combined(some: Sequence[Fix]) -> Fix:
 def _look_at(hosts: Sequence[str]) -> Fix:
     return manual_fix(
         "inspect-nodes",
-        f"Have {name_some(hosts)} looked at",
+        f"Check the hardware and network of {name_some(hosts)}",
         f"On {name_some(hosts)}, read `dmesg -T`, `nvidia-smi -q` and `ibstat`, and check the "
         "cables and the firewall: it must let through every port between the nodes. Containers "
         "need --network=host.",

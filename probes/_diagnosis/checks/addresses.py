@@ -6,7 +6,8 @@ import re
 from typing import NamedTuple
 
 from ..._inspection import Address, Inspection, Network
-from ..failures.network import GLOO, NCCL, nccl_lists
+from ..failures.network import nccl_lists
+from ..rules.fixes import GLOO, NCCL
 
 _NEWEST = (99,)
 _SEARCH = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from ..._devices import VISIBLE, Device, Holder
 from ..._findings import Fix, manual_fix
 from ..._observations import NodeSetting
-from ..._text import capitalised, count, name_some, one_line
+from ..._text import capitalised, count, has, name_some, one_line
 from ..failures import unreadable
 from ..gpus.reassignment import assign_gpus, device_names
 from ..gpus.sharing_causes import fewer_ranks
 from ..rules import fixes
-from .report import Level, Report, has, odd_ones, size
+from .report import Level, Report, odd_ones, size
 from .site import Site
 
 # Shares of a GPU's memory.
 _NOTABLE = 0.05
-_CROWDING = 0.5
+_CROWDED = 0.5
 _CLEAR = manual_fix(
     "clear-leftovers",
     "End the leftover ranks",
@@ -48,8 +48,8 @@ def _unresponsive(site: Site, report: Report) -> None:
     asked = {node.host: node.facts.nvml_blocks_on for node in site.nodes}
     if calls := {host: unreadable.blocked_call(what) for host, what in asked.items() if what}:
         summary = f"The GPU driver on {name_some(calls)} doesn't answer"
-        kind, remedies = unreadable.UNRESPONSIVE, [unreadable.CHECK_DRIVER]
-        report.fault("gpus", Level.LIKELY, kind, calls, summary, remedies, calls.items())
+        kind, offered = unreadable.UNRESPONSIVE, [unreadable.CHECK_DRIVER]
+        report.fault("gpus", Level.LIKELY, kind, calls, summary, offered)
 
 
 def _lost(site: Site, report: Report) -> None:
@@ -58,7 +58,7 @@ def _lost(site: Site, report: Report) -> None:
         hosts = dict.fromkeys(host for host, _ in lost)
         summary = f"GPU {lost[0][1].index} on {lost[0][0]} doesn't answer: {lost[0][1].lost}"
         evidence = ((host, f"GPU {gpu.index}: {gpu.lost}") for host, gpu in lost)
-        level = max(site.stake_in_gpus, Level.LIKELY)
+        level = max(site.level_for_gpus, Level.LIKELY)
         report.fault("gpus", level, "gpu-fault", hosts, summary, [fixes.REPLACE_GPU], evidence)
 
 
@@ -74,8 +74,8 @@ def _absent(site: Site, report: Report) -> None:
     needs_them = site.is_certain_of("nccl")
     if why and (needs_them or site.has_gpus):
         but = "the script starts NCCL" if needs_them else "other nodes have some"
-        summary = f"{name_some(why)} {has(list(why))} no GPU, though {but}"
-        level = Level.LIKELY if needs_them else max(site.stake_in_gpus, Level.DOUBT)
+        summary = f"{name_some(why)} {has(why)} no GPU, though {but}"
+        level = Level.LIKELY if needs_them else max(site.level_for_gpus, Level.DOUBT)
         evidence = [*site.start_of("nccl"), *why.items()]
         report.fault("gpus", level, "cuda-error", why, summary, [fixes.FIND_GPUS], evidence)
 
@@ -84,7 +84,7 @@ def _too_few(site: Site, report: Report) -> None:
     short = [node for node in site.nodes if 0 < len(device_names(node)) < len(node.ranks)]
     if not short:
         return
-    level, first = site.stake_in_gpus, short[0]
+    level, first = site.level_for_gpus, short[0]
     networks = [site.found[node.host].network for node in short]
     may_share = any(
         not network or network.env.keys() & {"NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"}
@@ -93,20 +93,21 @@ def _too_few(site: Site, report: Report) -> None:
     # Slurm may show the ranks' step other GPUs than ours.
     if site.may_set("devices") or may_share or site.in_slurm or _is_placed_by_rank(site):
         level = max(level, Level.DOUBT)
-    if site.stake_in("nccl") == Level.NOTE and "gloo" in (site.signs or ()):  # Its ranks may share.
-        level = Level.NOTE
+    # gloo lets ranks share a GPU.
+    if site.level_for("nccl") == Level.UNRELATED and "gloo" in (site.signs or ()):
+        level = Level.UNRELATED
     most = min(len(device_names(node)) for node in short)
     hosts = [node.host for node in short]
     summary = (
         f"{name_some(hosts)} {has(hosts)} {count(len(device_names(first)), 'GPU')} for "
         f"{len(first.ranks)} ranks, and NCCL refuses two ranks on one GPU"
     )
-    remedy = fixes.OWN_DEVICE if first.launcher == "none" else fewer_ranks(most)
+    fix = fixes.OWN_DEVICE if first.launcher == "none" else fewer_ranks(most)
     evidence = [
         *site.start_of("nccl"),
         *((node.host, f"GPUs: {', '.join(str(g.index) for g in node.gpus)}") for node in short),
     ]
-    report.fault("gpus", level, "duplicate-device", hosts, summary, [remedy], evidence)
+    report.fault("gpus", level, "duplicate-device", hosts, summary, [fix], evidence)
 
 
 def _is_placed_by_rank(site: Site) -> bool:
@@ -123,10 +124,12 @@ def _uneven(site: Site, report: Report) -> None:
             f"where most nodes have {counts[usual[0]]}"
         )
         evidence = ((host, count(counts[host], "GPU")) for host in (usual[0], *fewer))
-        report.fault("gpus", Level.ASIDE, "gpu-fault", fewer, summary, [fixes.FIND_GPUS], evidence)
+        report.fault(
+            "gpus", Level.UNLIKELY, "gpu-fault", fewer, summary, [fixes.FIND_GPUS], evidence
+        )
 
 
-def _strangers(gpus: tuple[Device, ...]) -> Iterator[tuple[Device, Holder, float]]:
+def _other_processes(gpus: tuple[Device, ...]) -> Iterator[tuple[Device, Holder, float]]:
     for gpu in gpus:
         for holder in gpu.holders:
             if holder.memory and gpu.memory_total and not holder.is_ours and not holder.instance:
@@ -141,7 +144,7 @@ def _busy(site: Site, report: Report) -> None:
     held = [
         (share, node.host, gpu, holder)
         for node in site.nodes
-        for gpu, holder, share in _strangers(_in_use(node))
+        for gpu, holder, share in _other_processes(_in_use(node))
         if share >= _NOTABLE
     ]
     if not held:
@@ -154,14 +157,14 @@ def _busy(site: Site, report: Report) -> None:
     more = len({(host, gpu.index) for _, host, gpu, _ in held}) - 1
     summary = f"GPU {gpu.index} on {host} is in use by {_name(holder)}"
     summary += f", and {count(more, 'more GPU')} too" if more else ""
-    level = max(site.stake_in_gpus, Level.DOUBT if share >= _CROWDING else Level.ASIDE)
+    level = max(site.level_for_gpus, Level.DOUBT if share >= _CROWDED else Level.UNLIKELY)
     evidence = (
         (host, f"{_name(h)} holds {size(h.memory or 0)} of GPU {gpu.index}")
         for _, host, gpu, h in held
     )
     advice = f"Wait for {_name(holder)} on {host} to end, or choose other GPUs with --gpus."
-    remedies = [*_free_gpus(site), manual_fix("free-gpu", f"Free GPU {gpu.index}", advice)]
-    report.fault("gpus", level, "gpu-occupied", hosts, summary, remedies, evidence)
+    offered = [*_free_gpus(site), manual_fix("free-gpu", f"Free GPU {gpu.index}", advice)]
+    report.fault("gpus", level, "gpu-occupied", hosts, summary, offered, evidence)
 
 
 def _name(holder: Holder) -> str:
@@ -173,7 +176,7 @@ def _free_gpus(site: Site) -> list[Fix]:
     busy = {
         gpu.uuid or str(gpu.index)
         for node in site.nodes
-        for gpu, _, share in _strangers(node.gpus)
+        for gpu, _, share in _other_processes(node.gpus)
         if share >= _NOTABLE
     }
     free = assign_gpus(site.nodes, busy)
@@ -200,10 +203,10 @@ def _leftovers(site: Site, report: Report) -> None:
     summary = f"{count(len(each), 'rank')} of yours still {verb} on {name_some(left)}"
     report.fault(
         "leftovers",
-        Level.DOUBT if is_in_the_way else Level.ASIDE,
+        Level.DOUBT if is_in_the_way else Level.UNLIKELY,
         "leftover-ranks",
         left,
-        capitalised(f"{summary}, with no launcher above"),
+        capitalised(f"{summary}, without a launcher"),
         [_CLEAR],
         ((host, f"pid {rank.pid}: {one_line(rank.command)}") for host, rank in each),
     )

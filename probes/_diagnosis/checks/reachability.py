@@ -8,13 +8,16 @@ from __future__ import annotations
 import ipaddress
 from collections.abc import Callable, Iterable, Mapping
 
+from msgspec.structs import replace
+
 from ..._findings import Fix, manual_fix
 from ..._inspection import Address, Call
-from ..._text import name_some
-from ..failures.network import GLOO, NCCL, is_behind_bridge
+from ..._text import has, name_some
+from ..failures.network import is_behind_bridge
 from ..rules import fixes
+from ..rules.fixes import GLOO, NCCL
 from .addresses import Choice, choose, is_link_local, nccl_settings, on_interface
-from .report import Level, Report, has
+from .report import Level, Report
 from .site import Site
 
 _VARIABLE = {"nccl": NCCL, "gloo": GLOO}
@@ -42,7 +45,7 @@ def _likely_calls(site: Site) -> list[Call]:
 
 
 def _last_calls(site: Site) -> list[Call]:
-    working = _working_interfaces(site, _heard(site))
+    working = _working_interfaces(site, _calls_by_address(site))
     is_done = len(working) == len(site.nodes)
     return [] if is_done else _search(site, lambda host, name: True)
 
@@ -61,11 +64,11 @@ def _search(site: Site, is_tried: Callable[[str, str], bool]) -> list[Call]:
     return [call for call in calls if call not in made]
 
 
-def _heard(site: Site) -> dict[tuple[str, str], list[Call]]:
-    heard: dict[tuple[str, str], list[Call]] = {}
+def _calls_by_address(site: Site) -> dict[tuple[str, str], list[Call]]:
+    results: dict[tuple[str, str], list[Call]] = {}
     for call in site.calls:
-        heard.setdefault((call.host, call.ip), []).append(call)
-    return heard
+        results.setdefault((call.host, call.ip), []).append(call)
+    return results
 
 
 def _ring(site: Site, addresses: Callable[[str], Iterable[Address]]) -> list[Call]:
@@ -93,7 +96,7 @@ def _candidates(site: Site, host: str) -> list[Address]:
 
 
 def judge(site: Site, report: Report) -> None:
-    heard = _heard(site)
+    results = _calls_by_address(site)
     choices = {
         library: {host: choose(library, found) for host, found in site.found.items()}
         for library in _VARIABLE
@@ -103,22 +106,19 @@ def judge(site: Site, report: Report) -> None:
         for host, choice in chosen.items():
             _note(site, report, f"{library}-address", host, choice)
         lacking[library] = [h for h, c in chosen.items() if c.is_known and not c.addresses]
-        offered = ((host, a.ip) for host, choice in chosen.items() for a in choice.addresses)
-        failed[library] = [call for key in offered for call in heard.get(key, ()) if call.problem]
+        offers = ((host, a.ip) for host, choice in chosen.items() for a in choice.addresses)
+        failed[library] = [call for key in offers for call in results.get(key, ()) if call.problem]
     broken = [library for library in _VARIABLE if lacking[library] or failed[library]]
     if not broken:
         return
-    working = _working_interfaces(site, heard)
-    remedies = _remedies(site, broken, working)
+    working = _working_interfaces(site, results)
+    offered = _fixes_for(site, broken, working)
     for library in broken:
+        chosen = choices[library]
         if lacking[library]:
-            _lacks(
-                site, report, library, {h: choices[library][h] for h in lacking[library]}, remedies
-            )
+            _lacks(site, report, library, {h: chosen[h] for h in lacking[library]}, offered)
         else:
-            _unreachable(
-                site, report, library, choices[library], failed[library], working, remedies
-            )
+            _unreachable(site, report, library, chosen, failed[library], working, offered)
 
 
 def _note(site: Site, report: Report, name: str, host: str, choice: Choice) -> None:
@@ -134,7 +134,7 @@ def _note(site: Site, report: Report, name: str, host: str, choice: Choice) -> N
 
 
 def _working_interfaces(
-    site: Site, heard: Mapping[tuple[str, str], list[Call]]
+    site: Site, results: Mapping[tuple[str, str], list[Call]]
 ) -> dict[str, Address]:
     """Of those that both neighbours reach: InfiniBand's, else the one that leads to the master."""
     working = {}
@@ -143,7 +143,7 @@ def _working_interfaces(
             address
             for address in _candidates(site, node.host)
             if len(site.nodes) == 1
-            or all(not call.problem for call in heard.get((node.host, address.ip), [_UNTRIED]))
+            or all(not call.problem for call in results.get((node.host, address.ip), [_UNTRIED]))
         ]
         usual = node.facts.master_interface
         reached.sort(key=lambda a: (not a.interface.startswith("ib"), a.interface != usual))
@@ -155,8 +155,8 @@ def _working_interfaces(
 _UNTRIED = Call("", "", "", "not tried")
 
 
-def _remedies(site: Site, broken: list[str], working: Mapping[str, Address]) -> list[Fix]:
-    """One retry should mend both libraries."""
+def _fixes_for(site: Site, broken: list[str], working: Mapping[str, Address]) -> list[Fix]:
+    """One retry should fix both libraries."""
     without = [site.found[node.host].network for node in site.nodes if node.host not in working]
     if without:
         is_contained = any(
@@ -164,42 +164,38 @@ def _remedies(site: Site, broken: list[str], working: Mapping[str, Address]) -> 
             for network in filter(None, without)
         )
         return [fixes.HOST_NETWORK, _OPEN_PORTS][:: 1 if is_contained else -1]
-    env: dict[str, dict[str, str | None]] = {host: {} for host in working}
-    for host, address in working.items():
-        if "gloo" in broken:
-            env[host][GLOO] = address.interface
-        if "nccl" in broken:  # NCCL takes a bare name as a prefix: eth1 would match eth10.
-            env[host][NCCL] = f"={address.interface}"
-            family = "AF_INET6" if ":" in address.ip else "AF_INET"
-            if nccl_settings(site.found[host]).get("NCCL_SOCKET_FAMILY", family) != family:
-                env[host]["NCCL_SOCKET_FAMILY"] = family
-    names = name_some(address.interface for address in working.values())
-    title = f"Use {names}" + ", which the other nodes reach" * (len(working) > 1)
-    cost = "none, unless the nodes also have a faster network"
-    return [Fix("set-interface", title, "fix", cost, True, env=env)]
+    names = {host: address.interface for host, address in working.items()}
+    why = ", which the other nodes reach" * (len(working) > 1)
+    fix = fixes.set_interface(names, [_VARIABLE[library] for library in broken[::-1]], why)
+    env = dict(fix.env or {})
+    for host, address in working.items() if "nccl" in broken else ():
+        family = "AF_INET6" if ":" in address.ip else "AF_INET"
+        if nccl_settings(site.found[host]).get("NCCL_SOCKET_FAMILY", family) != family:
+            env[host] = {**env[host], "NCCL_SOCKET_FAMILY": family}
+    return [replace(fix, env=env)]
 
 
-def _stake(site: Site, library: str) -> Level:
-    stake = site.stake_in(library)
+def _level(site: Site, library: str) -> Level:
+    level = site.level_for(library)
     by_rank = any(_VARIABLE[library] in own for n in site.nodes for own in n.rank_env.values())
     if by_rank or "interface" in (site.signs or ()) or "_IFNAME" in " ".join(site.command):
-        return Level.NOTE
-    return max(stake, Level.LIKELY) if site.may_set("interface") else stake
+        return Level.UNRELATED
+    return max(level, Level.LIKELY) if site.may_set("interface") else level
 
 
 def _lacks(
-    site: Site, report: Report, library: str, choices: Mapping[str, Choice], remedies: list[Fix]
+    site: Site, report: Report, library: str, choices: Mapping[str, Choice], offered: list[Fix]
 ) -> None:
     hosts = list(choices)
     summary = f"{choices[hosts[0]].reason}, but {name_some(hosts)} {has(hosts)} no such interface"
-    level = min(_stake(site, library), Level.ASIDE)
+    level = min(_level(site, library), Level.UNLIKELY)
     if not all(choice.is_sure for choice in choices.values()):
         level = max(level, Level.LIKELY)
     evidence = (
         (host, f"interfaces: {name_some((a.interface for a in _candidates(site, host)), 8)}")
         for host in hosts
     )
-    report.fault(f"{library}-address", level, "wrong-interface", hosts, summary, remedies, evidence)
+    report.fault(f"{library}-address", level, "wrong-interface", hosts, summary, offered, evidence)
 
 
 def _unreachable(
@@ -209,9 +205,9 @@ def _unreachable(
     choices: Mapping[str, Choice],
     failed: list[Call],
     working: Mapping[str, Address],
-    remedies: list[Fix],
+    offered: list[Fix],
 ) -> None:
-    level = _stake(site, library)
+    level = _level(site, library)
     needed = [call for call in failed if library == "nccl" or _gloo_makes(call, choices)]
     # Silence may be a slow network, and a firewall may treat the job otherwise than us.
     is_proven = any(
@@ -221,7 +217,7 @@ def _unreachable(
         for call in needed
     )
     if not is_proven:
-        level = max(level, Level.LIKELY if needed else Level.ASIDE)
+        level = max(level, Level.LIKELY if needed else Level.UNLIKELY)
     first = (needed or failed)[0]
     hosts = list(dict.fromkeys(call.host for call in failed))
     interface = next(a.interface for a in choices[first.host].addresses if a.ip == first.ip)
@@ -230,7 +226,7 @@ def _unreachable(
         f"which {first.caller} can't reach"
     )
     if others := [host for host in hosts if host != first.host]:
-        summary += f", and likewise on {name_some(others)}"
+        summary += f", and the same on {name_some(others)}"
     if len(working) == len(site.nodes):
         summary += f"; {name_some(address.interface for address in working.values())} works"
     else:
@@ -240,7 +236,7 @@ def _unreachable(
         (first.host, f"{first.ip} is {_because(choices[first.host].reason)}"),
         *((call.caller, f"to {call.host} at {call.ip}: {call.problem}") for call in failed),
     ]
-    report.fault(f"{library}-address", level, "wrong-interface", hosts, summary, remedies, evidence)
+    report.fault(f"{library}-address", level, "wrong-interface", hosts, summary, offered, evidence)
 
 
 def _because(reason: str) -> str:

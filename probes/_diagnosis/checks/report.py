@@ -27,8 +27,8 @@ class Level(IntEnum):
     CERTAIN = 0  # The job will fail.
     LIKELY = 1  # It will fail if it does what such jobs do.
     DOUBT = 2
-    ASIDE = 3  # Wrong, but nothing suggests that it concerns this job.
-    NOTE = 4  # Something suggests that it doesn't.
+    UNLIKELY = 3  # Wrong, but nothing suggests that it concerns this job.
+    UNRELATED = 4  # Something suggests that it doesn't.
 
 
 _ALONE: tuple[Severity, ...] = ("error", "error", "warning", "warning", "info")
@@ -65,6 +65,8 @@ class Report:
         fixes: Sequence[Fix] = (),
         evidence: Iterable[tuple[str | None, str]] = (),
     ) -> None:
+        """If `hosts` maps each host to a text, those texts are the default evidence."""
+        evidence = evidence or (hosts.items() if isinstance(hosts, Mapping) else ())
         severity, hosts = self._severities[level], tuple(hosts)
         earlier = sum(position == NAMES.index(name) for _, position, _ in self._faults)
         finding = Finding(
@@ -99,14 +101,10 @@ class Report:
 
 
 def odd_ones(values: Mapping[str, _T]) -> tuple[list[str], list[str]]:
-    """The hosts that differ from most, and the rest. In a tie, the first host is the measure."""
+    """The hosts that differ from most, and the rest. In a tie, the first host counts as usual."""
     usual = Counter(values.values()).most_common(1)[0][0] if values else None
     odd = [host for host, value in values.items() if value != usual]
     return odd, [host for host, value in values.items() if value == usual]
-
-
-def has(hosts: Sequence[object]) -> str:
-    return "has" if len(hosts) == 1 else "have"
 
 
 def size(value: int) -> str:

@@ -1,12 +1,12 @@
-"""Room, limits, InfiniBand and logout. None is certain to end a job, so none holds one back."""
+"""Free space, limits, InfiniBand and logout. These only warn, and never block a launch."""
 
 from __future__ import annotations
 
 from ..._findings import manual_fix
-from ..._text import name_some
+from ..._text import has, name_some
 from ..rules import fixes
 from .addresses import nccl_settings
-from .report import Level, Report, has, size
+from .report import Level, Report, size
 from .site import Site
 
 _LEAST_SHM = 256 << 20  # Docker gives 64 MiB.
@@ -14,19 +14,19 @@ _LEAST_LOCKED = 1 << 30
 _LEAST_FILES = 1024  # The usual default.
 _LITTLE_DISK = 1 << 30
 _NO_DISK = 64 << 20
-_OUTLAST_LOGOUT = manual_fix(
+_SURVIVE_LOGOUT = manual_fix(
     "outlast-logout",
-    "Let the job outlast the login",
+    "Keep the job running after a logout",
     "Run `loginctl enable-linger` there, and ranktop will keep the job outside the login. "
     "Or ask the admin to add you to KillExcludeUsers.",
 )
 _MOVE_SPOOL = manual_fix(
     fixes.MORE_DISK.id,
-    "Make room for the logs on the node",
+    "Free some space for the logs on the node",
     "The job runs regardless, but output is dropped while that disk is full. Free some space, "
     "or export RANKTOP_SPOOL_DIR in --setup to name another of the node's own disks.",
 )
-_MEND_PORT = manual_fix(
+_PORT_UP = manual_fix(
     fixes.CHECK_FABRIC.id,
     "Bring the port up",
     "Run `ibstat` there. Down is a cable or a switch, and Init a missing subnet manager. "
@@ -50,11 +50,10 @@ def _shm(site: Site, report: Report) -> None:
     if small:
         summary = (
             f"/dev/shm on {name_some(small)} has {next(iter(small.values()))}: "
-            "little for NCCL and DataLoader workers"
+            "too little for NCCL and DataLoader workers"
         )
-        level = max(site.stake_in_gpus, Level.DOUBT) if site.has_gpus else Level.ASIDE
-        remedy = [fixes.LARGER_SHM]
-        report.fault("shm", level, "shm-exhausted", small, summary, remedy, small.items())
+        level = max(site.level_for_gpus, Level.DOUBT) if site.has_gpus else Level.UNLIKELY
+        report.fault("shm", level, "shm-exhausted", small, summary, [fixes.LARGER_SHM])
 
 
 def _infiniband(site: Site, report: Report) -> set[str]:
@@ -72,15 +71,15 @@ def _infiniband(site: Site, report: Report) -> set[str]:
     # An adapter's second port is often unplugged on every node, so only a difference counts.
     most = max(active.values(), default=0)
     fewer = [host for host, up in active.items() if up < most and (down[host] or not up)]
-    level = max(site.stake_in("nccl"), Level.DOUBT)
+    level = max(site.level_for("nccl"), Level.DOUBT)
     summary = f"{name_some(fewer)} {has(fewer)} fewer active InfiniBand ports than other nodes"
     if not most:
-        fewer, level = [host for host in active if down[host]], max(level, Level.ASIDE)
+        fewer, level = [host for host in active if down[host]], max(level, Level.UNLIKELY)
         summary = f"No InfiniBand port is active on {name_some(fewer)}, so NCCL would use TCP"
     if fewer:
         evidence = ((host, name_some(down[host]) or "it has no adapter") for host in fewer)
-        remedies = [_MEND_PORT, fixes.DISABLE_IB] if most else [_MEND_PORT]
-        report.fault("infiniband", level, "infiniband-failure", fewer, summary, remedies, evidence)
+        offered = [_PORT_UP, fixes.DISABLE_IB] if most else [_PORT_UP]
+        report.fault("infiniband", level, "infiniband-failure", fewer, summary, offered, evidence)
     return {host for host, up in active.items() if up}
 
 
@@ -96,14 +95,13 @@ def _limits(site: Site, report: Report, with_infiniband: set[str]) -> None:
             files[host] = f"`ulimit -n` is {own.files}"
     if locked:
         summary = f"{name_some(locked)} may lock too little memory for InfiniBand"
-        level, remedy = max(site.stake_in("nccl"), Level.DOUBT), [fixes.MORE_MEMLOCK]
-        kind = "infiniband-failure"
-        report.fault("memlock", level, kind, locked, summary, remedy, locked.items())
+        level = max(site.level_for("nccl"), Level.DOUBT)
+        report.fault("memlock", level, "infiniband-failure", locked, summary, [fixes.MORE_MEMLOCK])
     if files:
         summary = f"A rank on {name_some(files)} may open few files: {next(iter(files.values()))}"
-        remedy = [fixes.MORE_FILES]
-        kind = "resource-limit"
-        report.fault("open-files", Level.DOUBT, kind, files, summary, remedy, files.items())
+        report.fault(
+            "open-files", Level.DOUBT, "resource-limit", files, summary, [fixes.MORE_FILES]
+        )
 
 
 def _disk(site: Site, report: Report) -> None:
@@ -129,10 +127,10 @@ def _disk(site: Site, report: Report) -> None:
         free, _, worst = min(short)
         hosts = dict.fromkeys(host for _, host, _ in short)
         summary = f"The disk on {name_some(hosts)} is nearly full: {worst}"
-        level = Level.DOUBT if free < _NO_DISK else Level.ASIDE
+        level = Level.DOUBT if free < _NO_DISK else Level.UNLIKELY
         evidence = (item[1:] for item in short)
-        remedy = _MOVE_SPOOL if min(short) in of_spools else fixes.MORE_DISK
-        report.fault("disk", level, "resource-limit", hosts, summary, [remedy], evidence)
+        fix = _MOVE_SPOOL if min(short) in of_spools else fixes.MORE_DISK
+        report.fault("disk", level, "resource-limit", hosts, summary, [fix], evidence)
 
 
 def _logout(site: Site, report: Report) -> None:
@@ -147,5 +145,4 @@ def _logout(site: Site, report: Report) -> None:
             f"systemd on {name_some(killing)} will end the job if its login closes "
             "(KillUserProcesses)"
         )
-        remedy = [_OUTLAST_LOGOUT]
-        report.fault("logout", Level.DOUBT, "killed", killing, summary, remedy, killing.items())
+        report.fault("logout", Level.DOUBT, "killed", killing, summary, [_SURVIVE_LOGOUT])

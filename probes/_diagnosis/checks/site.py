@@ -64,22 +64,22 @@ class Site:
     def has_gpus(self) -> bool:
         return any(node.gpus for node in self.nodes)
 
-    def stake_in(self, library: str) -> Level:
-        """How much a fault that only this library meets means to the job."""
+    def level_for(self, library: str) -> Level:
+        """How likely the job is to fail on a fault that affects only this library."""
         named = {"gloo", "nccl"} & (self.signs or set())
         usual = "nccl" if self.has_gpus else "gloo"
         if self.is_certain_of(library):
             return Level.CERTAIN
         if self.signs is not None and "distributed" not in self.signs:
-            return Level.ASIDE if library == usual else Level.NOTE
+            return Level.UNLIKELY if library == usual else Level.UNRELATED
         if named == {library} or (library == usual and len(named) != 1):
             return Level.LIKELY
-        return Level.DOUBT if library == "gloo" and library in named else Level.NOTE
+        return Level.DOUBT if library == "gloo" and library in named else Level.UNRELATED
 
     @cached_property
-    def stake_in_gpus(self) -> Level:
+    def level_for_gpus(self) -> Level:
         if self.is_certain_of("nccl"):
             return Level.CERTAIN
         if not self.command:
             return Level.LIKELY
-        return Level.DOUBT if "gpu" in (self.signs or ()) else Level.ASIDE
+        return Level.DOUBT if "gpu" in (self.signs or ()) else Level.UNLIKELY

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..._findings import manual_fix
-from ..._text import name_some, one_line
+from ..._text import has, name_some, one_line
 from ..rules import fixes
-from .report import Level, Report, has, odd_ones
+from .report import Level, Report, odd_ones
 from .site import Site
 
 _SYNC = manual_fix(
@@ -18,10 +18,10 @@ _SYNC = manual_fix(
 _SAME_DRIVER = manual_fix(
     "same-driver",
     "Run the same driver on every node",
-    "Ask the admin to bring the drivers into line, or leave those nodes out.",
+    "Ask the admin to install the same driver everywhere, or leave those nodes out.",
 )
 # A refusal that the next try would meet too.
-_LASTING = ("Permission denied", "Host key verification failed")
+_PERMANENT = ("Permission denied", "Host key verification failed")
 
 
 def judge(site: Site, report: Report) -> None:
@@ -40,7 +40,7 @@ def _script(site: Site, report: Report) -> None:
     odd, usual = odd_ones(digests)
     if odd:
         name = next((word for word in site.command[:2] if "." in word), site.command[-1])
-        summary = f"{name} on {name_some(odd)} differs from that on {name_some(usual)}"
+        summary = f"{name} on {name_some(odd)} differs from the copy on {name_some(usual)}"
         evidence = ((host, f"sha256 {digests[host][:16]}") for host in (usual[0], *odd))
         report.fault("script", Level.DOUBT, "version-mismatch", odd, summary, [_SYNC], evidence)
 
@@ -54,12 +54,12 @@ def _packages(site: Site, report: Report) -> None:
             nccl[host] = found.nccl
             report.note(host, "nccl", found.nccl)
         elif found.cuda or found.is_rocm:
-            report.note(host, "nccl", "this torch has no NCCL wheel beside it", "unknown")
+            report.note(host, "nccl", "no NCCL wheel is installed with this torch", "unknown")
         else:
             report.note(host, "nccl", "none", "absent")
-    stake = min(site.stake_in("gloo"), site.stake_in("nccl"))
-    _compare(report, "torch", "torch", torch, max(stake, Level.DOUBT))
-    _compare(report, "nccl", "NCCL", nccl, max(site.stake_in("nccl"), Level.LIKELY))
+    level = min(site.level_for("gloo"), site.level_for("nccl"))
+    _compare(report, "torch", "torch", torch, max(level, Level.DOUBT))
+    _compare(report, "nccl", "NCCL", nccl, max(site.level_for("nccl"), Level.LIKELY))
 
 
 def _compare(
@@ -88,11 +88,10 @@ def _driver(site: Site, report: Report) -> None:
             built = ((packages and packages.cuda) or "").partition(".")[0]
             if built.isdecimal() and driver.cuda and driver.cuda < int(built):
                 too_old[host] = f"torch needs CUDA {built}; {driver.version} runs {driver.cuda}"
-    level = max(site.stake_in_gpus, Level.DOUBT)
+    level = max(site.level_for_gpus, Level.DOUBT)
     if too_old:  # A compatibility package may bridge the gap.
         summary = f"The driver on {name_some(too_old)} is too old for the CUDA of its torch"
-        remedy = [fixes.MATCHING_DRIVER]
-        report.fault("driver", level, "version-mismatch", too_old, summary, remedy, too_old.items())
+        report.fault("driver", level, "version-mismatch", too_old, summary, [fixes.MATCHING_DRIVER])
     _compare(report, "driver", "The driver", versions, level)
 
 
@@ -101,16 +100,13 @@ def _logins(site: Site, report: Report) -> None:
     refused = {host: one_line(problem) for host, problem in site.logins.items() if problem}
     if not refused:
         return
-    is_lasting = any(words in problem for problem in refused.values() for words in _LASTING)
-    level = Level.CERTAIN if is_lasting else Level.LIKELY
+    is_permanent = any(words in problem for problem in refused.values() for words in _PERMANENT)
+    level = Level.CERTAIN if is_permanent else Level.LIKELY
     if site.has_launcher_args or site.found[first].mpi_is_configured:
-        level = Level.ASIDE
+        level = Level.UNLIKELY
     problem = next(iter(refused.values()))
     summary = f"mpirun on {first} can't log in to {name_some(refused)}: {problem}"
-    advice = (
-        f"Give {first} a key and the host keys for the other nodes, so that `ssh` there asks "
-        "nothing. --launcher direct needs no login between nodes."
-    )
-    keys = manual_fix(fixes.NODE_KEYS.id, fixes.NODE_KEYS.title, advice)
     evidence = ((first, f"ssh {host}: {problem}") for host, problem in refused.items())
-    report.fault("launcher", level, "ssh-failure", refused, summary, [keys], evidence)
+    report.fault(
+        "launcher", level, "ssh-failure", refused, summary, [fixes.node_keys(first)], evidence
+    )

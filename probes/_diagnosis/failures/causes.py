@@ -1,7 +1,7 @@
-"""Puts what the processes said and died of in order, for a live attempt or a saved log.
+"""Puts the errors and exits of a job's processes in order, for a live attempt or a saved log.
 
 A verdict from the scheduler leads. Then come causes, exceptions and fatal signals, the earliest
-first. A vague error counts only without any of those, and a victim's complaint after that.
+first. A vague error counts only without any of those, and a victim's error after that.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from ..._findings import Finding
+from ..._kinds import kind_of
 from ..facts import nccl_facts
 from ..facts.attempt import AttemptFacts, quote
 from ..rules import Role, Weight
 from . import exits, log_findings, logged_exits, nccl_addresses, network, victims
-from .exits import Death
+from .exits import Death, matches_of
 
 _SEVERITIES = ("error", "warning", "info")
 _OF_NETWORK = ("wrong-interface", "nccl-error", "version-mismatch")
@@ -27,10 +28,10 @@ def has_error(findings: Iterable[Finding]) -> bool:
 
 
 def explain(
-    facts: AttemptFacts, died: Sequence[Death], standing: Sequence[Finding] = ()
+    facts: AttemptFacts, died: Sequence[Death], existing: Sequence[Finding] = ()
 ) -> list[Finding]:
-    """`died` is earliest first. `standing` is what is known to have been wrong all along."""
-    died = [*_unheeded_causes(facts, died), *died]
+    """`died` is earliest first. `existing` is what is known to have been wrong all along."""
+    died = [*_logged_causes(facts, died), *died]
     timed = [
         *((same[0].at, _from_rule(same, facts)) for same in _grouped(died, Role.CAUSE)),
         *exits.explain([death for death in died if death.match is None], facts),
@@ -41,25 +42,25 @@ def explain(
         *(finding for _, finding in sorted(timed, key=lambda pair: pair[0])),
     ]
     found = _with_oom_victims(found)
-    if not has_error(standing) and all(finding.kind == "wrong-interface" for finding in found):
-        found = _deduced(facts, died) or found
-    known = {finding.kind for finding in standing if finding.severity == "error"}
-    found = [*standing, *_one_of_each_kind(found, known)]
+    if not has_error(existing) and all(finding.kind == "wrong-interface" for finding in found):
+        found = _from_nccl_startup(facts, died) or found
+    known = {finding.kind for finding in existing if finding.severity == "error"}
+    found = [*existing, *_one_of_each_kind(found, known)]
     if not has_error(found):
-        found = [*filter(None, [_vague(facts, died)]), *found]
+        found = [*filter(None, [_weaker_cause(facts, died)]), *found]
     found += _warnings(facts, died, found)
     return sorted(found, key=lambda finding: _SEVERITIES.index(finding.severity))
 
 
-def fold(findings: list[Finding], suffered: Iterable[int]) -> list[Finding]:
-    """Hangs the ranks and the NCCL errors that merely followed on the root cause."""
+def fold(findings: list[Finding], affected_ranks: Iterable[int]) -> list[Finding]:
+    """Attaches the affected ranks, and the NCCL errors that followed, to the root cause."""
     if not findings or findings[0].severity != "error":
         return findings
     root, *rest = findings
     rest = [replace(f, caused_by=root.id) if f.kind == "nccl-error" else f for f in rest]
     if root.id == victims.ID and not root.ranks:
         return [root, *rest]  # With no culprit known, nobody is cleared.
-    affected = tuple(sorted({*suffered, *root.affected_ranks}.difference(root.ranks)))
+    affected = tuple(sorted({*affected_ranks, *root.affected_ranks}.difference(root.ranks)))
     return [replace(root, affected_ranks=affected), *rest]
 
 
@@ -74,30 +75,29 @@ def _with_oom_victims(found: list[Finding]) -> list[Finding]:
 
 
 def _one_of_each_kind(found: Iterable[Finding], known: set[str]) -> Iterator[Finding]:
-    """Only exceptions and signals differ enough within their kind to be told one by one."""
     for finding in found:
         if finding.kind not in known:
             yield finding
-        if finding.kind not in ("user-exception", "killed", "unknown"):
+        if not kind_of(finding.kind).distinct:
             known.add(finding.kind)
 
 
 def _with_role(died: Iterable[Death], role: Role) -> list[Death]:
-    return [death for death in died if death.match and death.match.rule.role is role]
+    return [death for death in died if death.role is role]
 
 
 def _grouped(died: Iterable[Death], role: Role) -> list[list[Death]]:
     return log_findings.by_rule(_with_role(died, role))
 
 
-def _unheeded_causes(facts: AttemptFacts, died: Sequence[Death]) -> list[Death]:
-    """Live, a library's complaint counts once ranks die of nothing that says more."""
+def _logged_causes(facts: AttemptFacts, died: Sequence[Death]) -> list[Death]:
+    """In a live run, an error that a library logged counts if the ranks die of no clearer one."""
     if not facts.nodes:
-        return []  # Whoever read the saved log has weighed each message.
-    vague = bool(died) and all(d.match and d.match.rule.role is not Role.CAUSE for d in died)
+        return []  # The reader of a saved log has already decided which messages count.
+    vague = bool(died) and all(d.role not in (None, Role.CAUSE) for d in died)
     weights = (Weight.FATAL, Weight.LOGGED) if vague else (Weight.FATAL,)
-    said = facts.matches(None, Role.VERDICT, Role.CAUSE)
-    return log_findings.unheeded(pair for pair in said if pair[1].rule.weight in weights)
+    logged = facts.matches(None, Role.VERDICT, Role.CAUSE)
+    return log_findings.as_deaths(pair for pair in logged if pair[1].rule.weight in weights)
 
 
 def _from_rule(same: Sequence[Death], facts: AttemptFacts) -> Finding:
@@ -105,21 +105,15 @@ def _from_rule(same: Sequence[Death], facts: AttemptFacts) -> Finding:
     if finding.kind != "wrong-interface":
         return finding
     if facts.nodes:
-        return replace(
-            finding, fixes=(network.interface_fix(facts, log_findings.rule_of(same[0])),)
-        )
-    return nccl_addresses.with_offers(
-        finding, (death.match for death in same if death.match), facts
-    )
+        return replace(finding, fixes=(network.interface_fix(facts, same[0].rule),))
+    return nccl_addresses.with_offers(finding, (match for _, match in matches_of(same)), facts)
 
 
-def _deduced(facts: AttemptFacts, died: Sequence[Death]) -> list[Finding]:
+def _from_nccl_startup(facts: AttemptFacts, died: Sequence[Death]) -> list[Finding]:
     """What NCCL's start-up lines show to be wrong, in a job where it failed or never connected."""
-    failures = [
-        (death.process, death.match)
-        for death in died
-        if death.match and death.match.rule.kind in _OF_NETWORK and not death.is_victim
-    ]
+    failures = matches_of(
+        d for d in died if d.match and d.rule.kind in _OF_NETWORK and not d.is_victim
+    )
     if not failures and (nccl_facts.has_connected(facts) or facts.nodes):
         return []
     versions = nccl_facts.version_mismatch(facts, "error") if died else None
@@ -131,59 +125,57 @@ def _deduced(facts: AttemptFacts, died: Sequence[Death]) -> list[Finding]:
     return [offer] if offer else []
 
 
-def _vague(facts: AttemptFacts, died: Sequence[Death]) -> Finding | None:
-    suffering = _with_role(died, Role.VICTIM)
-    timeouts = [death for death in suffering if log_findings.rule_of(death).kind in _TIMEOUTS]
+def _weaker_cause(facts: AttemptFacts, died: Sequence[Death]) -> Finding | None:
+    affected = _with_role(died, Role.VICTIM)
+    timeouts = [death for death in affected if death.rule.kind in _TIMEOUTS]
     symptoms = _symptoms(facts, died)
     first = min((*symptoms, *timeouts), key=lambda death: death.at, default=None)
     if symptoms and first not in timeouts:
         # A precise symptom says more than the NCCL error that carries it.
-        precise = [death for death in symptoms if log_findings.rule_of(death).kind != "nccl-error"]
+        precise = [death for death in symptoms if death.rule.kind != "nccl-error"]
         if precise:
             return _from_rule(log_findings.by_rule(precise)[0], facts)
         return network.nccl_error(facts, symptoms)
     if not facts.ended:  # A culprit may yet say why it left.
-        return victims.left_early(suffering, facts) if suffering else None
+        return victims.left_early(affected, facts) if affected else None
     ended = _with_role(died, Role.ENDING)
-    if suffering and not timeouts and (mute := logged_exits.left_unheard(ended, died)):
-        return logged_exits.last_resort(mute, facts)
-    if suffering and not logged_exits.came_first(ended, suffering):
-        lost_first = first is None or (
-            first.file == suffering[0].file and first is not suffering[0]
-        )
-        return victims.explain(suffering if lost_first else timeouts, facts)
-    return logged_exits.last_resort(ended, facts) if ended else None
+    if affected and not timeouts and (silent := logged_exits.exited_silently(ended, died)):
+        return logged_exits.without_cause(silent, facts)
+    if affected and not logged_exits.came_first(ended, affected):
+        lost_first = first is None or (first.file == affected[0].file and first is not affected[0])
+        return victims.explain(affected if lost_first else timeouts, facts)
+    return logged_exits.without_cause(ended, facts) if ended else None
 
 
 def _symptoms(facts: AttemptFacts, died: Sequence[Death]) -> list[Death]:
     """Not NCCL's errors in a process that also says that it lost a peer."""
-    excused = {id(death.process) for death in died if death.is_victim}
+    lost_a_peer = {id(death.process) for death in died if death.is_victim}
     symptoms = [
         death
         for death in _with_role(died, Role.SYMPTOM)
-        if id(death.process) not in excused or log_findings.rule_of(death).kind != "nccl-error"
+        if id(death.process) not in lost_a_peer or death.rule.kind != "nccl-error"
     ]
     if facts.nodes and died:
         logged = (p for p in facts.matches(None, Role.SYMPTOM) if p[1].rule.weight is Weight.LOGGED)
-        symptoms += log_findings.unheeded(logged)
+        symptoms += log_findings.as_deaths(logged)
     return symptoms
 
 
 def _warnings(
     facts: AttemptFacts, died: Sequence[Death], found: Sequence[Finding]
 ) -> list[Finding]:
-    """Complaints that the job has outlived, or that nobody has died of so far."""
+    """Logged errors that the job has survived so far."""
     kinds = {finding.kind for finding in found}
     counted = {death.match.rule for death in died if death.match}
-    said = [
+    logged = [
         (process, match)
         for process, match in facts.matches(None, Role.VERDICT, Role.CAUSE, Role.SYMPTOM)
         if match.rule.weight is Weight.LOGGED and match.rule not in counted
     ]
     warnings = [
         log_findings.finding(same, facts, "warning")
-        for same in log_findings.by_rule(log_findings.unheeded(said))
-        if log_findings.rule_of(same[0]).kind not in kinds
+        for same in log_findings.by_rule(log_findings.as_deaths(logged))
+        if same[0].rule.kind not in kinds
     ]
     others = [
         None if "version-mismatch" in kinds else nccl_facts.version_mismatch(facts, "warning"),

@@ -1,9 +1,10 @@
-"""Tells the rank that failed from those that it took with it."""
+"""Tells the rank that failed from the ranks that failed because of it."""
 
 from __future__ import annotations
 
 import re
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -13,11 +14,11 @@ from ..._observations import Raised
 from ..._text import capitalised, name_ranks, one_line, visible
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts, Process, ranks_of, who
-from ..rules import Role, fixes
+from ..rules import LogRule, Role, fixes
 from ..rules.scan import LogMatch, Place, most_specific, text_of
 from . import signals
 
-_LAST_WORDS = 5
+_LAST_LINES = 5
 _LONGEST_MESSAGE = 4000
 # A traceback with more lines than this after it was survived.
 _LINES_AFTER_FATAL = 40
@@ -28,7 +29,7 @@ _ERRNO = re.compile(r"(?:\A|\nOSError: )\[Errno (\d{1,4})\]")
 
 @dataclass(frozen=True, eq=False)
 class Death:
-    """Live, a process has one. In a saved log, each of its last words is one."""
+    """In a live run, a process has one. In a saved log, each of its final errors is one."""
 
     process: Process
     at: float
@@ -41,12 +42,29 @@ class Death:
         return self.place.file if self.place else None
 
     @property
+    def rule(self) -> LogRule:
+        assert self.match
+        return self.match.rule
+
+    @property
+    def role(self) -> Role | None:
+        return self.match.rule.role if self.match else None
+
+    @property
     def is_provoked(self) -> bool:
-        return self.match is not None and self.match.rule.role in (Role.VICTIM, Role.SYMPTOM)
+        return self.role in (Role.VICTIM, Role.SYMPTOM)
 
     @property
     def is_victim(self) -> bool:
-        return self.match is not None and self.match.rule.role is Role.VICTIM
+        return self.role is Role.VICTIM
+
+
+def matches_of(deaths: Iterable[Death]) -> list[tuple[Process, LogMatch]]:
+    return [(death.process, death.match) for death in deaths if death.match]
+
+
+def hosts_of(processes: Iterable[Process]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(process.host for process in processes if process.host))
 
 
 def death_of(process: Process, facts: AttemptFacts) -> Death | None:
@@ -106,12 +124,12 @@ def with_printed_message(process: Process) -> Raised | None:
     return replace(raised, message=message[:_LONGEST_MESSAGE], is_whole=True)
 
 
-def swallowed(process: Process) -> Evidence | None:
+def caught_exception(process: Process) -> Evidence | None:
     """The exception that a rank printed just before it exited as if all were well."""
     printed = _printed_exception(process)
     if not printed:
         return None
-    text = f"before it left, it printed {one_line(text_of(printed), 160)}"
+    text = f"before it exited, it printed {one_line(text_of(printed), 160)}"
     return process.evidence("log", text + stacks.at_place(printed.stack))
 
 
@@ -139,25 +157,25 @@ def _finding(signature: str, deaths: list[Death], facts: AttemptFacts) -> Findin
     then = f" (then {name_ranks(others)})" if others else ""
     earliest = next(death for death in deaths if death.process is first)
     exception = earliest.exception
-    account = _exception(first, exception, earliest.place) if exception else _exit(first)
+    described = _exception(first, exception, earliest.place) if exception else _exit(first)
     errno = exception and _ERRNO.search(exception.message)
     return Finding(
-        id=f"{account.kind}-{zlib.crc32(signature.encode('utf-8', 'replace')) & 0xFFFF:04x}",
-        kind=account.kind,
-        confidence=account.confidence,
+        id=f"{described.kind}-{zlib.crc32(signature.encode('utf-8', 'replace')) & 0xFFFF:04x}",
+        kind=described.kind,
+        confidence=described.confidence,
         ranks=ranks,
         hosts=facts.hosts_of(ranks) or tuple(filter(None, [first.host])),
-        summary=capitalised(f"{who([first])}{then} {account.predicate}"),
-        evidence=account.evidence,
-        fixes=account.fixes,
+        summary=capitalised(f"{who([first])}{then} {described.predicate}"),
+        evidence=described.evidence,
+        fixes=described.fixes,
         exception=exception.name if exception else None,
         errno=int(errno[1]) if errno else None,
-        signal=account.signal,
+        signal=described.signal,
     )
 
 
 @dataclass(frozen=True)
-class _Account:
+class _Description:
     kind: str
     predicate: str
     evidence: tuple[Evidence, ...]
@@ -166,60 +184,62 @@ class _Account:
     signal: str | None = None
 
 
-def _exception(process: Process, exception: Raised, logged_at: Place | None) -> _Account:
+def _exception(process: Process, exception: Raised, logged_at: Place | None) -> _Description:
     text, place = text_of(exception), stacks.at_place(exception.stack)
     items = (
         process.evidence("stack", stacks.show(exception.stack, most=4)),
-        process.evidence("log", "\n".join(text.split("\n")[:_LAST_WORDS]), logged_at),
+        process.evidence("log", "\n".join(text.split("\n")[:_LAST_LINES]), logged_at),
     )
     message = one_line(exception.message, 160)
     predicate = f"raised {exception.name}{place}" + (f": {message}" if message else "")
     evidence = tuple(item for item in items if item.text)
     is_launcher = process.rank is None and not process.is_unnumbered
     if is_launcher and not any(frame.own for frame in exception.stack):
-        return _Account("unknown", predicate, evidence)
+        return _Description("unknown", predicate, evidence)
     source = " ".join(frame.source for frame in exception.stack if frame.own)
     if exception.name == "BdbQuit":
         predicate = f"stopped at a breakpoint{place}, and the debugger quit: ranks have no input"
         skip = () if "set_trace(" in source else (fixes.SKIP_BREAKPOINTS,)
-        return _Account("user-exception", predicate, evidence, (*skip, fixes.REMOVE_PROMPT))
+        return _Description("user-exception", predicate, evidence, (*skip, fixes.REMOVE_PROMPT))
     if exception.name == "EOFError" and "when reading a line" in exception.message:
         predicate = f"called input(){place}, but ranks have no input"
-        return _Account("user-exception", predicate, evidence, (fixes.REMOVE_PROMPT,))
-    advice = f"No setting mends this. Correct the code{place}, or what it was given; then retry."
-    fix = manual_fix("edit-script", f"Mend the {exception.name}{place}", advice)
+        return _Description("user-exception", predicate, evidence, (fixes.REMOVE_PROMPT,))
+    advice = f"No setting fixes this. Correct the code{place}, or its input. Then retry."
+    fix = manual_fix("edit-script", f"Fix the {exception.name}{place}", advice)
     if exception is process.raised or logged_at:
-        return _Account("user-exception", predicate, evidence, (fix,))
-    more = _last_words(process) if text.count("\n") >= _LAST_WORDS else ()
-    return _Account("user-exception", predicate, (*evidence, *more), (fix,), "likely")
+        return _Description("user-exception", predicate, evidence, (fix,))
+    more = _last_lines(process) if text.count("\n") >= _LAST_LINES else ()
+    return _Description("user-exception", predicate, (*evidence, *more), (fix,), "likely")
 
 
-def _last_words(process: Process) -> tuple[Evidence, ...]:
+def _last_lines(process: Process) -> tuple[Evidence, ...]:
     tail = process.exited.tail if process.exited else ""
     lines = [line for line in map(visible, tail.split("\n")) if line.strip()]
-    return (process.evidence("log", "\n".join(lines[-_LAST_WORDS:])),) if lines else ()
+    return (process.evidence("log", "\n".join(lines[-_LAST_LINES:])),) if lines else ()
 
 
-def _exit(process: Process) -> _Account:
+def _exit(process: Process) -> _Description:
     exited = process.exited
     assert exited
-    last_words = _last_words(process)
-    lines = last_words[0].text.split("\n") if last_words else []
+    last_lines = _last_lines(process)
+    lines = last_lines[0].text.split("\n") if last_lines else []
     name = exited.signal or signals.reported_by_shell(exited.exit_code)
     if name is None:
-        said = f": {one_line(lines[-1], 120)}" if lines else ", and printed nothing"
-        return _Account("unknown", f"exited with status {exited.exit_code}{said}", last_words)
-    status = name if exited.signal else f"status {exited.exit_code}, a shell's word for {name}"
-    ended = process.evidence("process", f"ended by {status}, which was no part of a stop")
+        last = f": {one_line(lines[-1], 120)}" if lines else ", and printed nothing"
+        return _Description("unknown", f"exited with status {exited.exit_code}{last}", last_lines)
+    status = (
+        name if exited.signal else f"status {exited.exit_code}, which is how a shell reports {name}"
+    )
+    ended = process.evidence("process", f"ended by {status}, which ranktop did not send")
     confidence: Confidence = "certain" if exited.signal else "likely"
     offered = signals.fixes_for(name, process.host)
     if name in signals.CRASHES:
         stack = stacks.crash_stack(exited.tail)
-        shown = (process.evidence("stack", stacks.show(stack)),) if stack else last_words
+        shown = (process.evidence("stack", stacks.show(stack)),) if stack else last_lines
         predicate = f"crashed with {name}{stacks.at_place(stack)}"
-        return _Account("killed", predicate, (ended, *shown), offered, confidence, name)
-    return _Account(
-        "killed", f"was killed by {name}", (ended, *last_words), offered, confidence, name
+        return _Description("killed", predicate, (ended, *shown), offered, confidence, name)
+    return _Description(
+        "killed", f"was killed by {name}", (ended, *last_lines), offered, confidence, name
     )
 
 

@@ -24,7 +24,7 @@ def finding(files: Mapping[tuple[str, str], SetAside]) -> Finding | None:
     lost_first = sorted(files.items(), key=lambda item: item[1].kept is not None)
     first = lost_first[0][1]
     fate = f"is kept as {first.kept}" if first.kept else f"could not be kept ({first.problem})"
-    more = ", and others beside it" if first.kept and len({p for _, p in files}) > 1 else ""
+    more = ", and so are other files" if first.kept and len({p for _, p in files}) > 1 else ""
     return Finding(
         id="started-from-scratch",
         kind="started-from-scratch",

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from ..._findings import Evidence, Finding, manual_fix
 from ..._text import name_ranks, one_line
 from ..facts.attempt import AttemptFacts, ranks_of
+from ..rules import fixes
 from .exits import Death
 
 _READINGS_BEFORE_HOOK_IS_MISSED = 8
 
 
 def overriding_cause(facts: AttemptFacts, died: list[Death]) -> Finding | None:
-    """One that makes it beside the point how each process died."""
+    """A cause after which it doesn't matter how each process died."""
     return _allocation_end(facts) or _launchers_login(facts, died)
 
 
@@ -27,27 +28,23 @@ def _allocation_end(facts: AttemptFacts) -> Finding | None:
         summary=f"The job was ended with its allocation: {facts.allocation_end}",
         evidence=(Evidence("slurm", None, None, facts.allocation_end.reason),),
         scheduler_state=facts.allocation_end.state,
-        fixes=(manual_fix("more-time", "Outlast or expect the allocation's end", advice),),
+        fixes=(manual_fix(fixes.MORE_TIME.id, fixes.MORE_TIME.title, advice),),
     )
 
 
 def _launchers_login(facts: AttemptFacts, died: list[Death]) -> Finding | None:
     for process in (death.process for death in died if death.process.rank is None):
         tail = process.exited.tail.encode("utf-8", "replace") if process.exited else b""
-        said = next((m for m in facts.scanner.scan(tail) if m.rule.name == "ssh-refused"), None)
-        if said and len(facts.nodes) > 1:
-            line = one_line(said.line)
-            advice = (
-                f"Give {process.host} a key and the host keys for the other nodes, so that `ssh` "
-                "there asks nothing. --launcher direct needs no login between nodes."
-            )
+        logged = next((m for m in facts.scanner.scan(tail) if m.rule.name == "ssh-refused"), None)
+        if logged and len(facts.nodes) > 1:
+            line = one_line(logged.line)
             return Finding(
                 id="ssh-failure-launcher",
                 kind="ssh-failure",
                 hosts=(process.host,),
                 summary=f"The launcher on {process.host} can't log in to a node: {line}",
                 evidence=(process.evidence("log", line),),
-                fixes=(manual_fix("node-keys", "Let the nodes log in to each other", advice),),
+                fixes=(fixes.node_keys(process.host),),
             )
     return None
 
@@ -68,7 +65,7 @@ def lost_nodes(facts: AttemptFacts) -> Iterator[Finding]:
             summary=f"{host} {'has lost' if is_gone else 'is down, with'} {name_ranks(ranks)}: "
             + reason,
             evidence=(Evidence("node", None, host, reason),),
-            fixes=() if is_gone else (manual_fix("see-to-node", f"See to {host}", advice),),
+            fixes=() if is_gone else (manual_fix("see-to-node", f"Check {host}", advice),),
         )
 
 
@@ -88,6 +85,6 @@ def missing_hook(facts: AttemptFacts) -> Finding | None:
         severity="info",
         ranks=ranks,
         hosts=facts.hosts_of(ranks),
-        summary=f"No hook in {name_ranks(ranks)}: output shows, but stacks and stalls don't",
+        summary=f"No hook in {name_ranks(ranks)}: ranktop sees the output, but no stacks or stalls",
         evidence=(facts.ranks[ranks[0]].evidence("process", text),),
     )

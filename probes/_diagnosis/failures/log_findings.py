@@ -10,9 +10,9 @@ from ..._findings import Evidence, Finding, Fix, Severity
 from ..._text import capitalised, name_ranks, one_line
 from ..facts import nccl_facts, stacks
 from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
-from ..rules import LogRule, fixes
+from ..rules import fixes
 from ..rules.scan import LogMatch
-from .exits import Death
+from .exits import Death, matches_of
 
 PREFIX = "log-"
 
@@ -21,49 +21,49 @@ def by_rule(deaths: Iterable[Death]) -> list[list[Death]]:
     """Rules that say the same thing count as one."""
     alike: dict[tuple[str, str], list[Death]] = {}
     for death in deaths:
-        assert death.match
-        alike.setdefault((death.match.rule.kind, death.match.rule.summary), []).append(death)
+        alike.setdefault((death.rule.kind, death.rule.summary), []).append(death)
     return list(alike.values())
 
 
 def finding(deaths: Sequence[Death], facts: AttemptFacts, severity: Severity = "error") -> Finding:
-    said = [(death.process, death.match) for death in deaths if death.match]
-    rule = said[0][1].rule
-    speakers = [process for process, _ in said]
-    named = culprits((match for _, match in said), all_of_them=rule.kind == "duplicate-device")
-    personal = "{who}" in rule.summary
-    ranks = named or (ranks_of(speakers) if personal else ())
-    summary = rule.summary.replace("{who}", name_ranks(named) if named else who(speakers))
+    logged = matches_of(deaths)
+    rule = logged[0][1].rule
+    printers = [process for process, _ in logged]
+    named = culprits((match for _, match in logged), all_of_them=rule.kind == "duplicate-device")
+    names_ranks = "{who}" in rule.summary
+    ranks = named or (ranks_of(printers) if names_ranks else ())
+    summary = rule.summary.replace("{who}", name_ranks(named) if named else who(printers))
     raised = next((death for death in deaths if death.exception and death.exception.stack), None)
     if raised and raised.exception and rule.summary.startswith("{who}"):
         place = stacks.at_place(raised.exception.stack, own_only=True)
         summary += f",{place}" if place else ""
-    if named and not personal:
+    if named and not names_ranks:
         summary += f": {name_ranks(named)} differ{'s' if len(named) == 1 else ''}"
     elif detail := next(
-        (match.fields["detail"] for _, match in said if "detail" in match.fields), ""
+        (match.fields["detail"] for _, match in logged if "detail" in match.fields), ""
     ):
         summary += f": {one_line(detail, 100)}"
-    lost = [match.fields["host"] for _, match in said if "host" in match.fields]
+    lost = [match.fields["host"] for _, match in logged if "host" in match.fields]
     return Finding(
         id=PREFIX + rule.name,
         kind=rule.kind,
         severity=severity,
         confidence=rule.confidence,
         ranks=ranks,
-        affected_ranks=tuple(rank for rank in ranks_of(speakers) if rank not in ranks),
-        hosts=tuple(dict.fromkeys(lost or (a.host for a in speakers if a.host))),
+        affected_ranks=tuple(rank for rank in ranks_of(printers) if rank not in ranks),
+        hosts=tuple(dict.fromkeys(lost or (a.host for a in printers if a.host))),
         summary=capitalised(summary),
-        evidence=(*quote(said, most=2), *(stack_of(raised) if raised else ())),
+        evidence=(*quote(logged, most=2), *first_stack(deaths)),
         fixes=usable(rule.fixes, facts),
         detector="log",
     )
 
 
-def stack_of(death: Death) -> tuple[Evidence, ...]:
-    if not death.exception or not death.exception.stack:
-        return ()
-    return (death.process.evidence("stack", stacks.show(death.exception.stack, most=3)),)
+def first_stack(deaths: Iterable[Death]) -> tuple[Evidence, ...]:
+    for death in deaths:
+        if death.exception and death.exception.stack:
+            return (death.process.evidence("stack", stacks.show(death.exception.stack, most=3)),)
+    return ()
 
 
 def culprits(matches: Iterable[LogMatch], all_of_them: bool = False) -> tuple[int, ...]:
@@ -85,11 +85,6 @@ def usable(offered: Iterable[Fix], facts: AttemptFacts) -> tuple[Fix, ...]:
     )
 
 
-def unheeded(said: Iterable[tuple[Process, LogMatch]]) -> list[Death]:
-    """Messages that nobody is known to have died of, in the shape that `finding` takes."""
-    return [Death(process, float("-inf"), None, match) for process, match in said]
-
-
-def rule_of(death: Death) -> LogRule:
-    assert death.match
-    return death.match.rule
+def as_deaths(logged: Iterable[tuple[Process, LogMatch]]) -> list[Death]:
+    """Messages that no process is known to have died of, in the form that `finding` takes."""
+    return [Death(process, float("-inf"), None, match) for process, match in logged]

@@ -10,7 +10,7 @@ from ..facts.attempt import AttemptFacts, quote, ranks_of, who
 from ..rules import Role, fixes
 from ..rules.scan import LogMatch
 from . import log_findings, signals
-from .exits import Death
+from .exits import Death, hosts_of, matches_of
 
 
 def is_from_outside(match: LogMatch) -> bool:
@@ -32,7 +32,7 @@ def causes(ended: Sequence[Death], facts: AttemptFacts) -> list[tuple[float, Fin
 
 
 def came_first(ended: Sequence[Death], victims: Sequence[Death]) -> bool:
-    """Whether a rank failed without a word before anybody lost a peer."""
+    """Whether a rank failed silently before any other lost a peer."""
     return any(
         _status(death)
         and death.process.rank is not None
@@ -44,22 +44,22 @@ def came_first(ended: Sequence[Death], victims: Sequence[Death]) -> bool:
     )
 
 
-def left_unheard(ended: Sequence[Death], died: Sequence[Death]) -> list[Death]:
-    """Ranks that failed without a word, where all that is heard is signed by other ranks.
+def exited_silently(ended: Sequence[Death], died: Sequence[Death]) -> list[Death]:
+    """Ranks that failed silently, if every error in the log is known to be another rank's.
 
-    A launcher notices an exit late, so its peers' complaints often come before its own report.
+    A launcher notices an exit late, so its peers' errors often come before its own report.
     """
-    heard = {d.process.rank for d in died if not (d.match and d.match.rule.role is Role.ENDING)}
-    if None in heard:
+    reported = {d.process.rank for d in died if d.role is not Role.ENDING}
+    if None in reported:
         return []
     return [
         d
         for d in ended
-        if _status(d) and d.process.rank is not None and d.process.rank not in heard
+        if _status(d) and d.process.rank is not None and d.process.rank not in reported
     ]
 
 
-def last_resort(ended: Sequence[Death], facts: AttemptFacts) -> Finding:
+def without_cause(ended: Sequence[Death], facts: AttemptFacts) -> Finding:
     """A status that no SIGTERM came before is the process's own doing."""
     asked = [
         d for d in ended if d.match and (is_from_outside(d.match) or signals.named_in(d.match))
@@ -74,9 +74,9 @@ def last_resort(ended: Sequence[Death], facts: AttemptFacts) -> Finding:
         kind="unknown",
         confidence="possible",
         ranks=ranks_of(processes),
-        hosts=tuple(dict.fromkeys(process.host for process in processes if process.host)),
+        hosts=hosts_of(processes),
         summary=capitalised(f"{who(processes)} {how}, and the log doesn't show why"),
-        evidence=quote([(death.process, death.match) for death in ended if death.match]),
+        evidence=quote(matches_of(ended)),
         fixes=(fixes.SHOW_MORE,),
     )
 
@@ -86,12 +86,12 @@ def _status(death: Death) -> int | None:
 
 
 def _finding(same: Sequence[Death], facts: AttemptFacts) -> Finding:
-    said = [(death.process, death.match) for death in same if death.match]
-    first = said[0][1]
+    logged = matches_of(same)
+    first = logged[0][1]
     if first.rule.summary:
         return log_findings.finding(same, facts)
     name = signals.named_in(first) or "SIGTERM"
-    processes = [process for process, _ in said]
+    processes = [process for process, _ in logged]
     summary = (
         f"{who(processes)} {'crashed with' if name in signals.CRASHES else 'was killed by'} {name}"
     )
@@ -99,14 +99,14 @@ def _finding(same: Sequence[Death], facts: AttemptFacts) -> Finding:
         summary, processes = f"The job was ended from outside, by {name}", []
     elif len(ranks_of(processes)) > 1:
         summary = summary.replace(" was killed", " were killed")
-    hosts = tuple(dict.fromkeys(process.host for process in processes if process.host))
+    hosts = hosts_of(processes)
     return Finding(
         id=f"log-{name.lower().replace(' ', '-')}",
         kind="killed",
         ranks=ranks_of(processes),
         hosts=hosts,
         summary=capitalised(summary),
-        evidence=quote(said, most=2),
+        evidence=quote(logged, most=2),
         fixes=signals.fixes_for(name, hosts[0] if hosts else ""),
         signal=name,
     )

@@ -68,13 +68,13 @@ def wrong_offer(facts: AttemptFacts, failures: Iterable[Evidence]) -> Finding | 
     )
 
 
-def with_offers(finding: Finding, said: Iterable[LogMatch], facts: AttemptFacts) -> Finding:
+def with_offers(finding: Finding, logged: Iterable[LogMatch], facts: AttemptFacts) -> Finding:
     """For a connection that failed."""
     offers = list(_offers(facts).values())[:3]
     return replace(
         finding,
         evidence=(*finding.evidence, *(process.quote(match) for process, match in offers)),
-        fixes=_fixes(finding.fixes, [*said, *(match for _, match in offers)]),
+        fixes=_fixes(finding.fixes, [*logged, *(match for _, match in offers)]),
     )
 
 

@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator
 
 from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import NodeSetting
-from ..._text import name_some, one_line
+from ..._text import has, name_some, one_line
 from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
 from ..rules import LogRule, Role, fixes
+from ..rules.fixes import GLOO, NCCL
 from ..rules.scan import LogMatch
 from . import log_findings
-from .exits import Death
+from .exits import Death, hosts_of
 
-GLOO = "GLOO_SOCKET_IFNAME"
-NCCL = "NCCL_SOCKET_IFNAME"
 _BEFORE_MESSAGE = re.compile(r"^.*(?:NCCL WARN |NCCL error in: \S+ )")
 _LIBRARY = {GLOO: "gloo", NCCL: "NCCL"}
 
@@ -53,31 +52,29 @@ def wrong_interfaces(facts: AttemptFacts) -> Iterator[Finding]:
         for variable in (GLOO, NCCL)
     }
     for variable, library in _LIBRARY.items():
-        said = [pair for pair in matches if pair[1].rule.name.startswith(library.lower())]
+        logged = [(p, m) for p, m in matches if m.rule.name.startswith(library.lower())]
         if lacking[variable]:
-            # People set both, and one retry should mend both.
+            # People set both, and one retry should fix both.
             variables = [name for name in (GLOO, NCCL) if lacking[name]]
             yield _missing(
-                variable, lacking[variable], said, _set_interface(facts, variables), facts
+                variable, lacking[variable], logged, _set_interface(facts, variables), facts
             )
-        elif said:
-            yield _from_log(variable, said, facts)
+        elif logged:
+            yield _from_log(variable, logged, facts)
 
 
 def _missing(
     variable: str,
     nodes: list[NodeSetting],
-    said: list[tuple[Process, LogMatch]],
+    logged: list[tuple[Process, LogMatch]],
     fix: Fix,
     facts: AttemptFacts,
 ) -> Finding:
     hosts = tuple(node.host for node in nodes)
-    # Until the library complains, the job may not be using it at all.
-    failed = bool(said) or (variable == NCCL and bool(facts.matches("nccl-error", Role.SYMPTOM)))
-    verb = "has" if len(hosts) == 1 else "have"
-    summary = (
-        f"{variable}={nodes[0].env[variable]}, but {name_some(hosts)} {verb} no such interface"
-    )
+    # Until the library logs an error, the job may not be using it at all.
+    failed = bool(logged) or (variable == NCCL and bool(facts.matches("nccl-error", Role.SYMPTOM)))
+    value = nodes[0].env[variable]
+    summary = f"{variable}={value}, but {name_some(hosts)} {has(hosts)} no such interface"
     return Finding(
         id=f"wrong-interface-{_LIBRARY[variable].lower()}",
         kind="wrong-interface",
@@ -85,13 +82,15 @@ def _missing(
         ranks=tuple(rank for node in nodes for rank in node.ranks),
         hosts=hosts,
         summary=summary + ("" if failed else f"; {_LIBRARY[variable]} will fail if it is used"),
-        evidence=(*quote(said, most=1), *map(_interfaces_of, nodes[:4])),
+        evidence=(*quote(logged, most=1), *map(_interfaces_of, nodes[:4])),
         fixes=(fix,),
     )
 
 
-def _from_log(variable: str, said: list[tuple[Process, LogMatch]], facts: AttemptFacts) -> Finding:
-    process, match = said[0]
+def _from_log(
+    variable: str, logged: list[tuple[Process, LogMatch]], facts: AttemptFacts
+) -> Finding:
+    process, match = logged[0]
     node, library = facts.nodes[process.host], _LIBRARY[variable]
     fix = _set_interface(facts, [variable])
     if match.rule.name.endswith("-unreachable"):
@@ -107,7 +106,7 @@ def _from_log(variable: str, said: list[tuple[Process, LogMatch]], facts: Attemp
         by_hand = manual_fix("edit-interface", f"Change {variable} where the job sets it", advice)
         # NCCL also reads files, which the environment outranks.
         fix = fix if library == "NCCL" and variable not in node.env else by_hand
-    ranks = ranks_of(process for process, _ in said)
+    ranks = ranks_of(process for process, _ in logged)
     return Finding(
         id=f"wrong-interface-{library.lower()}",
         kind="wrong-interface",
@@ -115,7 +114,7 @@ def _from_log(variable: str, said: list[tuple[Process, LogMatch]], facts: Attemp
         ranks=ranks,
         hosts=facts.hosts_of(ranks),
         summary=summary,
-        evidence=(*quote(said, most=1), _interfaces_of(node)),
+        evidence=(*quote(logged, most=1), _interfaces_of(node)),
         fixes=(fix,),
     )
 
@@ -126,20 +125,11 @@ def _interfaces_of(node: NodeSetting) -> Evidence:
 
 
 def _set_interface(facts: AttemptFacts, variables: list[str]) -> Fix:
-    chosen = {host: node.facts.master_interface for host, node in facts.nodes.items()}
-    unknown = [host for host, name in chosen.items() if name is None]
-    if unknown:
+    chosen = {host: node.facts.master_interface or "" for host, node in facts.nodes.items()}
+    if unknown := [host for host, name in chosen.items() if not name]:
         advice = f"Run `ip route get MASTER_ADDR` on {name_some(unknown)}, and name its device."
         return manual_fix("choose-interface", f"Set {variables[0]} by hand", advice)
-    # NCCL takes a bare name as a prefix: eth1 would match eth10.
-    env = {
-        host: {variable: f"={name}" if variable == NCCL else name for variable in variables}
-        for host, name in chosen.items()
-    }
-    names = name_some(name for name in chosen.values() if name)
-    cost = "none, unless the nodes also have a faster network"
-    title = f"Use {names}, which reaches the master"
-    return Fix("set-interface", title, "fix", cost, True, env=env)
+    return fixes.set_interface(chosen, variables, ", which reaches the master")
 
 
 def interface_fix(facts: AttemptFacts, rule: LogRule) -> Fix:
@@ -151,7 +141,7 @@ def interface_fix(facts: AttemptFacts, rule: LogRule) -> Fix:
 def nccl_error(
     facts: AttemptFacts, deaths: list[Death], has_failed: bool = False
 ) -> Finding | None:
-    """NCCL's complaints whose cause no other finding names. `deaths` were of one of them."""
+    """NCCL's errors whose cause no other finding names. `deaths` were of one of them."""
     died = [death.process for death in deaths]
     warnings = facts.matches("nccl-error", Role.WARNING)
     errors = facts.matches("nccl-error", Role.SYMPTOM)
@@ -161,22 +151,21 @@ def nccl_error(
     matches = sorted(warnings + errors, key=lambda pair: pair[0] is not processes[0])
     line = matches[0][1].line if matches else "see its log"
     failed = bool(died or (errors and has_failed))
-    raised = next((death for death in deaths if death.exception), None)
     return Finding(
         id="nccl-error",
         kind="nccl-error",
         severity="error" if failed else "warning",
         confidence="certain" if died else "possible",
         ranks=ranks_of(processes),
-        hosts=tuple(dict.fromkeys(process.host for process in processes if process.host)),
+        hosts=hosts_of(processes),
         summary=f"NCCL {'failed' if died or errors else 'warns'} in {who(processes)}: "
         + one_line(_BEFORE_MESSAGE.sub("", line), 160),
-        evidence=(*quote(matches), *(log_findings.stack_of(raised) if raised else ())),
-        fixes=log_findings.usable(_ways_to_learn(matches), facts),
+        evidence=(*quote(matches), *log_findings.first_stack(deaths)),
+        fixes=log_findings.usable(_diagnostic_fixes(matches), facts),
     )
 
 
-def _ways_to_learn(matches: list[tuple[Process, LogMatch]]) -> tuple[Fix, ...]:
+def _diagnostic_fixes(matches: list[tuple[Process, LogMatch]]) -> tuple[Fix, ...]:
     if any("cuMem" in match.line or "include/alloc.h" in match.line for _, match in matches):
         return (fixes.DISABLE_CUMEM_HOST, fixes.NCCL_DEBUG)
     # Without NCCL_DEBUG, an older torch says no more than this of two ranks on one GPU.

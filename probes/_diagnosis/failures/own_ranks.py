@@ -24,13 +24,13 @@ _NO_LAUNCHER = manual_fix(
 )
 _JOIN = manual_fix(
     "join-one-group",
-    "Make the ranks one training",
+    "Make the ranks train together",
     "Call init_process_group with the RANK, WORLD_SIZE and MASTER_ADDR of the environment, or turn "
     "on the framework's distributed mode. For a script that needs one process, launch with -n 1.",
 )
 _JOIN_NODES = manual_fix(
     "join-nodes",
-    "Make the nodes one training",
+    "Make the nodes train together",
     "Pass NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT to the command's own launcher.",
 )
 
@@ -52,9 +52,8 @@ class OwnRanks:
         first = self._nested[min(self._nested)]
         ranks = tuple(sorted(facts.ranks))
         how = f" with {first.launcher}" if first.launcher else ""
-        text = f"it was stopped before its ranks could train{stacks.at_place(first.stack)}"
-        if not any(frame.own for frame in first.stack):
-            text = "it was stopped before its ranks could train"
+        place = stacks.at_place(first.stack, own_only=True)
+        text = f"it was stopped before its ranks could train{place}"
         return Finding(
             id="launcher-mismatch-nested",
             kind="launcher-mismatch",
@@ -68,9 +67,11 @@ class OwnRanks:
 
     def remarks(self, facts: AttemptFacts, found: list[Finding]) -> list[Finding]:
         is_told = any(finding.kind == "launcher-mismatch" for finding in found)
-        return [f for f in (None if is_told else self._apart(facts), _run_once(facts)) if f]
+        return [
+            f for f in (None if is_told else self._separate_trainings(facts), _run_once(facts)) if f
+        ]
 
-    def _apart(self, facts: AttemptFacts) -> Finding | None:
+    def _separate_trainings(self, facts: AttemptFacts) -> Finding | None:
         seen = self._trainings
         if len(seen) < 2:
             return None

@@ -47,7 +47,7 @@ def fixes_for(name: str, host: str) -> tuple[Fix, ...]:
         # A write to shared memory that has no room behind it.
         return (fixes.LARGER_SHM, fixes.DEBUG_CRASH) if name == "SIGBUS" else (fixes.DEBUG_CRASH,)
     if name == "SIGHUP":
-        return (fixes.OUTLIVE_TERMINAL,)
+        return (fixes.DETACH_JOB,)
     advice = {
         "SIGKILL": "The kernel's out-of-memory killer is a common sender: see `dmesg -T` on "
         f"{host or 'the node'}, or `sacct`.",

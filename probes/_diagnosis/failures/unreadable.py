@@ -19,7 +19,7 @@ CHECK_DRIVER = manual_fix(
 
 
 def findings(facts: AttemptFacts) -> Iterator[Finding]:
-    """They blame no rank: the job may be well."""
+    """These blame no rank, because the job may be healthy."""
     for host, readings in facts.readings.items():
         # What blocked before the launch blocks still, though the new call is not yet overdue.
         has_answered = any(gpu.memory_total for gpu in readings.gpus)

@@ -1,4 +1,4 @@
-"""The best that can be said when the ranks that spoke only waited for a peer, or lost one."""
+"""Explains a failure in which the ranks only report that they waited for a peer, or lost one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
 from ..rules import fixes
 from ..rules.scan import LogMatch
 from . import exits, log_findings, nccl_addresses
-from .exits import Death
+from .exits import Death, matches_of
 
 ID = "lost-peer"
 _FIRST_COLLECTIVES = 3
@@ -27,8 +27,8 @@ _PAIRED = ("SEND", "RECV", "COALESCED")
 
 def explain(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     """Takes them earliest first."""
-    kind = log_findings.rule_of(victims[0]).kind
-    alike = [death for death in victims if log_findings.rule_of(death).kind == kind]
+    kind = victims[0].rule.kind
+    alike = [death for death in victims if death.rule.kind == kind]
     if early := left_early(victims, facts):
         return early
     if kind == "collective-timeout":
@@ -38,22 +38,14 @@ def explain(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     return _lost_peer(victims, facts)
 
 
-def _said(died: Sequence[Death]) -> list[tuple[Process, LogMatch]]:
-    return [(death.process, death.match) for death in died if death.match]
-
-
 def _base(victims: Sequence[Death], kind: str, summary: str) -> Finding:
-    raised = next((death for death in victims if death.exception), None)
     return Finding(
         id=ID,
         detector="log",
         kind=kind,
         confidence="possible",
         summary=capitalised(summary),
-        evidence=(
-            *quote(_said(victims), most=2),
-            *(log_findings.stack_of(raised) if raised else ()),
-        ),
+        evidence=(*quote(matches_of(victims), most=2), *log_findings.first_stack(victims)),
     )
 
 
@@ -68,13 +60,13 @@ def left_early(victims: Sequence[Death], facts: AttemptFacts) -> Finding | None:
         if process.exited and process.exited.exit_code == 0 and not process.exited.asked_by
     )
     # gloo notices at once that a peer has gone, so one that it timed out on was still there.
-    if not left or log_findings.rule_of(victims[0]).name == "gloo-timeout":
+    if not left or victims[0].rule.name == "gloo-timeout":
         return None
-    suffering = name_ranks(ranks_of(death.process for death in victims))
-    summary = f"{name_ranks(left)} finished while {suffering} still had collectives to do"
+    affected = name_ranks(ranks_of(death.process for death in victims))
+    summary = f"{name_ranks(left)} finished while {affected} still had collectives to do"
     finding = _blaming(_base(victims, "rank-stalled", summary), left, facts)
-    last_words = (exits.swallowed(facts.ranks[rank]) for rank in left[:_LOGS_SEARCHED])
-    evidence = (*filter(None, last_words), *finding.evidence)
+    last_lines = (exits.caught_exception(facts.ranks[rank]) for rank in left[:_LOGS_SEARCHED])
+    evidence = (*filter(None, last_lines), *finding.evidence)
     return replace(finding, confidence="likely", evidence=evidence, fixes=(fixes.SAME_COLLECTIVES,))
 
 
@@ -82,14 +74,14 @@ def _timeout(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     waits = [pair for pair in facts.said("nccl-timeout") if "number" in pair[1].fields]
     if mismatch := _mismatch(waits, facts):
         return mismatch
-    waiting = [a for a, match in _said(victims) if match.rule.name != "told-of-timeout"]
+    waiting = [a for a, match in matches_of(victims) if match.rule.name != "told-of-timeout"]
     call = waits[0][1].fields if waits else None
     where = f"{call['operation']} number {call['number']}" if call else "a collective"
     is_early = bool(call and int(call["number"]) <= _FIRST_COLLECTIVES)
     late, sure = _late(victims, waits, facts)
     waiting = [process for process in waiting if process.rank not in late]
     waited = f"{who(waiting) if waiting else 'the others'} timed out in {where}"
-    offered = (fixes.LONGER_TIMEOUT, *log_findings.rule_of(victims[0]).fixes)
+    offered = (fixes.LONGER_TIMEOUT, *victims[0].rule.fixes)
     if late:
         summary = f"{waited}, {'waiting' if sure else 'perhaps waiting'} for {name_ranks(late)}"
         offered += (fixes.SAME_COLLECTIVES,)
@@ -100,7 +92,7 @@ def _timeout(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
         summary = f"{waited}, so transfers between the GPUs may never have worked"
         offered = (fixes.DISABLE_P2P, fixes.NCCL_DEBUG, *offered)
     else:
-        summary = f"{waited}, and nothing shows for whom they waited"
+        summary = f"{waited}, and nothing shows which rank they waited for"
         offered = (*offered[1:], fixes.SAME_COLLECTIVES, fixes.NCCL_DEBUG)
     unique = {fix.id: fix for fix in offered}.values()
     finding = _blaming(_base(victims, "collective-timeout", summary), late, facts)
@@ -122,11 +114,11 @@ def _late(
     enqueued = [(process, match.number("enqueued")) for process, match in told]
     if behind := ranks_of(a for a, count in enqueued if count is not None and count < awaited):
         return behind, True
-    # A launcher soon ends the others, so silence means little unless one rank alone keeps it.
-    heard = set(ranks_of(death.process for death in victims))
+    # A launcher soon ends the others, so silence counts only if exactly one rank is silent.
+    reported = set(ranks_of(death.process for death in victims))
     size = nccl_facts.world_size(facts)
-    if len(heard) >= 2 and len(heard) == size - 1:
-        return tuple(set(range(size)) - heard), False
+    if len(reported) >= 2 and len(reported) == size - 1:
+        return tuple(set(range(size)) - reported), False
     return (), False
 
 
@@ -143,7 +135,7 @@ def _mismatch(waits: list[tuple[Process, LogMatch]], facts: AttemptFacts) -> Fin
     number, calls = next(((n, c) for n, c in by_number.items() if len(c) > 1), ("", {}))
     if not calls:
         return None
-    groups = {call: list({id(a): a for a, _ in said}.values()) for call, said in calls.items()}
+    groups = {call: list({id(a): a for a, _ in logged}.values()) for call, logged in calls.items()}
     order = sorted(groups, key=lambda call: len(groups[call]))
     odd = groups[order[0]] if len(groups[order[0]]) < len(groups[order[-1]]) else []
     parts = (
@@ -169,35 +161,35 @@ def _rendezvous(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     counted = {match.number("joined") for _, match in facts.said("store-timeout", "barrier-waits")}
     is_whole = bool(joined) and len(joined) in counted and size <= _LARGEST_WORLD
     missing = tuple(sorted(set(range(size)) - joined)) if is_whole else ()
-    fields = {name: text for _, match in _said(victims) for name, text in match.fields.items()}
+    fields = {name: text for _, match in matches_of(victims) for name, text in match.fields.items()}
     if missing:
-        summary = f"{name_ranks(missing)} never came to the rendezvous"
+        summary = f"{name_ranks(missing)} never joined the rendezvous"
     elif "joined" in fields:
-        summary = f"Only {fields['joined']} of {fields['size']} came to the rendezvous"
+        summary = f"Only {fields['joined']} of {fields['size']} joined the rendezvous"
     else:
         waiting = who([death.process for death in victims])
         master = f" at {fields['peer']}" if "peer" in fields else ""
-        summary = f"{waiting} gave up on the rendezvous: the master{master} or a node never came"
+        summary = f"{waiting} gave up on the rendezvous: the master{master} or a node never joined"
     finding = _blaming(_base(victims, "rendezvous-failure", summary), missing, facts)
     return replace(finding, confidence="likely", fixes=(fixes.CHECK_RENDEZVOUS,))
 
 
 def _lost_peer(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
-    said = _said(victims)
-    suffering = who([process for process, _ in said])
-    kind = said[0][1].rule.kind
+    logged = matches_of(victims)
+    affected = who([process for process, _ in logged])
+    kind = logged[0][1].rule.kind
     if facts.nodes:  # A node that had gone would be known to have.
         kind = "unknown" if kind == "node-lost" else kind
-    elif peers := _remote_peers(said, facts):
+    elif peers := _remote_peers(logged, facts):
         # A node that reports a lost peer itself was alive.
-        alive = {process.host for process, _ in said}
+        alive = {process.host for process, _ in logged}
         host = min(peers, key=lambda peer: (peer in alive, -peers[peer]))
-        summary = f"{suffering} lost the connection to {host}, whose own last words are not here"
+        summary = f"{affected} lost the connection to {host}, whose own log is not here"
         ranks = ranks_of(process for process in facts.ranks.values() if process.host == host)
         finding = _base(victims, "node-lost", summary)
         ranks = () if host in alive else ranks
         return replace(finding, ranks=ranks, hosts=(host,), fixes=(fixes.CHECK_NODE,))
-    summary = f"{suffering} lost the connection to a peer, and no rank shows why"
+    summary = f"{affected} lost the connection to a peer, and no rank shows why"
     by_kind = {"nccl-error": [fixes.NCCL_DEBUG], "node-lost": [fixes.CHECK_NODE]}
     offered = log_findings.usable(by_kind.get(kind, []), facts) + (
         () if facts.nodes else (fixes.SHOW_MORE,)
@@ -205,11 +197,11 @@ def _lost_peer(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     return replace(_base(victims, kind, summary), fixes=offered)
 
 
-def _remote_peers(said: Sequence[tuple[Process, LogMatch]], facts: AttemptFacts) -> Counter[str]:
+def _remote_peers(logged: Sequence[tuple[Process, LogMatch]], facts: AttemptFacts) -> Counter[str]:
     known = {process.host for process in facts.processes if process.host}
     by_address = nccl_addresses.hosts_by_address(facts)
     peers = Counter[str]()
-    for process, match in said:
+    for process, match in logged:
         peer = match.fields.get("peer")
         if peer and not nccl_addresses.is_loopback(peer):
             short = peer.partition(".")[0]

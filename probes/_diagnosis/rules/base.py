@@ -29,15 +29,15 @@ class Role(Enum):
     VICTIM = auto()  # Says that another rank went away or never came.
     ENDING = auto()  # Says that a process failed or was told to end, and not why.
     WARNING = auto()  # Evidence, but a healthy job may print it.
-    FACT = auto()  # No complaint at all.
-    NOISE = auto()  # Looks like a complaint, and is none.
+    FACT = auto()  # Not an error: a version, an address, a step of the start-up.
+    NOISE = auto()  # Looks like an error, but is harmless.
 
 
 class Weight(Enum):
     """What the message alone proves."""
 
     RAISED = auto()  # Little: a script may catch the exception, print it and go on.
-    LOGGED = auto()  # A library's own complaint. It explains a vaguer error that follows.
+    LOGGED = auto()  # A library logged it. It explains a vaguer error that follows.
     FATAL = auto()  # The job has failed.
 
 
@@ -59,7 +59,7 @@ class LogRule:
 
 
 def needle_of(message: str) -> str:
-    """The longest plain text in it, by which most output is passed over cheaply."""
+    """The longest plain text in it, which lets the scanner skip most output cheaply."""
     return max(FIELD.split(message.removeprefix("^"))[::3], key=len)
 
 

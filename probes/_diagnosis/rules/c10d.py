@@ -25,7 +25,7 @@ _NETWORK = (
         "RuntimeError: [enforce fail at device.cc:84] ifa != nullptr. "
         "Unable to find address for: ib9",
         "gloo: transport/tcp/device.cc",
-        "{who} lacked the network interface that gloo was told to use",
+        "{who} did not have the network interface that gloo was told to use",
         (fixes.NAME_GLOO_INTERFACE,),
     ),
     LogRule(
@@ -137,7 +137,7 @@ _DISAGREEMENTS = (
         "RuntimeError: Expected to have finished reduction in the prior iteration before starting "
         "a new one.",
         "torch: c10d/reducer.cpp; Lightning",
-        "{who} had parameters that took no part in the loss, so DDP could not finish the step",
+        "{who} had parameters that were not used in the loss, so DDP could not finish the step",
         (fixes.FIND_UNUSED, fixes.DEBUG_DETAIL),
     ),
     LogRule(
@@ -199,7 +199,7 @@ _TIMEOUTS = (
         "[PG ID 0 Rank 1] ProcessGroupNCCL's watchdog got stuck for 480 seconds without making "
         "progress in monitoring enqueued collectives.",
         "torch: ProcessGroupNCCL.cpp",
-        "{who} hung in a CUDA or NCCL call, or held the GIL, until torch's watchdog was given up",
+        "{who} hung in a CUDA or NCCL call, or held the GIL, until torch's watchdog timed out",
         (fixes.LONGER_HEARTBEAT, fixes.NCCL_DEBUG),
         Weight.FATAL,
     ),
@@ -237,7 +237,7 @@ _TIMEOUTS = (
         "torch.distributed.DistStoreError: Timed out after 31 seconds waiting for clients. "
         "3/4 clients joined.",
         "torch: TCPStore.cpp, socket.cpp, distributed_c10d.py, elastic/rendezvous",
-        "A process waited at the rendezvous for the master, or for ranks that never came",
+        "A process waited at the rendezvous for the master, or for ranks that never joined",
         (fixes.CHECK_RENDEZVOUS,),
     ),
 )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from ..._findings import Fix, manual_fix
+from ..._text import name_some
 
+GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 Version = tuple[int, ...]
 
 
@@ -21,9 +24,9 @@ def _setting(
 
 NCCL_DEBUG = _setting(
     "nccl-debug",
-    "Have NCCL say what it was doing",
+    "Turn on NCCL's debug log",
     "diagnostic",
-    "a noisy start; it mends nothing",
+    "more output at the start; it fixes nothing",
     NCCL_DEBUG="INFO",
 )
 DISABLE_P2P = _setting(
@@ -35,14 +38,14 @@ DISABLE_P2P = _setting(
 )
 P2P_ON_NVLINK = _setting(
     "p2p-nvlink-only",
-    "Keep direct transfers on NVLink alone",
+    "Allow direct transfers only over NVLink",
     "workaround",
     "slower collectives between GPUs that have no NVLink",
     NCCL_P2P_LEVEL="NVL",
 )
-MEND_P2P = manual_fix(
+REPAIR_P2P = manual_fix(
     "mend-p2p",
-    "Mend peer-to-peer access",
+    "Repair peer-to-peer access",
     "Ask the admin to check PCIe ACS and the IOMMU; `nvidia-smi topo -p2p r` shows what works. "
     "Let each rank see all of its node's GPUs.",
 )
@@ -60,7 +63,7 @@ RESTART_FABRIC = manual_fix(
 )
 DISABLE_CUMEM_HOST = _setting(
     "disable-cumem-host",
-    "Have NCCL take host memory the older way",
+    "Turn off NCCL's cuMem host allocations",
     "workaround",
     "it uses /dev/shm instead; for NCCL 2.24 to 2.26.3 in containers without NUMA",
     NCCL_CUMEM_HOST_ENABLE="0",
@@ -99,13 +102,13 @@ FEWER_WORKERS = manual_fix(
 )
 MORE_MEMLOCK = manual_fix(
     "raise-memlock",
-    "Lift the limit on locked memory",
+    "Remove the limit on locked memory",
     "`ulimit -l` must say unlimited inside the job: set memlock in /etc/security/limits.conf, "
     "LimitMEMLOCK for slurmd, or --ulimit memlock=-1 for a container.",
 )
 DISABLE_IB = _setting(
     "disable-ib",
-    "Use TCP in place of InfiniBand",
+    "Use TCP instead of InfiniBand",
     "workaround",
     "far slower between nodes",
     NCCL_IB_DISABLE="1",
@@ -130,9 +133,16 @@ UNSET_GID = _setting(
     "none; NCCL 2.21 or newer",
     NCCL_IB_GID_INDEX=None,
 )
+_OWN_CHOICE = "NCCL's choice may be a slower one"
+UNSET_HCA = _setting(
+    "unset-ib-hca", "Let NCCL choose the adapters", "fix", _OWN_CHOICE, NCCL_IB_HCA=None
+)
+UNSET_NET = _setting(
+    "unset-nccl-net", "Let NCCL choose its network", "fix", _OWN_CHOICE, NCCL_NET=None
+)
 CHOOSE_GID = manual_fix(
     "choose-gid-index",
-    "Name the RoCE GID",
+    "Set the RoCE GID index",
     "Before NCCL 2.21, set NCCL_IB_GID_INDEX to the RoCE v2 entry that `show_gids` lists.",
 )
 CHOOSE_NETWORK = manual_fix(
@@ -142,13 +152,13 @@ CHOOSE_NETWORK = manual_fix(
 )
 NAME_NCCL_INTERFACE = manual_fix(
     "choose-interface",
-    "Name the interface that reaches the other nodes",
+    "Set the interface that reaches the other nodes",
     "On each node, `ip route get MASTER_ADDR` names it. Set NCCL_SOCKET_IFNAME==NAME there. A "
     "firewall must let through every port between the nodes, not only the master's.",
 )
 NAME_GLOO_INTERFACE = manual_fix(
     "choose-interface",
-    "Name the interface that reaches the other nodes",
+    "Set the interface that reaches the other nodes",
     "On each node, `ip route get MASTER_ADDR` names it. Set GLOO_SOCKET_IFNAME=NAME there. "
     "Otherwise gloo offers the address that /etc/hosts gives the node's own name.",
 )
@@ -220,21 +230,21 @@ EXPANDABLE_SEGMENTS = _setting(
 )
 FREE_GPU = manual_fix(
     "free-gpu",
-    "Find what holds the GPU",
+    "Find what is using the GPU",
     "`nvidia-smi` lists its processes and its compute mode. In exclusive mode a GPU takes one "
     "process, so each rank must call set_device before any other CUDA call.",
 )
 REPLACE_GPU = manual_fix(
     "replace-gpu",
-    "Take that GPU out of use",
+    "Stop using that GPU",
     "Exclude the node and retry. Its admin should read `nvidia-smi -q` and the Xid lines of "
     "`dmesg -T`, then reset the GPU or reboot, and replace it if the fault returns.",
 )
 LAUNCH_BLOCKING = _setting(
     "launch-blocking",
-    "Have the failing CUDA call raise on its own line",
+    "Make the failing CUDA call raise at the right line",
     "diagnostic",
-    "much slower; it mends nothing",
+    "much slower; it fixes nothing",
     CUDA_LAUNCH_BLOCKING="1",
 )
 SANITIZE = manual_fix(
@@ -258,20 +268,20 @@ DEBUG_DETAIL = _setting(
     "debug-detail",
     "Have torch compare each collective across the ranks",
     "diagnostic",
-    "slow; it mends nothing; torch 1.9 or newer",
+    "slow; it fixes nothing; torch 1.9 or newer",
     TORCH_DISTRIBUTED_DEBUG="DETAIL",
 )
 DESYNC_DEBUG = _setting(
     "desync-debug",
     "Have the next timeout name the rank that is behind",
     "diagnostic",
-    "it times every collective, and mends nothing",
+    "it times every collective, and fixes nothing",
     TORCH_NCCL_DESYNC_DEBUG="1",
     NCCL_DESYNC_DEBUG="1",  # Its name before torch 2.2.
 )
 LONGER_TIMEOUT = manual_fix(
     "longer-timeout",
-    "Allow for the slow rank",
+    "Give the slow rank more time",
     "If it was only slow (preprocessing, a checkpoint, an evaluation), do that work beforehand or "
     "on every rank, or pass timeout= to init_process_group: ddp_timeout in Transformers, "
     "DEEPSPEED_TIMEOUT in minutes under DeepSpeed. NCCL_TIMEOUT does nothing.",
@@ -286,12 +296,12 @@ LONGER_HEARTBEAT = _setting(
 FIND_UNUSED = manual_fix(
     "find-unused",
     "Use or declare the unused parameters",
-    "Freeze or remove the parameters that take no part in the loss, or pass "
+    "Freeze or remove the parameters that are not used in the loss, or pass "
     "find_unused_parameters=True to DDP, which makes each step slower.",
 )
 MARK_ONCE = manual_fix(
     "mark-once",
-    "Let each parameter's gradient be ready once",
+    "Compute each parameter's gradient only once in a step",
     "Checkpoint with use_reentrant=False, or pass static_graph=True to DDP. With reentrant "
     "checkpoints, set find_unused_parameters=False.",
 )
@@ -313,7 +323,7 @@ FREE_PORT = manual_fix(
     "Use another port",
     "Choose a free port with --master-port or MASTER_PORT. `ss -ltnp` shows what holds this one: "
     "often another job, ranks left from the last run, or a launcher that was started once for "
-    "each GPU in place of once for each node.",
+    "each GPU instead of once for each node.",
 )
 USE_LAUNCHER = manual_fix(
     "use-launcher",
@@ -330,7 +340,7 @@ READ_LOCAL_RANK = manual_fix(
 )
 INIT_GROUP = manual_fix(
     "init-group",
-    "Make the process group first",
+    "Create the process group first",
     "Start the script with torchrun, and call init_process_group before any distributed call.",
 )
 MATCH_TASKS = manual_fix(
@@ -354,7 +364,7 @@ CORRECT_COMMAND = manual_fix(
 )
 INSTALL_LAUNCHER = manual_fix(
     "install-launcher",
-    "Have the launcher's programs on every node",
+    "Install the launcher on every node",
     "Install it at the same path on each node, and on the PATH of a login that isn't interactive.",
 )
 MATCHING_MPI = manual_fix(
@@ -389,48 +399,48 @@ MORE_THREADS = manual_fix(
 )
 MORE_DISK = manual_fix(
     "more-disk",
-    "Make room on the disk",
+    "Free some disk space",
     "See `df -h`, `df -i` and your quota for the output folder, TMPDIR and the caches. Keep fewer "
     "checkpoints.",
 )
 MORE_TIME = manual_fix(
     "more-time",
-    "Outlast or expect the allocation's end",
+    "Ask for more time, or save before the time limit",
     "Ask for a longer --time, or save a checkpoint on a warning (--signal=USR1@300) and resume.",
 )
 EXPECT_PREEMPTION = manual_fix(
     "expect-preemption",
-    "Expect to be pre-empted",
+    "Prepare for pre-emption",
     "Save checkpoints, resume from them and submit with --requeue; or use another partition.",
 )
-OUTLIVE_TERMINAL = manual_fix(
+DETACH_JOB = manual_fix(
     "outlive-terminal",
-    "Keep the job apart from the terminal",
+    "Detach the job from the terminal",
     "Run it in tmux or screen, under setsid, or with `ranktop run`. nohup is not enough, because "
     "torchrun handles SIGHUP itself.",
 )
 CHECK_NODE = manual_fix(
     "check-node",
-    "Look at the node that went away",
+    "Check the node that was lost",
     "Read that node's own log, and its `dmesg -T` and `uptime`, for a crash, the out-of-memory "
     "killer or a reboot. If it failed, exclude it and resume from a checkpoint.",
 )
 SHOW_MORE = manual_fix(
     "show-more",
-    "Have the next failure say why",
+    "Log more, so that the next failure shows its cause",
     "Keep each rank's standard error (torchrun --tee 3 --log-dir DIR, or `ranktop run`), and set "
     "PYTHONFAULTHANDLER=1, PYTHONUNBUFFERED=1 and NCCL_DEBUG=INFO.",
 )
 SKIP_BREAKPOINTS = _setting(
     "skip-breakpoints",
-    "Pass over breakpoint()",
+    "Ignore breakpoint()",
     "workaround",
     "no debugger opens",
     PYTHONBREAKPOINT="0",
 )
 REMOVE_PROMPT = manual_fix(
     "remove-prompt",
-    "Remove what waits for the keyboard",
+    "Remove the code that waits for keyboard input",
     "Take the answer from an argument or a variable. To debug, use a debugger that has a port.",
 )
 DEBUG_CRASH = manual_fix(
@@ -446,7 +456,26 @@ END_GROUP = manual_fix(
     "destroy_process_group() last. If the work was done by then, nothing is lost.",
 )
 
-# From which NCCL each applies, and before which.
+
+def set_interface(by_host: Mapping[str, str], variables: Iterable[str], why: str) -> Fix:
+    # NCCL takes a name without "=" as a prefix: eth1 would match eth10.
+    env = {
+        host: {variable: "=" * (variable == NCCL) + name for variable in variables}
+        for host, name in by_host.items()
+    }
+    cost = "none, unless the nodes also have a faster network"
+    return Fix("set-interface", f"Use {name_some(by_host.values())}{why}", "fix", cost, True, env)
+
+
+def node_keys(host: str) -> Fix:
+    advice = (
+        f"Give {host} a key and the host keys for the other nodes, so that `ssh` there asks "
+        "no questions. --launcher direct needs no login between nodes."
+    )
+    return manual_fix(NODE_KEYS.id, NODE_KEYS.title, advice)
+
+
+# The first NCCL version that each fix applies to, and the first that it no longer does.
 _NCCL_VERSIONS: dict[str, tuple[Version, Version]] = {
     UNSET_GID.id: ((2, 21), (99,)),
     CHOOSE_GID.id: ((0,), (2, 21)),

@@ -75,7 +75,7 @@ _MISMATCHES = (
         "ValueError: You set `devices=4` in Lightning, but the number of tasks per node "
         "configured in SLURM `--ntasks-per-node=1` does not match.",
         "Lightning: environments/slurm.py; Open MPI; Megatron; Slurm; torch",
-        "The launcher starts another number of ranks than the script or the allocation is set for",
+        "The number of ranks differs between the launcher, the script and the allocation",
         (fixes.MATCH_TASKS,),
         Weight.FATAL,
     ),
@@ -159,7 +159,7 @@ _MISMATCHES = (
         ("was unable to reliably start one or more daemons", "ssh exited with exit code 255"),
         "ORTE was unable to reliably start one or more daemons.",
         "Open MPI: help-errmgr-base.txt; pdsh",
-        "The launcher could not start, or lost, its part on a node",
+        "The launcher could not start its process on a node, or lost it",
         (fixes.NODE_KEYS, fixes.INSTALL_LAUNCHER),
         Weight.FATAL,
         "likely",

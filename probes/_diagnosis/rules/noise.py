@@ -1,4 +1,4 @@
-"""Complaints that healthy jobs print."""
+"""Errors and warnings that healthy jobs print."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ RULES = (
         ),
         "n1:71:90 [0] misc/ibvwrap.cc:63 NCCL WARN Failed to open libibverbs.so[.1]",
         "NCCL: misc/ibvwrap.cc, transport/net_ib.cc, init.cc; aws-ofi-nccl",
-        "NCCL goes on without a part that it can do without",
+        "NCCL continues without an optional component",
     ),
     LogRule(
         "nccl-passing-event",
@@ -47,7 +47,7 @@ RULES = (
         ),
         "n1:71:90 [0] misc/socket.cc:424 NCCL WARN socketFinalizeAccept: wrong magic 0 != 5e1",
         "NCCL: misc/socket.cc, transport/net_ib.cc, proxy.cc",
-        "A port scan, or a change in the fabric, that NCCL rides out",
+        "A port scan, or a change in the fabric, that NCCL recovers from",
     ),
     LogRule(
         "store-aside",
@@ -79,6 +79,6 @@ RULES = (
         ),
         "AttributeError: _ARRAY_API not found",
         "NumPy 2; protobuf; Python's multiprocessing on NFS",
-        "A library prints an exception and goes on",
+        "A library prints an exception and continues",
     ),
 )

@@ -68,7 +68,7 @@ def test_the_cheapest_setting_that_passes_is_proven_in_turn_with_the_unchanged_j
     ]
     fix = finding.fixes[0]
     assert (finding.kind, fix.id, fix.proven) == ("p2p-failure", "disable-p2p", True)
-    assert "8.0 GB/s with it, and the unchanged run gave no figure" in fix.cost
+    assert "8.0 GB/s with it, and the unchanged run measured nothing" in fix.cost
     assert disproved == (fixes.P2P_ON_NVLINK,)
 
 

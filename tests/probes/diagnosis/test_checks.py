@@ -53,8 +53,8 @@ def site_of(job, nodes=2, gpus=0, ranks=1, first="eth0", **odd):
             addresses.insert(1, Address(first, BRIDGE.format(number)))
         own = tuple(Device(n, f"GPU-{host}-{n}", memory_total=80 * GIB) for n in range(gpus))
         facts = NodeFacts("python", "/job", "/tmp/r/s", gpus=own, master_interface="eth0")
-        seats = tuple(range((number - 1) * ranks, number * ranks))
-        settings.append(NodeSetting(host, seats, facts, gpus=own))
+        own_ranks = tuple(range((number - 1) * ranks, number * ranks))
+        settings.append(NodeSetting(host, own_ranks, facts, gpus=own))
         found[host] = Inspection(
             Packages("2.8.0", "12.8", nccl="2.27.3"),
             Driver("570.1", 12),

@@ -2,7 +2,8 @@
 
 import pytest
 
-from ranktop.probes._diagnosis.failures.network import GLOO, NCCL, is_usable
+from ranktop.probes._diagnosis.failures.network import is_usable
+from ranktop.probes._diagnosis.rules.fixes import GLOO, NCCL
 from ranktop.probes._observations import (
     Exited,
     Raised,

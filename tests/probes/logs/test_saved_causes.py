@@ -74,7 +74,7 @@ FAILURES = {
         traceback("EOFError", 0) + torchrun_failed(0) + EXAMPLE["oom-killer"],
         ("host-out-of-memory", ()),
     ),
-    "an error that was outlived is not the cause": (
+    "an error that the job survived is not the cause": (
         caught(OUT_OF_MEMORY) + steps(5) + traceback(KEY_ERROR, 2) + torchrun_failed(2),
         ("user-exception", (2,)),
     ),

@@ -149,6 +149,7 @@ def test_the_command_on_a_folder(person):
     assert (finding["schema"], finding["ranks"], finding["affected_ranks"]) == (1, [1], [0])
 
 
+# As the first release worded it. Only the form of the line and its kind may matter.
 STALLED = "Ranks 1-2 on n1 do nothing at data.py:4; rank 0 waits in barrier [rank-stalled]"
 
 

@@ -89,7 +89,9 @@ def _report(
         report = _account(findings[0], with_files, run)
     elif unread:
         problem = f"{name_some(unread)} could not be read to the end"
-        report = [visible(f"? Unknown: {problem}, so an error may lie beyond the {extent} read")]
+        report = [
+            visible(f"? Unknown: {problem}, so there may be an error after the {extent} read")
+        ]
     else:
         report = [f"✓ No error in {extent}"]
     for finding in rest:
