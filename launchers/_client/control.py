@@ -11,7 +11,7 @@ from .._errors import ContactLost, UserError
 from .._retry.request import next_request
 from .._spec.hosts import LOCAL
 from .._spec.job import Job
-from .._store import canary_requests, records, shell_secrets
+from .._store import records, requests, shell_secrets
 from .._store.folder import Applied, AttemptFolder, Request, RunFolder
 from .._store.heartbeat import FreezeWatch, kill_supervisor, last_beat
 from .._store.state import AttemptState
@@ -190,4 +190,4 @@ def stop_from(attempt: AttemptFolder) -> None:
 def stop(run: RunFolder) -> None:
     for attempt in run.attempts():
         attempt.request_stop()
-        canary_requests.cancel(attempt)
+        requests.remove_all(attempt, requests.RunCanary)

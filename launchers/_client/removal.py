@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from ...probes._text import name_some
 from .._errors import UserError
-from .._store import canary_requests
+from .._store import requests
 from .._store.folder import RunFolder
 from .._store.state import AttemptState
 from . import control
@@ -25,7 +25,7 @@ def obstacle(run: RunFolder, force: bool) -> str | None:
         hosts = [host for state in states for host in state.folder.unsettled_hosts()]
     except UserError as error:
         return None if force else f"{error}. Remove it with --force"
-    if any(not state.end or canary_requests.is_busy(state) for state in states):
+    if any(not state.end or requests.canary_is_busy(state) for state in states):
         return f"it is live. End it first: ranktop stop {run.id}"
     if run.holds_allocation():
         return f"it holds a Slurm allocation. Free that first: ranktop stop {run.id}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -19,20 +18,20 @@ from .._detached import Detached
 from .._retry import known_fixes
 from .._schedulers.slurm_commands import for_ranks
 from .._spec.plan import Plan
-from .._store import records, secrets, stop_request
+from .._store import records, secrets
 from .._store.journal import Journal
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import ending, notify
 from .liveness import Silences
 from .node_session import NodeSession
+from .requests import RequestServer, stop_options
 
 _TICK = 0.2
 # Time for ranks that fail for the same reason to say so before they are stopped.
 _SETTLE = 1.0
 # How long an ending attempt waits for a node that is out of reach.
 _PATIENCE = 20.0
-_STACKS_FOR = 10.0
 _OTHER_VERSION = Finding(
     id="other-version",
     kind="other-version",
@@ -67,7 +66,11 @@ class Attempt:
             for index in range(len(plan.nodes))
         ]
         self._silences = Silences(self._sessions, self._diagnosis, self._job)
-        self._stacks_until = self._stacks_at = 0.0
+        self._requests = RequestServer(
+            self._folder,
+            self._diagnosis,
+            lambda: [session.requests for session in self._sessions if not session.is_settled],
+        )
         self._findings: list[Finding] = []
         self._hang_saved: Finding | None = None
         self._is_stalled_out = False
@@ -104,7 +107,7 @@ class Attempt:
             for task in (*tasks, client):
                 task.cancel()
             await asyncio.wait(tasks)
-            self._folder.drop_present_stacks()
+            self._requests.close()
         self._client.end()
         if any(session.failed_at for session in self._sessions) and not self._state.end:
             await self._sessions[0].check_allocation()
@@ -143,9 +146,8 @@ class Attempt:
     def _decide(self) -> None:
         os.stat(self._folder.run.path / "run.json")  # Raises if the run has been deleted.
         self._follow_sole_launcher()
-        self._pass_signals_on()
         self._report()
-        self._show_stacks()
+        self._requests.poll()
         if self._stopping_since is None:
             self._act_on_hang()
             self._silences.review()
@@ -163,18 +165,13 @@ class Attempt:
 
     def _stop_nodes(self) -> None:
         has_lost_rank = any(session.has_lost_rank for session in self._sessions)
-        order = stop_request.for_node(
-            stop_request.read(self._folder),
-            self._stop_reason,
-            has_lost_rank or self._stop_reason == "failure",
-        )
+        has_lost_rank |= self._stop_reason == "failure"
+        options = stop_options(self._folder, self._stop_reason, has_lost_rank)
         saved_at = max(session.saved_at for session in self._sessions)
         is_news = saved_at > self._saving_told_at
         self._saving_told_at = time.monotonic() + 1 if is_news else self._saving_told_at
         for session in self._sessions:
-            session.stop(order)
-            if is_news:
-                session.wait_for_others()
+            session.stop(options, others_are_saving=is_news)
 
     def _act_on_hang(self) -> None:
         """The stacks are saved first, for any stop takes them away."""
@@ -189,23 +186,6 @@ class Attempt:
         self._is_stalled_out = bool(
             hang and hang.severity == "error" and self._job.on_stall == "stop"
         )
-
-    def _show_stacks(self) -> None:
-        """For a viewer that has asked for them."""
-        now = time.monotonic()
-        if self._folder.take_stacks_request():
-            self._stacks_until = now + _STACKS_FOR
-        if self._stacks_until and now >= self._stacks_until:
-            self._stacks_until = self._stacks_at = 0
-            self._folder.drop_present_stacks()
-        elif self._stacks_until and now >= self._stacks_at:
-            if self._stacks_at:
-                glimpses = {r: stack for s in self._sessions for r, stack in s.glimpses.items()}
-                text = stack_groups.report(self._diagnosis.facts, glimpses)
-                self._folder.store_present_stacks(text)
-            self._stacks_at = now + (1 if self._stacks_at else _TICK)
-            for session in self._sessions:
-                session.ask_for_stacks()
 
     def _remember_fixes(self) -> None:
         """A run of a week needn't end before its fix is known to have worked."""
@@ -225,14 +205,7 @@ class Attempt:
         is_ending = self._stopping_since or any(session.failed_at for session in self._sessions)
         if has_ended and not is_ending:
             for session in self._sessions:
-                session.stop(stop_request.for_node(stop_request.StopOrder(), "finished"))
-
-    def _pass_signals_on(self) -> None:
-        for request in self._folder.signal_requests():
-            order = json.loads(request.read_text())
-            request.unlink()
-            for session in self._sessions:
-                session.send_signal(order)
+                session.stop(stop_options(self._folder, "finished"))
 
     def _reason_to_stop(self) -> str | None:
         if known := self._state.get(records.Stopping):

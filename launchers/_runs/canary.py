@@ -21,10 +21,10 @@ from .._background import log
 from .._errors import BlockedByCheck, UserError
 from .._schedulers.allocation import Allocation
 from .._spec.job import Job
-from .._store import canary_requests, records
-from .._store.canary_requests import Order
+from .._store import records, requests
 from .._store.folder import AttemptFolder, RunFolder
 from .._store.journal import Journal
+from .._store.requests import RunCanary
 from .._transports.connections import Access
 from .canary_trial import Trials, clear, job_for
 
@@ -42,28 +42,30 @@ class Canary:
         """For an attempt that has ended. Returns once nothing of the canary is on the nodes."""
         with closing(Journal(folder, 1)) as journal:
             await self._clear(journal)  # A supervisor before this one may have died in a trial.
-            if order := canary_requests.pending(folder):
-                await self._obey(journal, order)
-                canary_requests.fulfil(folder, order)
+            if request := requests.waiting(folder, RunCanary):
+                await self._obey(journal, request)
+                if requests.waiting(folder, RunCanary) == request:  # Unless it was cancelled.
+                    requests.reply(folder, request, requests.Reply())
+                    requests.take(folder, request)
 
-    async def _obey(self, journal: Journal, order: Order) -> None:
+    async def _obey(self, journal: Journal, request: RunCanary) -> None:
         folder = journal.state.folder
         disproved = whole.disproved if (whole := journal.state.canary) else ()
-        journal.add(records.Canary(None, order.id, "running", disproved))
-        work = asyncio.create_task(self._judge(journal, order))
-        while not work.done() and _is_wanted(folder, order):
+        journal.add(records.Canary(None, request.id, "running", disproved))
+        work = asyncio.create_task(self._judge(journal, request))
+        while not work.done() and _is_wanted(folder, request):
             await asyncio.wait([work], timeout=0.1)
         work.cancel()
         await asyncio.wait([work])
         if work.cancelled():
             await self._clear(journal)
             return
-        await clear(_scratch(folder, order.id), self._access)
+        await clear(_scratch(folder, request.id), self._access)
         finding, unhelpful = work.result()
         others = [each.order or 0 for each in journal.state.findings() if each.id != ID]
         journal.add(records.FindingRecord.of(finding, max(others, default=-1) + 1))
         disproved = tuple(records.Disproved(fix.id, fix.env) for fix in unhelpful)
-        journal.add(records.Canary(None, order.id, "finished", disproved))
+        journal.add(records.Canary(None, request.id, "finished", disproved))
 
     async def _clear(self, journal: Journal) -> None:
         state = journal.state
@@ -71,9 +73,9 @@ class Canary:
             await clear(_scratch(state.folder, whole.canary), self._access)
             _call_off(journal, whole_too=True)
 
-    async def _judge(self, journal: Journal, order: Order) -> Verdict:
+    async def _judge(self, journal: Journal, request: RunCanary) -> Verdict:
         try:
-            return await self._search(journal, await self._place(journal), order)
+            return await self._search(journal, await self._place(journal), request)
         except BlockedByCheck as blocked:
             finding = blocked.findings[0]
         except UserError as error:
@@ -94,18 +96,18 @@ class Canary:
             job = replace(job, sync=False, slurm=job.slurm and replace(job.slurm, hosts_given=True))
         return await self._allocation.place(job, journal)
 
-    async def _search(self, journal: Journal, job: Job, order: Order) -> Verdict:
+    async def _search(self, journal: Journal, job: Job, request: RunCanary) -> Verdict:
         folder = journal.state.folder
-        scratch = _scratch(folder, order.id)
+        scratch = _scratch(folder, request.id)
         scratch.path.mkdir(0o700, exist_ok=True)
         shutil.copy(folder.run.path / "run.json", scratch.path)
-        trials = Trials(scratch, self._access, order.limit)
+        trials = Trials(scratch, self._access, request.limit)
         hosts = tuple(host.name for host in job.hosts)
-        steps = search(hosts, order.rounds or ROUNDS)
+        steps = search(hosts, request.rounds or ROUNDS)
         numbers = count(len(journal.state.all(records.Canary)))
         trial = next(steps)
         while True:
-            tell = partial(_tell, journal, order, next(numbers), trial, hosts, time.time())
+            tell = partial(_tell, journal, request, next(numbers), trial, hosts, time.time())
             tell("connecting")
             outcome = await trials.run(job_for(job, trial), tell)
             tell(outcome.stage, outcome)
@@ -117,14 +119,14 @@ class Canary:
                 return verdict
 
 
-def _scratch(folder: AttemptFolder, order_id: str) -> RunFolder:
+def _scratch(folder: AttemptFolder, request_id: str) -> RunFolder:
     """A run whose attempts are the trials. It lies where `ranktop ls` doesn't look."""
-    return RunFolder(folder.path / f"canary-{order_id}")
+    return RunFolder(folder.path / f"canary-{request_id}")
 
 
-def _is_wanted(folder: AttemptFolder, order: Order) -> bool:
+def _is_wanted(folder: AttemptFolder, request: RunCanary) -> bool:
     is_retried = AttemptFolder(folder.run, folder.number + 1).path.exists()
-    return canary_requests.pending(folder) == order and not is_retried
+    return requests.waiting(folder, RunCanary) == request and not is_retried
 
 
 def _call_off(journal: Journal, whole_too: bool) -> None:
@@ -140,7 +142,7 @@ def _not_run(problem: str) -> Finding:
 
 def _tell(
     journal: Journal,
-    order: Order,
+    request: RunCanary,
     number: int,
     trial: Trial,
     hosts: tuple[str, ...],
@@ -150,7 +152,7 @@ def _tell(
 ) -> None:
     record = records.Canary(
         trial=number,
-        canary=order.id,
+        canary=request.id,
         state=outcome.state if outcome else "running",
         stage=stage,
         started=round(started, 3),

@@ -12,8 +12,9 @@ from typing import Any
 import msgspec
 
 from ...probes._diagnosis.engine import Diagnosis
+from ...probes._node.common.requests import REPLIES
 from ...probes._node.common.spool import EVENTS
-from ...probes._observations import Readings, Stack
+from ...probes._observations import Readings
 from .._errors import NodeError
 from .._preflight.known_runs import home_name
 from .._prompts import viewer_socket
@@ -25,6 +26,7 @@ from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from .node_record import NodeRecord
+from .requests import NodeRequests
 
 # sshd penalises an address that keeps failing to log in.
 _BACK_OFF = (0.2, 1, 2, 4, 8, 15, 30)
@@ -49,10 +51,6 @@ class _Knock(msgspec.Struct):
     silent: set[str]
 
 
-class _Stacks(msgspec.Struct):
-    stacks: list[tuple[int, Stack]]  # By pid.
-
-
 class NodeSession(NodeRecord):
     """The record, with the connection that fills it."""
 
@@ -66,11 +64,11 @@ class NodeSession(NodeRecord):
         self.has_plan = asyncio.Event()
         self.starts_after: Sequence[asyncio.Event] = ()
         self.silent_peers: set[str] | None = None  # Its answer to a knock.
-        self.glimpses: dict[int, Stack] = {}  # Its answer to `ask_for_stacks`.
+        self.requests = NodeRequests(self.host)
         self._access = access
         self._transport: Transport | None = None
         self._channel: Channel | None = None
-        self._stop: dict[str, object] | None = None
+        self._stop: list[object] | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -91,7 +89,7 @@ class NodeSession(NodeRecord):
             except NodeError as error:
                 await self._note_failure(error)
             finally:
-                self._channel = None
+                self._channel = self.requests.channel = None
                 if channel:
                     await channel.close()
                 channel = None
@@ -174,7 +172,7 @@ class NodeSession(NodeRecord):
             home = home_name(run.info.machine, run.path.parent)
             channel.send("start", spec={**self._plan.spec_for(self.node), "home": home})
             if self._stop:
-                channel.send("stop", b"", **self._stop)
+                channel.send("stop", options=self._stop)
             channel.send("follow", offsets=self._offsets())
             if self._plan.in_slurm:
                 (await self._reach()).hold(["/bin/sh", f"{self.node.facts.spool}/start-holder.sh"])
@@ -190,12 +188,9 @@ class NodeSession(NodeRecord):
         self.has_plan.set()
         if message["type"] == "start":
             self.is_other_version = channel.check(message, _Start).is_other_version
+            self.requests.channel = None if self.is_other_version else channel
         elif message["type"] == "knock":
             self.silent_peers = channel.check(message, _Knock).silent
-        elif message["type"] == "stacks":
-            ranks = self._ranks_by_pid()
-            told = channel.check(message, _Stacks).stacks
-            self.glimpses = {ranks[pid]: stack for pid, stack in told if pid in ranks}
         elif message["type"] == "readings":
             self._take_readings(channel.check(message, Readings))
         elif message["type"] == "data":
@@ -203,13 +198,18 @@ class NodeSession(NodeRecord):
             if place.name == EVENTS:
                 if self._take_events(data, channel.clock_offset):
                     channel.send("follow", offsets=self._offsets())
+            elif place.name == REPLIES:
+                self.requests.receive(place.offset, data)
             elif log := self._logs.get(place.name):
                 log.receive(place.offset, data)
                 if log.is_worth_releasing:
                     await asyncio.to_thread(log.secure)
                     channel.send("stored", name=place.name, offset=log.offset)
         # The link may have finished before it heard of a rank that was admitted late.
-        return message["type"] != "drained" or message.get("files") != len(self._logs) + 1
+        return message["type"] != "drained" or message.get("files") != len(self._offsets())
+
+    def _offsets(self) -> dict[str, int]:
+        return {**super()._offsets(), REPLIES: self.requests.offset}
 
     def _set_state(self, state: str, reason: str | None = None, lost: str | None = None) -> None:
         self._journal.update(records.Node(self.host, state, reason, lost))
@@ -221,27 +221,12 @@ class NodeSession(NodeRecord):
             return True
         return False
 
-    def _ranks_by_pid(self) -> dict[int, int]:
-        readings = self._diagnosis.facts.readings.get(self.host, Readings())
-        return {reading.pid: reading.rank for reading in readings.ranks if reading.pid}
-
-    def ask_for_stacks(self) -> None:
-        self.ask("stacks", pids=list(self._ranks_by_pid()))
-
-    def send_signal(self, order: dict[str, Any]) -> None:
-        if self._channel:
-            self._channel.send("signal", **order)
-
-    def stop(self, order: dict[str, object]) -> None:
-        if order != self._stop and self._channel:
-            self._channel.send("stop", b"", **order)
-        self._stop = order
-        self.has_plan.set()  # Nobody need wait for that any more.
-
-    def wait_for_others(self) -> None:
+    def stop(self, options: list[object], others_are_saving: bool = False) -> None:
         """A rank that is killed could take down one that is still saving, on any node."""
-        if self._stop and self._channel:
-            self._channel.send("stop", b"", **self._stop, others_are_saving=True)
+        if self._channel and (options != self._stop or others_are_saving):
+            self._channel.send("stop", options=options, others_are_saving=others_are_saving)
+        self._stop = options
+        self.has_plan.set()  # Nobody need wait for that any more.
 
 
 def resumed(node: NodePlan) -> Resumed:

@@ -26,7 +26,7 @@ from .._preflight.node_facts import NodesError
 from .._retry import known_fixes
 from .._schedulers.allocation import Allocation
 from .._schedulers.slurm import SlurmScheduler
-from .._store import canary_requests, disk_space, records, shell_secrets, stop_request
+from .._store import disk_space, records, requests, shell_secrets
 from .._store.folder import AttemptFolder, RunFolder, write_json
 from .._store.journal import Journal
 from .._store.state import AttemptState
@@ -38,6 +38,7 @@ from .attempt import Attempt
 from .node_session import resumed
 from .preload import preloading
 from .rebuilding import Essentials
+from .requests import stop_options
 
 _DELIVER_STOP_FOR = 24 * 3600
 _DELIVER_STOP_EVERY = 30
@@ -91,9 +92,7 @@ class Supervisor:
                 transport = await self._access.transport(job, job.hosts[node])
                 channel = await Channel.open(transport, job, job.hosts[node].name, spool, known)
                 try:
-                    channel.send(
-                        "stop", b"", **stop_request.for_node(stop_request.read(folder), "request")
-                    )
+                    channel.send("stop", options=stop_options(folder, "request"))
                     told.add(spool)
                     await channel.receive()
                 finally:
@@ -112,10 +111,10 @@ class Supervisor:
     async def _next_duty(self) -> bool:
         attempts = self._run.attempts()
         states = [AttemptState.load(attempt) for attempt in attempts]
-        if tested := next((s.folder for s in states if s.end and canary_requests.is_busy(s)), None):
+        if asked := next((s.folder for s in states if s.end and requests.canary_is_busy(s)), None):
             from .canary import Canary  # Kept off the path of a launch.
 
-            await Canary(self._access, self._allocation, self._settle).carry_out(tested)
+            await Canary(self._access, self._allocation, self._settle).carry_out(asked)
             return True
         if pending := next((state.folder for state in states if not state.end), None):
             if pending.number > self._attempts_at_start and pending.is_from_other_version():
@@ -132,9 +131,9 @@ class Supervisor:
         keep = _KEEP_LOGINS_FOR if self._access.prompter.has_answered else 0
         if last.job.slurm and self._run.holds_allocation():
             keep = last.job.slurm.keep
-        tested_at = canary_requests.fulfilled_at(last)
-        until = (tested_at or end.time) + keep
-        if (may_retry or tested_at) and await self._rest(len(attempts), until, heed_stop=True):
+        tested = requests.last_reply(last, requests.RunCanary)
+        until = (tested.at if tested else end.time) + keep
+        if (may_retry or tested) and await self._rest(len(attempts), until, heed_stop=True):
             return True
         await self._allocation.release()
         if await self._settle(attempts) and time.time() < end.time + _DELIVER_STOP_FOR:
@@ -145,10 +144,10 @@ class Supervisor:
     async def _rest(self, attempts: int, until: float, heed_stop: bool) -> bool:
         """True if another attempt, or the canary, was asked for."""
         while len(present := self._run.attempts()) == attempts:
-            if canary_requests.pending(present[-1]):
+            if requests.waiting(present[-1], requests.RunCanary):
                 return True
             last = present[-1]
-            is_stopped = last.stop_requested() and not canary_requests.fulfilled_at(last)
+            is_stopped = last.stop_requested() and not requests.last_reply(last, requests.RunCanary)
             if time.time() >= until or (heed_stop and is_stopped):
                 # A retry asks for its attempt before it stops the last one.
                 return len(self._run.attempts()) > attempts

@@ -88,13 +88,6 @@ def write_whole(path: Path, data: bytes, durable: bool) -> None:
         raise
 
 
-def _lines_of(path: Path) -> list[str]:
-    try:
-        return path.read_text("utf-8", "replace").rstrip("\n").split("\n")
-    except OSError:
-        return []
-
-
 def _store(path: Path, value: Struct) -> None:
     # Through the standard library, whose JSON can carry the bytes that are not UTF-8.
     write_json(path, {"format": FORMAT, "ranktop": VERSION, **msgspec.to_builtins(value)})
@@ -158,28 +151,9 @@ class AttemptFolder:
 
     def saved_stacks(self) -> list[str]:
         """The lines of all ranks' stacks in the latest hang, if there was one."""
-        return _lines_of(self.stacks)
-
-    def request_stacks(self) -> None:
-        """For the next few seconds, the supervisor writes down where the ranks stand."""
         with suppress(OSError):
-            (self.path / "stacks-wanted").touch()
-
-    def take_stacks_request(self) -> bool:
-        with suppress(FileNotFoundError):
-            (self.path / "stacks-wanted").unlink()
-            return True
-        return False
-
-    def store_present_stacks(self, text: str) -> None:
-        write_whole(self.path / "stacks-now.txt", text.encode("utf-8", "replace"), durable=False)
-
-    def present_stacks(self) -> list[str]:
-        """None are left from an earlier request."""
-        return _lines_of(self.path / "stacks-now.txt")
-
-    def drop_present_stacks(self) -> None:
-        (self.path / "stacks-now.txt").unlink(missing_ok=True)
+            return self.stacks.read_text("utf-8", "replace").rstrip("\n").split("\n")
+        return []
 
     def log(self, rank: int | None, node: int) -> Path:
         return self.path / (f"node-{node}.log" if rank is None else f"rank-{rank}.log")
@@ -199,15 +173,6 @@ class AttemptFolder:
             return True
         earlier = self.run.path / f"attempt-{self.number - 1}"
         return self.request.by != "user" and (earlier / "stop").exists()
-
-    def request_signal(self, name: str, rank: int | None) -> Path:
-        """The file goes when the signal has been passed to the nodes."""
-        path = self.path / f"signal-{time.time_ns()}.json"
-        write_json(path, {"signal": name, "rank": rank}, durable=False)
-        return path
-
-    def signal_requests(self) -> list[Path]:
-        return [self.path / n for n in sorted(os.listdir(self.path)) if n.startswith("signal-")]
 
     def mark_settled(self, node: int) -> None:
         (self.path / f"node-{node}.settled").touch()

@@ -17,7 +17,7 @@ from ...probes._findings import Finding
 from ...probes._site_rules import load_site_rules
 from ...probes._watched import LogChunk, ProcessSnapshot
 from .._spec.job import Job
-from .._store import known_fingerprints, records
+from .._store import known_fingerprints, records, requests
 from .._store.folder import Request, RunFolder
 from .._store.journal import Journal
 from .._store.recorder import Recorder
@@ -54,7 +54,7 @@ class WatchedJob:
             recorder.check_readings()
 
     def wants_stacks(self) -> bool:
-        if self.folder.take_stacks_request():
+        if requests.waiting(self.folder, requests.ShowStacks):
             self._stacks_until = time.monotonic() + _STACKS_FOR
         return time.monotonic() < self._stacks_until
 
@@ -93,9 +93,9 @@ class WatchedJob:
         self._record_ranks(snapshots)
         self._record_findings(findings)
         if self.wants_stacks():
-            self.folder.store_present_stacks(external.stacks())
+            requests.reply(self.folder, requests.ShowStacks(), requests.Reply(external.stacks()))
         else:
-            self.folder.drop_present_stacks()
+            requests.remove_all(self.folder, requests.ShowStacks)
         if has_ended:
             for stream in self._streams.values():
                 stream.flush()

@@ -19,22 +19,10 @@ from typing import Any
 from .agent.agent_host import AgentHost, ignore_ending_signals, wake_on_child_exit
 from .agent.relay import Relay
 from .checks import facts
-from .common import saved_env, wire
+from .common import requests, saved_env, wire
 from .common.mirror import Mirror
 from .common.restore import GuardedSpool, begin
-from .common.spool import (
-    DONE,
-    EVENTS,
-    HEARTBEATS,
-    OWNER,
-    SAVING,
-    SIGNALS,
-    SPEC,
-    STOP,
-    Spool,
-    now,
-    raw,
-)
+from .common.spool import DONE, EVENTS, OWNER, SAVING, SPEC, STOP, Spool, now, raw
 from .system import network, pyspy
 from .system.gpu_processes import devices, usage
 from .system.gpus import GpuSource, open_gpus
@@ -254,12 +242,10 @@ class Link:
         self._mirrors = dict(sorted(mirrors.items(), key=lambda item: item[0] == EVENTS))
         self._drained = False
 
-    def _on_signal(self, message: dict[str, Any]) -> None:
-        self._spool.note(f"{SIGNALS}/{time.time_ns()}", [message["signal"], message["rank"]])
-
-    def _on_stacks(self, message: dict[str, Any]) -> None:
-        pulses = ((pid, self._spool.read(f"{HEARTBEATS}/{pid:d}")) for pid in message["pids"])
-        self._send("stacks", stacks=[(pid, pulse["stack"]) for pid, pulse in pulses if pulse])
+    def _on_request(self, message: dict[str, Any]) -> None:
+        request = [message[name] for name in ("request", "id", "arguments")]
+        for target in message["targets"]:
+            requests.post(self._spool, target, *request)
 
     def _on_knock(self, message: dict[str, Any]) -> None:
         from threading import Thread
@@ -278,17 +264,11 @@ class Link:
         self._mirrors[message["name"]].release(message["offset"])
 
     def _on_stop(self, message: dict[str, Any]) -> None:
-        self._stop = [message[name] for name in ("reason", "signal", "grace", "has_lost_rank")]
-        self._write_stop()
+        self._stop = message["options"]
+        requests.post_stop(self._spool, message["options"])
         if message.get("others_are_saving"):
             self._spool.renew_note(SAVING, now())
         self._send("stop")
-
-    def _write_stop(self) -> None:
-        if (self._spool.read(SPEC) or {}).get("version") != _VERSION:
-            self._spool.mark(STOP)
-        else:
-            self._spool.renew_note(STOP, self._stop)
 
     def _on_remove(self, message: dict[str, Any]) -> None:
         if self._holder:
@@ -319,7 +299,7 @@ class Link:
             if not self._spool.has(SPEC):
                 self._spool.restore()
             if self._stop and not self._spool.has(STOP):
-                self._write_stop()
+                requests.post_stop(self._spool, self._stop)
             if self._holder and not self._is_done:
                 with suppress(OSError):
                     self._holder.keep_agent()

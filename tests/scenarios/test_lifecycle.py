@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from ranktop.launchers._store.folder import RunFolder
+from ranktop.launchers._store.requests import present_stacks
 from tests.cluster.hosts import suspended
 from tests.cluster.needs import until
 
@@ -241,7 +242,7 @@ def test_a_node_that_lost_its_spool_is_lost(user, isolated):
 def test_a_healthy_jobs_stacks_are_written_down_on_request(user):
     user.start("-H n1,n2 count.py")
     attempt = RunFolder(user.home / "runs/count-1").latest()
-    until(lambda: attempt.request_stacks() or "> " in "".join(attempt.present_stacks()))
-    assert "count.py:" in attempt.present_stacks()[0] and not attempt.saved_stacks()
+    until(lambda: "> " in "".join(present_stacks(attempt)))
+    assert "count.py:" in present_stacks(attempt)[0] and not attempt.saved_stacks()
     assert user("stop").status == 0
-    assert not attempt.present_stacks()
+    assert not present_stacks(attempt)

@@ -22,7 +22,7 @@ from ranktop.launchers._schedulers.slurm_nodes import parse_slurm
 from ranktop.launchers._spec.hosts import Host
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import Master
-from ranktop.launchers._store import canary_requests, records
+from ranktop.launchers._store import records, requests
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._watch.watcher import Watcher
@@ -118,8 +118,8 @@ async def test_a_run(recording, size):
         await shoot("commands", "ssh -- HOST", "tab")
         await shoot("findings", "Mend it", "escape", "f")
         await shoot("stacks-awaited", "Asking the nodes", "p")
-        assert run.folder.take_stacks_request()
-        run.folder.store_present_stacks(STACKS)
+        assert requests.waiting(run.folder, requests.ShowStacks)
+        requests.reply(run.folder, requests.ShowStacks(), requests.Reply(STACKS))
         await shoot("stacks", "c10d_logger.py")
         await shoot("own-frames", "lock.acquire()", "o")
         await shoot("retry", "By hand", "escape", "r")
@@ -129,7 +129,7 @@ async def test_a_run(recording, size):
         await shoot("stop", "interrupted", "escape", "x")
         await shoot("stop-for-canary", "for the canary?", "escape", "c")
         run.journal.add(records.End("stopped", None))
-        order = canary_requests.place(run.folder)
+        order = requests.send_canary(run.folder)
         run.journal.add(records.Canary(None, order.id, "running"))
         for number, (change, state) in enumerate((("as is", "failed"), ("no P2P", "passed")), 1):
             trial = {"stage": "reducing", "change": change, "error": "[/dev/shm] is full"}
@@ -139,7 +139,7 @@ async def test_a_run(recording, size):
         )
         run.journal.add(records.FindingRecord.of(found, 1))
         run.journal.add(records.Canary(None, order.id, "finished"))
-        canary_requests.cancel(run.folder)
+        requests.remove_all(run.folder, requests.RunCanary)
         await shoot("ended", "■ stopped", "escape")
         run.folder.store_stacks(STACKS.replace("lock.acquire", "barrier.wait"))
         await shoot("saved-stacks", "barrier.wait()", "p")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...launchers._client import control
 from ...launchers._errors import UserError
-from ...launchers._store import canary_requests
+from ...launchers._store import requests
 from ...launchers._store.folder import RunFolder, runs_folder, runs_named
 from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
@@ -30,7 +30,7 @@ def run_to_act_on(name: str | None) -> RunFolder:
     if name and len(runs) == 1:
         return runs[0]
     states = latest_states(runs, patience=0)
-    live = [state.folder.run for state in states if not state.end or canary_requests.is_busy(state)]
+    live = [state.folder.run for state in states if not state.end or requests.canary_is_busy(state)]
     if not live:
         return runs[-1]
     if len(live) > 1:

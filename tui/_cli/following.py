@@ -15,7 +15,7 @@ from ...launchers._client.control import stop_from
 from ...launchers._client.events import Feed
 from ...launchers._errors import UserError
 from ...launchers._prompts import Inbox
-from ...launchers._store import records, stop_request
+from ...launchers._store import records, requests
 from ...launchers._store.folder import AttemptFolder
 from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
@@ -62,10 +62,10 @@ class _Signals:
 
     def _handle(self, number: int, _frame: object) -> None:
         if number in (signal.SIGUSR1, signal.SIGUSR2):  # As from `sbatch --signal=B:USR1`.
-            self._attempt.run.latest().request_signal(signal.Signals(number).name, None)
+            requests.send_signal(self._attempt.run.latest(), signal.Signals(number).name)
         elif number == signal.SIGINT and self.ours and not self.stopping:
             self.stopping = True
-            stop_request.place(self._attempt.run, stop_request.StopOrder(is_interrupt=True))
+            requests.send_stop_options(self._attempt.run, requests.StopOptions(is_interrupt=True))
             stop_from(self._attempt)
         elif number != signal.SIGTERM or not self._ends_with_allocation():
             self.leave_by = number

@@ -8,7 +8,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from ...launchers._store import canary_requests, records
+from ...launchers._store import records, requests
 from ...launchers._store.state import AttemptState
 from ...probes._diagnosis.canary.verdicts import ID
 from ...probes._findings import Finding
@@ -52,14 +52,14 @@ class CanaryDialog(Dialog[str]):
         """The run screen keeps the state up to date."""
         super().__init__(f"Canary of attempt {state.folder.number}")
         self._state = state
-        self._is_busy = canary_requests.is_busy(state)
+        self._is_busy = requests.canary_is_busy(state)
         self._seen = state.seq
 
     def on_mount(self) -> None:
         self.set_interval(_REFRESH, self._refresh)
 
     def _refresh(self) -> None:
-        was_busy, self._is_busy = self._is_busy, canary_requests.is_busy(self._state)
+        was_busy, self._is_busy = self._is_busy, requests.canary_is_busy(self._state)
         self.redraw()
         if self._seen != self._state.seq:
             self._seen = self._state.seq
@@ -69,7 +69,7 @@ class CanaryDialog(Dialog[str]):
 
     def lines(self) -> list[Content]:
         state = self._state
-        whole, order = state.canary, canary_requests.pending(state.folder)
+        whole, order = state.canary, requests.waiting(state.folder, requests.RunCanary)
         if order and (not whole or order.id != whole.canary):
             return [mark("starting", " starting…" if state.end else " stopping the job…")]
         trials = canary_words.trials(state)
@@ -95,7 +95,7 @@ class CanaryDialog(Dialog[str]):
 
     def action_call_off(self) -> None:
         try:
-            canary_requests.cancel(self._state.folder)
+            requests.remove_all(self._state.folder, requests.RunCanary)
         except OSError as error:
             self.notify(str(error), severity="error", markup=False)
 

@@ -16,7 +16,7 @@ from textual.widgets import Footer
 
 from ...launchers._client import control
 from ...launchers._errors import ContactLost, UserError
-from ...launchers._store import canary_requests, records, stop_request
+from ...launchers._store import records, requests
 from ...launchers._store.folder import AttemptFolder, Request, RunFolder
 from ...launchers._store.state import AttemptState
 from .._logs.metrics import Training
@@ -46,7 +46,7 @@ def key(keys: str, action: str, label: str = "", shown_as: str = "", help: str =
 
 
 def _is_live(state: AttemptState) -> bool:
-    return not state.end or canary_requests.is_busy(state)
+    return not state.end or requests.canary_is_busy(state)
 
 
 class RunScreen(PanesScreen):
@@ -248,7 +248,7 @@ class RunScreen(PanesScreen):
 
     def action_canary(self) -> None:
         last = self._states[-1]
-        if (last.canary and last.canary.state == "finished") or canary_requests.is_busy(last):
+        if (last.canary and last.canary.state == "finished") or requests.canary_is_busy(last):
             self._show_canary()
         else:
             self.action_start_canary()
@@ -260,8 +260,8 @@ class RunScreen(PanesScreen):
 
         def start(confirmed: bool | None) -> None:
             if confirmed:
-                self._order(lambda: canary_requests.place(last.folder))
-                if canary_requests.pending(last.folder):
+                self._order(lambda: requests.send_canary(last.folder))
+                if requests.waiting(last.folder, requests.RunCanary):
                     self._show_canary()
 
         if last.end:
@@ -305,7 +305,7 @@ class RunScreen(PanesScreen):
 
         def stop(confirmed: bool | None) -> None:
             if confirmed:
-                stop_request.place(self._run, stop_request.StopOrder(is_interrupt=True))
+                requests.send_stop_options(self._run, requests.StopOptions(is_interrupt=True))
                 self._order(lambda: control.stop(self._run))
 
         self.app.push_screen(StopDialog(self._states[-1]), stop)

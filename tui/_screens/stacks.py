@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.widgets import Static
 
+from ...launchers._store.requests import present_stacks
 from ...launchers._store.state import AttemptState
 from .._dialogs.dialog import WAYS_OUT, Body, copy
 from .._widgets.marks import MUTED, text
@@ -16,7 +16,6 @@ from .page import Page, tabs
 
 _TABS = ("now", "latest hang")
 _REFRESH = 0.25
-_ASK_EVERY = 4  # A request is good for 10 s.
 _MOST_LINES = 600
 
 
@@ -37,7 +36,6 @@ class StacksPage(Page[None]):
         self._wants_hang = False
         self._only_own = False
         self._is_paused = False
-        self._asked_at: float | None = None
         self._stacks: list[str] = []
         self._shown: list[str] | None = None
         self._can: object = None
@@ -51,13 +49,8 @@ class StacksPage(Page[None]):
         return self._wants_hang or bool(self.state.end)
 
     def _read(self) -> list[str]:
-        folder, now = self.state.folder, time.monotonic()
-        if self._shows_hang:
-            return folder.saved_stacks()
-        if self._asked_at is None or now >= self._asked_at + _ASK_EVERY:
-            self._asked_at = now
-            folder.request_stacks()
-        return folder.present_stacks()
+        folder = self.state.folder
+        return folder.saved_stacks() if self._shows_hang else present_stacks(folder)
 
     def _draw(self) -> None:
         self.show_heading("stacks")

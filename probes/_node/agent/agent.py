@@ -10,7 +10,7 @@ import os
 import select
 import time
 
-from ..common import trim
+from ..common import requests, trim
 from ..common.light import suppress
 from ..common.quick_json import loads
 from ..common.restore import GuardedSpool
@@ -19,7 +19,6 @@ from ..common.spool import (
     EVENTS,
     FAILED,
     LAUNCHER,
-    SIGNALS,
     SPEC,
     STOP,
     VARIABLE,
@@ -124,7 +123,7 @@ class Agent:
         if self._stop:
             self._stop.review(self._job_processes(), has_lost_rank=bool(self._exited))
         self._notice_unrecorded_exits()
-        self._deliver_signals()
+        requests.serve(self._spool, requests.AGENT, {"signal": self._send_signal})
         if self._started_by == "remote":
             self._table.refresh()
             keepers = [started.keeper.pid for started in self._live.values() if started.keeper]
@@ -270,23 +269,19 @@ class Agent:
         self._live.pop(rank, None)  # Even if a full disk dropped the record.
         self._exited.add(rank)
 
-    def _deliver_signals(self) -> None:
-        with suppress(FileNotFoundError):
-            for name in sorted(filter(str.isdigit, os.listdir(self._spool.path(SIGNALS)))):
-                from ..system.heartbeats import main_process
+    def _send_signal(self, name: str, chosen: int | None) -> None:
+        from ..system.heartbeats import main_process
 
-                number, chosen = self._spool.noted(f"{SIGNALS}/{name}") or (None, None)
-                os.unlink(self._spool.path(SIGNALS, name))
-                for rank, started in self._live.items():
-                    if number and rank is not None and chosen in (None, rank):
-                        target = main_process(self._spool, self._table, started.pid)
-                        self._table.send(target, getattr(signal, number))
+        for rank, started in self._live.items():
+            if rank is not None and chosen in (None, rank):
+                target = main_process(self._spool, self._table, started.pid)
+                self._table.send(target, getattr(signal, name))
 
     def _is_told_to_stop(self) -> bool:
         """That the launcher of all nodes has finished is no news where its ranks have too."""
         if not self._spool.has(STOP):
             return False
-        reason, *_ = self._spool.noted(STOP) or ("failure",)
+        reason, *_ = requests.stop_options(self._spool) or ("failure",)
         return reason != "finished" or not self._exited.issuperset(self._awaited)
 
     def _begin_stop(self, at: float) -> Signaller:

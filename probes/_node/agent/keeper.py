@@ -13,6 +13,7 @@ import time
 
 from ..common import output, saved_env
 from ..common.light import suppress
+from ..common.requests import post_stop
 from ..common.restore import GuardedSpool
 from ..common.spool import (
     CLAIMS,
@@ -183,7 +184,7 @@ class Keeper:
         elif is_ending:
             return
         elif self._spec["started_by"] == "remote" and not self._spec["in_slurm"]:
-            spool.note(STOP, ["failure", None, None, True])  # mpirun has seen one on another node.
+            post_stop(spool, ["failure", None, None, True])  # mpirun has seen one on another node.
         elif may_ask(spool, self._rank, self._child, number):
             self._send(number)
             self._send(signal.SIGCONT)

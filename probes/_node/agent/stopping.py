@@ -7,7 +7,8 @@ import signal
 from typing import Any
 
 from ..common.frame_patterns import C10D_FILE
-from ..common.spool import SAVING, STOP, Spool, now
+from ..common.requests import stop_options
+from ..common.spool import SAVING, Spool, now
 from ..system.heartbeats import main_process, read_one
 from ..system.processes import Process, ProcessTable
 from . import saving
@@ -33,7 +34,7 @@ class Stop:
 
     def read_request(self) -> None:
         """A later `stop` may shorten the time."""
-        if request := self._spool.noted(STOP):
+        if request := stop_options(self._spool):
             self._reason, self._signal, grace, self._has_lost_rank = request
             self._grace = self._grace if grace is None else grace
         others_saving = self._spool.noted(SAVING)

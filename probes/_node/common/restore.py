@@ -13,7 +13,8 @@ import stat
 import time
 
 from .light import suppress
-from .spool import BACKUP, CLAIMS, CODE, EVENTS, HEARTBEATS, SIGNALS, SPEC, Spool
+from .requests import REQUESTS
+from .spool import BACKUP, CLAIMS, CODE, EVENTS, HEARTBEATS, SPEC, Spool
 from .trim import floor
 from .unpack import claim, is_private, make_private
 
@@ -60,7 +61,7 @@ class GuardedSpool(Spool):
             if os.path.lexists(base) and not self.is_taken():
                 os.chmod(base, 0o700)
             claim(base)
-        for folder in (HEARTBEATS, CLAIMS, SIGNALS):
+        for folder in (HEARTBEATS, CLAIMS, REQUESTS):
             make_private(self.path(folder))
 
     def is_ours(self) -> bool:
@@ -95,7 +96,7 @@ def begin(spool: Spool, code: str, spec: bytes) -> None:
     with open(spool.path(BACKUP), "wb") as backup:
         marshal.dump({**files, CODE: code, SPEC: spec}, backup, _MARSHAL_VERSION)
     spool.mark(EVENTS)
-    for folder in (HEARTBEATS, CLAIMS, SIGNALS):
+    for folder in (HEARTBEATS, CLAIMS, REQUESTS):
         os.makedirs(spool.path(folder), exist_ok=True)
     with Draft(spool.path(SPEC)) as draft, open(draft, "wb", closefd=False) as written:
         written.write(spec)

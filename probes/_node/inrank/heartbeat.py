@@ -16,6 +16,7 @@ import time
 from contextlib import suppress
 from gc import get_threshold as _get_threshold
 
+from ..common import requests
 from ..common.spool import HEARTBEATS, Spool, now
 from .device_use import DeviceWatch
 from .position import Position
@@ -93,6 +94,7 @@ class Heartbeat:
             **self._position.read(),
         }
         self._spool.write(f"{HEARTBEATS}/{self.pid}", self._last)
+        requests.serve(self._spool, self.pid, {"stack": lambda: self._last["stack"]})
 
     def _on_symbol(self, _library: object, name: object) -> None:
         if name in _NEED_ONE_THREAD:

@@ -6,7 +6,7 @@ import pytest
 
 from ranktop.launchers._client import control
 from ranktop.launchers._spec.job import Job
-from ranktop.launchers._store import canary_requests, records
+from ranktop.launchers._store import records, requests
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.probes._diagnosis.rules import fixes
@@ -34,12 +34,12 @@ async def test_it_asks_before_a_stop_shows_errors_as_text_and_can_be_called_off(
     async with RanktopApp(folder.run).run_test(size=(80, 24)) as pilot:
         await sees(pilot, "All wait")
         await pilot.press("c", "n")
-        assert not folder.stop_requested() and not canary_requests.pending(folder)
+        assert not folder.stop_requested() and not requests.waiting(folder, requests.RunCanary)
         await pilot.press("f", "c")
         await sees(pilot, "for the canary?")
         await pilot.press("y")
         await sees(pilot, "stopping the job")
-        order = canary_requests.pending(folder)
+        order = requests.waiting(folder, requests.RunCanary)
         assert order and folder.stop_requested()
         journal.add(records.End("stopped", None))
         journal.add(records.Canary(None, order.id, "running"))
@@ -48,7 +48,7 @@ async def test_it_asks_before_a_stop_shows_errors_as_text_and_can_be_called_off(
         await sees(pilot, "[b]: failed in init_process_group", "[/data]")
         await pilot.press("x")
         await sees(pilot, "being called off")
-        assert not canary_requests.pending(folder)
+        assert not requests.waiting(folder, requests.RunCanary)
 
 
 def test_a_disproved_fix_is_no_longer_offered_but_its_id_still_works(journal):

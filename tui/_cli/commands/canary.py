@@ -15,11 +15,11 @@ from ....launchers._client import control
 from ....launchers._errors import UserError
 from ....launchers._prompts import Question
 from ....launchers._spec.job import Job
-from ....launchers._store import canary_requests, records
-from ....launchers._store.canary_requests import Order
+from ....launchers._store import records, requests
 from ....launchers._store.folder import RunFolder, runs_folder
 from ....launchers._store.journal import Journal
 from ....launchers._store.records import Record
+from ....launchers._store.requests import RunCanary
 from ....launchers._store.state import AttemptState
 from ....probes._diagnosis.canary.verdicts import ID
 from ....probes._findings import Finding
@@ -36,7 +36,7 @@ _ABANDONED_AFTER = 3600
 
 def canary(job: Job, options: Namespace) -> list[Finding]:
     """Prints the trials as they end. The findings are the caller's to print."""
-    order, root = canary_requests.new_order(), runs_folder().with_name("canaries")
+    request, root = requests.new_canary(), runs_folder().with_name("canaries")
     for path in root.glob("*/lock"):  # Left by a command that was killed.
         if _is_abandoned(RunFolder(path.parent)):
             RunFolder(path.parent).remove()
@@ -47,7 +47,7 @@ def canary(job: Job, options: Namespace) -> list[Finding]:
         journal.add(records.End("stopped", None))
     state = AttemptState.load(run.latest())
     try:
-        found = _follow(state, canary_requests.place(state.folder, order), options, is_run=False)
+        found = _follow(state, requests.send_canary(state.folder, request), options, is_run=False)
     finally:
         control.stop(run)
         deadline = time.monotonic() + _AWAIT_SUPERVISOR
@@ -75,17 +75,17 @@ def _is_abandoned(run: RunFolder) -> bool:
 
 
 def canary_of_run(options: Namespace) -> int:
-    order = canary_requests.new_order()
+    request = requests.new_canary()
     state = control.present_state(run_to_act_on(options.run).latest())
     run = state.folder.run
-    if not state.end and not options.stop and not canary_requests.is_busy(state):
+    if not state.end and not options.stop and not requests.canary_is_busy(state):
         if not can_ask():
             raise UserError(f"{run.id} is live. {canary_words.STOP_WARNING} To do so, add --stop")
         question = f"{canary_words.STOP_WARNING}\nStop {run.id}? [y/N] "
         if (ask(Question("", question, secret=False)) or "").strip().lower() not in ("y", "yes"):
             print(f"ranktop: {run.id} keeps running", file=sys.stderr)
             return 1
-    found = _follow(state, canary_requests.place(state.folder, order), options, is_run=True)
+    found = _follow(state, requests.send_canary(state.folder, request), options, is_run=True)
     if not found:
         print("ranktop: the canary was called off", file=sys.stderr)
         return 1
@@ -99,32 +99,32 @@ def canary_of_run(options: Namespace) -> int:
 
 
 def _follow(
-    state: AttemptState, order: Order, options: Namespace, is_run: bool
+    state: AttemptState, request: RunCanary, options: Namespace, is_run: bool
 ) -> records.FindingRecord | None:
     """Returns the canary's finding. Ctrl-C calls it off, and waits until it is gone."""
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _await_end(state, order, options, is_run)
+        _await_end(state, request, options, is_run)
     except KeyboardInterrupt:
-        canary_requests.cancel(state.folder)
+        requests.remove_all(state.folder, RunCanary)
         print("ranktop: ending the canary; Ctrl-C again leaves it to that", file=sys.stderr)
-        _await_end(state, order, options, is_run)
+        _await_end(state, request, options, is_run)
         raise
     finally:
         signal.signal(signal.SIGTERM, usual)
-    is_judged = (whole := state.canary) and (whole.canary, whole.state) == (order.id, "finished")
+    is_judged = (whole := state.canary) and (whole.canary, whole.state) == (request.id, "finished")
     return state.get(records.FindingRecord, ID) if is_judged else None
 
 
-def _await_end(state: AttemptState, order: Order, options: Namespace, is_run: bool) -> None:
+def _await_end(state: AttemptState, request: RunCanary, options: Namespace, is_run: bool) -> None:
     folder, out = state.folder, JsonOutput() if options.json else PlainOutput()
     watchdog = control.Watchdog(folder.run)
     if not state.end:
         out.note(f"stopping {folder.run.id}")
     with inbox_for(folder.run) as inbox:
         while True:
-            # Asked first: the order goes only after the last record has been written.
-            is_pending = canary_requests.pending(folder) == order
+            # Asked first: the request goes only after the last record has been written.
+            is_pending = requests.waiting(folder, RunCanary) == request
             for record in state.read_new():
                 if isinstance(record, records.Canary) and options.json:
                     print_json(record, state if is_run else None)
@@ -132,7 +132,7 @@ def _await_end(state: AttemptState, order: Order, options: Namespace, is_run: bo
                     out.note(note)
             sys.stdout.flush()
             is_running = (whole := state.canary) and (whole.canary, whole.state) == (
-                order.id,
+                request.id,
                 "running",
             )
             if not is_pending and not is_running:

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from ....launchers._client import control
 from ....launchers._errors import UserError
 from ....launchers._spec.plan import GRACE, LONGEST_GRACE
-from ....launchers._store import canary_requests, records, stop_request
+from ....launchers._store import records, requests
 from ....launchers._store.folder import RunFolder
+from ....launchers._store.requests import StopOptions
 from ....launchers._store.state import AttemptState
-from ....launchers._store.stop_request import StopOrder
 from ....probes._text import name_some, visible
 from ..._render.json_output import print_json
 from ..._render.stop_words import Saving, killed
@@ -43,9 +43,9 @@ def stop(options: Namespace) -> int:
     run = run_to_act_on(options.run)
     state = AttemptState.load(run.latest())
     had_ended, held = bool(state.end), run.holds_allocation()
-    was_tested = canary_requests.is_busy(state)
+    was_tested = requests.canary_is_busy(state)
     if options.signal or options.grace is not None:
-        stop_request.place(run, StopOrder(signal=options.signal, grace=options.grace))
+        requests.send_stop_options(run, StopOptions(signal=options.signal, grace=options.grace))
     had_left = bool(state.end and state.end.left_running and _unsettled(run))
     control.stop(run)
     asked_at, saving = time.monotonic(), Saving()
@@ -55,7 +55,7 @@ def stop(options: Namespace) -> int:
             print(f"ranktop: {visible(news)}", flush=True)
         if run.trouble() and time.monotonic() >= asked_at + _WAIT_ON_FULL_DISK:
             return True
-        if canary_requests.is_busy(state):
+        if requests.canary_is_busy(state):
             return False
         return (
             bool(state.end) and not (had_ended and _unsettled(run)) and not run.holds_allocation()
@@ -101,12 +101,15 @@ def signal(options: Namespace) -> int:
         raise UserError(f"{run.id} is not running: {state.phase}")
     if rank is not None and not state.get(records.Rank, rank):
         raise UserError(f"{run.id} has no rank {rank}")
-    order = state.folder.request_signal(name, rank)
-    _wait(state, _WAIT_FOR_LATE_NODES, lambda: not order.exists() or state.end)
-    away = [node.host for node in state.all(records.Node) if node.state != "connected"]
-    if away or order.exists():
-        order.unlink(missing_ok=True)
-        print(f"ranktop: {name} did not reach {name_some(away) or 'the nodes'}", file=sys.stderr)
+    request = requests.send_signal(state.folder, name, rank)
+    _wait(
+        state, _WAIT_FOR_LATE_NODES, lambda: requests.reply_to(state.folder, request) or state.end
+    )
+    reply = requests.reply_to(state.folder, request)
+    requests.remove(state.folder, request)
+    if not reply or reply.missed_hosts:
+        missed = name_some(reply.missed_hosts) if reply else "the nodes"
+        print(f"ranktop: {missed} did not confirm {name}", file=sys.stderr)
         return 3
     print(f"{name} sent to {'every rank' if rank is None else f'rank {rank}'} of {run.id}")
     return 0

@@ -1,0 +1,175 @@
+"""The run folder's half of the request channel: any terminal asks, and the supervisor replies.
+
+A request is a file in the attempt's `requests` folder, and its reply is a file beside it.
+A new kind needs a type here and a handler in `_runs/requests.py`.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from .._errors import UserError
+from .folder import AttemptFolder, RunFolder, write_whole
+from .state import AttemptState
+
+_STACKS_EVERY = 1.0
+_STACKS_LAST = 10.0
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    id: str = "latest"  # A request replaces a waiting one of the same type and id.
+
+
+class StopOptions(Request, frozen=True):
+    """They stay for as long as the attempt does. The stop itself is the bare file `stop`."""
+
+    is_interrupt: bool = False  # As by Ctrl-C, so that a script's KeyboardInterrupt handler runs.
+    signal: str | None = None
+    grace: float | None = None
+
+
+class SendSignal(Request, frozen=True):
+    signal: str
+    rank: int | None = None
+
+
+class ShowStacks(Request, frozen=True):
+    pass
+
+
+class RunCanary(Request, frozen=True):
+    """It waits until it is replied to. Withdrawing it cancels the canary."""
+
+    limit: float | None = None  # Seconds that a trial may go without progress, once torch loads.
+    rounds: int | None = None
+
+
+class Reply(Struct, frozen=True):
+    text: str = ""
+    missed_hosts: tuple[str, ...] = ()  # Those that did not answer.
+    at: float = field(default_factory=lambda: time.time())
+
+
+_R = TypeVar("_R", bound=Request)
+_T = TypeVar("_T")
+
+
+def new_id() -> str:
+    """Later ones sort later."""
+    return f"{time.time_ns():x}"
+
+
+def _path(attempt: AttemptFolder, request: Request, suffix: str = "json") -> Path:
+    return attempt.path / "requests" / f"{type(request).__name__}-{request.id}.{suffix}"
+
+
+def _paths(attempt: AttemptFolder, kind: type[Request], suffix: str) -> list[Path]:
+    return sorted((attempt.path / "requests").glob(f"{kind.__name__}-*.{suffix}"))
+
+
+def _write(path: Path, value: Struct) -> None:
+    path.parent.mkdir(0o700, exist_ok=True)
+    write_whole(path, msgspec.json.encode(value), durable=False)
+
+
+def _read(path: Path, shape: type[_T]) -> _T | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=shape)
+    return None
+
+
+def send(attempt: AttemptFolder, request: _R) -> _R:
+    _write(_path(attempt, request), request)
+    return request
+
+
+def waiting(attempt: AttemptFolder, kind: type[_R]) -> _R | None:
+    """The oldest request of that type."""
+    return next(filter(None, (_read(path, kind) for path in _paths(attempt, kind, "json"))), None)
+
+
+def remove(attempt: AttemptFolder, request: Request) -> None:
+    for suffix in ("json", "reply"):
+        _path(attempt, request, suffix).unlink(missing_ok=True)
+
+
+def remove_all(attempt: AttemptFolder, kind: type[Request]) -> None:
+    """With their replies."""
+    for path in _paths(attempt, kind, "*"):
+        path.unlink(missing_ok=True)
+
+
+def take(attempt: AttemptFolder, request: Request) -> None:
+    """No other supervisor serves it after this."""
+    _path(attempt, request).unlink(missing_ok=True)
+
+
+def reply(attempt: AttemptFolder, request: Request, answer: Reply) -> None:
+    _write(_path(attempt, request, "reply"), answer)
+
+
+def reply_to(attempt: AttemptFolder, request: Request) -> Reply | None:
+    return _read(_path(attempt, request, "reply"), Reply)
+
+
+def last_reply(attempt: AttemptFolder, kind: type[Request]) -> Reply | None:
+    paths = _paths(attempt, kind, "reply")
+    return _read(paths[-1], Reply) if paths else None
+
+
+def send_signal(attempt: AttemptFolder, name: str, rank: int | None = None) -> SendSignal:
+    return send(attempt, SendSignal(name, rank, id=new_id()))
+
+
+def send_stop_options(run: RunFolder, options: StopOptions) -> None:
+    """Call it before the stop itself, which gets through even if a full disk refuses this."""
+    with suppress(OSError, ValueError):
+        *earlier, last = run.attempts()
+        # A retry may be waiting for the attempt before it to stop.
+        for attempt in (*(a for a in earlier if a.unsettled_hosts()), last):
+            send(attempt, options)
+
+
+def present_stacks(attempt: AttemptFolder) -> list[str]:
+    """The lines of the latest reply, if it is recent. Calling this keeps them coming."""
+    answer = reply_to(attempt, ShowStacks())
+    age = abs(time.time() - answer.at) if answer else _STACKS_LAST
+    if age >= _STACKS_EVERY and not waiting(attempt, ShowStacks):
+        with suppress(OSError):
+            send(attempt, ShowStacks())
+    return answer.text.rstrip("\n").split("\n") if answer and age < _STACKS_LAST else []
+
+
+def new_canary() -> RunCanary:
+    def setting(name: str, least: int, most: int) -> int | None:
+        text = os.environ.get(name, "").strip()
+        if text and not (text.isdecimal() and least <= int(text) <= most):
+            raise UserError(f"{name}={text} is not a whole number from {least} to {most}")
+        return int(text) if text else None
+
+    limit = setting("RANKTOP_CANARY_LIMIT", 1, 3600)
+    return RunCanary(limit, setting("RANKTOP_CANARY_ROUNDS", 2, 10), id=new_id())
+
+
+def send_canary(attempt: AttemptFolder, request: RunCanary | None = None) -> RunCanary:
+    """Stops the attempt if it still runs. A canary that is under way is joined."""
+    if under_way := waiting(attempt, RunCanary):
+        return under_way
+    # First, or the supervisor would give the allocation back when the attempt has stopped.
+    request = send(attempt, request or new_canary())
+    if not AttemptState.load(attempt).end:
+        attempt.request_stop()
+    return request
+
+
+def canary_is_busy(state: AttemptState) -> bool:
+    """Whether a canary is requested, or may still have ranks on the nodes."""
+    is_running = state.canary and state.canary.state == "running"
+    return bool(is_running or waiting(state.folder, RunCanary))
