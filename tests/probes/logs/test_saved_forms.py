@@ -184,6 +184,14 @@ def test_the_command_on_a_run_whose_logs_show_nothing(person):
         assert (result.status, result.events("finding")[0]["id"]) == (1, end["cause"]["id"])
 
 
+def test_the_command_on_the_plain_output_of_a_run(person):
+    failed = person("run -n 1 --plain --no-check -- sh -c", "exit 7").out
+    again = person("retry --plain --no-check -e A=1").out
+    succeeded = person("run -n 1 --plain --no-check -- sh -c true").out
+    assert (cause(failed), cause(again)) == (("unknown", (0,)),) * 2
+    assert cause(failed + succeeded) is None
+
+
 def test_the_command_on_standard_input_and_a_cut_archive(person):
     with open(person.write("ok.log", steps(3))) as log:
         healthy = person.finish(person.spawn("explain -", stdin=log))
