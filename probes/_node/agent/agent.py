@@ -191,7 +191,7 @@ class Agent:
         elif kind == "pump":
             process = self._known(event["pid"], event)
             self._pumps = {p for p in (*self._pumps, process) if p and self._table.is_alive(p)}
-            self._standby.hear_of_pump(event, process)
+            self._standby.add_pump(event, process)
         elif kind == "exited":
             self._note_exit(event)
 
@@ -213,7 +213,7 @@ class Agent:
             self._stop_unless_told_sooner()
 
     def _stop_unless_told_sooner(self) -> None:
-        """The supervisor sees all nodes, and so knows when the culprit has had its say."""
+        """The supervisor sees all nodes, and so knows when the culprit has said why it failed."""
         self._stop_at = self._stop_at or now() + self._spec["culprit_wait"] + 2 * _SETTLE
 
     def _known(self, pid: int | None, event: dict[str, Any]) -> Process | None:
@@ -314,7 +314,7 @@ class Agent:
 
     def _may_ask(self, rank: int | None) -> bool:
         """A launcher is left to report its ranks' end, unless it would start them again."""
-        if self._started_by == "command":  # Its ranks hear through it.
+        if self._started_by == "command":  # Its ranks get the signal through it.
             return rank is None or None not in self._live
         quiet = len(self._live) == 1 and now() >= self._last_exit + _SETTLE
         return bool(rank is not None or quiet or self._spec["restarts"])

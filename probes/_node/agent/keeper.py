@@ -29,7 +29,7 @@ from ..common.spool import (
     raw,
 )
 from .agent_host import wake_on_child_exit
-from .pumping import let_go_of_inherited, pump_to_the_end, pump_until
+from .pumping import close_inherited, pump_to_the_end, pump_until
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Keeper:
         if pid := os.fork():
             pump.announce(pid)
             return
-        let_go_of_inherited()
+        close_inherited()
         for descriptor in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
         signal.set_wakeup_fd(-1)

@@ -54,7 +54,7 @@ def pump_to_the_end(spool: GuardedSpool, pump: Pump) -> NoReturn:
         os._exit(0)
 
 
-def let_go_of_inherited() -> None:
+def close_inherited() -> None:
     """mpirun and `multiprocessing` wait until every descriptor that they gave a rank is closed."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
@@ -64,7 +64,7 @@ def let_go_of_inherited() -> None:
 
 def main() -> None:
     """For a rank that has no keeper. The pipe is standard input."""
-    let_go_of_inherited()
+    close_inherited()
     spool = GuardedSpool.around_this_code()
     pump = Pump(spool, int(sys.argv[1]), 0)
     if pid := os.fork():

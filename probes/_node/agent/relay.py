@@ -1,6 +1,6 @@
-"""What the link passes on of the agent's readings: each new one, or word that they have stopped.
+"""What the link passes on of the agent's readings: each new one, or why they have stopped.
 
-The word comes over the connection, so the supervisor can tell it from a connection that is cut.
+That message comes over the connection, so the supervisor can tell it from a lost connection.
 """
 
 from __future__ import annotations

@@ -56,21 +56,21 @@ class Signaller:
             for other, each in ranks.items():
                 if each.pid == started.pid:
                     each.asked = True
-                elif self._will_hear(each.pid, family, number):
+                elif self._will_receive(each.pid, family, number):
                     each.asked = True
                     may_ask(self._spool, other, each.pid, number)
         started.asked = True
         if may_ask(self._spool, rank, started.pid, number):
             self._asked_groups[started.pid] = rank
             spared = {p for p in family if p in self._spared or p in self._readers}
-            told = [p for p in family if p.group == group and p not in spared]
+            targets = [p for p in family if p.group == group and p not in spared]
             if group == started.pid and not spared:
                 with suppress(OSError):
                     os.killpg(group, number)
             else:
-                for process in told:
+                for process in targets:
                     self._table.send(process, number)
-            for process in (process for process in told if process.stopped):
+            for process in (process for process in targets if process.stopped):
                 self._table.send(process, signal.SIGCONT)
 
     def _spare(self, mains: list[Process], family: list[Process], number: int) -> None:
@@ -87,7 +87,7 @@ class Signaller:
             if spawned and not self.rules.handles(parent, number):
                 self._spared[parent] = spawned
 
-    def _will_hear(self, pid: int, family: list[Process], number: int) -> bool:
+    def _will_receive(self, pid: int, family: list[Process], number: int) -> bool:
         """With the command's group, or from a launcher in it. Else it is asked afterwards."""
         by_pid = {process.pid: process for process in family}
         process = by_pid.get(pid)
@@ -127,9 +127,9 @@ class Signaller:
                 self.kill(rank, family)
             return
         for process in left:
-            has_heard = process.group in self._asked_groups
+            was_signalled = process.group in self._asked_groups
             if (
-                not has_heard
+                not was_signalled
                 and process.pid not in self._asked
                 and not self.rules.must_wait(None, [process])
             ):

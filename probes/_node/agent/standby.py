@@ -75,7 +75,7 @@ class Standby:
             else:
                 pumps[ready].move_and_rest()
 
-    def hear_of_pump(self, event: dict[str, Any], process: Process | None) -> None:
+    def add_pump(self, event: dict[str, Any], process: Process | None) -> None:
         self._announced.append((event, process))
         with suppress(BlockingIOError):
             os.write(self._waker, b"!")

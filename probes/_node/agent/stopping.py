@@ -13,7 +13,7 @@ from ..system.heartbeats import main_process, read_one
 from ..system.processes import Process, ProcessTable
 from . import saving
 
-_TELL_EVERY = 5.0
+_REPORT_EVERY = 5.0
 _WAITING_FOR = 5.0
 _WORKER_FLAG = "--multiprocessing-fork"
 
@@ -25,7 +25,7 @@ class Stop:
         self._active_at = now()  # The latest signal, or write on any node.
         self._writes: dict[int | None, saving.Writes] = {}
         self._wrote_at: dict[int | None, float] = {}
-        self._told_at: dict[int | None, float] = {}
+        self._reported_at: dict[int | None, float] = {}
         self._others_saving = None
         self._reason: str = "failure"
         self._signal: str | None = None
@@ -110,15 +110,15 @@ class Stop:
                 self._writes[rank] = saving.Writes(self._table, self._spool, rank)
             if self._writes[rank].have_gone_on(family):
                 self._note_write(rank, self._writes[rank].file)
-        for rank in list(self._told_at):
-            if rank not in families or now() >= self._wrote_at[rank] + _TELL_EVERY:
-                del self._told_at[rank]
+        for rank in list(self._reported_at):
+            if rank not in families or now() >= self._wrote_at[rank] + _REPORT_EVERY:
+                del self._reported_at[rank]
                 self._spool.emit("saving", rank=rank, is_writing=False)
 
     def _note_write(self, rank: int | None, file: str | None) -> None:
         self._active_at = self._wrote_at[rank] = now()
-        if now() >= self._told_at.get(rank, float("-inf")) + _TELL_EVERY:
-            self._told_at[rank] = now()
+        if now() >= self._reported_at.get(rank, float("-inf")) + _REPORT_EVERY:
+            self._reported_at[rank] = now()
             self._spool.emit("saving", rank=rank, is_writing=True, file=file)
 
     def waits_for_dead_peer(self, rank: int | None, main: Process, has_lost_rank: bool) -> bool:

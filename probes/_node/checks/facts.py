@@ -18,6 +18,7 @@ from ..common.spool import raw
 from ..system import network, software
 from ..system.gpu_processes import devices
 from ..system.gpus import GpuSource
+from ..system.resources import text_of
 from . import own_launcher
 
 
@@ -62,20 +63,11 @@ def _can_run(cwd: str, name: str) -> bool:
 
 
 def _can_import(cwd: str, name: str, path: str | None) -> bool:
-    """Asks the job's Python with its packages, which this process runs without."""
-    test = "import importlib.util as u, sys; sys.exit(u.find_spec(sys.argv[1]) is None)"
-    environment = dict(os.environ) if path is None else {**os.environ, "PYTHONPATH": path}
-    quiet = subprocess.DEVNULL
-    command = [sys.executable, "-c", test, name]
-    options = {
-        "cwd": raw(cwd),
-        "env": environment,
-        "stdin": quiet,
-        "stdout": quiet,
-        "stderr": quiet,
-    }
+    env = os.environ if path is None else {**os.environ, "PYTHONPATH": path}
     what = f"{sys.executable}, asked for the module {name},"
-    return not answer_or_exit(what, subprocess.call, command, **options)
+    with suppress(ChildProcessError):  # As when the module's package is missing.
+        return bool(answer_or_exit(what, software.find_module, name, cwd, env))
+    return False
 
 
 def _find_tool(name: str, cwd: str, about: dict[str, Any]) -> dict[str, Any] | None:
@@ -99,9 +91,7 @@ def _accelerate_config(cwd: str, config: str, home: str | None) -> dict[str, Any
     cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = home or os.environ.get("HF_HOME", f"{cache}/huggingface")
     path = os.path.expanduser(config or f"{home}/accelerate/default_config.yaml")
-    text = ""
-    with suppress(OSError), open(_within(cwd, path), errors="replace") as file:
-        text = file.read()
+    text = text_of(os.fsdecode(_within(cwd, path)))
 
     def value(key: str) -> str:
         """In YAML or in JSON."""

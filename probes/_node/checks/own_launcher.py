@@ -83,7 +83,7 @@ def _launcher_in(words: list[str]) -> str | None:
 
 
 def _in_shell(text: str) -> Iterator[tuple[int, str]]:
-    """The launchers that stand under no condition, and after no way out but a failure."""
+    """The launchers that run under no condition, unless the script fails first."""
     depth = 0
     for line, after, words in _commands(text):
         while words and words[0] in (*_OPENING, *_CLOSING, *_LEADING):

@@ -111,7 +111,7 @@ def name_of(call: ast.Call) -> str:
 
 
 def _certain_start(content: bytes) -> dict[str, Any]:
-    """The backend and line of an init_process_group that no condition stands before."""
+    """The backend and line of an init_process_group that is called under no condition."""
     with suppress(SyntaxError, ValueError, RecursionError):
         tree = parse(content)
         functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}

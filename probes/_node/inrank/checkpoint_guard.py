@@ -48,7 +48,7 @@ class Guard:
             "subprocess.Popen": lambda _, words, cwd, __: self._on_command(words, cwd),
         }
 
-        def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        def on_event(event: str, arguments: tuple[Any, ...]) -> None:
             if event in handlers:
                 try:
                     if not sys._getframe(1).f_code.co_filename.startswith(_PASSED_OVER):
@@ -56,7 +56,7 @@ class Guard:
                 except Exception:  # It would be raised in the job.
                     return
 
-        sys.addaudithook(hear)
+        sys.addaudithook(on_event)
         after_import("torch.serialization", self._watch_torch)
         after_import("torch.jit._script", self._watch_scripts)
         after_import("safetensors", self._watch_safetensors)

@@ -17,6 +17,8 @@ def _held() -> tuple[int, int]:
 
 def redirect(spool: Spool, rank: int, ranks: int) -> None:
     """Only the streams that still go where the command's do: the job may have chosen otherwise."""
+    if _VARIABLE not in os.environ:  # No keeper takes the command's output.
+        return
     from ..common import output
 
     readable, writable = output.new_pipe(ranks)

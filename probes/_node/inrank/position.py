@@ -75,7 +75,7 @@ class Position:
         self._visit(places, at)
         is_paused = is_still and stack_since < at
         others = list(self._others(thread).values())[:_OTHER_THREADS] if is_paused else []
-        is_worth_a_look = is_paused or at - counters_since > 1.5
+        has_waited = is_paused or at - counters_since > 1.5
         return {
             "at": at,
             "stack": describe(places, with_source=is_still and self._has_begun(places)),
@@ -84,7 +84,7 @@ class Position:
             "counters_since": counters_since,
             "novelty_at": self._novelty_at,
             "groups": groups,
-            "pending": self._recorder.mark_pending(groups, is_worth_a_look) if groups else None,
+            "pending": self._recorder.mark_pending(groups, has_waited) if groups else None,
             "backend": self._backend,
             "polls": polls,
             "is_first": self._is_first(counts),

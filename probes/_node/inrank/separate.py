@@ -37,7 +37,7 @@ class TrainingWatch:
 
     def joined(self, group: Any) -> None:
         self._group = (group.rank(), group.size())
-        self._tell()
+        self._report()
 
     def _watch_optimizers(self, module: Any) -> None:
         listen(module.Optimizer, "add_param_group", self._on_optimizer)
@@ -45,15 +45,15 @@ class TrainingWatch:
     def _on_optimizer(self, *_: object, **__: object) -> None:
         if self._stack is None:
             self._stack = describe(places_up_from(sys._getframe()), with_source=True)
-            self._tell()
+            self._report()
 
-    def _tell(self) -> None:
+    def _report(self) -> None:
         if self._stack is not None and self._group and self._group[0] == 0:
             self._emit(self._group[1])
 
     def _on_exit(self, pid: int) -> None:
-        is_apart = not self._group and not any(name in sys.modules for name in _OTHER_WAYS)
-        if self._stack is not None and is_apart and os.getpid() == pid:
+        is_alone = not self._group and not any(name in sys.modules for name in _OTHER_WAYS)
+        if self._stack is not None and is_alone and os.getpid() == pid:
             self._emit(None)
 
     def _emit(self, world_size: int | None) -> None:
@@ -71,31 +71,31 @@ class MpiWatch:
     def __init__(self, own: Registration) -> None:
         self._own = own
         self._is_launched = any(name in os.environ for name in _SET_BY_MPI_LAUNCHERS)
-        self._has_told = False
+        self._has_reported = False
         self._beats = 0
         atexit.register(self.check, is_last=True)
 
     def joined(self, group: Any) -> None:
-        self._tell(group.size(), places_up_from(sys._getframe()))
+        self._report(group.size(), places_up_from(sys._getframe()))
 
     def failed(self, trace: TracebackType | None) -> None:
         """Worlds of one on the same node fail to join, because they want the same port."""
         claimed = calls.rendezvous(frames_of(trace))
         if claimed:
-            self._tell(claimed["world_size"], places_of(trace))
+            self._report(claimed["world_size"], places_of(trace))
 
     def check(self, is_last: bool = False) -> None:
         """For a script that has no use for torch's groups."""
-        if self._has_told or "mpi4py.MPI" not in sys.modules or C10D in sys.modules:
+        if self._has_reported or "mpi4py.MPI" not in sys.modules or C10D in sys.modules:
             return
         self._beats += 1
         script = list(getattr(sys.modules.get("__main__"), "__dict__", {}).values())
         imports_it = any(value is sys.modules["mpi4py.MPI"] for value in script)
         if imports_it and (is_last or self._beats >= _BEATS_WITHOUT_TORCH):
-            self._tell(None, [])
+            self._report(None, [])
 
-    def _tell(self, world_size: int | None, places: Places) -> None:
+    def _report(self, world_size: int | None, places: Places) -> None:
         if "mpi4py.MPI" in sys.modules and not self._is_launched:
-            self._has_told = True
+            self._has_reported = True
             stack = describe(places, with_source=True)
             self._own.emit("lonempi", world_size=world_size, stack=stack)

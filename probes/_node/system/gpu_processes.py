@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -41,17 +42,15 @@ class GpuWatch:
             pid: {"rank": ranks[pid], "is_ours": True} if pid in ranks else self._identify(pid)
             for pid in pids
         }
-        memory: dict[int, dict[int, int]] = {rank: {} for rank in families}
+        memory: dict[int, Counter[int]] = {rank: Counter() for rank in families}
         for gpu in gpus:
             listed = gpu["holders"] is not None
-            gpu["holders"] = [{**h, **self._known[h["pid"]]} for h in gpu["holders"] or ()]
+            gpu["holders"] = [{**p, **self._known[p["pid"]]} for p in gpu["holders"] or ()]
             for user in (user for user in gpu["holders"] if user["pid"] in ranks):
-                sizes = memory[user["rank"]]
-                sizes[gpu["index"]] = sizes.get(gpu["index"], 0) + (user["memory"] or 0)
-            gpu["ranks"] = (
-                [r for r in sorted(memory) if gpu["index"] in memory[r]] if listed else None
-            )
-        by_rank = {r: sorted(on, key=on.__getitem__, reverse=True) for r, on in memory.items()}
+                memory[user["rank"]][gpu["index"]] += user["memory"] or 0
+            on_it = sorted(rank for rank in memory if gpu["index"] in memory[rank])
+            gpu["ranks"] = on_it if listed else None
+        by_rank = {rank: [index for index, _ in on.most_common()] for rank, on in memory.items()}
         return {"gpus": gpus, **self._gpus.condition()}, by_rank
 
     def _identify(self, pid: int) -> dict[str, Any]:

@@ -11,7 +11,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+from ..common.bounded import Call
+from .resources import text_of
 
 # Below the range from which Linux takes the ports of outgoing connections.
 _PORTS = range(20000, 32000)
@@ -77,10 +81,8 @@ def in_container() -> bool:
 
 def _nccl_conf(path: str) -> dict[str, str]:
     """NCCL strips neither blanks nor quotes, and a name's first line wins."""
-    with suppress(OSError), open(path, errors="replace") as file:
-        lines = [line.partition("=") for line in file.read(1 << 16).splitlines()]
-        return {name: value for name, sign, value in reversed(lines) if sign and name in _SETTINGS}
-    return {}
+    lines = [line.partition("=") for line in text_of(path).splitlines()]
+    return {name: value for name, sign, value in reversed(lines) if sign and name in _SETTINGS}
 
 
 def address_of_hostname() -> str:
@@ -188,24 +190,17 @@ def _listen_on_any(loopback: bool) -> socket.socket:
 
 def reach(calls: list[list[Any]], timeout: float) -> list[str | None]:
     """For each address, port and token: why the listener is not reached, or None where it is."""
-    problems: list[str | None] = ["no answer"] * len(calls)
 
-    def call(position: int, address: str, port: int, token: str) -> None:
+    def call(address: str, port: int, token: str) -> str | None:
         try:
             with socket.create_connection((address, port), timeout) as connection:
-                heard = connection.makefile("rb").read(len(token))
-            problems[position] = None if heard == token.encode() else "another machine answers"
-        except OSError as error:
-            problems[position] = error.strerror or str(error)
+                answer = connection.makefile("rb").read(len(token))
+        except (OSError, UnicodeError) as error:
+            return getattr(error, "strerror", None) or str(error)
+        return None if answer == token.encode() else "another machine answers"
 
-    def call_each(first: int) -> None:
-        for position in range(first, len(calls), _CALLS_AT_ONCE):
-            call(position, *calls[position])
-
-    at_once = range(min(len(calls), _CALLS_AT_ONCE))
-    callers = [threading.Thread(target=call_each, args=(first,)) for first in at_once]
-    for caller in callers:
-        caller.start()
-    for caller in callers:
-        caller.join()
+    problems = []
+    for first in range(0, len(calls), _CALLS_AT_ONCE):
+        batch = [Call(partial(call, *each)) for each in calls[first : first + _CALLS_AT_ONCE]]
+        problems += [each.result() if each.wait(3 * timeout) else "no answer" for each in batch]
     return problems

@@ -130,7 +130,9 @@ class ProcSource:
             return b""
 
 
-class PsutilSource:
+class PsutilSource(ProcSource):
+    """Without /proc, open files, signal masks and threads are unknown, and read as empty."""
+
     def __init__(self) -> None:
         import psutil
 
@@ -168,29 +170,17 @@ class PsutilSource:
             return self._psutil.Process(pid).cmdline()
         return []
 
-    def open_files(self, pid: int) -> dict[str, str]:
-        return {}  # psutil has no path that opens another process's descriptor.
-
-    def dispositions(self, pid: int) -> tuple[int, int]:
-        return 0, 0
-
-    def thread_names(self, pid: int) -> dict[int, str]:
-        return {}
-
     def written_bytes(self, pid: int) -> int:
         return self.io_bytes(pid)
 
-    def io_bytes(self, pid: int) -> int:
+    def io_bytes(self, pid: int, file: str = "io") -> int:
         with suppress(self._psutil.Error, AttributeError):
             counters = self._psutil.Process(pid).io_counters()
             return counters.read_bytes + counters.write_bytes
         return 0
 
-    def main_thread(self, pid: int) -> MainThread | None:
-        return None  # psutil counts only for whole processes.
 
-
-def _default_source() -> ProcSource | PsutilSource:
+def _default_source() -> ProcSource:
     if os.path.exists("/proc/self/stat"):
         return ProcSource()
     import site
@@ -200,7 +190,7 @@ def _default_source() -> ProcSource | PsutilSource:
 
 
 class ProcessTable:
-    def __init__(self, source: ProcSource | PsutilSource | None = None) -> None:
+    def __init__(self, source: ProcSource | None = None) -> None:
         self.source = source or _default_source()
         self._known: dict[int, Process] = {}
 

@@ -52,7 +52,7 @@ def _of_silent(beat: dict[str, Any], age: float, load: dict[str, Any], spy: Spy)
         is_due = load["asleep_for"] >= _SPY_AFTER or age >= _SPY_ON_IMPORT_AFTER
     else:
         is_due = load["quiet_for"] >= _SPY_AFTER or age >= _SPY_ON_WORK_AFTER
-    seen = spy.look(beat["pid"], beat["at"]) if is_due and not beat.get("is_leaving") else {}
+    seen = spy.stack_of(beat["pid"], beat["at"]) if is_due and not beat.get("is_leaving") else {}
     durations = ("silent_for", "stack_still_for", "counters_still_for", "nothing_new_for")
     return {
         **dict.fromkeys(durations, round(age - 0.5, 1)),
@@ -71,7 +71,7 @@ def _workers(beat: dict[str, Any], family: list[Process], spy: Spy) -> dict[str,
     """The DataLoader workers that are stopped, or are fetching and not waiting for work."""
     workers, problem = [], None
     for process in [p for p in family if p.pid != beat["pid"]][:_MOST_WORKERS]:
-        seen = spy.look(process.pid, beat["stack_since"])
+        seen = spy.stack_of(process.pid, beat["stack_since"])
         problem = problem or seen.get("problem")
         stack = _below_worker_loop(seen.get("stack", []))
         is_fetching = bool(stack) and not stack[0]["file"].endswith("/multiprocessing/queues.py")

@@ -73,7 +73,7 @@ class Spy:
             self._spool.mark(WANTED)
         return program or None, problem
 
-    def look(self, pid: int, since: float) -> dict[str, Any]:
+    def stack_of(self, pid: int, since: float) -> dict[str, Any]:
         """A `stack` or a `problem`, taken once for each pause. Empty until it is there."""
         key = (pid, since)
         self._asked.add(key)

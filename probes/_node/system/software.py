@@ -14,10 +14,9 @@ from ..common.secret_names import is_secret_variable
 from ..common.spool import raw
 from .resources import text_of
 
-# Asks the job's Python with its packages, which this process runs without.
-_FIND_TORCH = (
-    "import importlib.util as u, os; found = u.find_spec('torch'); "
-    "os.write(1, b'\\0' + os.fsencode(found and found.origin or ''))"
+_FIND_MODULE = (
+    "import importlib.util as u, os, sys; found = u.find_spec(sys.argv[1]); "
+    "os.write(1, b'\\0' + os.fsencode(found.origin or 'namespace') if found else b'\\0')"
 )
 _SETTINGS = (
     "NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_",
@@ -26,19 +25,24 @@ _SETTINGS = (
 _MPI_LOGIN = re.compile(r"(?m)^\s*(?:OMPI_MCA_|PRTE_MCA_)?(?:plm|orte_rsh|orte_launch)|^\w*HYDRA_")
 
 
-def packages(cwd: str, env: dict[str, str]) -> dict[str, Any]:
+def find_module(name: str, cwd: str, env: Mapping[str, str], timeout: float | None = None) -> str:
+    """Its file, or "". This asks the job's Python, for we run without the job's packages."""
     asked = subprocess.run(
-        [sys.executable, "-c", _FIND_TORCH],
+        [sys.executable, "-c", _FIND_MODULE, name],
         cwd=raw(cwd),
         env={raw(name): raw(value) for name, value in env.items()},
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        timeout=10,
+        timeout=timeout,
     )
     if asked.returncode:
-        raise OSError(f"the job's Python ended with status {asked.returncode}")
-    origin = os.fsdecode(asked.stdout.rpartition(b"\0")[2])
-    return of_torch(os.path.dirname(origin)) if origin else {}
+        raise ChildProcessError(f"the job's Python ended with status {asked.returncode}")
+    return os.fsdecode(asked.stdout.rpartition(b"\0")[2])
+
+
+def packages(cwd: str, env: dict[str, str]) -> dict[str, Any]:
+    folder = os.path.dirname(find_module("torch", cwd, env, timeout=10))
+    return of_torch(folder) if folder else {}
 
 
 def of_torch(folder: str) -> dict[str, Any]:

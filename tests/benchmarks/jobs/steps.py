@@ -42,12 +42,12 @@ if sys.argv[1] == "plain":
 else:
     # While its lock is held the hook's thread does nothing, and afterwards it catches up. So
     # nearly all its work falls into half of the time, and its cost is overstated.
-    (pulse,) = (found for found in gc.get_objects() if type(found).__name__ == "Pulse")
+    (heartbeat,) = (found for found in gc.get_objects() if type(found).__name__ == "Heartbeat")
     turns, order = [], random.Random(0)
     for _ in range(int(sys.argv[2])):
         turns.append({})
         for name in order.sample(("hooked", "bare"), 2):
-            with pulse._reading if name == "bare" else nullcontext():
+            with heartbeat._reading if name == "bare" else nullcontext():
                 turns[-1][name] = step_time(0.05)
     print("\n".join(map(json.dumps, turns)))  # Only now, for output wakes all that watch.
 os._exit(0)

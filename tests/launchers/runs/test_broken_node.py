@@ -221,7 +221,7 @@ def test_a_frame_of_millions_of_values_is_refused_but_not_one_of_text():
 @pytest.mark.parametrize("is_forgotten", [False, True])
 def test_the_probe_says_only_its_token_and_closes(monkeypatch, is_forgotten):
     if is_forgotten:
-        monkeypatch.setattr(network, "_BEACON_LASTS", 0.05)
+        monkeypatch.setattr(network, "_LISTENER_LASTS", 0.05)
 
     def is_closed():
         with socket.socket() as caller:

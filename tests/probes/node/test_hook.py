@@ -87,9 +87,9 @@ def test_a_node_without_py_spy_asks_for_ours_and_then_sees_past_the_gil(tmp_path
     spool = Spool(str(tmp_path))
     watcher = pyspy.Spy(spool)
     with holding_the_gil(tmp_path) as pid:
-        assert (watcher.look(pid, 0), spool.has(pyspy.WANTED)) == ({}, True)
+        assert (watcher.stack_of(pid, 0), spool.has(pyspy.WANTED)) == ({}, True)
         pyspy.receive(spool, packed, problem)
-        seen = until(lambda: watcher.look(pid, 0))
+        seen = until(lambda: watcher.stack_of(pid, 0))
     assert seen["stack"][-1]["source"].endswith("libc.pause()")
     assert not spool.has(pyspy.WANTED)
 
@@ -98,7 +98,7 @@ def test_a_node_of_another_platform_is_told_how_to_get_py_spy(tmp_path, monkeypa
     monkeypatch.setattr(pyspy, "installed", lambda: None)
     spool = Spool(str(tmp_path))
     pyspy.receive(spool, *spy_for("linux s390x"))
-    assert "pip install py-spy" in pyspy.Spy(spool).look(os.getpid(), 0)["problem"]
+    assert "pip install py-spy" in pyspy.Spy(spool).stack_of(os.getpid(), 0)["problem"]
 
 
 def test_denied_ptrace_is_said(tmp_path):

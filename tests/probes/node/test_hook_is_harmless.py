@@ -15,11 +15,11 @@ PYTHONS = pytest.mark.parametrize(
 # It allocates nothing that the collector counts.
 AWAIT_BEATS = """
         import os, time
-        pulse = f"{os.environ['RANKTOP_SPOOL']}/heartbeats/{os.getpid()}"
+        heartbeat = f"{os.environ['RANKTOP_SPOOL']}/heartbeats/{os.getpid()}"
         def await_beats(count):
             while count:
-                if os.access(pulse, os.F_OK):
-                    os.unlink(pulse)
+                if os.access(heartbeat, os.F_OK):
+                    os.unlink(heartbeat)
                     count -= 1
                 time.sleep(0.01)
 """

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import socket
 import sys
 import textwrap
 from importlib.metadata import version
@@ -13,7 +14,7 @@ from ranktop.probes._diagnosis.checks.addresses import choose
 from ranktop.probes._diagnosis.rules import fixes
 from ranktop.probes._findings import Fix
 from ranktop.probes._inspection import Inspection, Network, Packages
-from ranktop.probes._node.checks import script
+from ranktop.probes._node.checks import facts, peer_probe, script
 from ranktop.probes._node.system import logout, resources, software
 from tests.cluster.hosts import await_link
 from tests.cluster.needs import nccl_library
@@ -181,3 +182,17 @@ def test_a_node_reports_each_variable_that_a_fix_can_set_and_no_secret():
     env = {name: "1" for fix in known for name in fix.env["*"]}
     assert "NCCL_P2P_DISABLE" in env
     assert software.settings(env | {"HOME": "/", "NCCL_API_TOKEN": "Zx81hq0PlmW3"}) == env
+
+
+def test_a_module_is_found_with_the_jobs_own_path(tmp_path):
+    write(tmp_path, {"lib/plain.py": "", "lib/space/inner.py": ""})
+    names = ("plain", "space", "space.inner", "absent", "absent.inner")
+    found = [name for name in names if facts._can_import("/", name, str(tmp_path / "lib"))]
+    assert found == ["plain", "space", "space.inner"]
+
+
+def test_a_node_that_refuses_a_connection_is_not_silent(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(peer_probe, "_PORTS", closed.getsockname()[1:])
+        assert peer_probe.silent_ones(["127.0.0.1"]) == []
