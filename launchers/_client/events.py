@@ -43,14 +43,14 @@ def log_texts(data: bytes) -> list[str]:
 class Feed:
     def __init__(self, attempt: AttemptFolder) -> None:
         self.state = AttemptState(attempt)
-        self._pause = _POLL  # Shorter after news, which tends to come in bursts.
+        self._pause = _POLL  # Shorter after new records, which tend to come in bursts.
         self._watchdog = Watchdog(attempt.run)
         self._secrets = secrets.of_attempt(attempt)
         self._stored = StoredLines(attempt)
         self._lines = b""
-        # By log: the removed bytes that the journal has told of so far, and that we have.
+        # By log: the removed bytes that the journal has recorded so far, and those we reported.
         self._journaled: Counter[str] = Counter()
-        self._told: Counter[str] = Counter()
+        self._reported: Counter[str] = Counter()
         self._in_gap: set[str] = set()
 
     def poll(self) -> Iterator[Record]:
@@ -89,13 +89,16 @@ class Feed:
             self._in_gap.add(file)
             removed = AttemptState.load(self.state.folder).removed_bytes(file)
             yield from self._gap(
-                output, file, max(removed, self._told[file] + output.end - output.start)
+                output, file, max(removed, self._reported[file] + output.end - output.start)
             )
 
     def _gap(
         self, place: records.Output | records.Gap, file: str, removed: int
     ) -> Iterator[Record]:
-        news, self._told[file] = removed - self._told[file], max(removed, self._told[file])
+        news, self._reported[file] = (
+            removed - self._reported[file],
+            max(removed, self._reported[file]),
+        )
         if news > 0:
             yield records.Gap(place.rank, place.host, news, file, time=place.time, seq=place.seq)
 

@@ -1,4 +1,4 @@
-"""What one node has told of an attempt. It goes to the diagnosis and into the journal."""
+"""Passes one node's events, readings and logs to the diagnosis and the recorder."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class NodeRecord:
         self.host = self.node.host
         self.failed_at: float | None = None
         self.has_lost_rank = False
-        self.saved_at = 0.0  # When it last told of a rank that writes during a stop.
+        self.saved_at = 0.0  # When it last reported a rank that writes during a stop.
         self.left_running: tuple[Command, ...] = ()
         self.was_killed = False  # Something of the job there ran out of time to stop.
         self.command: Started | Exited | None = None  # The launcher's latest.
@@ -166,7 +166,7 @@ class NodeRecord:
         self.failed_at = self.failed_at or time.monotonic()
 
     def notice_lingering(self) -> None:
-        """A rank that raised may never exit, if a thread of its own waits on."""
+        """A rank that raised may never exit, if one of its threads keeps waiting."""
         first = min(self._raised_at.values(), default=None)
         if first and time.monotonic() >= first + self._plan.culprit_wait:
             self._fail()

@@ -89,7 +89,7 @@ class EventStream:
 
 
 class LogStream:
-    """Bytes are stored as they come. The journal and the diagnosis hear of whole lines."""
+    """Bytes are stored as they come. The journal and the diagnosis get whole lines."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class LogStream:
         self._size = size_of(path)
         self._published = journal.state.log_end(path.name)
         self._shift = shift.bytes if (shift := journal.state.get(records.Shift, path.name)) else 0
-        self._told_until = 0  # On the node.
+        self._skip_until = 0  # On the node.
         self._pending = b""
         self._published_at = time.monotonic()
         self._released = self._size
@@ -117,9 +117,9 @@ class LogStream:
         return self._size + self._shift
 
     def replay(self, most: int = 1 << 30) -> None:
-        """Takes up what an earlier supervisor stored. Of a long log, both ends are read again."""
+        """Resumes what an earlier supervisor stored. Of a long log, both ends are read again."""
         if self._size < self._published and not self._is_torn():
-            self._go_on_after_removal()
+            self._continue_after_removal()
         end = min(self._published, self._size)
         head, tail = (most // 2, end - most // 2) if end > most else (end, end)
         for block in chain(self._blocks(0, head), self._blocks(tail, end)):
@@ -128,11 +128,11 @@ class LogStream:
             self._take(block)
 
     def _is_torn(self) -> bool:
-        """As by a power cut, and not to win room. Its end is then fetched from the node again."""
+        """Whether a power cut shortened it, not the user. Its end is then fetched again."""
         last = self._journal.state.get(records.Output, self.path.name)
         return _ends_mid_line(self.path) or _has_rebooted_since(last.time if last else 0)
 
-    def _go_on_after_removal(self) -> None:
+    def _continue_after_removal(self) -> None:
         """The file is not as we left it. What comes next is appended to whatever it holds now."""
         on_node = self._published + self._shift
         removed = self._published - size_of(self.path)
@@ -160,28 +160,28 @@ class LogStream:
     def receive(self, offset: int, data: bytes) -> None:
         if len(data) >= _FLOOD:
             disk_space.require(self.path.parent)
-        is_beyond_mending = self._size < self._published and offset > self.offset
-        if is_beyond_mending or size_of(self.path) != self._size:
+        is_beyond_repair = self._size < self._published and offset > self.offset
+        if is_beyond_repair or size_of(self.path) != self._size:
             is_continued = offset >= self.offset
-            self._go_on_after_removal()
-            self._told_until = self.offset if is_continued else 0
-        if offset < self._told_until:  # It was asked for to mend the file, which is given up.
-            skipped = min(len(data), self._told_until - offset)
-            if offset + skipped < self._told_until:
+            self._continue_after_removal()
+            self._skip_until = self.offset if is_continued else 0
+        if offset < self._skip_until:  # It was requested to repair the file, which was given up.
+            skipped = min(len(data), self._skip_until - offset)
+            if offset + skipped < self._skip_until:
                 return
-            data, offset = data[skipped:], self._told_until
-        self._told_until = 0
+            data, offset = data[skipped:], self._skip_until
+        self._skip_until = 0
         if offset != self.offset:
             self.flush()
             if offset > self.offset:
                 self._journal.add(records.Gap(self._rank, self._host, offset - self.offset))
             self._note_shift(offset - self._size)
-        told = max(0, self._published - self._size)
+        known = max(0, self._published - self._size)
         _append(self.path, data)
         self._size += len(data)
-        if told:
-            self._on_lines(data[:told])
-        self._take(data[told:])
+        if known:
+            self._on_lines(data[:known])
+        self._take(data[known:])
 
     def _take(self, data: bytes) -> None:
         self._pending += data

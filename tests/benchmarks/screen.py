@@ -112,8 +112,8 @@ def drive(viewer):
     for name, text, awaited in (
         ("a match in the next few ranks", "loss", "▶"),
         ("the only match, half way round", f"rank {RANKS // 2}", "▶Rare"),
-        ("no match in any log", "Absent", "is in no log"),
-        ("the same again", "Absent", "is in no log"),
+        ("no match in any log", "Absent", "was not found"),
+        ("the same again", "Absent", "was not found"),
     ):
         if name != "the same again":
             evict(Path(os.environ["RANKTOP_HOME"]))

@@ -59,7 +59,7 @@ def test_one_on_another_machine_is_shown_as_old(alone, frozen):
     beat.write_text('"elsewhere"')
     backdate(beat)
     status = alone("status")
-    assert "out of date, for the run's supervisor, on another machine, has not" in status.err
+    assert "out of date, because the run's supervisor, on another machine, has not" in status.err
     assert "running, when last heard  last read 1:00:" in status.out
     assert "running (out of date)" in alone("ls").out
     (summary,) = alone("ls --json").events()

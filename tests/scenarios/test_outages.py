@@ -84,7 +84,7 @@ def test_links_that_are_down_for_minutes_come_back(user, isolated):
         assert nodes(status) == dict.fromkeys(HOSTS, "unreachable") | {"n1": "connected"}
         assert status.states == dict.fromkeys(range(4), "running")
         assert not status.findings and not status.events("gpu")
-        assert "running (n2 and 2 more out of reach)" in user("ls").out
+        assert "running (n2 and 2 more unreachable)" in user("ls").out
         assert user("status").out.count("running, when last heard") == 3
     result = assert_all_is_well(user, 4, HOSTS)
     assert not result.events("finding")
@@ -159,7 +159,7 @@ def test_a_full_disk_here_stops_no_rank_and_loses_no_line(user, small_home):
     assert len(user.processes("count.py")) == 2
     small_home(False)
     assert_all_is_well(user, 2)
-    assert "there is room on the disk again" in user.finish(viewer).out
+    assert "the disk has space again" in user.finish(viewer).out
 
 
 def test_a_stop_gets_through_a_full_disk(user, small_home):
@@ -193,7 +193,7 @@ def test_a_spool_leaves_room_on_its_disk_and_the_cut_is_reported(user, isolated)
         user.processes("_runs.supervisor")[0].kill()
         user.touch("go")
         until(lambda: not user.processes("job.py"))
-        assert "of rank 0's log was cut on n1" in user.finish(user.spawn("attach")).out[:500]
+        assert "of rank 0's log was dropped on n1" in user.finish(user.spawn("attach")).out[:500]
     assert int((user.project / "least").read_text()) > 20 << 20
     kept = user("logs --rank 0").raw
     journal = (user.home / "runs/job-1/attempt-1/journal.jsonl").read_text()

@@ -98,7 +98,7 @@ def test_who_saves_is_shown_and_a_second_stop_kills_and_says_so(user):
     first = user.spawn("stop")
     until(lambda: "saving" in user("status").out)
     second = user("stop --grace 0")
-    assert "Ranks 0, 1 on n1, n2 had not ended in time, and got SIGKILL" in second.out, second
+    assert "Ranks 0, 1 on n1, n2 did not exit in time, and got SIGKILL" in second.out, second
     assert user.finish(first).status == second.status == 0
     assert user("attach --json").end["killed_on"] == ["n1", "n2"]
     user.await_nothing_left()
@@ -108,7 +108,7 @@ def test_a_given_grace_holds_although_the_rank_writes(alone):
     alone.write("job.py", SAVING)
     alone.start("--grace 1 job.py 600")
     await_ready(alone, 1)
-    assert "Rank 0 on localhost had not ended in time" in alone("stop").out
+    assert "Rank 0 on localhost did not exit in time" in alone("stop").out
     assert "stopped: killed" in alone("status").out
 
 
@@ -207,13 +207,13 @@ def test_what_a_successful_job_left_running_finishes_and_its_output_is_kept(
         request.getfixturevalue("isolated")
     user.write("job.py", UPLOADING)
     result = user(f"run -H n1,n2 --launcher {launcher} job.py")
-    assert (result.status, "Runs on:  n1: sh (pid" in result.out) == (0, True), result
+    assert (result.status, "Running:  n1: sh (pid" in result.out) == (0, True), result
     assert "has left processes running on n1, n2" in user("rm job-1").err
     user.touch("go")
     user.await_nothing_left()
     assert len(list(user.project.glob("uploaded*"))) == (1 if launcher == "none" else 2)
     assert user("logs").out.count("\n") == 600_000
-    assert "Runs on" not in user("status").out
+    assert "Running" not in user("status").out
 
 
 def test_stop_ends_what_was_left_running_even_without_a_supervisor(user):

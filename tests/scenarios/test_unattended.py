@@ -64,7 +64,7 @@ def test_what_no_setting_mends_is_not_retried_and_its_text_stays_text(alone):
     notify = 'echo "$RANKTOP_MESSAGE" > message; cat >> notices'
     result = alone("run --auto-fix 3 --max-restarts 3 --notify", notify, "job.py")
     assert (result.status, result.out.count("✗ job-1 failed")) == (1, 1)
-    assert "Gave up:  no setting fixes this; a restart would hit" in result.out
+    assert "No retry: no setting fixes this; a restart would hit" in result.out
     assert notices(alone, 1)[0]["event"] == "failure"
     assert "$(touch a)" in (alone.project / "message").read_text()
     assert not [name for name in "ab" if (alone.project / name).exists()]

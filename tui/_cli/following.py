@@ -40,7 +40,7 @@ def follow(attempt: AttemptFolder, options: Namespace, ours: bool) -> int:
     detach = getattr(options, "detach", False)
     with inbox_for(attempt.run) as inbox:
         if not wants_screen(options) or detach:
-            view = JsonOutput if options.json else PlainOutput  # Each attempt's findings are news.
+            view = JsonOutput if options.json else PlainOutput  # A new one for each attempt.
             signals = _Signals(attempt, ours)
             with signals.installed():
                 while (status := _as_lines(attempt, view(), inbox, signals, detach)) is None:
@@ -51,12 +51,12 @@ def follow(attempt: AttemptFolder, options: Namespace, ours: bool) -> int:
 
 
 class _Signals:
-    """Leaving waits for the end of an event, so that no line is cut. Orders go out at once."""
+    """Leaving waits for the end of an event, so that no line is cut. Requests are sent at once."""
 
     def __init__(self, attempt: AttemptFolder, ours: bool) -> None:
         self._attempt = attempt
         self.ours = ours
-        self.stopping = self.told = False
+        self.stopping = self.has_announced = False
         self.leave_by: int | None = None
         self.leaving_status = LEFT_EARLY if ours else 0
 
@@ -71,7 +71,7 @@ class _Signals:
             self.leave_by = number
 
     def _ends_with_allocation(self) -> bool:
-        """In a batch job SIGTERM comes to all, and the job's output should end with the verdict."""
+        """In a batch job every process gets SIGTERM, and the output should end with the verdict."""
         slurm = self._attempt.request.job.slurm
         return bool(self.ours and slurm and slurm.borrowed and not os.isatty(0))
 
@@ -95,7 +95,7 @@ def _as_lines(
     signals: _Signals,
     detach: bool,
 ) -> int | None:
-    """None if ranktop itself goes on with another attempt."""
+    """None if an automatic retry follows."""
     feed = Feed(attempt)
     state, bell, trouble = feed.state, Bell(), None
     silence = None
@@ -110,16 +110,16 @@ def _as_lines(
             if signals.leave_by:
                 break
         if trouble != (trouble := attempt.run.trouble()):
-            out.note(trouble or "there is room on the disk again")
+            out.note(trouble or "the disk has space again")
         if silence != (silence := None if trouble else silent_supervisor(state)) and silence:
-            out.note(f"this is out of date, for {silence}")
+            out.note(f"this is out of date, because {silence}")
         sys.stdout.flush()
         answer_waiting(inbox)
         if not state.end and (signals.leave_by == signal.SIGHUP or _reader_has_left()):
             return signals.leaving_status
-        if signals.stopping and not signals.told and not state.end:
-            signals.told = True
-            out.note("stopping the job. Press Ctrl-C again to leave; the stop goes on")
+        if signals.stopping and not signals.has_announced and not state.end:
+            signals.has_announced = True
+            out.note("stopping the job. Press Ctrl-C again to leave; the stop continues")
         under_way = state.plan or state.phase == "queued"
         if not state.end and (signals.leave_by or (detach and under_way)):
             if not signals.stopping:

@@ -1,4 +1,4 @@
-"""All ranks' output as one log, in which a line that many print stands once.
+"""All ranks' output as one log, in which a line that many print appears once.
 
 The journal says in which order the output came. It is read in pages, so any size opens at once.
 A position in the journal is a part's number times `_PART`, plus an offset.

@@ -34,11 +34,11 @@ class Training:
         self.step: int | None = None
         self.speed: str | None = None
         self.losses: deque[float] = deque(maxlen=_POINTS)
-        self.lost_at: int | None = None  # The step at which the loss stopped being a number.
+        self.nan_since: int | None = None  # The step at which the loss stopped being a number.
         self._last: tuple[int | None, str] | None = None
 
     @property
-    def is_lost(self) -> bool:
+    def is_nan(self) -> bool:
         return bool(self.losses) and not math.isfinite(self.losses[-1])
 
     def catch_up(self) -> None:
@@ -66,6 +66,6 @@ class Training:
     def _add(self, value: str) -> None:
         if (self.step, value) != self._last:  # A progress bar repeats itself.
             self._last = (self.step, value)
-            if not math.isfinite(float(value)) and not self.is_lost:
-                self.lost_at = self.step
+            if not math.isfinite(float(value)) and not self.is_nan:
+                self.nan_since = self.step
             self.losses.append(float(value))

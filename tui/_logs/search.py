@@ -29,8 +29,8 @@ class Hit(NamedTuple):
     line: int  # The offset at which it begins.
 
 
-def look_of(line: str) -> str | None:
-    """ "error", or "echo" for what a victim prints, which must not outshine the cause."""
+def highlight_of(line: str) -> str | None:
+    """Gives "error", or "echo" for a victim's error, which is shown dimmer than the cause."""
     clue = scanner().match_line(line[: 2 * REACH])
     role = clue.rule.role if clue else None
     if role in (None, Role.FACT, Role.NOISE):
@@ -43,12 +43,14 @@ def for_text(text: str) -> Matcher:
     needle = text.encode("utf-8", "replace") or b"\n"
     ignores_case = needle.islower()
     # These pass over a block ten times as fast as `find`, and without lowering it first.
-    sieves = list(map(BytesAhoCorasick, _spellings(needle) if ignores_case else [[needle]]))
+    prefilters = list(map(BytesAhoCorasick, _spellings(needle) if ignores_case else [[needle]]))
 
     def match(block: bytes, forwards: bool) -> int | None:
-        for position, sieve in enumerate(sieves):
-            if not sieve.find_matches_as_indexes(block):
-                sieves.insert(0, sieves.pop(position))  # It may well rule out the next one too.
+        for position, prefilter in enumerate(prefilters):
+            if not prefilter.find_matches_as_indexes(block):
+                prefilters.insert(
+                    0, prefilters.pop(position)
+                )  # It may well rule out the next one too.
                 return None
         block = block.lower() if ignores_case else block
         found = block.find(needle) if forwards else block.rfind(needle)
@@ -67,7 +69,7 @@ def _spellings(needle: bytes) -> Iterator[list[bytes]]:
 def for_errors(block: bytes, forwards: bool) -> int | None:
     spans = list(around(block, scanner(more=("Error", "Exception", "Interrupt")).offsets(block)))
     for start, end in spans if forwards else reversed(spans):
-        if look_of(visible(block[start:end].decode("utf-8", "replace"))):
+        if highlight_of(visible(block[start:end].decode("utf-8", "replace"))):
             return start
     return None
 
@@ -79,7 +81,7 @@ def find(
     match: Matcher,
     is_cancelled: Callable[[], bool],
 ) -> Hit | None:
-    """From `after`, a line's start or the byte past it, through the other logs and round."""
+    """From `after`, a line's start or the byte past it, through the other logs, wrapping around."""
     step = 1 if forwards else -1
     for turn in range(len(logs) + 1):
         index = (after.log + step * turn) % len(logs)

@@ -10,10 +10,10 @@ STOP_WARNING = (
     "The canary needs the job's GPUs and network to itself, so the job is stopped first. "
     "The stacks of a hang are saved before that."
 )
-_DOING = {
+_STAGES = {
     "connecting": "connecting",
     "loading": "loading torch",
-    "meeting": "meeting",
+    "meeting": "at the rendezvous",
     "joining": "in init_process_group",
     "reducing": "in all_reduce",
     "measuring": "measuring",
@@ -34,9 +34,9 @@ def mark_of(trial: records.Canary) -> str:
 
 def trial_line(trial: records.Canary, now: float) -> str:
     if trial.state == "running":
-        result = _DOING.get(trial.stage, trial.stage)
+        result = _STAGES.get(trial.stage, trial.stage)
     elif trial.state == "cancelled" or trial.state == "finished":
-        result = "called off"
+        result = "cancelled"
     else:
         outcome = Outcome(trial.state, stage=trial.stage, bandwidth=trial.bandwidth)
         result = outcome.describe()

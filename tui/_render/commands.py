@@ -46,11 +46,11 @@ def _steps(job: Job, host: Host) -> Iterator[str]:
         is_plain = not host.address and len(job.hosts) > 1
         address = address._replace(name=_ANY_HOST) if is_plain else address
         login = command_line(["ssh", *ssh_arguments(address, job.ssh_config, job.jump)])
-        yield f"login, as by: {login}"
+        yield f"login, like: {login}"
     is_login = bool(job.setup) and job.uses_ssh(host)
     yield f"shell: sh -c '{shell_script(is_login)}'"
     if job.exec_prefix:
-        yield f"entered by: {job.exec_prefix}"
+        yield f"prefix: {job.exec_prefix}"
     if job.setup:
-        yield f"first: {job.setup}"
+        yield f"setup: {job.setup}"
     yield "then: the job's Python, which reads ranktop's link and agent from its input"

@@ -1,4 +1,4 @@
-"""Words for what is old or missing, so that it is not taken for the present or for the whole."""
+"""Messages that mark readings as out of date, and logs as incomplete."""
 
 from __future__ import annotations
 
@@ -7,10 +7,6 @@ import time
 from ...launchers._store import heartbeat, records
 from ...launchers._store.state import AttemptState
 from .words import duration, size
-
-
-def age(since: float) -> str:
-    return duration(abs(time.time() - since))
 
 
 def silent_supervisor(state: AttemptState) -> str | None:
@@ -23,13 +19,13 @@ def silent_supervisor(state: AttemptState) -> str | None:
 
 
 def trouble(state: AttemptState) -> str | None:
-    """Why all that is shown of the run is out of date."""
+    """Why everything that is shown of the run is out of date, if it is."""
     return state.folder.run.trouble() or silent_supervisor(state)
 
 
 def old_readings(state: AttemptState, host: str) -> str | None:
     since = state.old_since(host)
-    return f"last read {age(since)} ago" if since else None
+    return f"last read {duration(abs(time.time() - since))} ago" if since else None
 
 
 def stale(record: records.Stale) -> str:
@@ -40,7 +36,7 @@ def stale(record: records.Stale) -> str:
 
 def gap(record: records.Gap) -> str:
     whose = "the launcher" if record.rank is None else f"rank {record.rank}"
-    how = "removed from the run folder" if record.removed else f"cut on {record.host}"
+    how = "removed from the run folder" if record.removed else f"dropped on {record.host}"
     return f"{size(record.bytes)} of {whose}'s log was {how}"
 
 

@@ -13,6 +13,7 @@ from ...launchers._store import records
 from ...launchers._store.records import Record
 from ...launchers._store.state import AttemptState
 from ...probes._findings import Finding, Variables
+from ...probes._kinds import kind_of
 from ...probes._text import name_some, visible
 from . import outdated, words
 from .finding import Section, as_text, headline, sections
@@ -32,7 +33,7 @@ def prefixed(output: records.Output, data: bytes) -> str:
 
 class PlainOutput:
     def __init__(self) -> None:
-        self._told: set[tuple[str, str, str]] = set()
+        self._printed: set[tuple[str, str, str]] = set()
         self._unreachable: set[str] = set()
         self._saving = Saving()
 
@@ -73,23 +74,22 @@ class PlainOutput:
         host = node.host
         if node.state == "unreachable" and host not in self._unreachable:
             self._unreachable.add(host)
-            self.note(f"{host} is out of reach, and its ranks are left running: {node.reason}")
+            self.note(f"{host} is unreachable, and its ranks are left running: {node.reason}")
         elif node.state == "connected" and host in self._unreachable:
             self._unreachable.remove(host)
-            self.note(f"{host} is back")
+            self.note(f"{host} is reachable again")
 
     def _finding(self, finding: Finding, state: AttemptState) -> None:
-        """Tells of each finding once, however many ranks join it."""
+        """Prints each finding once, however many ranks join it."""
         key = (finding.id, finding.severity, finding.status)
-        if key in self._told or finding.caused_by:
+        if key in self._printed or finding.caused_by:
             return
-        self._told = {told for told in self._told if told[0] != finding.id} | {key}
+        self._printed = {old for old in self._printed if old[0] != finding.id} | {key}
         label = finding.severity if finding.status == "open" else "resolved"
         self.note(f"{label}: {finding.summary} [{finding.kind}]")
-        if finding.kind in words.HANGS and finding.status == "open" and not state.end:
-            # The verdict, which has the evidence and the fix, may be half an hour away.
-            print("\n".join(_advice(finding, state)))
-        elif finding.id.startswith("check-") and finding.status == "open":
+        # The verdict, which has the evidence and the fix, may be half an hour away.
+        is_urgent = kind_of(finding.kind).urgent and not state.end
+        if finding.status == "open" and (is_urgent or finding.check):
             print("\n".join(_advice(finding, state)))
 
 
@@ -97,13 +97,11 @@ def verdict(state: AttemptState) -> list[str]:
     end = state.end
     assert end
     outcome = "has an unknown outcome" if end.state == "unknown" else end.state
-    outcome = "was held back by a check" if end.held_back else outcome
+    outcome = "was blocked by a check" if end.held_back else outcome
     took = words.duration(state.elapsed(time.time()))
     lines = [f"{words.GLYPHS[end.state]} {state.folder.run.id} {outcome} after {took}"]
-    if unconfirmed := end.unconfirmed:
-        lines += _field(
-            "Unknown", [f"{name_some(unconfirmed)}: out of reach; ranks may be left there"]
-        )
+    if hosts := name_some(end.unconfirmed or ()):
+        lines += _field("Unknown", [f"{hosts}: unreachable; ranks may be left there"])
     if end.cause and end.next:
         lines += _field("Cause", [f"{end.cause.summary} [{end.cause.kind}]"])
     elif end.cause:
@@ -114,17 +112,17 @@ def verdict(state: AttemptState) -> list[str]:
     also = [f.summary for f in others if not end.cause or f.id != end.cause.id]
     lines += _field("Also", also[:3])
     lines += _field("Killed", killed(state))
-    lines += _field("Runs on", left_running(state))
+    lines += _field("Running", left_running(state))
     if end.next:
         return [*lines, *_field("Next", [end.next.reason]), ""]
-    lines += _field("Gave up", [end.no_retry] if end.no_retry else [])
-    mended = [applied.fix for applied in state.folder.request.fixes if applied.against]
-    if end.state == "succeeded" and state.folder.number > 1 and mended:
+    lines += _field("No retry", [end.no_retry] if end.no_retry else [])
+    fixes = [applied.fix for applied in state.folder.request.fixes if applied.against]
+    if end.state == "succeeded" and state.folder.number > 1 and fixes:
         keep = f"to keep it: ranktop fixes {state.folder.run.id} --save, or --export"
-        lines += _field("Fixed by", [*(fix.title for fix in mended), keep])
+        lines += _field("Fixed by", [*(fix.title for fix in fixes), keep])
     run, slurm = state.folder.run, state.folder.job.slurm
     if end.state == "failed" and slurm and slurm.keep and run.holds_allocation():
-        kept = f"job {slurm.job_id} is kept {slurm.keep:g} s for a retry"
+        kept = f"job {slurm.job_id} is kept for {slurm.keep:g} s for a retry"
         lines += _field("Slurm", [kept, f"to free it now: ranktop stop {run.id}"])
     return lines
 
@@ -170,6 +168,6 @@ def _assignments(env: Variables) -> str:
 
 
 def _quoted(word: str) -> str:
-    """What is picked only at the launch stands in <angle brackets>, unquoted."""
+    """A value that is chosen only at the launch is in <angle brackets>, unquoted."""
     bare = _PLACEHOLDER.sub("x", word)
     return word if bare == "***" or shlex.quote(bare) == bare else shlex.quote(word)

@@ -37,7 +37,7 @@ class _Page:
     def _escaped(self, text: object) -> str:
         line = self._mask(" ".join(map(visible, str(text).split("\n"))))
         line = re.sub(r"[\\`*\[\]<>|~$&!]|(?<![^\W_])_|_(?![^\W_])|^[#+-]", r"\\\g<0>", line)
-        # Or a tracker would make a link of an address, or call on a user or an issue.
+        # Otherwise a bug tracker would link an address, a user or an issue.
         return re.sub(r"\S*(?:://|www\.|@|#\d)\S*", lambda m: _as_code(m[0]), line)
 
     def heading(self, level: int, text: str) -> None:
@@ -65,7 +65,7 @@ def _as_code(escaped: str) -> str:
 
 
 def report(states: Sequence[AttemptState], shown: AttemptState) -> str:
-    """`shown` is told in full, and all the attempts in a table."""
+    """It has `shown` in full, and all the attempts in a table."""
     page = _Page(Masker.for_run(shown.folder.run))
     _overview(page, shown)
     findings = [finding for finding in shown.findings() if not finding.caused_by]
@@ -85,7 +85,9 @@ def report(states: Sequence[AttemptState], shown: AttemptState) -> str:
     if trials := [record for record in shown.all(records.Canary) if record.trial]:
         page.heading(2, "Canary")
         page.code(canary_words.trial_line(trial, time.time()) for trial in trials)
-    page.paragraph(f"Written by ranktop {version('ranktop')}. Secrets that it knows show as ***.")
+    page.paragraph(
+        f"Written by ranktop {version('ranktop')}. The secrets that it knows of are shown as ***."
+    )
     return "\n\n".join(page.blocks) + "\n"
 
 
@@ -95,7 +97,7 @@ def _overview(page: _Page, state: AttemptState) -> None:
     started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(began.time if began else None))
     facts = [f"Started {started}, and ran for {words.duration(state.elapsed(time.time()))}."]
     facts += [f"{words.shape(plan)}."] if plan else ["No rank was started."]
-    facts += (f"{words.allocation(record)}." for record in state.all(records.Allocation)[-1:])
+    facts += (f"{words.preparation(record)}." for record in state.all(records.Allocation)[-1:])
     if began and (git := began.git):
         facts.append(f"Commit {git.commit[:12]}{', with uncommitted changes' * git.dirty}.")
     page.paragraph(" ".join(facts))
@@ -149,17 +151,17 @@ def _placement(page: _Page, state: AttemptState) -> None:
     if alike:
         page.heading(2, "Placement")
         rows = [(ranges(ranks), *key) for key, ranks in alike.items()]
-        if len(rows) > _MOST_ROWS:  # The odd ones must not be among those that are cut.
+        if len(rows) > _MOST_ROWS:  # Ranks that failed or stalled must not be cut.
             rows.sort(key=lambda row: row[-1] in ("stopped", "succeeded", "running", "waiting"))
         page.table(("Ranks", "Host", "GPUs", "State"), rows)
 
 
 def _versions(page: _Page, state: AttemptState) -> None:
     alike: dict[tuple[str, ...], list[str]] = {}
-    for told in state.all(records.Versions):
-        found = (told.torch, told.cuda, told.nccl, told.driver, told.python)
+    for node in state.all(records.Versions):
+        found = (node.torch, node.cuda, node.nccl, node.driver, node.python)
         versions = tuple("none found" if each is None else each or "not checked" for each in found)
-        alike.setdefault(versions, []).append(told.host)
+        alike.setdefault(versions, []).append(node.host)
     if alike:
         page.heading(2, "Versions")
         rows = [(name_some(sorted(hosts), most=8), *row) for row, hosts in alike.items()]

@@ -19,13 +19,13 @@ _MOST_CHANGES = 6
 
 
 def side_by_side(states: Sequence[AttemptState], width: int) -> list[str]:
-    """Those that don't fit beside each other go on below."""
+    """Those that don't fit beside each other continue below."""
     room = max(_NARROWEST, width - _LABEL_WIDTH)
-    abreast = min(len(states), room // _NARROWEST)
-    size = min(_WIDEST, room // abreast)
+    per_row = min(len(states), room // _NARROWEST)
+    size = min(_WIDEST, room // per_row)
     lines: list[str] = []
-    for first in range(0, len(states), abreast):
-        columns = [_cells(state) for state in states[first : first + abreast]]
+    for first in range(0, len(states), per_row):
+        columns = [_cells(state) for state in states[first : first + per_row]]
         lines += [""] * bool(first)
         for row, label in enumerate(_LABELS):
             wrapped = [_wrapped(cells[row], size - 2) for cells in columns]
@@ -52,6 +52,6 @@ def _cells(state: AttemptState) -> list[list[str]]:
         [f"Attempt {number}" + ("" if facts.by == "user" else f", {facts.by}")],
         changes,
         [f"{words.GLYPHS[state.phase]} {state.phase}, {words.duration(facts.elapsed)}"],
-        [*filter(None, reach)] or ["no step that it shows" if facts.launched else "no launch"],
+        [*filter(None, reach)] or ["no step in its log" if facts.launched else "not launched"],
         [f"{cause.kind}: {cause.summary}"] if cause else [],
     ]

@@ -39,17 +39,14 @@ def _table(state: AttemptState) -> list[str]:
     rows = [("RANK", "HOST", "PID", "STATE", "GPU", "LOG")]
     for rank in state.ranks():
         held = [
-            f"{gpu.index}: {'?' if gpu.utilization is None else gpu.utilization}%, "
-            + ("?" if gpu.memory_used is None else words.size(gpu.memory_used))
+            f"{gpu.index}: {words.gpu_use(gpu)}"
             for gpu in state.all(records.Gpu)
             if rank.rank in (gpu.ranks or ())
         ]
         number = f"{rank.rank}" + (f" (says {rank.claims})" if rank.claims is not None else "")
         shown = ("; ".join(held) or "-", ", ".join(rank.logs or ()) or "-")
         rows.append((number, rank.host, str(rank.pid), rank.state, *shown))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [visible("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]
-    return lines if rows[1:] else []
+    return words.table(rows) if rows[1:] else []
 
 
 def verdict(state: AttemptState, is_moving: bool) -> list[str]:

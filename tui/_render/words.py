@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from math import ceil
 
 from ...launchers._store import records
 from ...launchers._store.records import Record
 from ...launchers._store.state import AttemptState
 from ...probes._findings import Finding, Fix
+from ...probes._kinds import kind_of
 from ...probes._text import count, ranges, visible
 from .sync_words import code, side_effects
 
@@ -30,19 +32,17 @@ GLYPHS = {
     "warning": "▲",
     "info": "i",
 }
-HANGS = (
-    "rank-stalled",
-    "collective-mismatch",
-    "collective-hang",
-    "rendezvous-failure",
-    "launcher-mismatch",
-)
+_DRAIN = {
+    "waiting": "waiting for the last attempt's memory on GPU {} to be released",
+    "released": "the GPUs' memory is released",
+    "held": "memory on GPU {} is still in use; starting anyway",
+}
 
 
 def is_trouble(finding: Finding) -> bool:
-    """An error or a hang. What a check only foresaw is neither."""
-    is_hang = finding.kind in HANGS and not finding.id.startswith("check-")
-    return bool(finding.severity == "error" or (is_hang and finding.severity == "warning"))
+    """An error, or a hang that was seen. A check's warning is neither."""
+    is_hang = kind_of(finding.kind).urgent and bool(finding.detector)
+    return finding.severity == "error" or (is_hang and finding.severity == "warning")
 
 
 def duration(seconds: float) -> str:
@@ -62,8 +62,18 @@ def size(value: float) -> str:
     return f"{value:.1f}T"
 
 
-def command_line(words: list[str] | tuple[str, ...]) -> str:
+def command_line(words: Sequence[str]) -> str:
     return visible(shlex.join(words).replace("\n", "\\n").replace("\r", "\\r"))
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [visible("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]
+
+
+def gpu_use(gpu: records.Gpu) -> str:
+    used = "?" if gpu.memory_used is None else size(gpu.memory_used)
+    return f"{'?' if gpu.utilization is None else gpu.utilization}%, {used}"
 
 
 def rank_state(rank: records.Rank) -> str:
@@ -77,58 +87,40 @@ def rank_state(rank: records.Rank) -> str:
 
 
 def rank_states(state: AttemptState) -> dict[int, tuple[str, str]]:
-    """For the screen: each rank's state and its words, with victims set apart from the culprit."""
+    """Each rank's state and label on the screen, where only the culprit shows as failed."""
     found = state.findings()
     has_culprit = found and (found[0].ranks or found[0].hosts)
     victims = set(found[0].affected_ranks if has_culprit else ())
-    away = {node.host for node in state.all(records.Node) if node.state == "unreachable"}
+    unreachable = set(state.unreachable_hosts())
 
     def shown(rank: records.Rank) -> tuple[str, str]:
         if rank.state in ("failed", "stopped") and rank.rank in victims:
-            return "stopped", "taken down"
-        if rank.host in away and rank.state not in ("succeeded", "failed", "stopped"):
-            return "unreachable", "out of reach"
+            return "stopped", "affected"
+        if rank.host in unreachable and rank.state not in ("succeeded", "failed", "stopped"):
+            return "unreachable", "unreachable"
         return rank.state, rank_state(rank)
 
     return {rank.rank: shown(rank) for rank in state.ranks()}
 
 
-def allocation(record: records.Allocation) -> str:
-    why = f" ({record.reason})" if record.reason else ""
-    when = f", expected at {record.start}" if record.state == "pending" and record.start else ""
-    return f"Slurm job {record.job_id} is {record.state}{why}{when}"
-
-
-def sync(record: records.Sync) -> str:
-    if not record.files:
-        return f"{record.host} is up to date{side_effects(record)}"
-    amount = f"{size(record.sent)} of {size(record.bytes)}{side_effects(record)}"
-    return f"{record.host}: sending {count(record.files, 'file')}, {amount}"
-
-
-def drain(record: records.Drain) -> str:
-    gpus = f"GPU {ranges(record.gpus)}"
-    return (
-        f"{record.host}: "
-        + {
-            "waiting": f"waiting for the last attempt's memory on {gpus} to be released",
-            "released": "the GPUs' memory is released",
-            "held": f"memory on {gpus} is still held; starting anyway",
-        }[record.state]
-    )
-
-
 def preparation(record: Record) -> str | None:
-    """For the events that tell of a wait before the launch."""
+    """For the events that come before the launch."""
     match record:
         case records.Allocation():
-            return allocation(record)
+            why = f" ({record.reason})" if record.reason else ""
+            when = f", expected at {record.start}" * bool(
+                record.start and record.state == "pending"
+            )
+            return f"Slurm job {record.job_id} is {record.state}{why}{when}"
+        case records.Sync(files=0):
+            return f"{record.host} is up to date{side_effects(record)}"
         case records.Sync():
-            return sync(record)
+            amount = f"{size(record.sent)} of {size(record.bytes)}{side_effects(record)}"
+            return f"{record.host}: sending {count(record.files, 'file')}, {amount}"
         case records.Code():
             return code(record)
         case records.Drain():
-            return drain(record)
+            return f"{record.host}: {_DRAIN[record.state].format(ranges(record.gpus))}"
     return None
 
 
@@ -147,7 +139,7 @@ def retry_command(state: AttemptState, fix: Fix | None) -> str:
 
 
 def remembered(record: records.Remembered, run_id: str) -> str:
-    worked = f"mended {record.against} on these nodes in {record.worked_in}"
+    worked = f"fixed {record.against} on these nodes in {record.worked_in}"
     how = f"ranktop retry {run_id} --fix {record.id}"
     return f"“{record.fix.title}” {worked}. It is not applied. To apply it: {how}"
 

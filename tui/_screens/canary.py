@@ -1,4 +1,4 @@
-"""The canary's trials as they go, and its verdict; and the question before it stops a job."""
+"""The canary's trials and verdict, and the question before it stops a job."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class StopForCanaryDialog(StopQuestion):
             text(canary_words.STOP_WARNING),
             text(""),
             text(
-                "It tries a real all_reduce in the job's place. If that fails, it looks for the "
-                "setting that mends it, or for the bad node.",
+                "It runs a real all_reduce on the job's nodes. If that fails, it looks for a "
+                "setting that fixes it, or for the bad node.",
                 MUTED,
             ),
         ]
@@ -39,12 +39,12 @@ class StopForCanaryDialog(StopQuestion):
 
 
 class CanaryDialog(Dialog[str]):
-    """It answers with the run screen's action that is to follow."""
+    """Its result is the action that the run screen runs next."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "then('retry')", "retry"),
         Binding("c", "then('start_canary')", "run it again"),
-        Binding("x", "call_off", "call it off"),
+        Binding("x", "cancel", "cancel"),
         *WAYS_OUT,
     ]
 
@@ -69,31 +69,31 @@ class CanaryDialog(Dialog[str]):
 
     def lines(self) -> list[Content]:
         state = self._state
-        whole, order = state.canary, requests.waiting(state.folder, requests.RunCanary)
-        if order and (not whole or order.id != whole.canary):
+        search, request = state.canary, requests.waiting(state.folder, requests.RunCanary)
+        if request and (not search or request.id != search.canary):
             return [mark("starting", " starting…" if state.end else " stopping the job…")]
         trials = canary_words.trials(state)
         lines = [line for trial in trials for line in _trial(trial, trial is trials[0])]
         if (
-            whole
-            and whole.state == "finished"
+            search
+            and search.state == "finished"
             and (finding := state.get(records.FindingRecord, ID))
         ):
             return [*lines, *[text("")] * bool(lines), *_verdict(finding)]
-        if not whole or whole.state != "running":
-            return [*lines, text("It was called off.", MUTED)]
+        if not search or search.state != "running":
+            return [*lines, text("It was cancelled.", MUTED)]
         waits = state.all(records.Allocation)[-1:] if not trials else ()
-        lines += (text(words.allocation(record)) for record in waits)
-        doing = "It goes on if you close this." if order else "It is being called off…"
+        lines += (text(words.preparation(record) or "") for record in waits)
+        doing = "It keeps running if you close this." if request else "Cancelling…"
         return [*lines, text(""), text(doing, MUTED)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"then": not self._is_busy, "call_off": self._is_busy}.get(action, True)
+        return {"then": not self._is_busy, "cancel": self._is_busy}.get(action, True)
 
     def action_then(self, action: str) -> None:
         self.dismiss(action)
 
-    def action_call_off(self) -> None:
+    def action_cancel(self) -> None:
         try:
             requests.remove_all(self._state.folder, requests.RunCanary)
         except OSError as error:

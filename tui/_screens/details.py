@@ -1,4 +1,4 @@
-"""A closer look: a GPU's history, the loss, the placement, the variables and the commands."""
+"""The details page: a GPU's history, the loss, the placement, the variables and the commands."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ class Details(Page[None]):
             return mark("error", label) if place in shared else text(f" {label}")
 
         return [
-            text("The ranks on each GPU. ✗ is shared, (3) a context on the side, – free.", MUTED),
+            text("The ranks on each GPU. ✗ is shared, (3) an extra context, – free.", MUTED),
             text(" " * (pad + 1) + "".join(f" GPU{i}".ljust(size) for i in indices), "bold"),
             *(
                 Content.assemble(
@@ -150,13 +150,13 @@ class Details(Page[None]):
     def _variables(self) -> list[Content]:
         plan = self.state.folder.plan()
         settings = {node.host: dict(node.setting().env) for node in (plan.nodes if plan else ())}
-        for told in self.state.all(records.Versions):
-            own = settings.setdefault(told.host, {})
+        for node in self.state.all(records.Versions):
+            own = settings.setdefault(node.host, {})
             found = {
-                "python": told.python,
-                "torch": told.torch,
-                "nccl": told.nccl,
-                "driver": told.driver,
+                "python": node.python,
+                "torch": node.torch,
+                "nccl": node.nccl,
+                "driver": node.driver,
             }
             own |= {f"({name})": version for name, version in found.items() if version}
         lines = []
@@ -169,7 +169,7 @@ class Details(Page[None]):
                 for value, names in sorted(hosts.items(), key=lambda item: len(item[1])):
                     shown = "unset" if value is None else masked(name, value)
                     lines.append(text(f"  {name_some(names)}: {shown}"))
-        scope = "Compared: the job's variables, a node's own for GPUs, interfaces and NCCL_DEBUG, "
+        scope = "Compared: the job's variables, the nodes' GPU and network variables, NCCL_DEBUG "
         return [
             *(lines or [text("Nothing differs between the nodes.")]),
             text(scope + "and versions.", MUTED),

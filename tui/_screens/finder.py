@@ -46,7 +46,7 @@ class Finder:
                 self._screen.app.call_from_thread(finish, hit)
 
         def finish(hit: Hit | None) -> None:
-            self.note = "" if hit else f"{what} is in no log"
+            self.note = "" if hit else f"{what} was not found in any log"
             if hit:
                 show(hit)
 

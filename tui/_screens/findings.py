@@ -20,7 +20,7 @@ _MOST_STACK_LINES = 500
 
 
 class FindingsDialog(Dialog[str]):
-    """It answers "canary", "stacks" or "evidence" if one of those is wanted."""
+    """Its result is "canary", "stacks" or "evidence" if one of those should open."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "dismiss('evidence')", "evidence"),

@@ -21,13 +21,13 @@ from .page import Page, tabs
 _MEASURES = ("state", "utilisation", "memory", "lag")
 _LEGENDS = (
     "● running  ◐ waiting  ▲ stalled  ✗ failed  ■ stopped  ✓ succeeded  ? unknown",
-    "▁ idle … █ 100% of its GPU, or without one of a core; · unknown",
-    "▁ empty … █ a full GPU, or without one the largest rank; · unknown",
-    "▁ keeps up; 1-9, + stands still, so many collectives behind; · unknown",
+    "▁ idle … █ 100% of its GPU, or of a CPU core if it has none; · unknown",
+    "▁ empty … █ a full GPU, or the largest rank if it has none; · unknown",
+    "▁ keeps up; 1-9, + is stuck that many collectives behind; · unknown",
 )
 _BARS = "▁▂▃▄▅▆▇█"
 _HEAT = ("$text-primary", "$text-success", "$text-warning")
-_STANDS_STILL = 2.0
+_STUCK_AFTER = 2.0
 _LONGEST_NAME = 14
 
 
@@ -40,7 +40,7 @@ _UNKNOWN = _Cell("·", MUTED)
 
 
 class HeatMap(Page[int]):
-    """It answers with the rank whose pane is wanted."""
+    """Its result is the rank whose pane should open."""
 
     DEFAULT_CSS = """
     HeatMap #cells { height: 1fr; padding: 0 1; text-wrap: nowrap; text-overflow: clip; }
@@ -102,11 +102,11 @@ class HeatMap(Page[int]):
         )
         across = max(1, min(most, (width - label - 1) // pitch))
         size = label + 1 + across * pitch + 2
-        abreast, deep = max(1, (width + 2) // size), -(-most // across)
-        rows = [[" "] * (abreast * size) for _ in range(-(-len(by_host) // abreast) * deep)]
+        per_row, deep = max(1, (width + 2) // size), -(-most // across)
+        rows = [[" "] * (per_row * size) for _ in range(-(-len(by_host) // per_row) * deep)]
         self._places = {}
         for number, (host, ranks) in enumerate(by_host.items()):
-            x, y = number % abreast * size, number // abreast * deep
+            x, y = number % per_row * size, number // per_row * deep
             rows[y][x : x + label] = visible(host)[-label:].rjust(label)
             for i, rank in enumerate(ranks):
                 self._places[rank] = (x + label + 1 + i % across * pitch, y + i // across)
@@ -150,7 +150,7 @@ class HeatMap(Page[int]):
             if load.collectives is None:
                 return _UNKNOWN
             behind = tops["collectives"] - load.collectives
-            if not behind or (load.still_for or 0) < _STANDS_STILL:
+            if not behind or (load.still_for or 0) < _STUCK_AFTER:
                 return _Cell(_BARS[0], _HEAT[1])
             return _Cell(str(behind) if behind < 10 else "+", "bold $text-error")
         gpu = self._gpu(rank, load)
@@ -166,9 +166,7 @@ class HeatMap(Page[int]):
         if old := old_readings(self.state, host):
             parts, load = [*parts, old], None
         if load and (gpu := self._gpu(self._rank, load)):
-            used = "?" if gpu.memory_used is None else words.size(gpu.memory_used)
-            busy = "?" if gpu.utilization is None else gpu.utilization
-            parts.append(f"GPU {gpu.index} {busy}%, {used}")
+            parts.append(f"GPU {gpu.index} {words.gpu_use(gpu)}")
         if load and load.collectives is not None:
             parts.append(count(load.collectives, "collective"))
         return text(" · ".join(parts + ["pinned"] * (self._rank in self._pinned)), "bold")

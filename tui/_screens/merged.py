@@ -19,7 +19,7 @@ from .._dialogs.dialog import WAYS_OUT, copy
 from .._dialogs.prompt import Prompt
 from .._logs.merging import Merger, Row
 from .._logs.merging import Page as LogPage
-from .._logs.search import look_of
+from .._logs.search import highlight_of
 from .._widgets.marks import MUTED, text
 from .page import Page
 
@@ -31,7 +31,7 @@ _Loaded = list[tuple[LogPage, list[Row]]]
 
 
 class MergedScreen(Page[Row]):
-    """It answers with the line whose own pane is wanted."""
+    """Its result is the line whose pane should open."""
 
     DEFAULT_CSS = "MergedScreen #rows { height: 1fr; text-wrap: nowrap; text-overflow: clip; }"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -148,7 +148,7 @@ class MergedScreen(Page[Row]):
 
     def _lines(self, row: Row, is_chosen: bool, width: int) -> list[Content]:
         line = visible(row.text.decode("utf-8", "replace")).expandtabs(8)
-        body, room = text(line, _STYLES[look_of(line)]), max(8, width - _TAG - 3)
+        body, room = text(line, _STYLES[highlight_of(line)]), max(8, width - _TAG - 3)
         parts = (body.wrap(room) if self._wrap else None) or [body.truncate(room, ellipsis=True)]
         tags = [self._tag(row), *[""] * len(parts)]
         edge = text(" ▶ " if is_chosen else " │ ", "bold $text-accent" if is_chosen else MUTED)

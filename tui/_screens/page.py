@@ -18,7 +18,7 @@ _Answer = TypeVar("_Answer")
 
 
 class Page(Screen[_Answer]):
-    """The run screen below it goes on reading the run folder into `state`."""
+    """The run screen below it keeps reading the run folder into `state`."""
 
     def __init__(self, state: AttemptState, body: Widget) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from .._logs.merging import Row
 from .._logs.search import Hit, Matcher
 from .._render.outdated import missing_output
 from .._widgets.gauge import gauge_for
-from .._widgets.log_view import Place, Viewpoint
+from .._widgets.log_view import LogPosition, Place
 from .._widgets.pane import PaneContent
 from .._widgets.pane_grid import PaneGrid
 from .finder import Finder
@@ -31,15 +31,17 @@ _Source = tuple[int | None, int]  # A rank, or None and a node's number for its 
 class PanesScreen(Screen[None]):
     def __init__(self) -> None:
         super().__init__()
-        self._views: dict[Path, Viewpoint] = {}
+        self._views: dict[Path, LogPosition] = {}
         self._ranks: list[int] = []  # In the order of their panes.
         self._pinned: set[int] = set()
         self._launchers = False
         self._user_has_chosen = False
-        self._held: dict[str, int] | None = None  # While paused: each log's size at that moment.
-        self._lines_held_back = 0
+        self._paused_sizes: dict[str, int] | None = (
+            None  # While paused: each log's size at that moment.
+        )
+        self._lines_while_paused = 0
         self._finder = Finder(self)
-        self._marked: Viewpoint | None = None
+        self._marked: LogPosition | None = None
         self._grid = PaneGrid()
 
     @property
@@ -90,13 +92,15 @@ class PanesScreen(Screen[None]):
         return [] if self._launchers else self._ranks[self._grid.page.start : self._grid.page.stop]
 
     def _notes(self) -> list[str]:
-        held = f"paused, {count(self._lines_held_back, 'new line')}; space goes on"
-        return [note for note in (held * (self._held is not None), self._finder.note) if note]
+        paused = f"paused, {count(self._lines_while_paused, 'new line')}; space resumes"
+        return [
+            note for note in (paused * (self._paused_sizes is not None), self._finder.note) if note
+        ]
 
-    def _view(self, rank: int | None, node: int) -> Viewpoint:
+    def _view(self, rank: int | None, node: int) -> LogPosition:
         path = self._state.folder.log(rank, node)
-        view = self._views.get(path) or self._views.setdefault(path, Viewpoint(LogFile(path)))
-        view.limit = None if self._held is None else self._held.get(path.name, 0)
+        view = self._views.get(path) or self._views.setdefault(path, LogPosition(LogFile(path)))
+        view.limit = None if self._paused_sizes is None else self._paused_sizes.get(path.name, 0)
         return view
 
     def _rank_pane(self, number: int, shown: tuple[str, str], blamed: bool) -> PaneContent:
@@ -117,7 +121,7 @@ class PanesScreen(Screen[None]):
         rank = self._selected_rank()
         return (None, self._grid.selected) if rank is None else (rank, 0)
 
-    def _selected_view(self) -> Viewpoint:
+    def _selected_view(self) -> LogPosition:
         return self._view(*self._selected_source())
 
     def _go_to(self, rank: int | None, node: int = 0) -> None:
@@ -168,7 +172,7 @@ class PanesScreen(Screen[None]):
         self._draw()
 
     def action_follow(self) -> None:
-        self._selected_view().top = self._held = None
+        self._selected_view().top = self._paused_sizes = None
         self._selected_view().catch_up()
         self._mark(None, None)
         self._draw()
@@ -191,7 +195,10 @@ class PanesScreen(Screen[None]):
         sizes = {output.file: output.end for output in self._state.all(records.Output)}
         # What is in view stays just as it is.
         sizes |= {path.name: v.end for path, v in self._views.items() if self._grid.shows(v)}
-        self._held, self._lines_held_back = sizes if self._held is None else None, 0
+        self._paused_sizes, self._lines_while_paused = (
+            sizes if self._paused_sizes is None else None,
+            0,
+        )
         self._draw()
 
     def action_pin(self) -> None:
@@ -295,7 +302,7 @@ class PanesScreen(Screen[None]):
 
         def show(hit: Hit) -> None:
             if self._state.folder is folder:
-                self._held = None
+                self._paused_sizes = None
                 view = self._view(*sources[hit.log])
                 self._mark(view, hit.line)
                 above = next(view.file.before(hit.line), None)
@@ -309,7 +316,7 @@ class PanesScreen(Screen[None]):
             self._finder.start(what, match, logs, after, forwards, show)
             self._draw()
 
-    def _mark(self, view: Viewpoint | None, line: int | None) -> None:
+    def _mark(self, view: LogPosition | None, line: int | None) -> None:
         if self._marked:
             self._marked.mark = None
         self._marked = view

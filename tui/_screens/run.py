@@ -35,12 +35,12 @@ if TYPE_CHECKING:
 _REFRESH = 0.2
 # A poll works in steps of a few milliseconds, so that a key never waits for all of it.
 _RECORDS_AT_ONCE = 200
-_BREATH = 0.002
+_PAUSE = 0.002
 _FRAME = 0.02
 
 
 def key(keys: str, action: str, label: str = "", shown_as: str = "", help: str = "") -> Binding:
-    """With a label it stands in the footer; with help, on the help screen."""
+    """The footer shows it if it has a label, and the help screen if it has help."""
     display = shown_as or None
     return Binding(keys, action, label, show=bool(label), key_display=display, tooltip=help)
 
@@ -64,7 +64,7 @@ class RunScreen(PanesScreen):
         key("w", "wrap", help="wrap long lines, or cut them and scroll with ← →"),
         key("left", "sideways(-1)"),
         key("right", "sideways(1)"),
-        key("space", "pause", help="pause the view, never the job, and go on"),
+        key("space", "pause", help="pause or resume the view; the job keeps running"),
         key("slash", "search", "search", "/", "search all ranks' whole logs"),
         key("n", "next_match(True)", "", "n N", "next match; previous"),
         key("N", "next_match(False)"),
@@ -81,7 +81,7 @@ class RunScreen(PanesScreen):
         key("left_square_bracket", "attempt(-1)", "", "[", "the attempt before this one"),
         key("right_square_bracket", "attempt(1)", "", "]", "the attempt after this one"),
         key("a", "attempts", help="the attempts side by side: what changed, how far each got"),
-        key("c", "canary", help="try a real all_reduce, and look for what mends it"),
+        key("c", "canary", help="run a real all_reduce, and look for a fix"),
         key("r", "retry", "retry", help="retry, after showing what changes"),
         key("x", "stop", "stop", help="stop the job, after asking"),
         key("t", "app.toggle_dark", help="light or dark; ctrl+p lists all commands and themes"),
@@ -99,7 +99,11 @@ class RunScreen(PanesScreen):
         self._trainings: dict[Path, list[Training]] = {}
         self._possible: object = None
         self._mapped: object = None
-        self._folded: tuple[AttemptState | None, int, dict[int, tuple[str, str]]] = (None, 0, {})
+        self._rank_states: tuple[AttemptState | None, int, dict[int, tuple[str, str]]] = (
+            None,
+            0,
+            {},
+        )
         self._title = summaries.Strip(id="title")
         self._findings = summaries.Strip(id="findings")
         self._rank_map = summaries.Strip(id="nodes")
@@ -117,7 +121,7 @@ class RunScreen(PanesScreen):
             began = time.monotonic()
             await self._poll()
             await self._show_news()
-            await asyncio.sleep(max(_BREATH, began + _REFRESH - time.monotonic()))
+            await asyncio.sleep(max(_PAUSE, began + _REFRESH - time.monotonic()))
 
     @property
     def _state(self) -> AttemptState:
@@ -127,12 +131,12 @@ class RunScreen(PanesScreen):
         following = AttemptFolder(self._run, len(self._states) + 1)
         if following.path.is_dir():
             self._states.append(AttemptState(following))
-            self._shown, self._launchers, self._held = len(self._states) - 1, False, None
+            self._shown, self._launchers, self._paused_sizes = len(self._states) - 1, False, None
         # The last is always read, because a canary adds to an attempt that has ended.
         live = [*filter(_is_live, self._states[:-1]), self._states[-1]]
         for state in live:
             while self._read_some(state):
-                await asyncio.sleep(_BREATH)
+                await asyncio.sleep(_PAUSE)
         try:
             if any(map(_is_live, live)):
                 self._watchdog.check()
@@ -144,7 +148,7 @@ class RunScreen(PanesScreen):
         news = list(islice(state.read_new(), _RECORDS_AT_ONCE))
         for record in news:
             if isinstance(record, records.Output):
-                self._lines_held_back += record.lines
+                self._lines_while_paused += record.lines
             elif self._bell.rings_for(record):
                 self.app.bell()
         return len(news) == _RECORDS_AT_ONCE
@@ -160,9 +164,9 @@ class RunScreen(PanesScreen):
         state, (width, height) = self._state, self.size
         if not width:
             return
-        if self._folded[:2] != (state, state.seq):  # Not for each key: there may be 1,024.
-            self._folded = (state, state.seq, words.rank_states(state))
-        found, states = state.findings(), self._folded[2]
+        if self._rank_states[:2] != (state, state.seq):  # Not for each key: there may be 1,024.
+            self._rank_states = (state, state.seq, words.rank_states(state))
+        found, states = state.findings(), self._rank_states[2]
         with self.app.batch_update():
             self._draw_panes(states)
             self._title.show(self._heading(width))
@@ -217,7 +221,7 @@ class RunScreen(PanesScreen):
         return action != "findings" or bool(self._state.all(records.FindingRecord))
 
     def action_attempt(self, step: int) -> None:
-        self._shown, self._held = self._shown + step, None
+        self._shown, self._paused_sizes = self._shown + step, None
         self._draw()
 
     def action_findings(self) -> None:
@@ -260,7 +264,7 @@ class RunScreen(PanesScreen):
 
         def start(confirmed: bool | None) -> None:
             if confirmed:
-                self._order(lambda: requests.send_canary(last.folder))
+                self._request(lambda: requests.send_canary(last.folder))
                 if requests.waiting(last.folder, requests.RunCanary):
                     self._show_canary()
 
@@ -296,7 +300,7 @@ class RunScreen(PanesScreen):
         def start(request: Request | None) -> None:
             if request:
                 self._user_has_chosen = False
-                self._order(lambda: control.submit(last.folder, request))
+                self._request(lambda: control.submit(last.folder, request))
 
         self.app.push_screen(RetryDialog(last), start)
 
@@ -306,12 +310,12 @@ class RunScreen(PanesScreen):
         def stop(confirmed: bool | None) -> None:
             if confirmed:
                 requests.send_stop_options(self._run, requests.StopOptions(is_interrupt=True))
-                self._order(lambda: control.stop(self._run))
+                self._request(lambda: control.stop(self._run))
 
         self.app.push_screen(StopDialog(self._states[-1]), stop)
 
-    def _order(self, order: Callable[[], object]) -> None:
+    def _request(self, request: Callable[[], object]) -> None:
         try:
-            order()
+            request()
         except (UserError, OSError) as error:
             self.notify(str(error), severity="error", markup=False)

@@ -61,7 +61,7 @@ class StacksPage(Page[None]):
             self._can = can
             self.refresh_bindings()
         which = tabs(_TABS, self._shows_hang) if can[0] else tabs((_TABS[self._shows_hang],), 0)
-        note = "paused; space goes on" if self._is_paused else "innermost first; > is your code"
+        note = "paused; space resumes" if self._is_paused else "innermost first; > is your code"
         self.status.show(Content.assemble(which, text(f"  {note}", MUTED)))
         lines = _own(self._stacks) if self._only_own else self._stacks
         if len(lines) > _MOST_LINES:
@@ -102,7 +102,7 @@ def _is_library_frame(line: str) -> bool:
 
 
 def _own(lines: list[str]) -> list[str]:
-    """Without the libraries' frames and their source lines, but for each stack's innermost."""
+    """Without the libraries' frames and their source lines, except each stack's innermost."""
     kept: list[str] = []
     keeps = is_innermost = True
     for line in lines:

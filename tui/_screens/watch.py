@@ -12,7 +12,7 @@ from ...launchers._store import records
 from ...launchers._watch.watcher import Watcher
 from ...probes._text import name_some
 from .._render import words
-from .._widgets.log_view import Viewpoint
+from .._widgets.log_view import LogPosition
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.pane import PaneContent
 from .findings import FindingsDialog
@@ -76,7 +76,7 @@ class WatchScreen(RunScreen, inherit_bindings=False):
     def _shows_launchers(self) -> bool:
         return not self._ranks
 
-    def _view(self, rank: int | None, node: int) -> Viewpoint:
+    def _view(self, rank: int | None, node: int) -> LogPosition:
         """A rank without a file of its own shows the one that it shares."""
         known = self._state.get(records.Rank, rank)
         if known and not self._state.folder.log(rank, node).exists():

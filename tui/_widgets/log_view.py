@@ -15,8 +15,8 @@ from textual.strip import Strip
 
 from ...probes._text import visible
 from .._logs.logfile import LogFile
-from .._logs.search import look_of
-from .looks import Looks, Row
+from .._logs.search import highlight_of
+from .pane_styles import PaneStyles, Row
 
 _CACHED = 120  # Lines. A row is several objects, which the garbage collector must walk.
 
@@ -27,8 +27,8 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Viewpoint:
-    """Outlives the widget, which shows another rank when the page turns."""
+class LogPosition:
+    """Where a log is scrolled to. It is kept when its pane shows another rank."""
 
     file: LogFile
     top: Place | None = None  # None follows the end.
@@ -45,10 +45,10 @@ class Viewpoint:
 
 
 class LogView:
-    def __init__(self, view: Viewpoint, size: Size, looks: Looks) -> None:
+    def __init__(self, view: LogPosition, size: Size, styles: PaneStyles) -> None:
         self.size = size
         self._view = view
-        self._looks = looks
+        self._styles = styles
         self._wrap = True
         self._drawn: object = None
         self._rows: list[tuple[Place, Row]] = []
@@ -65,7 +65,7 @@ class LogView:
         return True
 
     def rows(self) -> list[Row]:
-        blank = [Segment(" " * self.size.width, self._looks["plain"])]
+        blank = [Segment(" " * self.size.width, self._styles["plain"])]
         return [row for _, row in self._rows] + [blank] * (self.size.height - len(self._rows))
 
     def _last_page(self) -> Place:
@@ -92,17 +92,17 @@ class LogView:
         left, width, plain = (
             0 if self._wrap else self._view.left,
             self.size.width,
-            self._looks["plain"],
+            self._styles["plain"],
         )
         key = (raw, self._wrap, left, is_found)
         if (rows := self._cache.get(key)) is not None:
             return rows
-        if not is_found and raw.isascii() and raw.isprintable() and not look_of(raw):
+        if not is_found and raw.isascii() and raw.isprintable() and not highlight_of(raw):
             # Most lines. Rich's wrapping would take many times as long.
             parts = wrapped(raw, width) if self._wrap else [raw[left : left + width]]
             rows = [[Segment(part.ljust(width), plain)] for part in parts]
         else:
-            line, console = self._styled(raw, is_found), self._looks.console
+            line, console = self._styled(raw, is_found), self._styles.console
             strips = (
                 Strip(list(row.render(console))).apply_style(plain)
                 for row in (line.wrap(console, width) if self._wrap else [line])
@@ -114,9 +114,9 @@ class LogView:
     def _styled(self, raw: str, is_found: bool) -> Text:
         line = Text.from_ansi(visible(raw, keep_colour=True), end="")
         line.expand_tabs(8)
-        if look := "found" if is_found else look_of(line.plain):
+        if look := "found" if is_found else highlight_of(line.plain):
             line = Text(("▶" if is_found else "▌") + line.plain, end="")
-            line.stylize(self._looks[look])
+            line.stylize(self._styles[look])
         return line
 
     def lines_in_view(self) -> list[str]:
@@ -135,7 +135,7 @@ class LogView:
             top = max((place for place, _ in islice(self._rows_from(top), rows + 1)), default=top)
         self._view.top = top if top < self._last_page() else None
         self.draw(self._wrap)
-        self._drawn = None  # Its pane has yet to hear of it.
+        self._drawn = None  # Its pane still has to be drawn.
 
 
 def wrapped(line: str, width: int) -> list[str]:

@@ -9,9 +9,9 @@ from textual.content import Content
 from textual.geometry import Region, Size
 
 from .gauge import Gauge
-from .log_view import LogView, Viewpoint
-from .looks import Looks, Row
+from .log_view import LogPosition, LogView
 from .marks import MUTED, mark, text
+from .pane_styles import PaneStyles, Row
 
 _LIGHT, _HEAVY = "╭╮╰╯─│", "┏┓┗┛━┃"
 _AROUND_A_LABEL = 6
@@ -22,19 +22,19 @@ class PaneContent(NamedTuple):
     state: str
     state_words: str
     gauge: Gauge | None
-    view: Viewpoint
+    view: LogPosition
     blamed: bool
 
 
 class Pane:
-    def __init__(self, region: Region, looks: Looks, content: PaneContent) -> None:
+    def __init__(self, region: Region, styles: PaneStyles, content: PaneContent) -> None:
         self.region = region
         self.content = content
         self.rows: list[Row] = []
-        self._looks = looks
+        self._styles = styles
         self._width = max(1, region.width - 2)
         height = max(0, region.height - 2 - (content.gauge is not None))
-        self.log_view = LogView(content.view, Size(self._width, height), looks)
+        self.log_view = LogView(content.view, Size(self._width, height), styles)
         self._gauge = content.gauge
         self._drawn: object = None
 
@@ -44,7 +44,7 @@ class Pane:
 
     def draw(self, is_selected: bool, wrap: bool) -> bool:
         """True if its rows have changed."""
-        content, gauge, looks = self.content, self._gauge, self._looks
+        content, gauge, styles = self.content, self._gauge, self._styles
         now = (content._replace(gauge=gauge), content.view.top is None, is_selected)
         if not self.log_view.draw(wrap) and now == self._drawn:
             return False
@@ -59,8 +59,8 @@ class Pane:
         inside = self.log_view.rows()
         if gauge:
             shown = gauge.render(self._width).truncate(self._width, pad=True)
-            inside.insert(0, looks.row(shown, "gauge"))
-        side = Segment(lines[5], looks[edge])
+            inside.insert(0, styles.row(shown, "gauge"))
+        side = Segment(lines[5], styles[edge])
         self.rows = [
             self._rule(lines[0], lines[4], lines[1], title, edge, at_left=True),
             *([side, *row, side] for row in inside),
@@ -71,13 +71,13 @@ class Pane:
     def _rule(
         self, left: str, line: str, right: str, label: Content, edge: str, at_left: bool
     ) -> Row:
-        style, room = self._looks[edge], self._width + 2 - _AROUND_A_LABEL
+        style, room = self._styles[edge], self._width + 2 - _AROUND_A_LABEL
         if not label or room < 2:
             return [Segment(left + line * self._width + right, style)]
         label = label.truncate(room, ellipsis=True)
         rest = line * (room - label.cell_length)
         return [
             Segment(f"{left}{line}{'' if at_left else rest} ", style),
-            *self._looks.row(label),
+            *self._styles.row(label),
             Segment(f" {rest if at_left else ''}{line}{right}", style),
         ]

@@ -18,9 +18,9 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from .log_view import Viewpoint
-from .looks import PARTS, Looks
+from .log_view import LogPosition
 from .pane import Pane, PaneContent
+from .pane_styles import PARTS, PaneStyles
 
 _MOST_PANES = 16
 _NARROWEST = 40
@@ -35,11 +35,11 @@ def arrange(panes: int, width: int, height: int) -> tuple[int, int]:
         for columns in range(1, max(1, min(panes, width // _NARROWEST, 4)) + 1)
     ]
 
-    def merit(choice: tuple[int, int]) -> tuple[int, float]:
+    def score(choice: tuple[int, int]) -> tuple[int, float]:
         columns, rows = choice
         return min(panes, columns * rows), min(width / columns / 5.5, height / rows)
 
-    return max(choices, key=merit)
+    return max(choices, key=score)
 
 
 class PaneGrid(Widget):
@@ -59,7 +59,7 @@ class PaneGrid(Widget):
         self.wrap = True
         self.page = range(0)
         self._panes: list[Pane] = []
-        self._looks: Looks | None = None
+        self._pane_styles: PaneStyles | None = None
         self._lines: dict[int, Strip] = {}
 
     @property
@@ -70,7 +70,7 @@ class PaneGrid(Widget):
         columns, rows = arrange(max(1, count), *self.size)
         return columns * rows
 
-    def shows(self, view: Viewpoint) -> bool:
+    def shows(self, view: LogPosition) -> bool:
         return any(pane.content.view is view for pane in self._panes)
 
     def show(self, count: int, content_of: Callable[[int], PaneContent]) -> None:
@@ -80,8 +80,8 @@ class PaneGrid(Widget):
         self.selected %= max(1, count)
         first = self.selected - self.selected % (columns * rows)
         self.page = range(first, min(first + columns * rows, count))
-        before = {pane.region: pane for pane in self._panes} if self._looks else {}
-        self._looks, self._panes = self._looks or Looks(self), []
+        before = {pane.region: pane for pane in self._panes} if self._pane_styles else {}
+        self._pane_styles, self._panes = self._pane_styles or PaneStyles(self), []
         for place, content in enumerate(map(content_of, self.page)):
             row, column = divmod(place, columns)
             left, right = (width * edge // columns for edge in (column, column + 1))
@@ -94,7 +94,7 @@ class PaneGrid(Widget):
                 or pane.content.name != content.name
             ):
                 content.view.catch_up()
-                pane = Pane(region, self._looks, content)
+                pane = Pane(region, self._pane_styles, content)
             pane.content = content
             self._panes.append(pane)
             self._draw(pane)
@@ -146,7 +146,7 @@ class PaneGrid(Widget):
 
     def notify_style_update(self) -> None:
         super().notify_style_update()
-        self._looks = None
+        self._pane_styles = None
         self.on_resize()
 
     def on_resize(self) -> None:

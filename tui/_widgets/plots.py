@@ -64,7 +64,7 @@ def training_line(training: Training, width: int) -> Content:
         parts.append(Content.assemble(text("loss ", MUTED), text(bars, "$text-primary"), value))
     if training.speed and parts:
         parts.append(text(training.speed))
-    if training.is_lost:
-        since = "" if training.lost_at is None else f" since step {training.lost_at:,}"
-        parts.insert(0, mark("warning", f" the loss is not a number{since}"))
+    if training.is_nan:
+        since = "" if training.nan_since is None else f" since step {training.nan_since:,}"
+        parts.insert(0, mark("warning", f" the loss is NaN or infinite{since}"))
     return Content("   ").join(parts).truncate(width, ellipsis=True)

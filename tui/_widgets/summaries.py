@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 
 from textual.content import Content
 from textual.widgets import Static
@@ -11,12 +12,12 @@ from ...launchers._store import records
 from ...launchers._store.records import Record
 from ...launchers._store.state import AttemptState
 from ...probes._findings import Finding
+from ...probes._kinds import kind_of
 from ...probes._text import name_ranks, name_some, ranges
 from .._render import canary_words, outdated, words
 from .marks import MUTED, mark, text
 
-_FOR_THE_CANARY = ("collective-hang", "collective-timeout", "nccl-error", "infiniband-failure")
-_DOWN = ("failed", "stopped")
+_ENDED = ("failed", "stopped")
 
 
 class Strip(Static):
@@ -45,7 +46,10 @@ def title(state: AttemptState, attempts: int, now: float, width: int) -> Content
     left = Content.assemble(
         text(" ranktop ", "bold $text-primary"),
         text(f"{state.folder.run.id} › {place}  "),
-        mark(state.phase, " held back" if state.end and state.end.held_back else f" {state.phase}"),
+        mark(
+            state.phase,
+            " blocked by a check" if state.end and state.end.held_back else f" {state.phase}",
+        ),
         text(f" {words.duration(state.elapsed(now))}  "),
     )
     plan, began = state.plan, state.start
@@ -74,25 +78,27 @@ def findings(state: AttemptState, width: int, most: int) -> Content:
     for known in state.all(records.Remembered)[: 1 if not found else 0]:
         offer = f" “{known.fix.title}” worked here in {known.worked_in}; r offers it"
         lines.append(mark("info", offer).truncate(width, ellipsis=True))
+    lines += (mark(kind, f" {note}").truncate(width, ellipsis=True) for kind, note in _notes(state))
+    return Content("\n").join(lines)
+
+
+def _notes(state: AttemptState) -> Iterator[tuple[str, str]]:
     if reason := state.folder.request.reason:
-        lines.append(mark("info", f" {reason}").truncate(width, ellipsis=True))
+        yield "info", reason
     if waiting := words.restart_wait(state):
-        lines.append(mark("waiting", f" {waiting}; r starts it now").truncate(width, ellipsis=True))
+        yield "waiting", f"{waiting}; r starts it now"
     if state.end and state.end.no_retry:
-        gave_up = mark("info", f" no automatic retry: {state.end.no_retry}")
-        lines.append(gave_up.truncate(width, ellipsis=True))
+        yield "info", f"no automatic retry: {state.end.no_retry}"
     if state.canary and state.canary.state == "running":
         trials = canary_words.trials(state)
-        doing = canary_words.trial_line(trials[-1], time.time()) if trials else "starting"
-        lines.append(mark("running", f" canary: {doing}").truncate(width, ellipsis=True))
+        latest = canary_words.trial_line(trials[-1], time.time()) if trials else "starting"
+        yield "running", f"canary: {latest}"
     if trouble := outdated.trouble(state):
-        lines.append(mark("warning", f" paused: {trouble}").truncate(width, ellipsis=True))
+        yield "warning", f"paused: {trouble}"
     away = [node for node in state.all(records.Node) if node.state == "unreachable"]
     if away and state.plan:
         hosts = name_some(node.host for node in away)
-        line = mark("unreachable", f" {hosts}: out of reach, reconnecting; {away[0].reason}")
-        lines.append(line.truncate(width, ellipsis=True))
-    return Content("\n").join(lines)
+        yield "unreachable", f"{hosts}: unreachable, reconnecting; {away[0].reason}"
 
 
 def _advice(finding: Finding, hidden: int, state: AttemptState) -> Content:
@@ -100,14 +106,14 @@ def _advice(finding: Finding, hidden: int, state: AttemptState) -> Content:
     parts = [(" f ", "evidence" + (f", {hidden} more" if hidden > 0 else ""))]
     if fix and fix.applicable:
         parts.insert(0, (" r ", f"retry{', proven' * bool(fix.proven)}: {fix.title}"))
-    if finding.kind in words.HANGS:
+    if kind_of(finding.kind).urgent:
         parts.append((" p ", "stacks"))
-    if finding.kind in _FOR_THE_CANARY:
+    if kind_of(finding.kind).suggests_canary:
         parts.append((" c ", "canary"))
     shown = [Content.assemble(text(key, "bold reverse"), text(f" {what}")) for key, what in parts]
     ranks = finding.affected_ranks
-    if down := [r for r in ranks if (rank := state.get(records.Rank, r)) and rank.state in _DOWN]:
-        shown.append(text(f"took down {name_ranks(down)}", MUTED))
+    if down := [r for r in ranks if (rank := state.get(records.Rank, r)) and rank.state in _ENDED]:
+        shown.append(text(f"affected: {name_ranks(down)}", MUTED))
     return Content.assemble("  ", Content("  ").join(shown))
 
 

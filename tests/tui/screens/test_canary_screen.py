@@ -47,7 +47,7 @@ async def test_it_asks_before_a_stop_shows_errors_as_text_and_can_be_called_off(
         journal.add(records.Canary(1, order.id, "failed", **trial))
         await sees(pilot, "[b]: failed in init_process_group", "[/data]")
         await pilot.press("x")
-        await sees(pilot, "being called off")
+        await sees(pilot, "Cancelling")
         assert not requests.waiting(folder, requests.RunCanary)
 
 

@@ -41,7 +41,7 @@ async def test_search_errors_and_evidence_lead_to_the_line(recording):
         await pilot.press("e")
         await sees(pilot, "▶KeyError")
         await pilot.press("G", *"/nowhere", "enter")
-        await sees(pilot, "“nowhere” is in no log", absent=["▶"])
+        await sees(pilot, "“nowhere” was not found", absent=["▶"])
         await pilot.press("tab", "f", "enter")
         await sees(pilot, "▶KeyError: '[/label]'")
 
@@ -55,7 +55,7 @@ async def test_a_pause_holds_the_view_and_a_nan_is_told(recording):
         run.prints(0, "step 2 loss nan\nstep 3 loss nan\n")
         await sees(pilot, "paused, 2 new lines", absent=["step 3"])
         await pilot.press("space")
-        await sees(pilot, "step 3 loss nan", "the loss is not a number since step 2")
+        await sees(pilot, "step 3 loss nan", "the loss is NaN or infinite since step 2")
         await pilot.press("ctrl+p", *"heat map")
         await sees(pilot, "key: h", absent=["key: m"])
         await pilot.press("enter")

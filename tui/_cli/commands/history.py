@@ -1,4 +1,4 @@
-"""The commands that look back: attempts and fixes."""
+"""The commands that show what happened earlier: attempts and fixes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def fixes(options: Namespace) -> int:
     chosen = [control.find_fix(last.run, id) for id in options.fix]
     chosen = chosen or [a.fix for a in last.request.fixes if a.fix.class_ != "diagnostic"]
     if not chosen:
-        raise UserError(f"{last.run.id} has no fix in force. Name one that it offers with --fix")
+        raise UserError(f"{last.run.id} has no fix applied. Name one that it offers with --fix")
     lines = keeping.export_lines(last, chosen) if options.export else keeping.save(last.job, chosen)
     print("\n".join(map(visible, lines)))
     return 0
@@ -58,9 +58,9 @@ def _list(options: Namespace) -> int:
             day = time.strftime("%b %d", time.localtime(memory.time))
             print(visible(f"{memory.fix.id}: {memory.fix.title} [{memory.fix.class_}]"))
             where = f"on {name_some(memory.hosts)} in {memory.run}, {day}"
-            print(visible(f"  mended {memory.against} {where}"))
+            print(visible(f"  fixed {memory.against} {where}"))
     if not known and not options.json:
-        print("No fix is remembered. One is, once a retry with it has worked.")
+        print("No fix is remembered yet. ranktop remembers a fix when a retry with it works.")
     return 0
 
 

@@ -26,5 +26,5 @@ def report(options: Namespace) -> int:
             file.write(text.encode("utf-8", "replace"))
     except OSError as error:
         raise UserError(f"{options.output} can't be written: {error.strerror}") from None
-    print(visible(f"Wrote {options.output}. Read it for secrets before you pass it on."))
+    print(visible(f"Wrote {options.output}. Read it for secrets before you share it."))
     return 0

@@ -1,4 +1,4 @@
-"""The commands that answer and return: ls, status and logs."""
+"""The commands that print and exit: ls, status and logs."""
 
 from __future__ import annotations
 
@@ -58,17 +58,11 @@ def _summary(state: AttemptState) -> dict[str, Any]:
     }
 
 
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(visible("  ".join(map(str.ljust, row, widths)).rstrip()))
-
-
 def _state_in_brief(state: AttemptState) -> str:
     notes = [finding.kind for finding in state.findings() if finding.severity != "info"]
     if not state.end:
-        away = state.unreachable_hosts()
-        notes += [f"{name_some(away, most=1)} out of reach"] if away else []
+        unreachable = state.unreachable_hosts()
+        notes += [f"{name_some(unreachable, most=1)} unreachable"] if unreachable else []
         notes += filter(None, [words.restart_wait(state)])
         old = state.hosts_with_old_readings()
         notes += [f"old readings of {name_some(old, most=1)}"] if old else []
@@ -78,9 +72,13 @@ def _state_in_brief(state: AttemptState) -> str:
 
 
 def _present_gpus(state: AttemptState) -> list[records.Gpu]:
-    """What a node said before it went out of reach, or fell silent, is no reading."""
-    away = state.unreachable_hosts()
-    return [g for g in state.all(records.Gpu) if g.host not in away and not state.old_since(g.host)]
+    """Leaves out the nodes that are unreachable, or whose readings are old."""
+    unreachable = state.unreachable_hosts()
+    return [
+        g
+        for g in state.all(records.Gpu)
+        if g.host not in unreachable and not state.old_since(g.host)
+    ]
 
 
 def ls(options: Namespace) -> int:
@@ -103,9 +101,8 @@ def ls(options: Namespace) -> int:
             )
         )
     if rows:
-        _print_table(
-            [("RUN", "STATE", "TRY", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND"), *rows]
-        )
+        head = ("RUN", "STATE", "TRY", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND")
+        print(*words.table([head, *rows]), sep="\n")
     elif not options.json:
         print("No runs yet. Start one with `ranktop run`, or try `ranktop demo`.")
     return 0
@@ -114,36 +111,31 @@ def ls(options: Namespace) -> int:
 def status(options: Namespace) -> int:
     state = control.present_state(chosen_attempt(options))
     if trouble := outdated.trouble(state):
-        print(f"ranktop: this is out of date, for {trouble}", file=sys.stderr)
+        print(f"ranktop: this is out of date, because {trouble}", file=sys.stderr)
     if options.json:
-        present: tuple[Record, ...] = (
-            *state.all(records.Node),
-            *state.all(records.Rank),
-            *_present_gpus(state),
-        )
-        resolved = (
-            finding for finding in state.all(records.FindingRecord) if finding.status != "open"
-        )
+        present: list[Record] = [*state.all(records.Node), *state.all(records.Rank)]
+        present += _present_gpus(state) + state.findings()
+        present += (each for each in state.all(records.FindingRecord) if each.status != "open")
         print_json(_summary(state), state)
-        present += (*state.findings(), *resolved)
         for record in present:
             print_json(record, state)
         return 0
     took = words.duration(state.elapsed(time.time()))
     print(f"{state.folder.run.id}, attempt {state.folder.number}: {state.phase}, {took}")
     if waiting := words.restart_wait(state):
-        print(f"{waiting}; `ranktop retry` starts at once, and `ranktop stop` calls it off")
+        print(f"{waiting}; `ranktop retry` starts at once, and `ranktop stop` cancels it")
     if state.start and (git := state.start.git):
         print(visible(f"commit {git.commit[:12]}" + ", with uncommitted changes" * git.dirty))
     if state.start and state.start.folders:
         print(visible(f"its output is in {own_folders(state.start.folders)}"))
     for allocation in state.all(records.Allocation)[-1:]:
-        print(visible(words.allocation(allocation)))
+        print(visible(words.preparation(allocation) or ""))
     for node in state.all(records.Node):
         if node.state != "connected":
             print(visible(f"{node.host} is {node.state}: {node.reason or 'logging in'}"))
     if ranks := state.ranks():
-        _print_table([("RANK", "HOST", "PID", "STATE", "GPU"), *_rank_rows(ranks, state)])
+        head = ("RANK", "HOST", "PID", "STATE", "GPU")
+        print(*words.table([head, *_rank_rows(ranks, state)]), sep="\n")
     if state.end:
         print("\n" + "\n".join(verdict(state)))
     for finding in () if state.end else state.findings():
@@ -157,16 +149,14 @@ def status(options: Namespace) -> int:
 def _rank_rows(ranks: list[records.Rank], state: AttemptState) -> Iterator[tuple[str, ...]]:
     held: dict[int, list[str]] = {}
     for gpu in _present_gpus(state):
-        busy = "?" if gpu.utilization is None else gpu.utilization
-        used = "?" if gpu.memory_used is None else words.size(gpu.memory_used)
         for number in gpu.ranks or ():
-            held.setdefault(number, []).append(f"{gpu.index}: {busy}%, {used}")
-    away = {*state.unreachable_hosts(), *state.hosts_with_old_readings()}
+            held.setdefault(number, []).append(f"{gpu.index}: {words.gpu_use(gpu)}")
+    unreachable = {*state.unreachable_hosts(), *state.hosts_with_old_readings()}
     for rank in ranks:
-        is_unheard = rank.host in away and rank.state in LIVE
-        told = words.rank_state(rank) + ", when last heard" * is_unheard
+        is_old = rank.host in unreachable and rank.state in LIVE
+        label = words.rank_state(rank) + ", when last heard" * is_old
         gpus = "; ".join(held.get(rank.rank, [outdated.old_readings(state, rank.host) or "-"]))
-        yield (str(rank.rank), rank.host, str(rank.pid or "-"), told, gpus)
+        yield (str(rank.rank), rank.host, str(rank.pid or "-"), label, gpus)
 
 
 def logs(options: Namespace) -> int:

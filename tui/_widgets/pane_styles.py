@@ -14,7 +14,7 @@ PARTS = (
 )
 
 
-class Looks:
+class PaneStyles:
     def __init__(self, widget: Widget) -> None:
         self.console = widget.app.console
         self._visual = {part: widget.get_visual_style(f"pane--{part}") for part in PARTS}
