@@ -11,7 +11,7 @@ from .._spec.job import Job
 from .._spec.plan import Master, Process, StartedBy
 
 
-class Seat(NamedTuple):
+class NodeSlot(NamedTuple):
     """One node's place in the job."""
 
     host: str
@@ -25,7 +25,7 @@ class Seat(NamedTuple):
         return f"{self.facts.spool}/code/ranktop_keeper.py"
 
     @property
-    def keeper_from_afar(self) -> str:
+    def keeper_shell_script(self) -> str:
         """The same as a shell script, for a launcher that comes without this node's login."""
         return f"{self.facts.spool}/start-keeper.sh"
 
@@ -33,15 +33,15 @@ class Seat(NamedTuple):
 class Layout(NamedTuple):
     job: Job
     master: Master
-    seats: tuple[Seat, ...]
+    slots: tuple[NodeSlot, ...]
 
     @property
     def world_size(self) -> int:
-        return self.seats[-1].ranks.stop
+        return self.slots[-1].ranks.stop
 
     @property
     def is_even(self) -> bool:
-        return len({len(seat.ranks) for seat in self.seats}) == 1
+        return len({len(slot.ranks) for slot in self.slots}) == 1
 
 
 class Backend:
@@ -69,7 +69,7 @@ class Backend:
         """The job with what the launcher's own config on the nodes adds to it."""
         return job
 
-    def launcher(self, layout: Layout, seat: Seat) -> Process | None:
+    def launcher(self, layout: Layout, slot: NodeSlot) -> Process | None:
         """The program that this node's agent starts."""
         return None
 
@@ -85,26 +85,34 @@ class Backend:
         """In which the launcher tells a keeper its rank."""
         return "RANK"
 
-    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
+    def rank_env(self, layout: Layout, slot: NodeSlot, rank: int) -> dict[str, str | None]:
         """By default, the variables that torchrun would set."""
         return {
             "RANK": str(rank),
-            "LOCAL_RANK": str(rank - seat.ranks.start),
-            **self.node_env(layout, seat),
+            "LOCAL_RANK": str(rank - slot.ranks.start),
+            **self.node_env(layout, slot),
         }
 
-    def node_env(self, layout: Layout, seat: Seat) -> dict[str, str]:
+    def node_env(self, layout: Layout, slot: NodeSlot) -> dict[str, str]:
         return {
             "WORLD_SIZE": str(layout.world_size),
-            "LOCAL_WORLD_SIZE": str(len(seat.ranks)),
-            "GROUP_RANK": str(seat.node_rank),
+            "LOCAL_WORLD_SIZE": str(len(slot.ranks)),
+            "GROUP_RANK": str(slot.node_rank),
             "MASTER_ADDR": layout.master.address,
             "MASTER_PORT": layout.master.port,
         }
 
+    def added_arguments(self, job: Job, local_rank: int) -> tuple[str, ...]:
+        """What the launcher puts before the script's own arguments."""
+        return ()
+
+    def logs_in_to_nodes(self, job: Job) -> bool:
+        """Whether it runs ssh from the first node to the others."""
+        return False
+
     def restarts(self, job: Job) -> bool:
         return False
 
-    def tool_path(self, seat: Seat) -> str:
+    def tool_path(self, slot: NodeSlot) -> str:
         """Only its name in a preview that did not log in."""
-        return seat.facts.tool.path if seat.facts.tool else str(self.tool)
+        return slot.facts.tool.path if slot.facts.tool else str(self.tool)

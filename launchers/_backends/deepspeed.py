@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from .._spec.job import Job
 from .._spec.plan import Process
-from .base import Backend, Layout, Seat
+from .base import Backend, Layout, NodeSlot
 
 
 class DeepSpeed(Backend):
@@ -15,24 +16,27 @@ class DeepSpeed(Backend):
 
     def files(self, layout: Layout) -> dict[str, str]:
         # Without SSH only the lines' order counts, and a name such as me@box would not parse.
-        lines = (f"node{seat.node_rank} slots={len(seat.ranks)}\n" for seat in layout.seats)
+        lines = (f"node{slot.node_rank} slots={len(slot.ranks)}\n" for slot in layout.slots)
         return {"hostfile": "".join(lines)}
 
-    def launcher(self, layout: Layout, seat: Seat) -> Process:
+    def launcher(self, layout: Layout, slot: NodeSlot) -> Process:
         argv = (
-            self.tool_path(seat),
-            f"--hostfile={seat.facts.spool}/hostfile",
+            self.tool_path(slot),
+            f"--hostfile={slot.facts.spool}/hostfile",
             "--no_ssh",
-            f"--node_rank={seat.node_rank}",
+            f"--node_rank={slot.node_rank}",
             f"--master_addr={layout.master.address}",
             f"--master_port={layout.master.port}",
             *layout.job.launcher_args,
-            seat.keeper,
+            slot.keeper,
         )
         return Process(None, argv, {})
 
-    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
+    def added_arguments(self, job: Job, local_rank: int) -> tuple[str, ...]:
+        return () if "--no_local_rank" in job.launcher_args else (f"--local_rank={local_rank}",)
+
+    def rank_env(self, layout: Layout, slot: NodeSlot, rank: int) -> dict[str, str | None]:
         # DeepSpeed overwrites it. The job's own variables are set again by the keeper anyway.
         name = "CUDA_VISIBLE_DEVICES"
-        chosen = layout.job.on(seat.host).gpus or name in layout.job.env_on(seat.host)
-        return {name: seat.facts.env[name]} if name in seat.facts.env and not chosen else {}
+        chosen = layout.job.on(slot.host).gpus or name in layout.job.env_on(slot.host)
+        return {name: slot.facts.env[name]} if name in slot.facts.env and not chosen else {}

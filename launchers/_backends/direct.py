@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._errors import UserError
 from .._spec.job import Job
 from .._spec.plan import Process, StartedBy
-from .base import Backend, Layout, Seat
+from .base import Backend, Layout, NodeSlot
 
 
 class Direct(Backend):
@@ -24,13 +24,13 @@ class SelfSpawning(Direct):
 
     started_by = "command"
 
-    def launcher(self, layout: Layout, seat: Seat) -> Process:
+    def launcher(self, layout: Layout, slot: NodeSlot) -> Process:
         # Not RANK or LOCAL_RANK: Lightning would conclude that its ranks exist already.
-        place = {"NODE_RANK": str(seat.node_rank), "NNODES": str(len(layout.seats))}
-        env = {**self.node_env(layout, seat), **place}
-        theirs = layout.job.env_on(seat.host)
+        place = {"NODE_RANK": str(slot.node_rank), "NNODES": str(len(layout.slots))}
+        env = {**self.node_env(layout, slot), **place}
+        theirs = layout.job.env_on(slot.host)
         kept = {name: value for name, value in env.items() if name not in theirs}
-        return Process(None, layout.job.argv(seat.facts.python), kept)
+        return Process(None, layout.job.argv(slot.facts.python), kept)
 
-    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
+    def rank_env(self, layout: Layout, slot: NodeSlot, rank: int) -> dict[str, str | None]:
         return {}

@@ -12,11 +12,11 @@ from ...probes._observations import NodeFacts
 from ...probes._text import count
 from .._errors import NodeError, UserError
 from .._spec import limits
-from .._spec.hosts import Host, parse_hosts
+from .._spec.hosts import Host
 from .._spec.job import Job
 from .._spec.plan import GRACE, LONGEST_GRACE, Master, NodePlan, Plan, Process
 from . import backend_for
-from .base import Backend, Layout, Seat
+from .base import Backend, Layout, NodeSlot
 
 _SET_FOR_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
@@ -50,33 +50,33 @@ def needs_facts(job: Job) -> bool:
     return not all(job.ranks_on(host) for host in job.hosts)
 
 
-def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, attempt: int) -> Plan:
+def make_plan(
+    job: Job,
+    facts: Sequence[NodeFacts],
+    master: Master,
+    run: str,
+    attempt: int,
+    scheduler_env: Variables | None = None,
+) -> Plan:
     _refuse_one_place_for_all(job, len(job.hosts))  # Slurm may only now have named them.
     job = backend_for(job.launcher).configured(job, facts)
-    seats: list[Seat] = []
+    slots: list[NodeSlot] = []
     gpus = []
     for host, known in zip(job.hosts, facts, strict=True):
         gpus.append(visible_gpus(job.on(host.name), host, known))
-        first = seats[-1].ranks.stop if seats else 0
+        first = slots[-1].ranks.stop if slots else 0
         size = job.ranks_on(host) or len(gpus[-1]) or 1
-        seats.append(Seat(host.name, known, len(seats), range(first, first + size)))
-    limits.check_ranks(job, [len(seat.ranks) for seat in seats])
-    if _starts_its_own_ranks(seats):
+        slots.append(NodeSlot(host.name, known, len(slots), range(first, first + size)))
+    limits.check_ranks(job, [len(slot.ranks) for slot in slots])
+    if _starts_its_own_ranks(slots):
         job = replace(job, launcher="none")
     backend = backend_for(job.launcher)
-    layout = Layout(job, master, tuple(seats))
-    marks = {"RANKTOP_RUN": run, "RANKTOP_ATTEMPT": str(attempt)}
-    if job.slurm and (nodes := job.slurm.nodes_granted):
-        # Inside the steps that carry our agents, Slurm has each of these describe one node.
-        marks |= {"SLURM_JOB_NODELIST": nodes, "SLURM_NODELIST": nodes}
-        marks["SLURM_JOB_NUM_NODES"] = str(len(parse_hosts(nodes)))
-    if job.slurm and not job.slurm.borrowed:  # As salloc would set them for a command of its own.
-        name = job.slurm.option("--job-name", "-J") or run
-        marks |= {"SLURM_JOB_NAME": name, "SLURM_SUBMIT_DIR": job.source or job.cwd}
+    layout = Layout(job, master, tuple(slots))
+    marks = {"RANKTOP_RUN": run, "RANKTOP_ATTEMPT": str(attempt), **(scheduler_env or {})}
     return Plan(
         job.launcher,
         master,
-        tuple(_plan_node(backend, layout, seat, gpus[seat.node_rank], marks) for seat in seats),
+        tuple(_plan_node(backend, layout, slot, gpus[slot.node_rank], marks) for slot in slots),
         job.hook,
         GRACE if job.grace is None else job.grace,
         restarts=backend.restarts(job),
@@ -90,29 +90,30 @@ def make_plan(job: Job, facts: Sequence[NodeFacts], master: Master, run: str, at
     )
 
 
-def _starts_its_own_ranks(seats: Sequence[Seat]) -> bool:
+def _starts_its_own_ranks(slots: Sequence[NodeSlot]) -> bool:
     """One copy on each node is right as it is. Nodes that would stay apart are stopped later."""
-    found = (seat.facts.own_launcher for seat in seats)
-    is_certain = all(own and (own.spans_nodes or len(seats) == 1) for own in found)
-    return is_certain and any(len(seat.ranks) > 1 for seat in seats)
+    found = (slot.facts.own_launcher for slot in slots)
+    is_certain = all(own and (own.spans_nodes or len(slots) == 1) for own in found)
+    return is_certain and any(len(slot.ranks) > 1 for slot in slots)
 
 
 def _plan_node(
-    backend: Backend, layout: Layout, seat: Seat, gpus: tuple[Device, ...], marks: Variables
+    backend: Backend, layout: Layout, slot: NodeSlot, gpus: tuple[Device, ...], marks: Variables
 ) -> NodePlan:
     job = layout.job
-    argv = () if backend.started_by == "command" else job.argv(seat.facts.python)
+    argv = () if backend.started_by == "command" else job.argv(slot.facts.python)
     defaults = {"PYTHONUNBUFFERED": "1", "NCCL_DEBUG": "WARN"}
-    if len(seat.ranks) > 1:  # As torchrun does: or each rank would start a thread for every core.
+    if len(slot.ranks) > 1:  # As torchrun does: or each rank would start a thread for every core.
         defaults["OMP_NUM_THREADS"] = "1"
     processes = []
-    for rank in seat.ranks:
-        own = {**backend.rank_env(layout, seat, rank), **job.rank_env.get(str(rank), {})}
-        processes.append(Process(rank, argv, own, _after_script(argv)))
-    env = {**_gpu_choice(job.on(seat.host)), **job.env_on(seat.host), **marks}
-    launcher = backend.launcher(layout, seat)
+    for rank in slot.ranks:
+        own = {**backend.rank_env(layout, slot, rank), **job.rank_env.get(str(rank), {})}
+        added = backend.added_arguments(job, rank - slot.ranks.start)
+        processes.append(Process(rank, argv, own, _after_script(argv), added))
+    env = {**_gpu_choice(job.on(slot.host)), **job.env_on(slot.host), **marks}
+    launcher = backend.launcher(layout, slot)
     return NodePlan(
-        seat.host, seat.facts, gpus, env, defaults, tuple(processes), launcher, job.launcher
+        slot.host, slot.facts, gpus, env, defaults, tuple(processes), launcher, job.launcher
     )
 
 

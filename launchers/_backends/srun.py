@@ -23,14 +23,14 @@ class Srun(Backend):
         return "SLURM_PROCID"
 
     def client(self, layout: Layout) -> Process:
-        slurm, seats = layout.job.slurm, layout.seats
+        slurm, slots = layout.job.slurm, layout.slots
         assert slurm
         may_be_granted_unevenly = slurm.tasks and not slurm.nodes
         if layout.is_even and not slurm.hosts_given and not may_be_granted_unevenly:
-            placing = [f"--nodes={len(seats)}", f"--ntasks-per-node={len(seats[0].ranks)}"]
-            placing += ["--distribution=block", f"--nodelist={','.join(s.host for s in seats)}"]
+            placing = [f"--nodes={len(slots)}", f"--ntasks-per-node={len(slots[0].ranks)}"]
+            placing += ["--distribution=block", f"--nodelist={','.join(s.host for s in slots)}"]
         else:  # Only so does Slurm keep to our order and counts.
-            hosts = ",".join(seat.host for seat in seats for _ in seat.ranks)
+            hosts = ",".join(slot.host for slot in slots for _ in slot.ranks)
             placing = ["--distribution=arbitrary", f"--nodelist={hosts}"]
         # A step takes neither from its allocation.
         for long, short in (("--cpus-per-task", "-c"), ("--job-name", "-J")):
@@ -45,6 +45,6 @@ class Srun(Backend):
             *("--kill-on-bad-exit=0", "--wait=0", "--export=ALL"),
             *layout.job.launcher_args,
             *("/bin/sh", "-c", _PICK_THIS_NODES_KEEPER, "ranktop"),
-            *(seat.keeper_from_afar for seat in seats for _ in seat.ranks),
+            *(slot.keeper_shell_script for slot in slots for _ in slot.ranks),
         )
         return Process(None, argv, {})

@@ -18,7 +18,7 @@ from .._errors import NodeError, UserError
 from .._spec.hosts import Host
 from .._spec.job import Job
 from .._spec.plan import LONGEST_GRACE, Process
-from .base import Backend, Layout, Seat
+from .base import Backend, Layout, NodeSlot
 
 _SHARDING = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
@@ -43,29 +43,29 @@ class Torchrun(Backend):
                 f"Choose them with --setup 'export {VISIBLE}=…' instead"
             )
 
-    def launcher(self, layout: Layout, seat: Seat) -> Process:
-        argv = (*self._argv(layout, seat), *layout.job.launcher_args, seat.keeper)
-        return Process(None, argv, self._env(layout, seat))
+    def launcher(self, layout: Layout, slot: NodeSlot) -> Process:
+        argv = (*self._argv(layout, slot), *layout.job.launcher_args, slot.keeper)
+        return Process(None, argv, self._env(layout, slot))
 
-    def _argv(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
+    def _argv(self, layout: Layout, slot: NodeSlot) -> tuple[str, ...]:
         # The spelling with underscores is the one that every release takes.
         return (
-            *(seat.facts.python, "-m", self.module),
-            f"--nnodes={len(layout.seats)}",
-            f"--nproc_per_node={len(seat.ranks)}",
-            f"--node_rank={seat.node_rank}",
+            *(slot.facts.python, "-m", self.module),
+            f"--nnodes={len(layout.slots)}",
+            f"--nproc_per_node={len(slot.ranks)}",
+            f"--node_rank={slot.node_rank}",
             f"--master_addr={_bracketed(layout.master.address)}",
             f"--master_port={layout.master.port}",
         )
 
-    def _env(self, layout: Layout, seat: Seat) -> dict[str, str]:
+    def _env(self, layout: Layout, slot: NodeSlot) -> dict[str, str]:
         grace = layout.job.grace
         if grace is None and self.restarts(layout.job):  # Its own restarts keep to its own time.
             return {}
         seconds = LONGEST_GRACE if grace is None else grace
         return {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(ceil(seconds))}
 
-    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
+    def rank_env(self, layout: Layout, slot: NodeSlot, rank: int) -> dict[str, str | None]:
         return {}
 
     def restarts(self, job: Job) -> bool:
@@ -75,6 +75,10 @@ class Torchrun(Backend):
 
 class TorchLaunch(Torchrun):
     module = "torch.distributed.launch"
+
+    def added_arguments(self, job: Job, local_rank: int) -> tuple[str, ...]:
+        uses_env = {"--use-env", "--use_env"} & set(job.launcher_args)
+        return () if uses_env else (f"--local-rank={local_rank}",)
 
 
 class Accelerate(Torchrun):
@@ -110,35 +114,37 @@ class Accelerate(Torchrun):
             hosts = [replace(host, slots=config.num_processes // nodes) for host in hosts]
         return replace(job, hosts=tuple(hosts))
 
-    def _mode(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
+    def _mode(self, layout: Layout, slot: NodeSlot) -> tuple[str, ...]:
         """--multi_gpu, on CPUs too, unless it would override a mode that the user chose."""
         flags = " ".join(layout.job.launcher_args).replace("-", "_")
-        configured = seat.facts.tool.mode if seat.facts.tool else ""
+        configured = slot.facts.tool.mode if slot.facts.tool else ""
         if re.search("__use_(deepspeed|fsdp|megatron_lm)", flags) or configured in _SHARDING:
             # DeepSpeed's mode would otherwise log in to the other nodes and start them again.
             return ("--deepspeed_multinode_launcher=standard",)
-        return ("--multi_gpu",) if layout.world_size > 1 else ()
+        # A dry run that did not log in has not read the config.
+        mode = "--multi_gpu" if slot.facts.tool else "<--multi_gpu unless its config shards>"
+        return (mode,) if layout.world_size > 1 else ()
 
-    def _argv(self, layout: Layout, seat: Seat) -> tuple[str, ...]:
+    def _argv(self, layout: Layout, slot: NodeSlot) -> tuple[str, ...]:
         if not layout.is_even:
             raise UserError("accelerate needs as many ranks on each node. Give -n, or use torchrun")
         return (
-            *(self.tool_path(seat), "launch", *self._mode(layout, seat)),
-            f"--num_machines={len(layout.seats)}",
+            *(self.tool_path(slot), "launch", *self._mode(layout, slot)),
+            f"--num_machines={len(layout.slots)}",
             f"--num_processes={layout.world_size}",
-            f"--machine_rank={seat.node_rank}",
+            f"--machine_rank={slot.node_rank}",
             f"--main_process_ip={_bracketed(layout.master.address)}",
             f"--main_process_port={layout.master.port}",
             "--rdzv_backend=static",
         )
 
-    def _env(self, layout: Layout, seat: Seat) -> dict[str, str]:
+    def _env(self, layout: Layout, slot: NodeSlot) -> dict[str, str]:
         # A single process is started without torchrun, and so without a rank.
         alone = {"RANK": "0"} if layout.world_size == 1 else {}
-        return {**super()._env(layout, seat), **alone}
+        return {**super()._env(layout, slot), **alone}
 
-    def rank_env(self, layout: Layout, seat: Seat, rank: int) -> dict[str, str | None]:
-        return Backend.rank_env(self, layout, seat, rank) if layout.world_size == 1 else {}
+    def rank_env(self, layout: Layout, slot: NodeSlot, rank: int) -> dict[str, str | None]:
+        return Backend.rank_env(self, layout, slot, rank) if layout.world_size == 1 else {}
 
 
 def _with_configured_gpus(job: Job, host: Host, facts: NodeFacts) -> Host:

@@ -1,10 +1,10 @@
-"""Asks the nodes what the checks need to know, and has them call each other."""
+"""Has the nodes call each other, and gives all that is known of them to the checks."""
 
 from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,10 +14,12 @@ from ...probes._diagnosis.checks import reachability
 from ...probes._diagnosis.checks.report import Report
 from ...probes._diagnosis.checks.site import Site
 from ...probes._inspection import Call, Inspection
+from .._backends import backend_for
 from .._spec.job import Job
 from .._spec.plan import NO_COMMAND, Plan
+from .._transports.all_nodes import on_all_nodes
 from .._transports.channel import Channel
-from .node_facts import Listening, Reached, on_all_nodes
+from .addresses import Listening, Reached
 
 _CALL_TIMEOUT = 1.5  # Enough for a lost SYN to be sent again.
 
@@ -26,30 +28,24 @@ class _Logins(Struct):
     problems: dict[str, str | None]
 
 
-async def inspect(channel: Channel, job: Job) -> Inspection:
-    return await channel.ask(
-        "inspect",
-        Inspection,
-        command=job.command[:2],
-        env=job.env_on(channel.host),
-        has_peers=len(job.hosts) > 1,
-    )
-
-
 async def examine(
-    job: Job, plan: Plan, channels: Sequence[Channel], found: Sequence[Inspection], report: Report
+    job: Job,
+    plan: Plan,
+    channels: Mapping[str, Channel],
+    found: Mapping[str, Inspection],
+    report: Report,
 ) -> None:
     site = Site(
         [node.setting() for node in plan.nodes],
-        {node.host: own for node, own in zip(plan.nodes, found, strict=True)},
+        {node.host: found[node.host] for node in plan.nodes},
         () if job.command == NO_COMMAND else job.command,
         in_slurm=plan.in_slurm,
         has_launcher_args=bool(job.launcher_args) or not _is_stock(job.launcher_program),
     )
     if len(channels) > 1:
-        await _try_addresses(site, {channel.host: channel for channel in channels})
-        if job.launcher == "mpirun" and not job.slurm:
-            await _try_logins(site, channels[0], report)
+        await _try_addresses(site, channels)
+        if backend_for(job.launcher).logs_in_to_nodes(job):
+            await _try_logins(site, channels[job.hosts[0].name], report)
     checks.judge(site, report)
 
 
@@ -66,11 +62,13 @@ async def _try_addresses(site: Site, channels: Mapping[str, Channel]) -> None:
         channel.ask("listen", Listening, port=0, token=tokens[host], loopback=False)
         for host, channel in channels.items()
     )
-    beacons = dict(zip(channels, listening, strict=True))
-    site.unheard = {host: beacon.problem for host, beacon in beacons.items() if beacon.problem}
+    listeners = dict(zip(channels, listening, strict=True))
+    site.unheard = {
+        host: listener.problem for host, listener in listeners.items() if listener.problem
+    }
 
     async def make(caller: str, calls: list[Call]) -> None:
-        asked = [(call.ip, beacons[call.host].port, tokens[call.host]) for call in calls]
+        asked = [(call.ip, listeners[call.host].port, tokens[call.host]) for call in calls]
         reached = await channels[caller].ask("reach", Reached, calls=asked, timeout=_CALL_TIMEOUT)
         answered[caller] = [
             replace(call, problem=problem)

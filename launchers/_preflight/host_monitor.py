@@ -27,8 +27,8 @@ from .._spec.plan import Plan
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from .._transports.prompter import Prompter, node_account
-from .check_only import Checkup
-from .preview import preview_through
+from .check_only import NodeCheck
+from .preview import preview_plan
 
 _T = TypeVar("_T")
 _PERIOD = 1
@@ -45,17 +45,9 @@ class Sight(Struct, frozen=True):
     problem: str | None = None
 
 
-class _KeptAccess(Access):
-    """Its logins outlast the preview or the check that borrows them."""
-
+class _UnrelatedHosts(Access):
     def _share_passwords(self, job: Job) -> None:
         """Hosts that are read together need not belong together."""
-
-    async def close(self) -> None:
-        pass
-
-    async def release(self) -> None:
-        await super().close()
 
 
 class Lookout:
@@ -63,7 +55,7 @@ class Lookout:
         self.sights: dict[Hashable, Sight] = {}
         self._ask = ask
         self._prompter = Prompter(self._answer)
-        self._accesses: dict[Hashable, _KeptAccess] = {}
+        self._accesses: dict[Hashable, _UnrelatedHosts] = {}
         self._watches: dict[Hashable, Future[None]] = {}
         self._clusters: dict[str, set[Hashable]] = {}
         self._work: list[Future[Any]] = []
@@ -84,11 +76,11 @@ class Lookout:
 
     def plan(self, job: Job) -> Future[Plan]:
         self.share_passwords(job, job.hosts)
-        return self.submit(preview_through(self._access(job), job))
+        return self.submit(preview_plan(self._access(job), job))
 
     def check(self, job: Job) -> Future[Report]:
         self.share_passwords(job, job.hosts)
-        return self.submit(Checkup(job, self._access(job)).run(may_clear=lambda _: {}))
+        return self.submit(NodeCheck(job, self._access(job)).run(may_clear=lambda _: {}))
 
     def submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -106,17 +98,17 @@ class Lookout:
 
     async def _leave(self) -> None:
         for access in list(self._accesses.values()):
-            await access.release()
+            await access.close()
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(tasks, timeout=_LEAVING_LIMIT)
 
     async def _answer(self, question: Question) -> str | None:
         return await asyncio.wrap_future(self._ask(question))
 
-    def _access(self, job: Job) -> _KeptAccess:
+    def _access(self, job: Job) -> _UnrelatedHosts:
         way = (job.ssh_config, job.jump, job.transport, job.table)
         access = self._accesses.setdefault(
-            way, _KeptAccess(None, Path(), self._answer, SlurmScheduler)
+            way, _UnrelatedHosts(None, Path(), self._answer, SlurmScheduler)
         )
         access.prompter = self._prompter  # One question at a time, and one for each passphrase.
         return access

@@ -6,6 +6,7 @@ import asyncio
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import starmap
 
 from msgspec.structs import replace
 
@@ -13,11 +14,8 @@ from ...probes._bundle import prepare_bundle
 from ...probes._diagnosis.checks.report import Level, Report
 from ...probes._findings import Evidence, Finding
 from ...probes._inspection import Inspection, Packages
-from ...probes._observations import NodeFacts
-from .._backends.planner import make_plan
 from .._errors import BlockedByCheck, NodeError, UserError
-from .._preflight import checks
-from .._preflight.node_facts import NodesError, choose_master, learn_facts, name_peers, on_all_nodes
+from .._preflight.survey import Survey
 from .._retry.earlier import guard_for_shell, with_earlier_attempts
 from .._retry.policy import changes_of_size
 from .._spec.hosts import Host
@@ -27,13 +25,14 @@ from .._store import known_fingerprints, records
 from .._store.folder import AttemptFolder
 from .._store.journal import Journal
 from .._store.state import AttemptState
-from .._sync import code_record, code_snapshot
+from .._sync import code_record, code_snapshot, delivery, transfer
 from .._sync.code_snapshot import Code
+from .._transports.all_nodes import NodesError, on_all_nodes
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from .drain import drain
 
-_WAY_PAST = Evidence("check", None, None, "No rank was started. --no-check goes ahead regardless.")
+_NO_CHECK = Evidence("check", None, None, "No rank was started. --no-check goes ahead regardless.")
 
 
 async def announce(journal: Journal) -> None:
@@ -63,8 +62,6 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
     """Starts nothing. Raises UserError if the job cannot start, or BlockedByCheck."""
     prepare_bundle()
     folder = journal.state.folder
-    opened: dict[int, Channel] = {}
-    found: dict[int, Inspection] = {}
     on_nodes: dict[str, code_record.OnNode] = {}
     last = AttemptFolder(folder.run, folder.number - 1).plan()
     used = {node.host: node for node in last.nodes} if last else {}
@@ -74,54 +71,47 @@ async def prepare(journal: Journal, job: Job, access: Access) -> list[Channel]:
     elif not any(job.on(host.name).setup for host in job.hosts):  # Which might `git pull` here.
         looking = asyncio.create_task(asyncio.to_thread(code_snapshot.look, job))
 
-    prelude = guard_for_shell(folder)
+    survey, prelude = Survey(access, job), guard_for_shell(folder)
 
-    async def visit(index: int) -> NodeFacts:
-        host = job.hosts[index]
+    async def visit(index: int, host: Host) -> None:
         with _connecting(journal, host):
-            transport = await access.transport(job, host)
-            spool = folder.spool_name(index)
-            channel = await Channel.open(transport, job, host.name, spool, prelude=prelude)
-        opened[index] = channel
-        journal.add(records.Node(host.name, "connected"))
+            channel = await survey.connect(host, folder.spool_name(index), prelude)
+        name = host.name
+        journal.add(records.Node(name, "connected"))
         if sent:  # Before the facts, with which the node saves its environment.
-            on_nodes[host.name] = await code_record.compare(channel, job, sent)
-        facts = await learn_facts(channel, job)
+            on_nodes[name] = await code_record.compare(channel, job, sent)
+        facts = await survey.ask_facts(name)
         known_fingerprints.store(folder.run, facts.secrets)
-        if host.name in used:
-            facts = await drain(channel, facts, used[host.name], journal)
-        if job.check:
-            found[index] = await checks.inspect(channel, job)
-        journal.add(records.Versions(host.name, facts.python, *_versions(found.get(index))))
-        return facts
+        if name in used:
+            survey.facts[name] = await drain(channel, facts, used[name], journal)
+        versions = _versions(await survey.inspect(name)) if job.check else ()
+        journal.add(records.Versions(name, facts.python, *versions))
+
+    async def verify(host: str, code: Code) -> code_record.OnNode:
+        on_node = on_nodes.get(host) or await code_record.compare(survey.channels[host], job, code)
+        stale = code_record.stale_code(host, job, code, on_node, survey.facts[host].cwd)
+        if stale and job.check and folder.request.by == "user":
+            raise stale
+        return on_node
 
     try:
-        facts = await on_all_nodes(map(visit, range(len(job.hosts))))
-        channels = [opened[index] for index in sorted(opened)]
+        await on_all_nodes(starmap(visit, enumerate(job.hosts)))
         code = sent or await (looking or asyncio.to_thread(code_snapshot.look, job))
-
-        async def verify(channel: Channel, cwd: str) -> None:
-            host = channel.host
-            on_nodes[host] = on_nodes.get(host) or await code_record.compare(channel, job, code)
-            if job.check and folder.request.by == "user":
-                code_record.refuse_stale(host, job, code, on_nodes[host], cwd)
-
-        await on_all_nodes(map(verify, channels, (known.cwd for known in facts)))
+        hosts = [host.name for host in job.hosts]
+        verified = await on_all_nodes(verify(host, code) for host in hosts)
         if journal.state.start:  # A canary's trial has none.
-            code_record.record(journal, job, code, {c.host: on_nodes[c.host] for c in channels})
-        master, facts = await choose_master(channels, facts, job)
-        facts = await name_peers(channels[0], facts, job)
-        plan = make_plan(job, facts, master, folder.run.id, folder.number)
-        plan = with_earlier_attempts(plan, folder)
+            code_record.record(journal, job, code, dict(zip(hosts, verified, strict=True)))
+        master = await survey.choose_master()
+        await survey.name_peers()
+        plan = with_earlier_attempts(survey.plan(master, folder.run.id, folder.number), folder)
         _keep_size(folder, plan)
         if job.check:
-            report = await _examined(job, plan, channels, [found[n] for n in sorted(found)])
-            plan = replace(plan, warnings=_heed(report, journal))
+            plan = replace(plan, warnings=_warnings(await _run_checks(survey, plan), journal))
         folder.store_plan(job, plan)
     except BaseException:
-        await asyncio.gather(*(channel.discard() for channel in opened.values()))
+        await survey.discard()
         raise
-    return channels
+    return survey.in_order(survey.channels)
 
 
 @contextmanager
@@ -135,22 +125,20 @@ def _connecting(journal: Journal, host: Host) -> Iterator[None]:
 
 
 async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job:
-    from .._sync import sender
-
     channels: list[Channel] = []
 
     async def connect(host: Host) -> None:
         with _connecting(journal, host):
-            channels.append(await sender.connect(access, job, host))
+            channels.append(await transfer.connect(access, job, host))
 
     try:
         await on_all_nodes(map(connect, job.hosts))
         channels.sort(key=lambda channel: channel.host)
-        return await sender.Delivery(journal, job, code).carry_out(channels)
+        return await delivery.Delivery(journal, job, code).carry_out(channels)
     finally:
         await asyncio.gather(*(channel.discard() for channel in channels))
         if not journal.state.start:  # A canary's trial, which needs none of the files.
-            await sender.release(journal.state, access)
+            await delivery.release(journal.state, access)
 
 
 async def keep_code(folder: AttemptFolder) -> Code | None:
@@ -161,14 +149,10 @@ async def keep_code(folder: AttemptFolder) -> Code | None:
 async def leave_folders(state: AttemptState, access: Access) -> None:
     folder = state.folder
     if folder.job.sync and state.end and len(folder.run.attempts()) <= folder.number:
-        from .._sync import sender
-
-        await sender.release(state, access)
+        await delivery.release(state, access)
 
 
-def _versions(found: Inspection | None) -> tuple[str | None, ...]:
-    if not found:
-        return ()
+def _versions(found: Inspection) -> tuple[str | None, ...]:
     packages = found.packages or Packages()
     driver = found.driver.version if found.driver else None
     return packages.torch, packages.cuda, packages.nccl, driver
@@ -184,29 +168,28 @@ def _keep_size(folder: AttemptFolder, plan: Plan) -> None:
             return
 
 
-async def _examined(
-    job: Job, plan: Plan, channels: list[Channel], found: list[Inspection]
-) -> Report:
-    report = Report([host.name for host in job.hosts], at_launch=True)
+async def _run_checks(survey: Survey, plan: Plan) -> Report:
+    report = Report([host.name for host in survey.job.hosts], at_launch=True)
     try:
-        await checks.examine(job, plan, channels, found, report)
+        await survey.run_checks(plan, report)
     except UserError:
         raise
     except Exception as error:  # A fault in a check is no reason to keep a job from starting.
         traceback.print_exc()
-        for channel in channels:
+        for channel in survey.channels.values():
             channel.send("unlisten")
-        summary = f"The checks were cut short by a fault in ranktop itself: {error!r}"
+        summary = f"The checks stopped early because of a bug in ranktop itself: {error!r}"
         report.fault("launcher", Level.DOUBT, "unknown", (), summary)
     return report
 
 
-def _heed(report: Report, journal: Journal) -> tuple[Finding, ...]:
+def _warnings(report: Report, journal: Journal) -> tuple[Finding, ...]:
+    """Raises BlockedByCheck if there is an error among them."""
     for cell in report.cells():
         if cell.state in ("warning", "error"):
             journal.add(records.Check(cell.host, cell.name, cell.state, cell.value, cell.odd))
     findings = report.findings()
     if findings and findings[0].severity == "error":
         root, *others = (finding for finding in findings if finding.severity != "info")
-        raise BlockedByCheck([replace(root, evidence=(*root.evidence, _WAY_PAST)), *others])
+        raise BlockedByCheck([replace(root, evidence=(*root.evidence, _NO_CHECK)), *others])
     return tuple(findings)

@@ -22,7 +22,6 @@ from ...probes._text import name_some
 from .. import _prompts, _spawning
 from .._background import background, log
 from .._errors import BlockedByCheck, NodeError, UserError
-from .._preflight.node_facts import NodesError
 from .._retry import known_fixes
 from .._schedulers.allocation import Allocation
 from .._schedulers.slurm import SlurmScheduler
@@ -30,6 +29,7 @@ from .._store import disk_space, records, requests, shell_secrets
 from .._store.folder import AttemptFolder, RunFolder, write_json
 from .._store.journal import Journal
 from .._store.state import AttemptState
+from .._transports.all_nodes import NodesError
 from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
 from .._transports.connections import Access

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from .._spec.hosts import parse_hosts
 from .._spec.job import Job
 
 # srun takes these as options, and they describe the user's job, not our steps.
@@ -34,6 +35,19 @@ def step_command(job_id: str, host: str, name: str) -> list[str]:
         *("--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--job-name={name}"),
         *("--mpi=none", "--cpu-bind=none", "--export=ALL"),
     ]
+
+
+def job_variables(job: Job, run: str) -> dict[str, str]:
+    """Those that the ranks would have if Slurm had started them."""
+    variables: dict[str, str] = {}
+    if job.slurm and (nodes := job.slurm.nodes_granted):
+        # Inside the steps that carry our agents, Slurm has each of these describe one node.
+        variables |= {"SLURM_JOB_NODELIST": nodes, "SLURM_NODELIST": nodes}
+        variables["SLURM_JOB_NUM_NODES"] = str(len(parse_hosts(nodes)))
+    if job.slurm and job.asks_for_nodes:  # As salloc would set them for a command of its own.
+        name = job.slurm.option("--job-name", "-J") or run
+        variables |= {"SLURM_JOB_NAME": name, "SLURM_SUBMIT_DIR": job.source or job.cwd}
+    return variables
 
 
 def for_ranks(environment: Mapping[str, str]) -> dict[str, str]:

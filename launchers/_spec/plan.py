@@ -35,6 +35,12 @@ class Process(Struct, frozen=True):
     argv: tuple[str, ...]
     env: Variables
     arguments_at: int = 0  # Where those that a launcher adds go; 0 drops them.
+    added: tuple[str, ...] = ()  # Those that it is going to add, such as --local-rank=0.
+
+    @property
+    def full_argv(self) -> tuple[str, ...]:
+        at = self.arguments_at
+        return (*self.argv[:at], *self.added, *self.argv[at:]) if at else self.argv
 
 
 class NodePlan(Struct, frozen=True):
@@ -142,7 +148,7 @@ def _node_event(node: NodePlan, secrets: Secrets) -> dict[str, Any]:
         "env": shown(node.env),
         "default_env": dict(node.default_env),
         "commands": [
-            {"rank": p.rank, "argv": list(map(secrets.mask, p.argv)), "env": shown(p.env)}
+            {"rank": p.rank, "argv": list(map(secrets.mask, p.full_argv)), "env": shown(p.env)}
             for p in (*launcher, *node.processes)
             if p.argv
         ],

@@ -17,7 +17,7 @@ from .._store.journal import Journal
 from .._transports.channel import Channel
 from . import code_snapshot
 from .code_snapshot import Code
-from .messages import ask
+from .transfer import ask
 
 _STORED = "code.json"
 _MOST_COMPARED = 20_000
@@ -56,14 +56,15 @@ async def compare(channel: Channel, job: Job, code: Code) -> OnNode:
     return OnNode(dict(zip(paths, reply.digests, strict=False)), reply.shared)
 
 
-def refuse_stale(host: str, job: Job, code: Code, node: OnNode, cwd: str) -> None:
+def stale_code(host: str, job: Job, code: Code, node: OnNode, cwd: str) -> NodeError | None:
     """Whoever names no other folder means the code that they see. `cwd` is after --setup."""
     ours = code.digests(only_code=True)
     stale = [path for path in code.used if node.digests.get(path, "") not in ("", ours.get(path))]
     if stale and not job.sync and not job.cwd_given and job.on(host).cwd == cwd == job.source:
         problem = f"its copy of {name_some(map(visible, stale))} differs from the one here"
         advice = "Send this folder with --sync, or run the node's copy with --no-check"
-        raise NodeError(host, problem, "version-mismatch", advice=advice)
+        return NodeError(host, problem, "version-mismatch", advice=advice)
+    return None
 
 
 def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) -> None:

@@ -1,5 +1,6 @@
 """One contract for every launcher, each the real program, on two hosts."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -219,3 +220,31 @@ def test_a_command_that_starts_no_ranks_still_shows(alone):
     terminal = alone.terminal("run --launcher none echo all there is")
     terminal.expect("✓ succeeded 0:")
     terminal.expect("┃all there is")
+
+
+def commands(plan):
+    return [" ".join(each["argv"]) for node in plan["nodes"] for each in node["commands"]]
+
+
+@pytest.mark.parametrize("count", ["", "-n 1"], ids=["logs in", "does not log in"])
+@pytest.mark.parametrize(
+    ("launcher", "more"),
+    [
+        ("direct", ""),
+        pytest.param("torch-launch", "", marks=pytest.mark.slow),
+        pytest.param("torch-launch", "--launcher-arg=--use-env", marks=pytest.mark.slow),
+        pytest.param("deepspeed", "", marks=pytest.mark.slow),
+        pytest.param("accelerate", "", marks=pytest.mark.slow),
+        pytest.param("accelerate", "--launcher-arg=--config_file=fsdp", marks=pytest.mark.slow),
+    ],
+)
+def test_a_dry_run_prints_the_commands_that_a_launch_runs(user, options, more, count):
+    user.write("job.py", "import sys; print(*sys.argv)")
+    user.write("fsdp", "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}")
+    line = f"--json {options} {more} {count} job.py --lr 1"
+    previewed = commands(user(f"run --dry-run {line}").events("plan")[0])
+    result = user(f"run {line}")
+    launched = commands(result.events("plan")[0])
+    for shown, real in zip(previewed, launched, strict=True):
+        assert re.search(".+".join(map(re.escape, re.split("<.*?>", shown))) + "$", real)
+    assert previewed[-1].endswith(f" {result.lines(1)[-1]}"), result

@@ -42,13 +42,6 @@ def new_digest(mode: int) -> hashlib._Hash:
     return hashlib.sha256(b"link" if stat.S_ISLNK(mode) else b"file")
 
 
-def digest_of(content: Iterator[bytes], mode: int) -> str:
-    digest = new_digest(mode)
-    for piece in content:
-        digest.update(piece)
-    return digest.hexdigest()
-
-
 def parents(path: str) -> list[str]:
     """Outermost first."""
     parts = path.split("/")
@@ -106,7 +99,10 @@ class Folder:
             return ""
         if record and (record["digests"], record["stamp"]) == ([expected], stamp(status)):
             return expected
-        return digest_of(pieces(self.full(path), status.st_mode), status.st_mode)
+        digest = new_digest(status.st_mode)
+        for piece in pieces(self.full(path), status.st_mode):
+            digest.update(piece)
+        return digest.hexdigest()
 
     def load(self) -> Folder:
         """Version 1 has the same records of files, and no runs."""

@@ -31,7 +31,7 @@ def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def runs_at_work(root: str) -> Iterator[tuple[str, str, float]]:
+def runs_with_processes(root: str) -> Iterator[tuple[str, str, float]]:
     """The run's token and id, and the age, of each process that began in the folder or is in it."""
     source = ProcSource()
     for pid in source.pids() if os.path.isdir("/proc/self") else ():
@@ -59,7 +59,7 @@ def paths_for(root: str, label: str) -> tuple[str, str]:
     return root, f"{root}.{label}" if is_beside else f"{root}/{_INSIDE}/{label}"
 
 
-class Filling:
+class OwnFolder:
     """Gives the new folder all that the job's folder holds, except what runs have written."""
 
     def __init__(self, usual: Folder, own: Folder, offered: Collection[str], since: float) -> None:

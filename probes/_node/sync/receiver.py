@@ -6,15 +6,13 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import IO, TYPE_CHECKING, Any, Dict, Iterable
+from typing import Any, Dict, Generator, Iterable
 
 from ..common.spool import now, raw
 from ..common.unpack import BASES, exposure
 from . import own_folder
 from .folder import OWN_PREFIX, Folder, Refused, parents
-
-if TYPE_CHECKING:
-    from .update import Update
+from .update import Offer, Update
 
 _TURN = 2.0  # Seconds of work between answers, so that the link never seems dead.
 _MOST_ENDED_RUNS = 200
@@ -32,51 +30,26 @@ class Receiver:
     def __init__(self, cwd: str) -> None:
         self._cwd = cwd
         self._folder = Folder(cwd)
-        self._offers: dict[str, Any] = {}
-        self._update: Update | None = None
-        self._archive: IO[bytes] | None = None  # A pipe to the worker.
-        self._archive_out = -1
+        self._offers: dict[str, Offer] = {}
+        self._writer: Generator[None, bytes, None] | None = None
         self._worker = threading.Thread()
+        self._one_step = threading.Lock()
         self._answer: _Message = {}
 
     def handle(self, message: _Message, data: bytes) -> _Message:
-        step = message["step"]
-        if step == "write" and self._archive:
-            with suppress(BrokenPipeError):  # The worker has met a problem.
-                self._archive.write(data)
-                return {}
-        elif step not in ("wait", "write"):
-            self._end_archive()
-            if step != "finish":
-                self._start(step, message, data)
-        if step == "update":
-            return {}
+        if message["step"] != "wait":
+            self._worker = threading.Thread(target=self._work, args=(message, data), daemon=True)
+            self._worker.start()
         self._worker.join(_TURN)
         return {"busy": True} if self._worker.is_alive() else self._answer
 
-    def _end_archive(self) -> None:
-        with suppress(BrokenPipeError):
-            if self._archive:
-                self._archive.close()
-        self._archive = None
-
-    def _start(self, step: str, message: _Message, data: bytes) -> None:
-        earlier = self._worker
-        if step == "update":
-            self._archive_out, writable = os.pipe()
-            self._archive = os.fdopen(writable, "wb")
-
-        def work() -> None:
-            if earlier.is_alive():
-                earlier.join()
+    def _work(self, message: _Message, data: bytes) -> None:
+        with self._one_step:
             try:
-                self._answer = getattr(self, f"_on_{step}")(message, data) or {}
+                self._answer = getattr(self, f"_on_{message['step']}")(message, data) or {}
             except Exception as error:
                 self._answer = {"problem": self._explain(error)}
                 self._folder.unlock()
-
-        self._worker = threading.Thread(target=work, daemon=True)
-        self._worker.start()
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, OSError):
@@ -114,7 +87,7 @@ class Receiver:
             for token, run in known.items()
             if "until" not in run
         }
-        for token, name, age in own_folder.runs_at_work(self._folder.root):
+        for token, name, age in own_folder.runs_with_processes(self._folder.root):
             if "until" not in known.get(token, {}):
                 run = runs.setdefault(token, {"token": token, "id": name, "age": age})
                 run.update(has_processes=True, age=max(age, run["age"]))
@@ -152,6 +125,8 @@ class Receiver:
             del runs[token]
 
     def _on_release(self, message: _Message, _data: bytes) -> None:
+        if self._writer:
+            self._writer.close()  # It removes the file that is half written.
         if self._folder.load().runs.keys() & message["ended"]:
             self._folder.lock()
             self._end_runs(message["ended"])
@@ -162,7 +137,7 @@ class Receiver:
         for path, *offer in message["files"]:
             if os.path.basename(self._folder.full(path)).startswith(raw(OWN_PREFIX)):
                 raise Refused(f"{path} is a name that sync keeps for itself")
-            self._offers[path] = offer
+            self._offers[path] = Offer(*offer)
 
     def _on_move(self, message: _Message, _data: bytes) -> _Message:
         """To the run's own folder."""
@@ -175,7 +150,7 @@ class Receiver:
         answer: _Message = {"path": own.root}
         own.lock()
         if not own.origin:
-            filled = own_folder.Filling(Folder(origin).load(), own, self._offers, since)
+            filled = own_folder.OwnFolder(Folder(origin).load(), own, self._offers, since)
             answer.update(left_out=filled.left_out[:100], links=filled.links[:100])
             own.origin = origin
             own.save()
@@ -190,24 +165,21 @@ class Receiver:
         return {"listed": _joined(path for path in sent if path not in self._offers)}
 
     def _on_plan(self, _message: _Message, data: bytes) -> _Message:
-        from .update import Offer, Update
-
         gone = set(data.decode("utf-8", "surrogateescape").split("\0"))
-        offers = {path: Offer(*offer) for path, offer in self._offers.items()}
-        self._update = update = Update(self._folder, offers, gone)
+        update = Update(self._folder, self._offers, gone)
+        self._writer = update.carry_out()
+        next(self._writer)
         return {
-            "wanted": "".join("01"[path in update.writes] for path in offers),
+            "wanted": "".join("01"[path in update.writes] for path in self._offers),
             "listed": _joined(sorted(update.removals)),
             "conflicts": sorted(update.conflicts),
             "kept": update.kept,
         }
 
-    def _on_update(self, _message: _Message, _data: bytes) -> None:
-        with os.fdopen(self._archive_out, "rb") as archive:
-            assert self._update
-            self._update.carry_out(archive)
-            self._folder.unlock()
-            archive.read()
+    def _on_write(self, _message: _Message, data: bytes) -> None:
+        assert self._writer
+        with suppress(StopIteration):
+            self._writer.send(data)
 
     def _on_compare(self, message: _Message, _data: bytes) -> _Message:
         """After --setup, which may have changed the code or the folder."""

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import os
 import stat
-import tarfile
 import time
 from contextlib import suppress
-from typing import IO, Any, Iterator, NamedTuple
+from typing import Any, Generator, NamedTuple
 
-from .folder import OWN_PREFIX, PIECE, Folder, Refused, digest_of, file_record, parents
+from .folder import OWN_PREFIX, Folder, Refused, file_record, new_digest, parents, pieces
 
 
 class Offer(NamedTuple):
     digest: str
     mode: int
+    size: int
     is_code: bool
 
 
@@ -64,9 +65,9 @@ class Update:
         names = [n.decode("utf-8", "surrogateescape") for n in os.listdir(self._folder.full(path))]
         return bool(names) and all(self._will_go(f"{path}/{name}") for name in names)
 
-    def carry_out(self, archive: IO[bytes]) -> None:
-        """Under the lock. The archive has the files of `writes`, in their order."""
-        folder = self._folder
+    def carry_out(self) -> Generator[None, bytes, None]:
+        """It is sent the contents of `writes`, end to end, and changes nothing before the first."""
+        folder, received = self._folder, io.BytesIO((yield))
         aside = f"{OWN_PREFIX}replaced/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         for path in self.conflicts:
             os.makedirs(os.path.dirname(folder.full(f"{aside}/{path}")), exist_ok=True)
@@ -80,46 +81,46 @@ class Update:
         if folder.files != self._records:
             folder.files = self._records
             folder.save()
+        for path in self.writes:
+            received = yield from self._write(path, received)
         if self.writes:
-            with tarfile.open(fileobj=archive, mode="r|", bufsize=1 << 16) as tar:
-                for path in self.writes:
-                    member = tar.next()
-                    content = member and tar.extractfile(member)
-                    if not content:
-                        raise EOFError
-                    self._write(path, content)
             folder.save()
+        folder.unlock()
 
-    def _write(self, path: str, content: IO[bytes]) -> None:
+    def _write(self, path: str, received: io.BytesIO) -> Generator[None, bytes, io.BytesIO]:
+        """Takes the file's bytes from `received`, waits for more, and returns what is left."""
         folder, offer = self._folder, self._offers[path]
         self._check(path)
         draft = folder.full(os.path.join(os.path.dirname(path), f"{OWN_PREFIX}part"))
         os.makedirs(os.path.dirname(draft), exist_ok=True)
+        _remove(draft)  # A killed link may have left it.
+        digest, left = new_digest(offer.mode), offer.size
         try:
-            if digest_of(_stored(content, draft, offer.mode), offer.mode) != offer.digest:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(draft, flags, offer.mode & 0o777 | 0o600), "wb") as file:
+                while left:
+                    if not (piece := received.read(left)):
+                        received = io.BytesIO((yield))
+                    digest.update(piece)
+                    left -= file.write(piece)
+            if digest.hexdigest() != offer.digest:
                 raise Refused(f"{path} has changed here since the launch. Try again")
+            if stat.S_ISLNK(offer.mode):
+                target = b"".join(pieces(draft, stat.S_IFREG))
+                os.unlink(draft)
+                os.symlink(target, draft)
             self._check(path)
             os.replace(draft, folder.full(path))
         finally:
-            with suppress(OSError):
-                os.unlink(draft)
+            _remove(draft)
         folder.files[path] = file_record([offer.digest], folder.stamp(path))
+        return received
 
     def _check(self, path: str) -> None:
         if self._folder.obstacle(path) or self._folder.stamp(path) != self.writes[path]:
             raise Refused(f"{path} was changed there during the sync. Try again")
 
 
-def _stored(content: IO[bytes], path: bytes, mode: int) -> Iterator[bytes]:
-    with suppress(FileNotFoundError):  # A killed link may have left it.
+def _remove(path: bytes) -> None:
+    with suppress(OSError):
         os.unlink(path)
-    if stat.S_ISLNK(mode):
-        target = content.read()
-        os.symlink(target, path)
-        yield target
-        return
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with open(os.open(path, flags, mode & 0o777 | 0o600), "wb") as file:
-        for piece in iter(lambda: content.read(PIECE), b""):
-            file.write(piece)
-            yield piece

@@ -10,7 +10,7 @@ import pytest
 from msgspec import inspect
 
 from ranktop.launchers._backends.planner import make_plan
-from ranktop.launchers._preflight.node_facts import Listening, Reached, _Names
+from ranktop.launchers._preflight.addresses import Listening, Reached, _Names
 from ranktop.launchers._runs.node_record import NodeRecord
 from ranktop.launchers._spec.hosts import parse_hosts
 from ranktop.launchers._spec.job import Job

@@ -11,7 +11,7 @@ from ranktop.launchers._errors import NodeError, UserError
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._sync import code_snapshot
 from ranktop.launchers._sync.project_files import list_files
-from ranktop.launchers._sync.sender import Transfer
+from ranktop.launchers._sync.transfer import Transfer
 from ranktop.probes._node.common import wire
 from ranktop.probes._node.sync import folder as sync_folder
 from ranktop.probes._node.sync import receiver as node
@@ -269,7 +269,7 @@ async def test_nothing_is_removed_through_a_symlink(here, there, tmp_path):
 
 @pytest.mark.parametrize("path", ["../x", "/x", "a//b", MANIFEST])
 def test_a_path_must_stay_inside(there, path):
-    offer = {"step": "offer", "files": [[path, "", 0o100644, False]]}
+    offer = {"step": "offer", "files": [[path, "", 0o100644, 0, False]]}
     assert node.Receiver(str(there)).handle(offer, b"")["problem"]
 
 
@@ -340,7 +340,7 @@ async def test_a_source_that_changes_midway_stops_cleanly(here, there, meddle, s
 
 async def test_a_file_that_appears_midway_is_kept(here, there):
     put(here, {"a": "1"})
-    channel = Wire(there, lambda fields: fields["step"] == "update" and put(there, {"a": "2"}))
+    channel = Wire(there, lambda fields: fields["step"] == "write" and put(there, {"a": "2"}))
     with pytest.raises(NodeError, match="changed there"):
         await send(here, there, channel)
     assert held(there) == {"a": "2"}

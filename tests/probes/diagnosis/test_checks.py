@@ -220,8 +220,8 @@ def test_a_fault_in_a_check_holds_nothing_back(monkeypatch):
     async def broken(*_):
         raise KeyError("eth0")
 
-    monkeypatch.setattr(launch.checks, "examine", broken)
-    report = asyncio.run(launch._examined(Job(("train.py",), "/job"), None, [], []))
+    monkeypatch.setattr(launch.Survey, "run_checks", broken)
+    report = asyncio.run(launch._run_checks(launch.Survey(None, Job(("t.py",), "/job")), None))
     assert [finding.severity for finding in report.findings()] == ["warning"]
 
 

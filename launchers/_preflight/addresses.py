@@ -1,13 +1,10 @@
-"""Before a launch: logs in to every node, learns its facts, and picks the master's address."""
+"""Picks the master's address and port, and the names by which the first node knows the others."""
 
 from __future__ import annotations
 
-import asyncio
 import ipaddress
 import secrets
-import time
-from collections.abc import Awaitable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,99 +13,16 @@ from ...probes._diagnosis.failures.network import is_behind_bridge
 from ...probes._diagnosis.rules.fixes import HOST_NETWORK
 from ...probes._observations import NodeFacts
 from ...probes._text import name_some
-from .._backends import backend_for
-from .._errors import NodeError, UserError
+from .._errors import NodeError
 from .._spec.hosts import parse_address
 from .._spec.job import Job
 from .._spec.plan import Master
-from .._store.known_fingerprints import SALT
+from .._transports.all_nodes import on_all_nodes
 from .._transports.channel import Channel
 
-_T = TypeVar("_T")
 _REACH_TIMEOUT = 3
 _NAME_MASTER = "Name an address and an open port with --master-addr and --master-port"
 _IN_CONTAINERS = "It seems to be in a container: start the containers with --network=host"
-
-
-class NodesError(UserError):
-    """What went wrong on several nodes, with each problem said once."""
-
-    def __init__(self, errors: Sequence[NodeError]) -> None:
-        hosts: dict[str, list[str]] = {}
-        for error in errors:
-            hosts.setdefault(error.message, []).append(error.host)
-        lines = [f"{name_some(names)}: {problem}" for problem, names in hosts.items()]
-        more = [f"and {len(lines) - 4} more hosts"] if len(lines) > 5 else lines[4:]
-        super().__init__("\n".join(lines[:4] + more))
-        self.errors = errors
-
-
-async def on_all_nodes(work: Iterable[Awaitable[_T]]) -> list[_T]:
-    """Lets every node finish, so that one message names all that are wrong."""
-    results = await asyncio.gather(*work, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException) and not isinstance(result, NodeError):
-            raise result
-    if errors := [result for result in results if isinstance(result, NodeError)]:
-        raise NodesError(errors)
-    return [result for result in results if not isinstance(result, BaseException)]
-
-
-async def learn_facts(channel: Channel, job: Job) -> NodeFacts:
-    facts = await ask_facts(channel, job)
-    if lack := what_is_lacking(facts, job):
-        raise NodeError(channel.host, lack[1], advice=lack[2])
-    return facts
-
-
-def _own_module(job: Job) -> str | None:
-    return job.command[1].partition(".")[0] if job.command[0] == "-m" else None
-
-
-async def ask_facts(channel: Channel, job: Job) -> NodeFacts:
-    first, backend, own_module = job.command[0], backend_for(job.launcher), _own_module(job)
-    tool = job.launcher_program or backend.tool
-    return await channel.ask(
-        "facts",
-        NodeFacts,
-        files=[first],
-        programs=[first],
-        modules=[*backend.modules, *filter(None, [own_module])],
-        tool=tool,
-        now=time.time(),
-        command=job.command[:4] if job.launcher == "direct" else (),
-        about_tool=backend.tool_request(job, channel.host),
-        path=job.env_on(channel.host).get("PYTHONPATH"),
-        salt=SALT,
-    )
-
-
-def what_is_lacking(facts: NodeFacts, job: Job) -> tuple[str, str, str] | None:
-    """The check's name, the problem and the advice."""
-    first, backend, own_module = job.command[0], backend_for(job.launcher), _own_module(job)
-    tool, name = job.launcher_program or backend.tool, "script"
-    advice = "Name the job's Python with --python, or load it with --setup"
-    if own_module and own_module not in facts.modules:
-        problem = f"{facts.python} finds no module {own_module} from {facts.cwd}"
-        advice = "Check --cwd"
-    elif job.is_script and not own_module and first not in facts.files:
-        problem = f"there is no {first} in {facts.cwd}"
-        advice = "Send it with --sync, or change --cwd"
-    elif not job.is_script and first not in facts.programs and first in facts.files:
-        problem = f"{first} can't be run"
-        advice = "Make it executable, and give its path, as in ./run.sh"
-    elif not job.is_script and first not in facts.programs:
-        problem = f"there is no command {first}"
-        advice = "Give its path, or load it with --setup"
-    elif missing := [name for name in backend.modules if name not in facts.modules]:
-        name = "launcher"
-        problem = f"{facts.python} has no {missing[0]}, which {job.launcher} needs"
-    elif tool and not facts.tool:
-        name = "launcher"
-        problem = f"there is no {tool} beside {facts.python} or on PATH"
-    else:
-        return None
-    return name, problem, advice
 
 
 class Listening(Struct):
@@ -165,10 +79,7 @@ async def choose_master(
     return Master(address, str(listening.port)), routed
 
 
-async def name_peers(first: Channel, facts: list[NodeFacts], job: Job) -> list[NodeFacts]:
-    """For a launcher that logs in from the first node, where our names may mean nothing."""
-    if job.launcher != "mpirun" or job.slurm:
-        return facts
+async def peer_names(first: Channel, facts: Sequence[NodeFacts], job: Job) -> list[str | None]:
     peers = [
         {
             "names": [parse_address(host.address or host.name).name, known.hostname],
@@ -182,8 +93,7 @@ async def name_peers(first: Channel, facts: list[NodeFacts], job: Job) -> list[N
         for host, known in zip(job.hosts, facts, strict=True)
     ]
     peers[0]["names"] = [facts[0].hostname]  # Under any other name it would log in to itself.
-    names = (await first.ask("names", _Names, peers=peers)).names
-    return [replace(known, peer_name=name) for known, name in zip(facts, names, strict=True)]
+    return (await first.ask("names", _Names, peers=peers)).names
 
 
 async def _reachable_address(

@@ -1,0 +1,155 @@
+"""One node's part of a sync. probes/_node/sync/receiver.py answers these questions."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from shlex import quote
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...probes._node.common.spool import raw
+from ...probes._node.sync.folder import PIECE
+from ...probes._text import one_line, visible
+from .._errors import NodeError, NoPython, UserError
+from .._spec.hosts import Host
+from .._spec.job import Job
+from .._transports.channel import Channel
+from .._transports.connections import Access
+from . import project_files
+from .code_snapshot import Code
+
+_OFFERS_AT_ONCE = 2000
+# The commands of a --setup that can give a Python, and that change nothing outside their shell.
+_LOADS_ENVIRONMENT = re.compile(
+    r"\s*(module|ml|export|spack load|(conda|mamba|micromamba|source) activate"
+    r"|(source|\.) \S*(activate|conda\.sh|profile\S*|bashrc|init/\w+))(\s[^`(<>|&]*)?$"
+)
+
+
+class FolderUser(Struct):
+    """A run that may be live in a node's folder."""
+
+    token: str
+    id: str
+    age: float
+    machine: str = ""
+    path: str = ""  # Of its run folder, on that machine.
+    has_processes: bool = False
+
+
+class Reply(Struct):
+    problem: str | None = None
+    busy: bool = False
+    shared: bool = False  # The node's folder is the launching folder itself.
+    path: str = ""
+    runs: list[FolderUser] = []
+    left_out: list[str] = []
+    links: list[str] = []
+    listed: str = ""  # Paths, each ending in NUL.
+    wanted: str = ""  # A 1 or a 0 for each file that was offered.
+    conflicts: list[str] = []
+    kept: list[str] = []
+    digests: list[str] = []
+
+    @property
+    def paths(self) -> list[str]:
+        return self.listed.split("\0")[:-1]
+
+
+async def ask(channel: Channel, step: str, data: bytes = b"", **fields: object) -> Reply:
+    reply = await channel.ask("sync", Reply, data=data, step=step, **fields)
+    while reply.busy:
+        reply = await channel.ask("sync", Reply, step="wait")
+    return reply
+
+
+class Transfer:
+    def __init__(self, channel: Channel, code: Code) -> None:
+        self.host, self._channel, self._code = channel.host, channel, code
+        self.folder = ""
+
+    async def ask(self, step: str, data: bytes = b"", **fields: object) -> Reply:
+        reply = await ask(self._channel, step, data, **fields)
+        if reply.problem:
+            raise NodeError(self.host, f"--sync stopped: {one_line(reply.problem, 1000)}")
+        self.folder = reply.path or self.folder
+        return reply
+
+    async def look(self, cwd: str) -> Reply:
+        return await self.ask("look", folder=cwd, **self._code.identity())
+
+    async def offer(self) -> None:
+        files = [(p, f.digest, f.mode, f.size, f.is_code) for p, f in self._code.files.items()]
+        for start in range(0, len(files), _OFFERS_AT_ONCE):
+            await self.ask("offer", files=files[start : start + _OFFERS_AT_ONCE])
+
+    async def plan(self, exclude: Sequence[str], dry: bool = False) -> tuple[list[str], Reply]:
+        """The files that the node wants, and the rest of its answer."""
+        code, unlisted = self._code, (await self.ask("unlisted", dry=dry)).paths
+        gone = await asyncio.to_thread(project_files.deleted, code.folder, unlisted, exclude)
+        reply = await self.ask("plan", raw("\0".join(gone)))
+        if len(reply.wanted) != len(code.files):
+            problem = "--sync stopped: its answer does not match the files that were offered"
+            raise NodeError(self.host, problem)
+        return [p for p, flag in zip(code.files, reply.wanted, strict=True) if flag == "1"], reply
+
+    async def send(self, wanted: Sequence[str], progress: Callable[[int, int], None]) -> int:
+        """Only the contents travel, end to end. The node knows each file's size from the offer."""
+        sent, total = 0, sum(self._code.files[path].size for path in wanted)
+        batches = self._batches(wanted)
+        while (batch := await asyncio.to_thread(next, batches, None)) is not None:
+            progress(sent, total)
+            await self.ask("write", batch)
+            sent += len(batch)
+        return total
+
+    def _batches(self, paths: Sequence[str]) -> Iterator[bytes]:
+        batch = bytearray()
+        for path in paths:
+            left = self._code.files[path].size
+            for piece in self._code.read(path):
+                batch += piece[:left]
+                left = max(0, left - len(piece))
+                if len(batch) >= PIECE:
+                    yield bytes(batch)
+                    batch.clear()
+            if left:
+                raise UserError(f"{visible(path)} changed while it was being sent. Try again")
+        yield bytes(batch)
+
+
+def environment_only(job: Job, host: Host) -> Job:
+    """The job on one node, outside its folder, with only the harmless part of its --setup."""
+    own, plain = job.on(host.name), replace(host, cwd=None, setup=None, python=None)
+    commands = filter(_LOADS_ENVIRONMENT.match, re.split(r"&&|[;\n]", own.setup or ""))
+    folder = f"~{quote(own.cwd[1:] or '/')}" if own.cwd[0] == "~" else quote(own.cwd)
+    setup = "\n".join([f"cd {folder} 2>/dev/null", *commands, ":"])
+    return replace(job, hosts=(plain,), cwd="/", setup=setup, python=own.python, sync=False)
+
+
+async def connect(access: Access, job: Job, host: Host) -> Channel:
+    """Without --setup, which may need the files, and which runs only once."""
+    transport, loading = await access.transport(job, host), environment_only(job, host)
+    spool = f"sync-{os.urandom(8).hex()}"
+    for way in (replace(loading, setup=None), loading, replace(loading, python=None)):
+        try:
+            return await Channel.open(transport, way, host.name, spool)
+        except NoPython as error:
+            problem = error.message
+    raise NodeError(host.name, f"--sync needs a Python before --setup has run, but {problem}")
+
+
+@asynccontextmanager
+async def connected(
+    access: Access, job: Job, host: Host, code: Code | None = None
+) -> AsyncIterator[Transfer]:
+    channel = await connect(access, job, host)
+    try:
+        yield Transfer(channel, code or Code("", {}))
+    finally:
+        await channel.discard()
