@@ -21,8 +21,8 @@ class Driver(Struct, frozen=True):
 
 class Script(Struct, frozen=True):
     digest: str
-    signs: frozenset[str] = frozenset()  # What it and its own modules mention.
-    backend: str | None = None  # Of an init_process_group that it is certain to come to.
+    signs: frozenset[str] = frozenset()  # Features that it and its own modules mention.
+    backend: str | None = None  # Of an init_process_group call that is certain to run.
     line: int | None = None
 
 
@@ -30,7 +30,7 @@ class Leftover(Struct, frozen=True):
     pid: int
     born: float
     command: str
-    is_certain: bool = True  # Not if it may have been started by hand, with no launcher.
+    is_certain: bool = True  # False if it may have been started by hand, with no launcher.
 
 
 class Space(Struct, frozen=True):
@@ -82,12 +82,12 @@ class Inspection(Struct, frozen=True):
     infiniband: Mapping[str, str] | None = None  # Each port's state.
     logout: Logout | None = None
     network: Network | None = None
-    own_address: str | None = None  # What its hostname stands for.
+    own_address: str | None = None  # The address that its hostname resolves to.
     unknown: Mapping[str, str] = {}
 
 
 class Call(Struct, frozen=True):
-    """One node's try to reach another on a free port."""
+    """One node's attempt to reach another on a free port."""
 
     caller: str
     host: str

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ._bounds import MAX_RANKS, Float, Int, Items, Name
 from ._devices import Chose, Device, DeviceUse, GpuReading, Xid
@@ -54,9 +54,9 @@ class NodeFacts(Struct, frozen=True):
     login_address: str | None = None
     gpus: tuple[Device, ...] = ()
     no_gpu: str | None = None
-    nvml_blocks_on: str | None = None  # What it was asked for, and has not answered.
+    nvml_blocks_on: str | None = None  # The NVML call that has not returned.
     gpus_are_counted: bool = True
-    # Of those that were asked about, the ones that are there.
+    # The files, programs and modules that were asked about and exist.
     files: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
@@ -66,13 +66,13 @@ class NodeFacts(Struct, frozen=True):
     python_version: str = ""
     library_path: str | None = None  # LD_LIBRARY_PATH, as `--setup` left it.
     master_interface: str | None = None
-    address: str | None = None  # Its own, on that interface.
-    is_bridged: bool = False  # That is a container's, and the master lies beyond its bridge.
-    peer_name: str | None = None  # What `ssh` on the first node knows it as.
-    secrets: tuple[str, ...] = ()  # The fingerprints of those in its own environment.
+    address: str | None = None  # The node's address on that interface.
+    is_bridged: bool = False  # It is in a container, and the master is beyond the bridge.
+    peer_name: str | None = None  # The name by which `ssh` on the first node reaches it.
+    secrets: tuple[str, ...] = ()  # Fingerprints of the secrets in the node's environment.
     own_launcher: OwnLauncher | None = None
-    time: float = 0  # By its wall clock, when these were read.
-    clock_ahead: float = 0  # Of ours, and by the question's time under way.
+    time: float = 0  # The node's wall clock when these facts were read.
+    clock_ahead: float = 0  # Seconds ahead of our clock, including the network's delay.
 
 
 class _Event(Struct, frozen=True, tag_field="type"):
@@ -111,12 +111,12 @@ class Raised(_Event, frozen=True, tag="raised"):
     name: str
     message: str
     stack: Stack = ()
-    fatal: bool = True  # Not if a shell script stands above, which may carry on.
-    is_whole: bool = True  # Not if only the job's own code could have worded the message.
+    fatal: bool = True  # False under a shell script, which may carry on.
+    is_whole: bool = True  # False if the full message would need the job's own code to run.
 
 
 class Exited(_Event, frozen=True, tag="exited"):
-    """Neither a code nor a signal: the process is gone, and nobody saw how."""
+    """With no code and no signal, the process is gone and nobody saw how it ended."""
 
     rank: int | None
     exit_code: int | None = None
@@ -133,7 +133,7 @@ class Exited(_Event, frozen=True, tag="exited"):
         return bool(self.exit_code or self.signal or self.asked_by)
 
 
-class LoneMpi(_Event, frozen=True, tag="lonempi"):
+class MpiSingleton(_Event, frozen=True, tag="lonempi"):
     """A rank has loaded mpi4py, although no MPI launcher started it."""
 
     rank: int
@@ -142,14 +142,14 @@ class LoneMpi(_Event, frozen=True, tag="lonempi"):
 
 
 class Dropped(_Event, frozen=True, tag="dropped"):
-    """The node's disk was full, so that much of a rank's output is in no log."""
+    """The node's disk was full, so this much of a rank's output was lost."""
 
     rank: int | None
     bytes: int
 
 
 class Saving(_Event, frozen=True, tag="saving"):
-    """A rank that is being stopped writes, or has ceased to."""
+    """A rank that is being stopped has started or finished writing a file."""
 
     rank: int | None
     is_writing: bool
@@ -173,7 +173,7 @@ class LeftRunning(_Event, frozen=True, tag="leftrunning"):
     processes: tuple[Command, ...]
 
 
-class Nested(_Event, frozen=True, tag="nested"):
+class NestedLaunch(_Event, frozen=True, tag="nested"):
     """A rank has begun to start the same ranks as another, and is held there."""
 
     rank: int
@@ -181,7 +181,7 @@ class Nested(_Event, frozen=True, tag="nested"):
     stack: Stack = ()
 
 
-class Trains(_Event, frozen=True, tag="trains"):
+class TrainingSeen(_Event, frozen=True, tag="trains"):
     """A process has an optimizer, and is rank 0 of a group or has ended without one."""
 
     rank: int | None
@@ -189,7 +189,7 @@ class Trains(_Event, frozen=True, tag="trains"):
     stack: Stack = ()
 
 
-class SetAside(_Event, frozen=True, tag="setaside"):
+class CheckpointMoved(_Event, frozen=True, tag="setaside"):
     """The job was about to destroy an earlier attempt's checkpoint, which it had not loaded."""
 
     path: str
@@ -198,8 +198,8 @@ class SetAside(_Event, frozen=True, tag="setaside"):
 
 
 NodeEvent = (
-    Launched | Stopping | Started | Hooked | Raised | Exited | Chose | Xid | LoneMpi
-    | Nested | Trains | SetAside | Dropped | Saving | Killed | LeftRunning
+    Launched | Stopping | Started | Hooked | Raised | Exited | Chose | Xid | MpiSingleton
+    | NestedLaunch | TrainingSeen | CheckpointMoved | Dropped | Saving | Killed | LeftRunning
 )  # fmt: skip
 
 
@@ -218,7 +218,7 @@ class Group(Struct, frozen=True):
 
 
 class Arguments(Struct, frozen=True):
-    """Of the torch.distributed call that a rank stands in."""
+    """The arguments of the torch.distributed call that a rank is in."""
 
     group: Name | None = None
     peer: Int | None = None  # The other end of a send or a receive, or a collective's root.
@@ -226,16 +226,16 @@ class Arguments(Struct, frozen=True):
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """A few seconds in which the job moved."""
+    """A few seconds in which the job made progress."""
 
-    glances: Int
-    waiting: Int  # The glances that found the rank waiting.
+    samples: Int
+    waiting: Int  # The samples that found the rank waiting.
     seconds: Float
     operations: Int
 
 
 class Worker(Struct, frozen=True):
-    """Of a DataLoader."""
+    """A DataLoader worker."""
 
     pid: Int
     suspended: bool = False
@@ -248,7 +248,7 @@ class Progress(Struct, frozen=True):
     silent_for: Float = 0  # The hook has not run, so its counters are out of date.
     nothing_new_for: Float | None = None  # It has only been at lines that it had been at before.
     stack: Stack = ()
-    threads: Items[Stack] = ()  # The others that are in the user's code.
+    threads: Items[Stack] = ()  # Other threads that are in the user's code.
     workers: Items[Worker] = ()
     is_spied: bool = False  # The stack is py-spy's, and so is not out of date.
     spy_problem: Name | None = None
@@ -270,7 +270,7 @@ class RankReading(Struct, frozen=True):
     memory: Int | None = None
     pid: Int | None = None  # Of its own Python.
     idle_for: Float = 0
-    quiet_for: Float = 0  # It has moved no data, though it may have spun a core.
+    quiet_for: Float = 0  # It has moved no data, though it may have used the CPU.
     asleep_for: Float = 0  # Its main thread has not woken once.
     awaits_storage: bool = False
     suspended: bool = False
@@ -281,13 +281,13 @@ class RankReading(Struct, frozen=True):
 
 
 class Arrival(Struct, frozen=True):
-    """A process that waits at the rendezvous, and who it says it is."""
+    """A process that waits at the rendezvous, with the rank that it was given."""
 
     rank: Int | None
     world_size: Int | None
     master: Name
     seconds: Float
-    seat: Int | None = None  # The rank that we know it as.
+    known_rank: Int | None = field(default=None, name="seat")  # The rank that we started it as.
     is_launcher: bool = False  # Then `rank` and `world_size` count nodes.
     stack: Stack = ()
 
@@ -298,7 +298,7 @@ class Readings(Struct, frozen=True):
     no_gpu: Name | None = None
     arrivals: Items[Arrival] = ()
     nvml_blocks_on: Name | None = None
-    stopped: Name | None = None  # Why the node takes no readings. It then comes alone.
+    stopped: Name | None = None  # Why the node takes no readings. No other field is then set.
 
 
 class NodeSetting(Struct, frozen=True):
@@ -310,4 +310,4 @@ class NodeSetting(Struct, frozen=True):
     env: Mapping[str, str] = {}  # The variables that its ranks start with, as far as known.
     gpus: tuple[Device, ...] = ()  # Those that its ranks can see.
     launcher: str = "direct"
-    rank_env: Mapping[int, Mapping[str, str | None]] = {}  # Over `env`; None unsets.
+    rank_env: Mapping[int, Mapping[str, str | None]] = {}  # Overrides `env`; None unsets.

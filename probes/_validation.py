@@ -1,4 +1,4 @@
-"""What comes from a node passes through here before anything believes it.
+"""Validates everything that a node sends, before anything else reads it.
 
 Readings come every second, so their types carry the bounds, and msgspec alone checks them. Readings
 that break a bound, and the rare other messages, are trimmed first: a working job must not lose its
@@ -57,7 +57,7 @@ class Malformed(Exception):
 
 
 def validated(message: object, shape: type[_T], asked: Mapping[str, Any] | None = None) -> _T:
-    """`asked` are the fields of the question that it answers."""
+    """If the message is an answer, `asked` has the fields of the question."""
     if shape is Readings:
         with suppress(ValueError):
             return msgspec.convert(message, shape)
@@ -81,7 +81,7 @@ def validated(message: object, shape: type[_T], asked: Mapping[str, Any] | None 
 
 
 def _trimmed(value: Any, key: str, depth: int) -> Any:
-    """A number that JSON or arithmetic would choke on counts as unknown."""
+    """Cuts long text and lists. NaN and numbers that are too large become None."""
     if isinstance(value, str):
         return value[: _VERBATIM[key]] if key in _VERBATIM else visible(value[:MAX_NAME])
     if isinstance(value, int | float):
@@ -113,7 +113,7 @@ def _check_answer(fields: dict[str, Any], asked: Mapping[str, Any]) -> None:
 
 
 def _facts(facts: NodeFacts) -> NodeFacts:
-    """It has no say in what the survey finds out later."""
+    """Resets the fields that only our side may set."""
     for path in (facts.spool, facts.cwd, facts.python, *([facts.tool.path] if facts.tool else ())):
         if "\0" in path or path.startswith("-"):
             raise Malformed(f"{one_line(path, 60)!r} is not a path")
@@ -138,15 +138,11 @@ def _check_inspection(found: Inspection) -> None:
 
 
 def _snapshot(snapshot: ProcessSnapshot) -> ProcessSnapshot:
-    """Any process there may say of itself what it likes."""
+    """A process can set its own variables, so its rank and world size may be anything."""
 
     def is_possible(process: FoundProcess) -> bool:
-        is_somebody = process.is_launcher or process.rank is not None
-        return (
-            is_somebody
-            and 0 <= (process.rank or 0) < MAX_RANKS
-            and 0 <= process.world_size <= MAX_RANKS
-        )
+        is_in_range = 0 <= (process.rank or 0) < MAX_RANKS and 0 <= process.world_size <= MAX_RANKS
+        return is_in_range and (process.is_launcher or process.rank is not None)
 
     processes = {
         process.pid: replace(
@@ -176,14 +172,14 @@ def _gpus(gpus: tuple[GpuReading, ...], own: Collection[int]) -> tuple[GpuReadin
 
 
 class Gate:
-    """Lets one node's events and readings through, as far as they are few and are its own."""
+    """Decodes one node's events, and limits how many events and readings it may send."""
 
     def __init__(self) -> None:
         self._events: Counter[type] = Counter()
         self._next_readings = float("-inf")
 
     def event(self, line: bytes) -> NodeEvent | None:
-        """None also for one that a full disk has torn. A replay lets the same ones through."""
+        """None for one that is damaged or over the limit. A replay drops the same ones."""
         if len(line) > _LONGEST_EVENT:
             return None
         try:
@@ -194,9 +190,8 @@ class Gate:
         is_possible = 0 <= (getattr(event, "rank", None) or 0) < MAX_RANKS
         if isinstance(event, Xid):
             is_possible = 0 <= event.gpu < MAX_GPUS and 0 <= event.code < _XID_CODES
-        return (
-            event if is_possible and self._events[type(event)] <= _MOST_EVENTS_OF_A_KIND else None
-        )
+        is_flood = self._events[type(event)] > _MOST_EVENTS_OF_A_KIND
+        return event if is_possible and not is_flood else None
 
     def has_room_for_readings(self, now: float) -> bool:
         earliest = now - _READINGS_AT_ONCE / _READINGS_PER_SECOND
@@ -207,9 +202,11 @@ class Gate:
 
 
 def own_readings(readings: Readings, own: Collection[int]) -> Readings:
-    """Without all that it says of other nodes' ranks."""
+    """Drops whatever the readings say about other nodes' ranks."""
     ranks = {reading.rank: reading for reading in readings.ranks if reading.rank in own}
-    arrivals = (a if a.seat in own else replace(a, seat=None) for a in readings.arrivals)
+    arrivals = (
+        a if a.known_rank in own else replace(a, known_rank=None) for a in readings.arrivals
+    )
     return replace(
         readings,
         ranks=tuple(ranks.values()),

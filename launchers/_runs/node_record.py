@@ -15,7 +15,7 @@ from ...probes._observations import (
     Exited,
     Killed,
     LeftRunning,
-    Nested,
+    NestedLaunch,
     NodeEvent,
     Raised,
     Readings,
@@ -123,7 +123,7 @@ class NodeRecord:
             self.command = event
         if isinstance(event, Raised) and event.fatal and self._is_fatal(event.rank):
             self._raised_at[event.rank] = time.monotonic()
-        elif isinstance(event, Nested):
+        elif isinstance(event, NestedLaunch):
             self._fail()
         elif isinstance(event, Exited):
             self._note_exit(event)

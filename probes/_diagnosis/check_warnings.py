@@ -92,7 +92,7 @@ def _has_connected(facts: AttemptFacts) -> bool:
 
 def _all_arrived(facts: AttemptFacts) -> bool:
     """Or the others wait for a rank that is elsewhere, whatever the network is like."""
-    arrived = {a.seat for readings in facts.readings.values() for a in readings.arrivals}
+    arrived = {a.known_rank for readings in facts.readings.values() for a in readings.arrivals}
     return not arrived or all(r in arrived or p.has_joined for r, p in facts.ranks.items())
 
 

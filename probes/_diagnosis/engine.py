@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from .._findings import AllocationEnd, Finding
 from .._observations import (
+    CheckpointMoved,
     Exited,
     Hooked,
     NodeEvent,
     NodeSetting,
     Raised,
     Readings,
-    SetAside,
     Started,
     Stopping,
 )
@@ -62,7 +62,7 @@ class Diagnosis:
         self._spawns = spawns
         self.detectors: list[Detector] = [GpuDetector(), StallDetector(stall_after, max_threshold)]
         self._own_ranks = OwnRanks()
-        self._set_aside: dict[tuple[str, str], SetAside] = {}
+        self._set_aside: dict[tuple[str, str], CheckpointMoved] = {}
         self._findings = {finding.id: finding for finding in known}
         self._deaths: dict[tuple[str, int | None], Death] = {}
         self._now = 0.0
@@ -76,7 +76,7 @@ class Diagnosis:
         for detector in self.detectors:
             detector.observe(facts, host, event)
         self._own_ranks.observe(host, event)
-        if isinstance(event, SetAside):
+        if isinstance(event, CheckpointMoved):
             self._set_aside.setdefault((host, event.path), event)
         elif isinstance(event, Stopping):
             facts.stopping_at[host] = event.at

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..._findings import Evidence, Finding, manual_fix
-from ..._observations import SetAside
+from ..._observations import CheckpointMoved
 
 _MOST_EVIDENCE = 6
 _RESUME = manual_fix(
@@ -17,7 +17,7 @@ _RESUME = manual_fix(
 )
 
 
-def finding(files: Mapping[tuple[str, str], SetAside]) -> Finding | None:
+def finding(files: Mapping[tuple[str, str], CheckpointMoved]) -> Finding | None:
     """`files` are by host and path."""
     if not files:
         return None

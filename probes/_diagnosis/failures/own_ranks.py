@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._findings import Evidence, Finding, Fix, manual_fix
-from ..._observations import Nested, NodeEvent, Trains
+from ..._observations import NestedLaunch, NodeEvent, TrainingSeen
 from ..._text import name_some
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts
@@ -37,13 +37,13 @@ _JOIN_NODES = manual_fix(
 
 class OwnRanks:
     def __init__(self) -> None:
-        self._nested: dict[int, Nested] = {}
-        self._trainings: dict[tuple[str, int | None], Trains] = {}
+        self._nested: dict[int, NestedLaunch] = {}
+        self._trainings: dict[tuple[str, int | None], TrainingSeen] = {}
 
     def observe(self, host: str, event: NodeEvent) -> None:
-        if isinstance(event, Nested):
+        if isinstance(event, NestedLaunch):
             self._nested.setdefault(event.rank, event)
-        elif isinstance(event, Trains):
+        elif isinstance(event, TrainingSeen):
             self._trainings[host, event.rank] = event
 
     def cause(self, facts: AttemptFacts) -> Finding | None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..._findings import Finding
 from ..._kinds import kind_of
-from ..._observations import LoneMpi, NodeEvent, RankReading, Readings, Started
+from ..._observations import MpiSingleton, NodeEvent, RankReading, Readings, Started
 from ..facts.attempt import AttemptFacts
 from ..rules import Role
 from . import blockers, deadlocks, mpi_singletons, stragglers
@@ -53,7 +53,7 @@ class StallDetector:
         self._unconfirmed: tuple[str, float] | None = None
         self._read_at: dict[str, float] = {}
         self._reported: tuple[Finding, float] | None = None
-        self._lone_mpi: dict[int, LoneMpi] = {}
+        self._lone_mpi: dict[int, MpiSingleton] = {}
         self._mpi_finding: Finding | None = None
         self._found: Finding | None = None
         self._next_examination = 0.0
@@ -62,7 +62,7 @@ class StallDetector:
         if isinstance(event, Started):  # A restarted job begins with no pause under type.
             self._usual.drop_all()
             self._pause = None
-        elif isinstance(event, LoneMpi):
+        elif isinstance(event, MpiSingleton):
             self._lone_mpi[event.rank] = event
             self._mpi_finding = mpi_singletons.finding(self._lone_mpi, facts)
 

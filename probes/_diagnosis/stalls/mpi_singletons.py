@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..._findings import Finding, Fix
-from ..._observations import LoneMpi
+from ..._observations import MpiSingleton
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts
 
@@ -19,7 +19,7 @@ _MPIRUN = Fix(
 )
 
 
-def finding(seen: Mapping[int, LoneMpi], facts: AttemptFacts) -> Finding | None:
+def finding(seen: Mapping[int, MpiSingleton], facts: AttemptFacts) -> Finding | None:
     # With a larger torch world the script has its rank from elsewhere, and merely loads mpi4py.
     if not seen or len(facts.ranks) < 2 or any((e.world_size or 1) > 1 for e in seen.values()):
         return None

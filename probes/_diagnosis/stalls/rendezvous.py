@@ -79,7 +79,7 @@ class Rendezvous:
         )
         by_hand = manual_fix("pass-node-rank", "Tell each node which one it is", advice)
         fixes = (*self._for_launchers(), by_hand) if first.is_launcher else (by_hand,)
-        wrong = [w.arrival.seat for w in twice if w.arrival.seat != w.arrival.rank]
+        wrong = [w.arrival.known_rank for w in twice if w.arrival.known_rank != w.arrival.rank]
         return self._finding(summary, wrong, fixes, hosts=hosts)
 
     def _for_launchers(self) -> tuple[Fix, ...]:
@@ -108,7 +108,9 @@ class Rendezvous:
             return None
         advice = "Take MASTER_ADDR, MASTER_PORT and WORLD_SIZE from the environment on every rank."
         fix = manual_fix("mend-rendezvous", "Give all ranks the same rendezvous", advice)
-        ranks = [waiter.arrival.seat for waiter in lost if waiter.arrival.seat is not None]
+        ranks = [
+            waiter.arrival.known_rank for waiter in lost if waiter.arrival.known_rank is not None
+        ]
         hosts = list(dict.fromkeys(waiter.host for waiter in lost))
         who = f"{name_ranks(ranks) if ranks else 'the command'} on {name_some(hosts)}"
         summary = f"{who} look{'s' * (len(ranks) < 2)} {what}"
@@ -127,7 +129,7 @@ class Rendezvous:
 
     def _too_few(self) -> Finding | None:
         first, facts = self._all[0].arrival, self._facts
-        here = {w.host if first.is_launcher else w.arrival.seat for w in self._all}
+        here = {w.host if first.is_launcher else w.arrival.known_rank for w in self._all}
         planned = facts.nodes.keys() if first.is_launcher else facts.ranks.keys()
         if here != set(planned) or (first.world_size or 0) <= len(self._all):
             return None
@@ -148,7 +150,7 @@ class Rendezvous:
         hosts: Sequence[str] = (),
     ) -> Finding:
         ranks = tuple(sorted({rank for rank in blamed if rank is not None}))
-        waiting = {w.arrival.seat for w in self._all if w.arrival.seat is not None}
+        waiting = {w.arrival.known_rank for w in self._all if w.arrival.known_rank is not None}
         return Finding(
             id="rendezvous-hang",
             kind="rendezvous-failure",

@@ -58,7 +58,7 @@ def report(facts: AttemptFacts, samples: Mapping[int, Stack] | None = None) -> s
         for text, ranks in sorted(groups.items(), key=lambda item: len(item[1]))
     ]
     for host, readings in facts.readings.items():
-        unranked = {arrival.stack for arrival in readings.arrivals if arrival.seat is None}
+        unranked = {arrival.stack for arrival in readings.arrivals if arrival.known_rank is None}
         parts += sorted(f"no rank yet, on {host}{_in_full(stack)}" for stack in unranked)
     return visible_lines("\n\n".join(parts)) + "\n"
 

@@ -19,7 +19,7 @@ _STANDARD_ERRORS = 4.5
 
 
 def _share(spans: Sequence[Span]) -> float:
-    return sum(span.waiting for span in spans) / max(1, sum(span.glances for span in spans))
+    return sum(span.waiting for span in spans) / max(1, sum(span.samples for span in spans))
 
 
 def finding(
@@ -38,7 +38,7 @@ def finding(
         slow = []
         for rank, spans in sorted(spans_of.items()):
             gaps = [share - _share([spans[-age]]) for age, share in enumerate(lately, 1)]
-            samples = max(1, sum(span.glances for span in spans[-window:]))
+            samples = max(1, sum(span.samples for span in spans[-window:]))
             needed = max(_LEAST_GAP, _STANDARD_ERRORS * (0.5 / samples) ** 0.5)
             stays = (
                 rank in known and max(gaps) >= _GAP_TO_STAY and usual - shares[rank] >= _GAP_TO_STAY

@@ -40,7 +40,7 @@ class ProcessScanner:
         self._salt = os.urandom(8).hex()
 
     @cached_property
-    def _holdings(self) -> GpuWatch:
+    def _gpu_watch(self) -> GpuWatch:
         return GpuWatch(self._table, self._spool)
 
     def scan(self, with_stacks: bool) -> tuple[dict[str, Any], bytes]:
@@ -79,7 +79,7 @@ class ProcessScanner:
         }, data
 
     def _gpus(self, families: dict[int, list[Process]]) -> tuple[dict[str, Any], dict[int, Any]]:
-        gpus, held = self._holdings.read(families)
+        gpus, held = self._gpu_watch.read(families)
         for holder in (holder for gpu in gpus["gpus"] for holder in gpu["holders"]):
             if holder.get("rank"):  # Another job on this GPU needs its command and user.
                 holder.update(describe_process(holder["pid"]))

@@ -225,13 +225,13 @@ def test_the_probe_says_only_its_token_and_closes(monkeypatch, is_forgotten):
 
     def is_closed():
         with socket.socket() as caller:
-            return caller.connect_ex(("127.0.0.1", beacon.port)) != 0
+            return caller.connect_ex(("127.0.0.1", listener.port)) != 0
 
-    with closing(network.Listener(None, "token", loopback=True)) as beacon:
+    with closing(network.Listener(None, "token", loopback=True)) as listener:
         if is_forgotten:
             until(is_closed, timeout=20)
         else:
-            with socket.create_connection(("127.0.0.1", beacon.port)) as caller:
+            with socket.create_connection(("127.0.0.1", listener.port)) as caller:
                 assert caller.makefile("rb").read() == b"token"
-            assert network.reach([["127.0.0.1", beacon.port, "other"]], 20)[0]
+            assert network.reach([["127.0.0.1", listener.port, "other"]], 20)[0]
     assert is_closed()

@@ -1,5 +1,7 @@
 """How the snapshots of a node's processes become a job's records."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from ranktop.launchers._client.events import Feed
@@ -7,6 +9,7 @@ from ranktop.launchers._spec.hosts import Host
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._store import records
 from ranktop.launchers._watch.watcher import Watcher
+from ranktop.probes._devices import GpuReading
 from ranktop.probes._watched import LogChunk, ProcessSnapshot
 from tests.probes.diagnosis.test_external_job import process
 
@@ -61,3 +64,14 @@ def test_ranks_that_their_launcher_restarts_stay_in_their_job(watcher):
     again = process(0, 1, launcher_pid=7, born=5)
     assert [rank.state for rank in scan(watcher, [again]).state.ranks()] == ["running"]
     assert scan(watcher, []).state.end
+
+
+def test_a_long_watch_thins_its_readings_as_a_run_does(watcher, monkeypatch):
+    clock = SimpleNamespace(time=lambda: second, monotonic=lambda: second)
+    monkeypatch.setattr("ranktop.launchers._store.journal.time", clock)
+    monkeypatch.setattr("ranktop.launchers._store.journal._PART_BYTES", 1000)
+    for second in range(1, 1201):
+        job = scan(watcher, [process(0, 1)], gpus=(GpuReading(0, "GPU-a", memory_used=second),))
+    kept = [r.memory_used for r in Feed(job.folder).read_new() if isinstance(r, records.Gpu)]
+    assert [second for second in kept if 100 < second < 1000] == list(range(120, 1000, 60))
+    assert kept[-60:] == list(range(1141, 1201))

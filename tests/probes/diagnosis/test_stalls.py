@@ -11,7 +11,7 @@ from ranktop.probes._observations import (
     Exited,
     Frame,
     Group,
-    LoneMpi,
+    MpiSingleton,
     Operation,
     Progress,
     Raised,
@@ -382,7 +382,7 @@ def test_one_slow_step_or_a_gap_within_the_noise_is_no_straggler():
 @pytest.mark.parametrize(("world", "severities"), [(1, ["error"]), (None, ["warning"]), (4, [])])
 def test_mpi4py_without_mpi_is_a_mismatch_unless_torch_has_the_whole_world(world, severities):
     job = Job()
-    job.tell(LoneMpi(0, 1, world))
+    job.tell(MpiSingleton(0, 1, world))
     found = job.end()
     assert [finding.severity for finding in found] == severities
     assert all(finding.fixes[0].launcher == "mpirun" for finding in found)
