@@ -160,10 +160,7 @@ def _await_start(attempt: AttemptFolder) -> None:
     except KeyboardInterrupt:  # The caller gets no Run with which to stop it.
         control.stop_from(attempt)
         raise
-    if state.end and state.end.error:
-        if attempt.number == 1:  # Or a typing mistake would become "the latest run".
-            attempt.run.remove()
-        raise UserError(state.end.error)
+    control.raise_if_refused(state)
 
 
 @contextmanager

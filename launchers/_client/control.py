@@ -12,7 +12,7 @@ from .._retry.request import next_request
 from .._spec.hosts import LOCAL
 from .._spec.job import Job
 from .._store import records, requests, shell_secrets
-from .._store.folder import Applied, AttemptFolder, Request, RunFolder
+from .._store.folder import AttemptFolder, Request, RunFolder
 from .._store.heartbeat import FreezeWatch, kill_supervisor, last_beat
 from .._store.state import AttemptState
 
@@ -20,11 +20,6 @@ _MOST_REVIVALS = 5
 _REVIVAL_WINDOW = 30
 _STOP_CONFIRMED_WITHIN = 20
 _FREEZE_WATCH_LIMIT = 7  # One that is stuck in the kernel outlasts even a kill.
-
-
-def start(job: Job, fixes: tuple[Applied, ...] = ()) -> AttemptFolder:
-    """Whoever follows it starts its supervisor, once there is somebody to answer its logins."""
-    return RunFolder.create(job, fixes).latest()
 
 
 def ensure_supervisor(run: RunFolder) -> bool:
@@ -176,6 +171,13 @@ def submit(last: AttemptFolder, request: Request) -> AttemptFolder:
     attempt = last.run.add_attempt(last.number + 1, request)
     last.request_stop()
     return attempt
+
+
+def raise_if_refused(state: AttemptState) -> None:
+    if state.end and state.end.error:
+        if state.folder.number == 1:  # Or a typing mistake would become "the latest run".
+            state.folder.run.remove()
+        raise UserError(state.end.error)
 
 
 def stop_from(attempt: AttemptFolder) -> None:

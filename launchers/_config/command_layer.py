@@ -31,12 +31,12 @@ def from_command(words: list[str], others: Options, own: Options) -> Options:
 
 
 def _refuse_misplaced(starter: Starter, own: Options) -> None:
-    if starter.manner == "queues":
+    if starter.kind == "queues":
         raise UserError(
             f"{starter.name} only queues a job, which ranktop could not follow. "
             "Put `ranktop run` in the batch script instead"
         )
-    if starter.manner == "launcher" and (not starter.in_shell or starter.name == "srun"):
+    if starter.kind == "launcher" and (not starter.in_shell or starter.name == "srun"):
         raise UserError(
             f"{starter.name} behind {starter.behind or 'python'} would be started once for each "
             "rank. Begin the line with the launcher, and choose its environment with --python or "

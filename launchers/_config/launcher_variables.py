@@ -20,9 +20,9 @@ def with_launchers_variables(job: Job, starter: Starter | None) -> Job:
     if job.launcher == "deepspeed" and nodes > 1:  # With --no_ssh, it does not read them itself.
         added = dict(_deepspeed_env(job.source or "."))
     counts = {job.ranks_on(host) for host in job.hosts} or {job.nproc_per_node}
-    if starter and starter.manner == "follows" and len(counts) == 1 and None not in counts:
+    if starter and starter.kind == "follows" and len(counts) == 1 and None not in counts:
         added = {"NPROC_PER_NODE": str(counts.pop())}
-    if starter and starter.manner != "follows" and nodes > 1 and not _reads_node_rank(job):
+    if starter and starter.kind != "follows" and nodes > 1 and not _reads_node_rank(job):
         raise UserError(
             f"{starter.name} starts its own ranks, so each of the {nodes} nodes would train alone. "
             "Give one host, or tell it each node's place through sh -c '…' with $NNODES, "

@@ -18,6 +18,8 @@ def gather(own: Options, settings: Settings) -> Options:
         # A cluster that the caller names outranks the job's own hosts.
         layers.insert(len(layers) - ("cluster" not in own), settings.cluster(cluster))
     command = [*_merged(layers).get("command", ()), *own.get("command", ())]
+    if not command and "job" in own:
+        raise UserError(f'[jobs.{own["job"]}] has no command. Add one: command = "train.py"')
     if not command or not command[0] or command == ["-m"]:
         raise UserError("name a script or a command, as in: ranktop run -n 2 train.py")
     own = {key: value for key, value in own.items() if key != "command"}

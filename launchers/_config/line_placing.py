@@ -49,7 +49,7 @@ def counted(line: Pasted, hosts: Hosts, options: Options, in_slurm: bool) -> Hos
     has_several |= not each and not total and any((host.slots or 0) > 1 for host in hosts)
     if line.alternates and has_several and nodes != 1:
         raise UserError(
-            f"{line.alternates!r} deals the ranks out to the hosts in turn, but ranktop numbers "
+            f"{line.alternates!r} gives the ranks to the hosts in turn, but ranktop numbers "
             "them host by host. Leave it out"
         )
     return hosts

@@ -16,22 +16,17 @@ from .._spec.job import DEFAULT_KEEP, Slurm
 from . import line_placing
 from .settings import Options
 
-_ASKS_SLURM = ("slurm", "nodes", "partition", "account", "time", "slurm_arg")
 _COUNTS = {"--ntasks-per-node": "nproc_per_node", "--ntasks": "total_ranks"}
 _OF_ALLOCATIONS = ("--exclusive", "--oversubscribe")  # In a step they would undo --overlap.
-_OWN = {
-    "nproc_per_node": "slots",
-    **{key: key for key in ("address", "gpus", "python", "cwd", "setup", "exec_prefix")},
-}
 
 
 def place(options: Options) -> tuple[tuple[Host, ...], Slurm | None]:
-    """No hosts: Slurm will name them."""
-    named, line = _named_hosts(options), options.get("line")
+    """There are no hosts if Slurm has yet to name them."""
+    named, line = named_hosts(options), options.get("line")
     if line:
         named = line_placing.included(line, named, options)
     _tasks_asked_of_slurm(options)
-    wants_slurm = options.get("launcher") == "srun" or any(options.get(key) for key in _ASKS_SLURM)
+    wants_slurm = asks_slurm(options)
     hosts, slurm = _in_allocation(options, named, wants_slurm)
     if (slurm or wants_slurm) and not shutil.which("srun"):
         raise UserError("there is no srun here. Run ranktop on a login node, or name hosts with -H")
@@ -53,7 +48,12 @@ def place(options: Options) -> tuple[tuple[Host, ...], Slurm | None]:
     return share_out(hosts, options.get("total_ranks")), slurm
 
 
-def _named_hosts(options: Options) -> tuple[Host, ...]:
+def asks_slurm(options: Options) -> bool:
+    keys = ("slurm", "nodes", "partition", "account", "time", "slurm_arg")
+    return options.get("launcher") == "srun" or any(map(options.get, keys))
+
+
+def named_hosts(options: Options) -> tuple[Host, ...]:
     if "hosts" in options and "hostfile" in options:
         raise UserError("give -H or --hostfile, not both")
     if "hostfile" in options:
@@ -79,9 +79,8 @@ def _in_allocation(
     tasks = _tasks_per_node() if "SLURM_NTASKS" in os.environ else []
     if len(tasks) == len(granted) and (max(tasks) > 1 or options.get("launcher") == "srun"):
         granted = tuple(replace(host, slots=n) for host, n in zip(granted, tasks, strict=True))
-    return named or granted, Slurm(
-        job_id, nodes_granted=nodes, borrowed=True, hosts_given=bool(named)
-    )
+    slurm = Slurm(job_id, nodes_granted=nodes, borrowed=True, hosts_given=bool(named))
+    return named or granted, slurm
 
 
 def _tasks_per_node() -> list[int]:
@@ -91,20 +90,14 @@ def _tasks_per_node() -> list[int]:
 
 
 def _to_allocate(options: Options, named: tuple[Host, ...]) -> Slurm:
-    given = (
-        f"--{key}={options[key]}" for key in ("partition", "account", "time") if key in options
-    )
-    nodes = options.get("nodes") or options.get("node_count")
-    keep = options.get("keep_allocation", DEFAULT_KEEP)
-    arguments = (*given, *options.get("slurm_arg", ()))
-    own = tuple(with_own_settings(Host(name), options) for name in options.get("node", ()))
+    given = (f"--{k}={options[k]}" for k in ("partition", "account", "time") if k in options)
     return Slurm(
         hosts_given=bool(named),
-        nodes=nodes,
+        nodes=options.get("nodes") or options.get("node_count"),
         tasks=options.get("total_ranks"),
-        own_settings=own,
-        args=arguments,
-        keep=keep,
+        own_settings=tuple(with_own_settings(Host(n), options) for n in options.get("node", ())),
+        args=(*given, *options.get("slurm_arg", ())),
+        keep=options.get("keep_allocation", DEFAULT_KEEP),
     )
 
 
@@ -112,7 +105,8 @@ def with_own_settings(host: Host, options: Options) -> Host:
     own = options.get("node", {}).get(host.name, {})
     if "address" in own:
         parse_address(own["address"])
-    return replace(host, **{field: own[key] for key, field in _OWN.items() if key in own})
+    fields = {key: value for key, value in own.items() if key not in ("env", "nproc_per_node")}
+    return replace(host, slots=own.get("nproc_per_node", host.slots), **fields)
 
 
 def _tasks_asked_of_slurm(options: Options) -> None:

@@ -53,7 +53,7 @@ def nearest(here: Path | None = None) -> Path | None:
     path = next((path for path in candidates if path.is_file()), None)
     if path and is_planted(path):  # As /tmp/ranktop.toml would be. It can name commands to run.
         raise UserError(
-            f"{path} is another user's, in a folder that anybody can write, so it is not obeyed. "
+            f"{path} belongs to another user and is in a shared folder, so ranktop won't use it. "
             f"Put a {FILE_NAME} of your own in this folder; an empty one will do"
         )
     return path
@@ -66,15 +66,16 @@ def paths(here: Path | None = None) -> list[Path]:
 
 
 def document_at(path: Path) -> dict[str, Any]:
+    text = read_text(str(path), most_bytes=_MAX_BYTES)
     try:
-        text = read_text(str(path), most_bytes=_MAX_BYTES)
         if re.search(_DEEP_KEY, text):  # The parser's time grows with the square of the depth.
             raise RecursionError
         return tomllib.loads(text)
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a {FILE_NAME}") from None
     except ValueError as error:
-        raise UserError(f"{path}: {error}") from None
+        hint = ". It has no-break spaces, as text from a web page may" * ("\xa0" in text)
+        raise UserError(f"{path}: {error}{hint}") from None
 
 
 class Settings:
@@ -92,7 +93,7 @@ class Settings:
         document = document_at(path)
         _check_keys(document, _SECTIONS, "the top level")
         if document.get("version", VERSION) != VERSION:
-            raise UserError(f"version = {document['version']!r}: this ranktop reads {VERSION}")
+            raise UserError(f"this ranktop reads {VERSION} as version, not {document['version']!r}")
         self.defaults.append(
             _file_table(document.get("defaults", {}), "[defaults]", path, ("cluster",))
         )

@@ -116,15 +116,6 @@ def _changes(job: Job, fix: Fix) -> list[str]:
     return describe_changes(job, apply_fix(job, fix))
 
 
-def for_job(job: Job) -> list[KnownFix]:
-    """Those that the job doesn't have yet, one for each id."""
-    found: dict[str, KnownFix] = {}
-    for entry in load():
-        if entry.suits(job) and _changes(job, entry.fix):
-            found.setdefault(entry.fix.id, entry)
-    return list(found.values())
-
-
 def with_remembered(job: Job, ids: list[str]) -> tuple[Job, tuple[Applied, ...]]:
     """For `ranktop run --fix`."""
     applied = []
@@ -140,13 +131,18 @@ def with_remembered(job: Job, ids: list[str]) -> tuple[Job, tuple[Applied, ...]]
 
 
 def put_first(finding: Finding, state: AttemptState) -> Finding:
-    """A fix that has fixed this kind of fault on these nodes comes first."""
+    """A fix that has worked for this kind of fault on these nodes comes first."""
     worked = {known.id for known in state.all(records.Remembered) if known.against == finding.kind}
     fixes = tuple(sorted(finding.fixes, key=lambda fix: fix.id not in worked))
     return msgspec.structs.replace(finding, fixes=fixes) if worked else finding
 
 
 def offer(journal: Journal, job: Job) -> None:
+    """Those that suit the job and that it doesn't have yet: the latest one for each id."""
+    found: dict[str, KnownFix] = {}
     with suppress(UserError):
-        for entry in for_job(job):
-            journal.update(records.Remembered(entry.fix.id, entry.against, entry.run, entry.fix))
+        for known in load():
+            if known.suits(job) and _changes(job, known.fix):
+                found.setdefault(known.fix.id, known)
+    for known in found.values():
+        journal.update(records.Remembered(known.fix.id, known.against, known.run, known.fix))

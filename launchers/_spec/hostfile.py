@@ -158,7 +158,7 @@ def _split_count(item: str) -> tuple[str, int | None]:
 
 
 def _address(host: str) -> str | None:
-    """The IP address that this is, if any, without the brackets that IPv6 may wear."""
+    """The IP address that this is, if any, without the brackets that IPv6 may have."""
     if ":" in host:
         host = host.removeprefix("[").removesuffix("]")
     elif not host[:1].isdigit():
@@ -175,7 +175,7 @@ def _address(host: str) -> str | None:
 def _names(pattern: str, default_user: str | None) -> list[str]:
     user, at, host = pattern.rpartition("@")
     if "-" in (pattern[:1], host[:1]):
-        raise UserError(f"{_quoted(pattern)} begins with -, as no host does. {_ADVICE}")
+        raise UserError(f"{_quoted(pattern)} begins with -, so it is not a host. {_ADVICE}")
     wrong = UserError(f"{_quoted(pattern)} is not a host name. {_ADVICE}")
     address = _address(host)
     if (at and not user) or (":" in host and not address):

@@ -58,7 +58,7 @@ def parse_address(text: str) -> Address:
 
 def _too_long(text: str) -> UserError:
     return UserError(
-        f"{one_line(text, 40)!r} is no host name: it is over {_LONGEST_NAME} characters"
+        f"{one_line(text, 40)!r} is not a host name: it is over {_LONGEST_NAME} characters"
     )
 
 

@@ -165,9 +165,9 @@ def apply_fix(job: Job, fix: Fix) -> Job:
 
 
 def with_hosts(job: Job, hosts: tuple[Host, ...]) -> Job:
-    """What was pinned to the first host, or to ranks by their numbers, holds no longer."""
+    """Settings that were tied to the first host, or to rank numbers, are dropped."""
     if not hosts:
-        raise UserError("that would leave the job no host")
+        raise UserError("that would leave the job with no host")
     if hosts == job.hosts:
         return job
     is_same_master = bool(job.hosts) and hosts[0].name == job.hosts[0].name
@@ -212,7 +212,7 @@ def describe_changes(before: Job, after: Job) -> list[str]:
         lines.append(f"nodes: {'; '.join(parts) or 'in another order'}")
     lines += _setting_changes(before, after)
     hosts_by_change: dict[str, list[str]] = {}
-    for name in names or ["all nodes"]:  # Slurm may be yet to name them.
+    for name in names or ["all nodes"]:  # Slurm may not have named them yet.
         for change in _env_changes(before.env_on(name), after.env_on(name)):
             hosts_by_change.setdefault(change, []).append(name)
     lines += (f"{', '.join(hosts)}: {change}" for change, hosts in hosts_by_change.items())
@@ -246,19 +246,12 @@ def _world_size(job: Job) -> int | None:
 
 
 def _setting_changes(before: Job, after: Job) -> Iterator[str]:
-    def settings(job: Job) -> dict[str, object]:
-        return {
-            "--launcher-program": job.launcher_program,
-            "--master-addr": job.master_addr,
-            "--auto-fix": job.auto_fix,
-            "--max-restarts": job.max_restarts,
-            "--spare": ",".join(host.name for host in job.spares),
-            "--notify": job.notify,
-        }
-
-    for (option, old), new in zip(settings(before).items(), settings(after).values(), strict=True):
-        if old != new:
-            yield f"{option}: {old or 'none'} → {new or 'none'}"
+    for name in ("launcher_program", "master_addr", "auto_fix", "max_restarts", "notify"):
+        if (old := getattr(before, name)) != (new := getattr(after, name)):
+            yield f"--{name.replace('_', '-')}: {old or 'none'} → {new or 'none'}"
+    old, new = (",".join(host.name for host in job.spares) for job in (before, after))
+    if old != new:
+        yield f"--spare: {old or 'none'} → {new or 'none'}"
 
 
 def _env_changes(before: Variables, after: Variables) -> Iterable[str]:

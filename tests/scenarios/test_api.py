@@ -6,6 +6,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 import ranktop.launchers
 from tests.cluster.hosts import CHECKOUT
 
@@ -169,3 +171,56 @@ def test_a_refused_launch_raises_and_leaves_no_run(user):
     """
     python(user, script)
     assert not list(user.home.glob("runs/*"))
+
+
+@pytest.mark.slow
+def test_waiting_outlasts_a_killed_supervisor_and_ctrl_c_leaves_the_job_running(user):
+    user.write("job.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)")
+    script = """
+        run = launch(load_job(command="job.py", hosts=["n1", "n2"], nproc_per_node=1))
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            run.wait()
+        assert run.state == "running"
+    """
+    python(user, script)
+    (supervisor,) = user.processes("_runs.supervisor")
+    supervisor.kill()
+    user.touch("go")
+    python(user, "assert Run.open('job-1').wait() == 'succeeded'")
+    user.await_nothing_left()
+
+
+def test_ctrl_c_during_a_launch_cancels_it(alone):
+    script = """
+        setup = f"kill -INT {os.getpid()}; sleep 600"
+        with pytest.raises(KeyboardInterrupt):
+            launch(load_job(command="count.py", setup=setup))
+        assert Run.open("count-1").wait() == "stopped"
+    """
+    python(alone, script)
+
+
+@pytest.mark.slow
+def test_a_run_that_a_check_blocks_has_failed_with_a_fix(user, story_d):
+    script = """
+        run = launch(load_job(command="train.py", hosts="n[1-2]", nproc_per_node=1))
+        cause = run.findings()[0]
+        assert (run.state, cause.kind) == ("failed", "wrong-interface")
+        run.retry(fixes=[cause.fixes[0].id])
+        assert run.state in ("running", "succeeded")
+        run.stop()
+    """
+    python(user, script)
+
+
+@pytest.mark.slow
+def test_a_launch_returns_while_slurm_queues_it(user, slurm):
+    script = """
+        run = launch(load_job(command="count.py", nodes=1, slurm_arg="--begin=now+1hour"))
+        assert run.state == "queued"
+        run.stop()
+        assert run.state == "stopped"
+    """
+    python(user, script)
+    user.await_nothing_left()

@@ -14,11 +14,11 @@ from ...launchers._store.state import AttemptState
 from ...probes._text import name_some
 
 
-def latest_states(runs: list[RunFolder], patience: float) -> list[AttemptState]:
+def latest_states(runs: list[RunFolder], timeout: float) -> list[AttemptState]:
     states = []
     for run in runs:
         try:
-            states.append(control.present_state(run.latest(), patience))
+            states.append(control.present_state(run.latest(), timeout))
         except UserError as error:  # One damaged folder must not hide the others.
             print(f"ranktop: {error}", file=sys.stderr)
     return states
@@ -29,7 +29,7 @@ def run_to_act_on(name: str | None) -> RunFolder:
     runs = runs_named(name)
     if name and len(runs) == 1:
         return runs[0]
-    states = latest_states(runs, patience=0)
+    states = latest_states(runs, timeout=0)
     live = [state.folder.run for state in states if not state.end or requests.canary_is_busy(state)]
     if not live:
         return runs[-1]

@@ -11,9 +11,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...launchers._client.control import stop_from
+from ...launchers._client.control import raise_if_refused, stop_from
 from ...launchers._client.events import Feed
-from ...launchers._errors import UserError
 from ...launchers._prompts import Inbox
 from ...launchers._store import records, requests
 from ...launchers._store.folder import AttemptFolder
@@ -131,7 +130,7 @@ def _as_lines(
             out.note(how_to_attach(attempt.run.id))
         return signals.leaving_status if signals.leave_by else None
     if signals.ours and attempt.request.by == "user":
-        _raise_if_refused(state)
+        raise_if_refused(state)
     return EXIT_STATUS[state.phase]
 
 
@@ -140,13 +139,6 @@ def _reader_has_left() -> bool:
     poller = select.poll()
     poller.register(1, 0)
     return any(flags & (select.POLLERR | select.POLLHUP) for _, flags in poller.poll(0))
-
-
-def _raise_if_refused(state: AttemptState) -> None:
-    if state.end and state.end.error:
-        if state.folder.number == 1:  # Or a typing mistake would become "the latest run".
-            state.folder.run.remove()
-        raise UserError(state.end.error)
 
 
 def _await_launch(attempt: AttemptFolder, inbox: Inbox | None) -> bool:
@@ -162,7 +154,7 @@ def _await_launch(attempt: AttemptFolder, inbox: Inbox | None) -> bool:
     except KeyboardInterrupt:
         stop_from(attempt)
         return False
-    _raise_if_refused(feed.state)
+    raise_if_refused(feed.state)
     return True
 
 

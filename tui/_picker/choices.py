@@ -49,7 +49,7 @@ def job_of(arguments: list[str]) -> Job:
     return load_job(**job_options(_parsed(arguments)))
 
 
-def unagreed_in(arguments: list[str]) -> list[Table]:
+def untrusted_in(arguments: list[str]) -> list[Table]:
     """The picker's -H replaces nothing, for its hosts may have come from the file."""
     return untrusted_for(job_options(_parsed(arguments)) | {"hosts": None})
 
@@ -70,7 +70,7 @@ def arguments_for(groups: Sequence[Group], ticks: Ticks, form: Form) -> list[str
     options = _parsed(words)
     if options.words:
         raise UserError(
-            f"Options: {options.words[0]!r} is no option. The script's own go in Command"
+            f"Options: {options.words[0]!r} is not an option. Put the script's arguments in Command"
         )
     if not command and not options.job:
         raise UserError("Tick hosts, press Enter, and type the command. Its line appears here")
@@ -88,7 +88,7 @@ def _where(groups: Sequence[Group], chosen: Mapping[Entry, tuple[int, ...] | Non
     words = ["-c", *clusters] if clusters else []
     if nodes := [entry.slurm for entry in chosen if entry.slurm]:
         if other := next((entry for entry in chosen if not entry.slurm), None):
-            raise UserError(f"{nodes[0].name} is Slurm's and {other.name} is not. Untick one")
+            raise UserError(f"{nodes[0].name} is a Slurm node and {other.name} is not. Untick one")
         partitions = list(dict.fromkeys(node.partition for node in nodes))
         if len(partitions) > 1:
             raise UserError(f"a job has one partition. Untick {' or '.join(partitions[:2])}")

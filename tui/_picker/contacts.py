@@ -11,17 +11,17 @@ from ...launchers._preflight.host_monitor import Lookout, Sight
 from ...launchers._spec.hosts import LOCAL
 from ...launchers._spec.job import Job
 from ...launchers._spec.plan import NO_COMMAND
-from .choices import job_of, unagreed_in
+from .choices import job_of, untrusted_in
 from .hosts import Entry, Group
 
-_MOST_UNASKED = 64  # Hosts in a cluster. A larger one is read when the user says so.
+_MOST_AT_START = 64  # Hosts in a cluster. A larger one is read when the user says so.
 _ONE_CLUSTER = ("cluster", "hostfile", "typed")  # An SSH config lists whatever its user logs in to.
 
 
-def read_unasked(groups: Sequence[Group], knows_slurm: bool) -> list[Entry]:
-    """While Slurm is silent, any host of a cluster may be one of its nodes."""
+def contacted_at_start(groups: Sequence[Group], knows_slurm: bool) -> list[Entry]:
+    """While Slurm doesn't answer, any host of a cluster may be one of its nodes."""
     kinds = ("local", "cluster") if knows_slurm else ("local",)
-    small = (g for g in groups if g.kind in kinds and len(g.entries) <= _MOST_UNASKED)
+    small = (g for g in groups if g.kind in kinds and len(g.entries) <= _MOST_AT_START)
     return [entry for group in small for entry in group.entries]
 
 
@@ -30,9 +30,9 @@ def contact(
 ) -> list[Table]:
     """Each is reached as a launch with these options would, unless that is by an allocation.
 
-    Returns the tables of ranktop.toml for want of whose agreement some were left alone.
+    Returns the tables of ranktop.toml that the user must agree to before the rest are contacted.
     """
-    unagreed: dict[str, Table] = {}
+    untrusted: dict[str, Table] = {}
     for cluster in dict.fromkeys(entry.cluster for entry in entries):
         own = {e.name: e for e in entries if e.cluster == cluster and not e.slurm}
         if not own:
@@ -43,22 +43,22 @@ def contact(
             job = job_of(words)
             if job.asks_for_nodes:
                 raise UserError("it is not read before Slurm grants it")
-            tables = unagreed_in(words)
+            tables = untrusted_in(words)
         except UserError as error:
             for entry in own.values():
-                if entry.way not in lookout.sights:
-                    lookout.sights[entry.way] = Sight("unreachable", problem=str(error))
+                if entry.connection not in lookout.sights:
+                    lookout.sights[entry.connection] = Sight("unreachable", problem=str(error))
             continue
         if tables:
-            unagreed |= {table.title: table for table in tables}
+            untrusted |= {table.title: table for table in tables}
             if not cluster and LOCAL in own:  # This machine can be read without the file.
                 bare = Job(NO_COMMAND, "/")
-                lookout.watch(own[LOCAL].way, bare, bare.hosts[0])
+                lookout.watch(own[LOCAL].connection, bare, bare.hosts[0])
             continue
         _share_passwords(lookout, groups, job, own)
         for host in (host for host in job.hosts if host.name in own):
-            lookout.watch(own[host.name].way, job, host)
-    return list(unagreed.values())
+            lookout.watch(own[host.name].connection, job, host)
+    return list(untrusted.values())
 
 
 def _share_passwords(

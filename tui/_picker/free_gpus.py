@@ -45,7 +45,7 @@ def take_free(wanted: int, entries: Iterable[Entry], sights: Mapping[Hashable, S
         if entry.slurm:
             free = {(entry.slurm.name, n): n for n in range(entry.slurm.gpus_free)}
         else:  # One machine may go by two names.
-            own = free_gpus(entry, sights.get(entry.way))
+            own = free_gpus(entry, sights.get(entry.connection))
             free = {(gpu.uuid or entry.name, gpu.index): gpu.index for gpu in own}
         if new := [index for gpu, index in free.items() if (pool, gpu) not in seen]:
             pools.setdefault(pool, {})[entry] = new
@@ -55,9 +55,9 @@ def take_free(wanted: int, entries: Iterable[Entry], sights: Mapping[Hashable, S
             return ticks
     most = max((sum(map(len, hosts.values())) for hosts in pools.values()), default=0)
     if most >= wanted:
-        raise UserError(f"Slurm gives each node as many GPUs, and {wanted} can't be split so")
+        raise UserError(f"{wanted} GPUs can't be split evenly over the nodes, as Slurm requires")
     has = f"only {most} free in one place" if most else "none is free"
-    raise UserError(f"{has}, on the hosts that are read. v reads another host or group")
+    raise UserError(f"{has}, among the hosts contacted so far. Press v on others to add them")
 
 
 def _evenly(wanted: int, hosts: Mapping[Entry, list[int]]) -> Ticks:

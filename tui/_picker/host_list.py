@@ -121,7 +121,7 @@ class HostList(ScrollView, can_focus=True):
         return (row._replace(note=line.pad_left(8)) for line in lines)
 
     def _sight(self, entry: Entry) -> Sight | None:
-        return None if entry.slurm else self._sights.get(entry.way)
+        return None if entry.slurm else self._sights.get(entry.connection)
 
     def _gpus(self, entry: Entry) -> Sequence[GpuReading]:
         return sight.gpus if (sight := self._sight(entry)) else ()
@@ -133,8 +133,8 @@ class HostList(ScrollView, can_focus=True):
         size = len(row.group.entries)
         if not row.entry:
             return self._opened.get(row.key, size <= _OPEN_GROUPS_UP_TO) or bool(self.filter)
-        is_read_unasked = row.group.kind in ("cluster", "local")
-        usual = size <= _OPEN_HOSTS_UP_TO and (is_read_unasked or bool(self._problem(row.entry)))
+        is_read_at_start = row.group.kind in ("cluster", "local")
+        usual = size <= _OPEN_HOSTS_UP_TO and (is_read_at_start or bool(self._problem(row.entry)))
         return self._opened.get(row.key, usual)
 
     def ticked_gpus(self, entry: Entry) -> Sequence[int]:

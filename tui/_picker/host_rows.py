@@ -16,7 +16,7 @@ from .._widgets.marks import MUTED, mark, text
 from .free_gpus import free_gpus, why_not_free
 from .hosts import Entry, Group
 
-_ROOMY = 92  # Columns from which a GPU's heat and power fit too.
+_WIDE = 92  # Columns from which a GPU's heat and power fit too.
 _MOST_BARS = 16
 
 
@@ -102,9 +102,9 @@ def _bar(value: float | None, top: float | None, width: int) -> Content:
 
 
 def gpu_row(gpu: GpuReading, is_ticked: bool, width: int) -> Content:
-    bar = 10 if width >= _ROOMY else 6
+    bar = 10 if width >= _WIDE else 6
     used, total = ("?" if v is None else size(v) for v in (gpu.memory_used, gpu.memory_total))
-    heat = f"{_reading(gpu.temperature):>3}°C {_reading(gpu.power):>4}W  " * (width >= _ROOMY)
+    heat = f"{_reading(gpu.temperature):>3}°C {_reading(gpu.power):>4}W  " * (width >= _WIDE)
     return Content.assemble(
         " " * 6,
         box(is_ticked, 1),
@@ -115,7 +115,7 @@ def gpu_row(gpu: GpuReading, is_ticked: bool, width: int) -> Content:
         _bar(gpu.memory_used, gpu.memory_total, bar),
         text(f" {used:>4}/{total:<4}  "),
         text(heat, MUTED),
-        Content("  ").join(_remarks(gpu)),
+        Content("  ").join(_notes(gpu)),
     )
 
 
@@ -123,7 +123,7 @@ def _reading(value: float | None) -> str:
     return "?" if value is None else f"{value:.0f}"
 
 
-def _remarks(gpu: GpuReading) -> Iterable[Content]:
+def _notes(gpu: GpuReading) -> Iterable[Content]:
     for who in dict.fromkeys((holder.user, holder.command) for holder in gpu.holders):
         user, command = who[0] or "unknown user", who[1] or "(its pid is not on this host)"
         yield Content.assemble(text(user, "$text-accent"), text(f" {command}"))

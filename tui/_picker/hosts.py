@@ -1,4 +1,4 @@
-"""The hosts on offer in the picker, in groups by where they were found."""
+"""The hosts that the picker lists, in groups by where they were found."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ...launchers._config.placing import asks_slurm, named_hosts
 from ...launchers._config.settings import FILE_NAME, Options, Settings
 from ...launchers._errors import UserError
 from ...launchers._preflight.inventory import hostfiles, ssh_aliases
@@ -17,7 +18,6 @@ from ...launchers._spec.hostfile import read_hostfile
 from ...launchers._spec.hosts import LOCAL, Host, parse_address, parse_hosts
 
 Kind = Literal["cluster", "allocation", "hostfile", "typed", "ssh", "slurm", "local"]
-_ASKS_SLURM = ("slurm", "nodes", "partition", "account", "time", "slurm_arg")
 
 
 class Entry(NamedTuple):
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
         return self.group, self.name
 
     @property
-    def way(self) -> tuple[str | None, str]:
+    def connection(self) -> tuple[str | None, str]:
         """Entries that are reached alike share their readings."""
         return self.cluster, self.name
 
@@ -70,7 +70,7 @@ def find() -> Found:
         groups.append(_configured(FILE_NAME, None, defaults))
     for name, options in clusters.items():
         groups.append(_configured(f"cluster {name}", name, options))
-        if not groups[-1].entries and any(options.get(key) for key in _ASKS_SLURM):
+        if not groups[-1].entries and asks_slurm(options):
             partitions[name] = options.get("partition")
     if os.environ.get("SLURM_JOB_ID") and (granted := os.environ.get("SLURM_JOB_NODELIST")):
         groups.insert(0, _group("this allocation", "allocation", partial(parse_hosts, granted)))
@@ -92,12 +92,7 @@ def _group(title: str, kind: Kind, hosts: Callable[[], Iterable[Host]]) -> Group
 
 
 def _configured(title: str, cluster: str | None, options: Options) -> Group:
-    def hosts() -> Iterable[Host]:
-        if "hostfile" in options:
-            return read_hostfile(options["hostfile"])
-        return parse_hosts(",".join(options["hosts"])) if "hosts" in options else ()
-
-    group, nodes = _group(title, "cluster", hosts), options.get("node", {})
+    group, nodes = _group(title, "cluster", lambda: named_hosts(options)), options.get("node", {})
     entries = (
         e._replace(cluster=cluster, gpus=nodes.get(e.name, {}).get("gpus", options.get("gpus")))
         for e in group.entries
@@ -106,7 +101,7 @@ def _configured(title: str, cluster: str | None, options: Options) -> Group:
 
 
 def arrange(found: Found, typed: Sequence[str], nodes: Sequence[SlurmNode]) -> list[Group]:
-    """Wherever else a node of Slurm's is named, it stays Slurm's."""
+    """A Slurm node is launched through Slurm, wherever else it is named."""
     groups = [_filled(group, found, nodes) for group in found.groups]
     if typed:
         groups.insert(0, _group("typed in", "typed", partial(parse_hosts, ",".join(typed))))

@@ -26,11 +26,11 @@ _WIDEST = 105
 
 
 class ReviewDialog(Dialog[Literal[True] | str]):
-    """It answers True to launch, or with the variables that would mend a fault."""
+    """It answers True to launch, or with the variables that would fix a fault."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "dismiss(True)", "launch", key_display="enter"),
-        Binding("r", "mend", "add the fix's variables"),
+        Binding("r", "add_fix", "add the fix's variables"),
         BACK,
     ]
 
@@ -93,7 +93,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
         told = (line for finding in findings for line in explained(finding, self._job, width))
         return [mark(worst, f" {tally(findings, len(report.hosts))}"), *map(_coloured, told)]
 
-    def _mending(self) -> str:
+    def _fix_variables(self) -> str:
         """Only variables that are the same on every host fit the picker's field."""
         hosts = [host.name for host in self._job.hosts]
         for finding in self._report.findings() if self._report else ():
@@ -105,10 +105,10 @@ class ReviewDialog(Dialog[Literal[True] | str]):
         return ""
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "mend" or bool(self._mending())
+        return action != "add_fix" or bool(self._fix_variables())
 
-    def action_mend(self) -> None:
-        self.dismiss(self._mending())
+    def action_add_fix(self) -> None:
+        self.dismiss(self._fix_variables())
 
 
 def _heading(title: str, width: int) -> Content:

@@ -28,8 +28,8 @@ from ...probes._text import count, name_some
 from .._dialogs.dialog import errors_shown
 from .._render.words import command_line
 from .._widgets.marks import MUTED, mark, text
-from .choices import arguments_for, job_of, unagreed_in
-from .contacts import contact, read_unasked
+from .choices import arguments_for, job_of, untrusted_in
+from .contacts import contact, contacted_at_start
 from .dialogs import Confirmation, Prompt, TrustDialog, keys
 from .free_gpus import take_free
 from .host_list import HostList
@@ -120,7 +120,9 @@ class PickerScreen(Screen[None]):
         self._hosts.ticks = {k: gpus for k, gpus in self._hosts.ticks.items() if k in listed}
         self._knows_slurm.set()
         is_sure = not isinstance(self._slurm_problem, SlurmIsSilent)
-        self._want([*read_unasked(self._hosts.groups, is_sure), *self._ticked() * is_sure], False)
+        self._want(
+            [*contacted_at_start(self._hosts.groups, is_sure), *self._ticked() * is_sure], False
+        )
         if self._slurm_nodes or not is_sure:
             self.set_interval(_SLURM_PERIOD, lambda: self.run_worker(self._ask_slurm()))
 
@@ -178,6 +180,7 @@ class PickerScreen(Screen[None]):
     def on_host_list_wanted(self, event: HostList.Wanted) -> None:
         self._want(event.entries)
 
+    @on(HostList.Ticked)
     def _redraw(self) -> None:
         hosts, ticked = self._hosts, self._ticked()
         hosts.rebuild()
@@ -208,9 +211,6 @@ class PickerScreen(Screen[None]):
             line = mark("error" if is_begun else "info", f" {error}")
         self.query_one("#line", Static).update(line)
 
-    def on_host_list_ticked(self) -> None:
-        self._redraw()
-
     def action_proceed(self) -> None:
         hosts, form = self._hosts, self._form.form
         if hosts.has_focus and not hosts.ticks and not form.job:
@@ -228,7 +228,7 @@ class PickerScreen(Screen[None]):
         await self._knows_slurm.wait()
         try:
             arguments = self._arguments()
-            job, tables = job_of(arguments), unagreed_in(arguments)
+            job, tables = job_of(arguments), untrusted_in(arguments)
             refuse_ignored_gpus(job)
         except UserError as error:
             self.notify(str(error), severity="error", markup=False)
@@ -256,7 +256,7 @@ class PickerScreen(Screen[None]):
             self._hosts.set_ticks(take_free(int(typed), entries, self._lookout.sights))
             self._hosts.focus()
 
-        hint = "They are taken from the hosts that are read, on as few as give equal shares."
+        hint = "They come from the hosts contacted so far, split evenly over the fewest."
         self.app.push_screen(Prompt("How many free GPUs?", hint, take, digit))
 
     def action_add(self) -> None:

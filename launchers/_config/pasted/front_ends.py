@@ -9,19 +9,19 @@ from itertools import dropwhile, groupby
 from posixpath import basename
 from typing import Literal, NamedTuple
 
-# launcher: one whose line ranktop takes apart. follows: it reads NNODES and NODE_RANK, and so
-# joins the other nodes. alone: it must be told of them in its own options.
-Manner = Literal["launcher", "follows", "alone", "queues"]
+# launcher: ranktop parses its line. follows: it reads NNODES and NODE_RANK, and so joins the other
+# nodes. alone: its own options must name the other nodes. queues: it only submits a job.
+Kind = Literal["launcher", "follows", "alone", "queues"]
 
 
 class Starter(NamedTuple):
     name: str
-    manner: Manner
+    kind: Kind
     behind: str | None = None  # The first word of the line, if that is another program.
     in_shell: bool = False
 
 
-_STARTERS: dict[str, Manner] = {
+_STARTERS: dict[str, Kind] = {
     **dict.fromkeys(("torchrun", "deepspeed", "ds", "accelerate launch"), "launcher"),
     **dict.fromkeys(("accelerate-launch", "mpirun", "mpiexec", "orterun", "srun"), "launcher"),
     **dict.fromkeys(("llamafactory-cli", "lmf", "composer"), "follows"),
@@ -31,7 +31,7 @@ _STARTERS: dict[str, Manner] = {
     "sbatch": "queues",
 }
 # These are ordinary ranks, unless one of the variables has them call torchrun.
-_IF_TOLD: dict[str, Manner] = {"swift": "follows", "xtuner": "alone"}
+_IF_TOLD: dict[str, Kind] = {"swift": "follows", "xtuner": "alone"}
 _TELLING = ("NPROC_PER_NODE", "NNODES")
 _MODULES = {
     "torch.distributed.run": "torchrun",

@@ -255,7 +255,7 @@ def _meaning(given: Given, so_far: Pasted) -> dict[str, Any]:
             return {"slurm_args": (*so_far.slurm_args, word)}
         case "planned" | "module" | "no_python" | "standalone" | "tee":
             return {}
-        case "distribution" | "remote_launcher":
+        case "distribution" | "remote_launcher":  # With a value that changes nothing.
             return {}
     if role in _REFUSALS:
         raise _wrong(given, _REFUSALS[role])

@@ -81,3 +81,17 @@ def test_another_folder_has_its_own_settings_and_paths(project, options):
 def test_a_wrong_option_is_named(options, problem):
     with pytest.raises(UserError, match=problem):
         load_job(**{"command": "t.py", **options})
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('version = "1"', "reads 1 as version, not '1'"),
+        ("version =\xa01", "line 1.*no-break spaces"),
+        ('[jobs.train]\ncommand = ""', r"\[jobs.train\] has no command"),
+    ],
+)
+def test_a_slip_in_the_file_is_named(project, text, problem):
+    (project / "ranktop.toml").write_text(text, "utf-8")
+    with pytest.raises(UserError, match=problem):
+        load_job("train")

@@ -42,7 +42,7 @@ def play(job, *endings):
     return decisions
 
 
-def test_a_fix_that_did_not_help_is_taken_back_and_never_repeated():
+def test_a_fix_that_did_not_help_is_undone_and_never_repeated():
     stubborn = fault("p2p-failure", setting("A"), setting("B", "workaround"), setting("C"))
     first, second, third, last = play(JOB, *[stubborn] * 4)
     assert [request.job.env for request in (first, second, third)] == [{n: "1"} for n in "ABC"]
@@ -90,13 +90,13 @@ def test_fewer_visible_gpus_do_not_mean_fewer_ranks():
 
 def test_each_budget_is_its_own_and_arguments_are_added_once():
     job = replace(JOB, auto_fix=1, max_restarts=1, retry_args=("--resume",))
-    mendable = fault("nccl-error", setting("A"), setting("B"))
-    fixed, restarted, last = play(job, mendable, mendable, mendable)
+    fixable = fault("nccl-error", setting("A"), setting("B"))
+    fixed, restarted, last = play(job, fixable, fixable, fixable)
     assert (fixed.by, restarted.by) == ("auto-fix", "restart")
     assert (fixed.job.env, restarted.job.env, restarted.fixes) == ({"A": "1"}, {}, ())
     assert fixed.job.command == restarted.job.command == ("train.py", "--resume")
     assert last == Declined("--auto-fix 1 is used up; --max-restarts 1 is used up")
-    assert play(replace(JOB, auto_fix=0), mendable) == [None]
+    assert play(replace(JOB, auto_fix=0), fixable) == [None]
 
 
 @pytest.mark.parametrize(

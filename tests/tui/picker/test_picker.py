@@ -240,7 +240,7 @@ def test_hostfiles_and_the_ssh_config_give_hosts(home):
     assert line(groups, both) == "run -H h1,h2:2 --gpus-on h1=0,3 train.py"
     with pytest.raises(UserError, match="not one of the job's hosts"):
         line(groups, both, options="--gpus-on h3=0")
-    with pytest.raises(UserError, match="is no option"):
+    with pytest.raises(UserError, match="is not an option"):
         line(groups, both, options="other.py")
 
 
@@ -258,7 +258,7 @@ def test_a_node_of_slurms_is_asked_of_slurm_wherever_it_is_named(home):
     assert [entry.name for entry in entries if not entry.slurm] == ["box", "localhost"]
     ticks = take_free(10, entries, {})
     assert line(groups, ticks) == "run -p gpu -H n2,n1 --slurm-arg=--gres=gpu:5 train.py"
-    with pytest.raises(UserError, match="is Slurm's and box is not"):
+    with pytest.raises(UserError, match="is a Slurm node and box is not"):
         line(groups, ticks | {("SSH config", "box"): None})
 
 
@@ -274,7 +274,7 @@ def test_a_gpu_that_is_held_or_cannot_be_read_is_not_free():
         gpu(4),
     )
     names = [Entry("g", "box"), Entry("g", "its-alias")]
-    sights = {entry.way: Sight(gpus=gpus) for entry in names}
+    sights = {entry.connection: Sight(gpus=gpus) for entry in names}
     assert take_free(1, names, sights) == {("g", "box"): (4,)}
     with pytest.raises(UserError, match="only 1 free"):
         take_free(2, names, sights)

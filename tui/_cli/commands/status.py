@@ -83,7 +83,7 @@ def _present_gpus(state: AttemptState) -> list[records.Gpu]:
 
 def ls(options: Namespace) -> int:
     rows: list[tuple[str, ...]] = []
-    for state in latest_states(all_runs(), patience=2):
+    for state in latest_states(all_runs(), timeout=2):
         run = _summary(state)
         if options.json:
             print_json(run, state)
