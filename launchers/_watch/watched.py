@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from ...probes._diagnosis.external_job import ExternalJob
 from ...probes._diagnosis.gpus.bindings import with_ranks_placed
-from ...probes._diagnosis.job_grouping import Member
+from ...probes._diagnosis.job_grouping import JobMembers, Member
 from ...probes._diagnosis.stalls import stack_groups
 from ...probes._findings import Finding
 from ...probes._site_rules import load_site_rules
 from ...probes._watched import LogChunk, ProcessSnapshot
 from .._spec.job import Job
-from .._store import known_fingerprints, records, requests
+from .._store import known_fingerprints, records, requests, secrets
 from .._store.folder import Request, RunFolder
 from .._store.journal import Journal
 from .._store.recorder import Recorder
@@ -35,7 +35,12 @@ class WatchedJob:
         self._journal = Journal(self.folder, 1)
         self.state = self._journal.state
         self._hosts = [host.name for host in options.hosts]
-        self.external = ExternalJob(self._hosts, options.stall_after, once, load_site_rules())
+        self.members = JobMembers(self._hosts)
+        self._diagnose = partial(
+            ExternalJob, stall_after=options.stall_after, once=once, site_rules=load_site_rules()
+        )
+        self.external = self._diagnose(self.members, {})
+        self._secrets = secrets.of_attempt(self.folder)
         self._recorders = {host: Recorder(self._journal, host) for host in self._hosts}
         self._streams: dict[Path, LogStream] = {}
         self._offsets: dict[tuple[str, str], int] = {}  # By host and file.
@@ -66,14 +71,16 @@ class WatchedJob:
         unreachable: Mapping[str, str],
     ) -> None:
         """`members` are its live processes. `new_logs` has the hosts whose snapshot is new."""
+        if has_changed := self.members.update(members, snapshots):
+            self.external = self._diagnose(self.members, snapshots)
+            fingerprints = (secret for member in members for secret in member.process.secrets)
+            known_fingerprints.store(self.folder.run, fingerprints)
+            hosts, nodes = self.external.hosts, self.external.diagnosis.facts.nodes
+            planned = tuple(records.PlannedNode(host, nodes[host].ranks) for host in hosts)
+            launcher = self.members.everyone()[0][1].process.launcher
+            plan = records.Plan(launcher, self.external.world_size, nodes=planned)
+            self._journal.add(replace(self._start, hosts=hosts), plan)
         external, now = self.external, time.monotonic()
-        if has_changed := external.set_members(members, snapshots):
-            secrets = (secret for member in members for secret in member.process.secrets)
-            known_fingerprints.store(self.folder.run, secrets)
-            nodes = external.diagnosis.facts.nodes
-            planned = tuple(records.PlannedNode(h, nodes[h].ranks) for h in external.hosts)
-            plan = records.Plan(external.launcher, external.world_size, nodes=planned)
-            self._journal.add(replace(self._start, hosts=external.hosts), plan)
         for host, reason in unreachable.items():
             self._journal.update(records.Node(host, "unreachable", reason))
         for host in snapshots:
@@ -86,14 +93,15 @@ class WatchedJob:
                 shown = with_ranks_placed(external.diagnosis.facts.nodes[host], readings)
                 no_gpu = readings.no_gpu or "it holds none"
                 self._recorders[host].add_readings(replace(shown, no_gpu=no_gpu))
-            if host in new_logs:
+            if new_logs.get(host):
                 self._copy_logs(host, snapshots[host].logs, new_logs[host])
         has_ended = not members and all(host in snapshots for host in external.hosts)
         findings = [] if has_ended else external.conclude(now)
         self._record_ranks(snapshots)
         self._record_findings(findings)
         if self.wants_stacks():
-            requests.reply(self.folder, requests.ShowStacks(), requests.Reply(external.stacks()))
+            stacks = requests.Reply(self._secrets.mask(external.stacks()))
+            requests.reply(self.folder, requests.ShowStacks(), stacks)
         else:
             requests.remove_all(self.folder, requests.ShowStacks)
         if has_ended:
@@ -104,7 +112,7 @@ class WatchedJob:
     def _copy_logs(
         self, host: str, chunks: Mapping[str, LogChunk], new: Mapping[str, bytes]
     ) -> None:
-        for name, rank in self.external.log_owners(host).items():
+        for name, rank in self.members.log_owners(host).items():
             if not (chunk := chunks.get(name)):
                 continue
             data, known = new[name], self._offsets.get((host, name))
@@ -125,7 +133,7 @@ class WatchedJob:
             self.external.diagnosis.observe_output(host, rank, lines)
 
     def _record_ranks(self, snapshots: Mapping[str, ProcessSnapshot]) -> None:
-        for rank, (host, process) in self.external.ranks.items():
+        for rank, (host, process) in self.members.ranks.items():
             chunks = snapshots[host].logs if host in snapshots else {}
             known = self.state.get(records.Rank, rank)
             logs = tuple(chunks[name].path for name in process.logs if name in chunks)
@@ -144,7 +152,8 @@ class WatchedJob:
             self._journal.update(records.FindingRecord.of(finding, order))
         hang = next((replace(f, evidence=()) for f in findings if f.is_hang), None)
         if hang and hang != self._hang_saved:
-            self.folder.store_stacks(stack_groups.report(self.external.diagnosis.facts))
+            stacks = stack_groups.report(self.external.diagnosis.facts)
+            self.folder.store_stacks(self._secrets.mask(stacks))
         self._hang_saved = hang
 
     def close(self) -> None:

@@ -58,13 +58,11 @@ class Watcher:
         self._once = once
         self._access = Access(None, folder, self._ask, SlurmScheduler)
         self._snapshots: dict[str, ProcessSnapshot] = {}
-        # By host and file. A host is in here until the jobs have seen its latest snapshot.
+        # By host and file. A host is in here until the jobs have seen its snapshot or its failure.
         self._new_logs: dict[str, dict[str, bytes]] = {}
-        self._has_news = False
         self._scans = dict.fromkeys(self.hosts, 0)
         self._time_in_prompts = 0.0
         self._tasks: list[asyncio.Task[None]] = []
-        self._channels: dict[str, Channel] = {}
 
     async def _ask(self, question: Question) -> str | None:
         began = time.monotonic()
@@ -80,34 +78,32 @@ class Watcher:
         for task in self._tasks:
             task.cancel()
         # A link that is too slow for this removes its spool when its connection ends.
-        for step, timeout in ((self._remove_spools(), 1.2), (self._access.close(), 0.3)):
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(step, timeout)
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*self._tasks, return_exceptions=True), 1.2)
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._access.close(), 0.3)
         for job in self.jobs:
             job.close()
-
-    async def _remove_spools(self) -> None:
-        async def remove(host: str, task: asyncio.Task[None]) -> None:
-            await asyncio.gather(task, return_exceptions=True)
-            if host in self._channels:
-                await self._channels[host].discard()
-
-        await asyncio.gather(*map(remove, self.hosts, self._tasks))
 
     async def _follow(self, host: Host) -> None:
         failures = 0
         while True:
+            channel = None
             try:
-                self._channels[host.name] = channel = await self._open(host)
+                channel = await self._open(host)
                 while True:
                     await self._scan(channel)
                     failures = 0
+            except asyncio.CancelledError:
+                if channel:
+                    await channel.discard()
+                raise
             except NodeError as error:
-                self._note_news(host.name)
+                self._queue(host.name, {})
                 self.unreachable[host.name] = error.message
                 self._snapshots.pop(host.name, None)
-            if lost := self._channels.pop(host.name, None):
-                await lost.close()
+            if channel:
+                await channel.close()
             if self._once or self._access.prompter.went_unanswered:
                 return
             await asyncio.sleep(_BACK_OFF[min(failures, len(_BACK_OFF) - 1)])
@@ -139,21 +135,19 @@ class Watcher:
             await asyncio.sleep(max(0.1, began + _PERIOD - time.monotonic()))
 
     def take_snapshot(self, host: str, snapshot: ProcessSnapshot, logs: bytes = b"") -> None:
-        self._note_news(host)
         read = BytesIO(logs).read
-        self._new_logs[host] = {name: read(max(0, c.size)) for name, c in snapshot.logs.items()}
+        self._queue(host, {name: read(max(0, chunk.size)) for name, chunk in snapshot.logs.items()})
         self.unreachable.pop(host, None)
         self._snapshots[host] = snapshot
         self._scans[host] += not snapshot.awaits_spy
 
-    def _note_news(self, host: str) -> None:
+    def _queue(self, host: str, logs: dict[str, bytes]) -> None:
         """No snapshot may be skipped, because each comes with its own part of the logs."""
         if host in self._new_logs:
             self._update_jobs()
-        self._has_news = True
+        self._new_logs[host] = logs
 
     def _update_jobs(self) -> None:
-        self._has_news = False
         snapshots = {name: self._snapshots[name] for name in self.hosts if name in self._snapshots}
         found: dict[WatchedJob, list[Member]] = {job: [] for job in self.jobs if not job.state.end}
         room = MAX_RANKS
@@ -161,7 +155,7 @@ class Watcher:
             if (size := max(member.process.world_size for member in members)) > room:
                 continue
             room -= size
-            known = [job for job in found if job.external.includes(members)]
+            known = [job for job in found if job.members.overlaps(members)]
             job, *same = known or [self._add(members[0])]
             found.setdefault(job, []).extend(members)
             for part in same:  # A host that answered late has shown them to be one job.
@@ -176,7 +170,7 @@ class Watcher:
     def _forget_old_jobs(self) -> None:
         ranks = 0
         for age, job in enumerate([job for job in reversed(self.jobs) if job.state.end]):
-            ranks += job.state.plan.world_size if job.state.plan else 0
+            ranks += job.external.world_size
             if age >= _MOST_JOBS or ranks > MAX_RANKS:
                 self.jobs.remove(job)
                 job.close()
@@ -199,7 +193,7 @@ class Watcher:
             job.check_readings()
         # Hosts that are a moment apart should not show half a job first.
         is_complete = len(self._snapshots) + len(self.unreachable) >= len(self.hosts)
-        if self._has_news and (is_complete or self.jobs):
+        if self._new_logs and (is_complete or self.jobs):
             self._update_jobs()
 
     async def first_scan(self) -> None:
@@ -227,7 +221,7 @@ class Watcher:
             spent = time.monotonic() - began - self._time_in_prompts
             if spent >= _TIME_FOR_VERDICT + more:
                 break
-            if is_long_enough and not is_open and not self._has_news:
+            if is_long_enough and not is_open and not self._new_logs:
                 break
         self._give_up_on_silent_hosts()
         if self._is_undecided():

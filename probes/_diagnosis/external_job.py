@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from msgspec.structs import replace
 
 from .._devices import VISIBLE, Device, GpuReading, Holder, visible_devices
 from .._findings import Evidence, Finding, Fix, Severity, manual_fix
-from .._observations import Arrival, Exited, NodeFacts, NodeSetting, Readings, Started
+from .._observations import Arrival, Exited, NodeFacts, NodeSetting, RankReading, Readings, Started
 from .._text import capitalised, count, name_ranks, name_some
 from .._watched import FoundProcess, ProcessSnapshot
 from .engine import Diagnosis
-from .job_grouping import Member, by_rank
+from .job_grouping import JobMembers
 from .rules import LogRule
 from .stalls import stack_groups
 from .stalls.waits import WaitType, find_waits
@@ -28,87 +29,38 @@ _NODE_RANK = (
 
 
 class ExternalJob:
+    """It is made anew when the job's processes change. Nodes measure durations, so none is lost."""
+
     def __init__(
         self,
-        hosts: Sequence[str],
+        members: JobMembers,
+        snapshots: Mapping[str, ProcessSnapshot],
         stall_after: float | None,
         once: bool,
         site_rules: tuple[LogRule, ...] = (),
     ) -> None:
-        """`hosts` are all that are scanned. With `once`, no timeout is over `stall_after`."""
-        self._all_hosts, self._stall_after, self._once = hosts, stall_after, once
+        """With `once`, no timeout is longer than `stall_after`."""
+        self._members, ranks, launchers = members, members.ranks, members.launchers
         self._limit = _USUAL_LIMIT if stall_after is None else stall_after
-        self._site_rules = site_rules
-        self.ranks: dict[int, Member] = {}
-        self._members: dict[tuple[str, int, float], Member] = {}
-        self._pids: set[tuple[str, int]] = set()  # Of all that it has had, and of their launchers.
-
-    def includes(self, members: Sequence[Member]) -> bool:
-        """The ranks that its launcher has restarted are of the same job."""
-        return any(self._pids & member.pids for member in members)
-
-    def set_members(self, live: Sequence[Member], snapshots: Mapping[str, ProcessSnapshot]) -> bool:
-        """A rank that has ended stays, until another takes its number. True if any is new."""
-        taken = {member.process.rank for member in live if not member.process.is_launcher}
-        before = self._members
-        self._members = {
-            key: m
-            for key, m in before.items()
-            if m.host not in snapshots
-            or not live
-            or not (m.process.is_launcher or m.process.rank in taken)
-        } | {member.key: member for member in live}
-        self._pids.update(*(member.pids for member in live))
-        if has_changed := self._members.keys() != before.keys():
-            self._start_diagnosis(snapshots)
-        # A rank may have redirected its output since.
-        self.ranks = {rank: self._members[member.key] for rank, member in self.ranks.items()}
-        return has_changed
-
-    def _start_diagnosis(self, snapshots: Mapping[str, ProcessSnapshot]) -> None:
-        """The nodes measure all durations, so a new diagnosis loses little."""
-        members = sorted(
-            self._members.values(), key=lambda m: (self._all_hosts.index(m.host), m.process.born)
-        )
-        self.ranks = ranks = by_rank(m for m in members if not m.process.is_launcher)
-        self._launchers = [member for member in members if member.process.is_launcher]
-        self.launcher = members[0].process.launcher
-        self.hosts = tuple(dict.fromkeys(m.host for m in (*ranks.values(), *self._launchers)))
+        self.hosts = tuple(dict.fromkeys(member.host for _, member in members.everyone()))
         self.world_size = max((member.process.world_size for member in ranks.values()), default=0)
         self._has_duplicates = any(rank != member.process.rank for rank, member in ranks.items())
         self._unseen = tuple(rank for rank in range(self.world_size) if rank not in ranks)
-        self._nodes = max((member.process.world_size for member in self._launchers), default=0)
+        self._nodes = max((member.process.world_size for member in launchers), default=0)
+        self._silences: dict[str, list[float]] = {}  # Of the logs on each host.
         nodes = [self._setting(host, snapshots.get(host, ProcessSnapshot())) for host in self.hosts]
-        if self._unseen or len(self._launchers) < self._nodes:
+        if self._unseen or len(launchers) < self._nodes:
             nodes.append(NodeSetting(_ELSEWHERE, self._unseen, NodeFacts("", "", "")))
-        is_old = min(member.process.age for member in members) >= _STARTED_AFTER
-        most = self._stall_after if self._once and is_old else None
+        is_old = all(member.process.age >= _STARTED_AFTER for _, member in members.everyone())
+        most = stall_after if once and is_old else None
         self.diagnosis = Diagnosis(
-            nodes,
-            hook=False,
-            site_rules=self._site_rules,
-            stall_after=self._stall_after,
-            max_threshold=most,
+            nodes, hook=False, site_rules=site_rules, stall_after=stall_after, max_threshold=most
         )
-        self._latest: dict[tuple[str, int], FoundProcess] = {}
-        self._silences: dict[tuple[str, str], float] = {}
         for rank, member in ranks.items():
             self.diagnosis.observe(member.host, Started(0, rank, member.process.pid))
 
-    def log_owners(self, host: str) -> dict[str, int | None]:
-        """The rank that writes each log file there. None for a shared one, or a launcher's."""
-        owners: dict[str, int | None] = {}
-        for rank, (_, process) in self._on(host):
-            for name in process.logs:
-                owners[name] = rank if process.owns_logs and name not in owners else None
-        return owners
-
-    def _on(self, host: str) -> list[tuple[int | None, Member]]:
-        members = (*self.ranks.items(), *((None, member) for member in self._launchers))
-        return [(rank, member) for rank, member in members if member.host == host]
-
     def _setting(self, host: str, snapshot: ProcessSnapshot) -> NodeSetting:
-        here = {rank: m.process for rank, m in self.ranks.items() if m.host == host}
+        here = {rank: m.process for rank, m in self._members.ranks.items() if m.host == host}
         pids = {process.pid for process in here.values()}
         gpus = tuple(_as_device(gpu, pids) for gpu in snapshot.gpus)
         envs = [process.env for process in here.values()] or [{}]
@@ -120,64 +72,55 @@ class ExternalJob:
 
     def observe(self, host: str, snapshot: ProcessSnapshot, now: float) -> Readings:
         """Returns this job's share of the snapshot, by rank."""
-        self._forget(host)
-        alive = {(process.pid, process.born): process for process in snapshot.processes}
-        rank_of: dict[int, int] = {}
-        arrivals: list[Arrival] = []
-        for rank, member in self._on(host):
-            if process := alive.get((member.process.pid, member.process.born)):
-                self._latest[host, process.pid] = process
-                arrivals += filter(None, [_arrival(process, rank, self._has_duplicates)])
-                rank_of |= {} if rank is None else {process.pid: rank}
-                for name in snapshot.logs.keys() & process.logs:
-                    self._silences[host, name] = snapshot.logs[name].silent_for
-            elif rank is not None:
+        here = [(rank, member) for rank, member in self._members.everyone() if member.host == host]
+        live = [(rank, member.process) for rank, member in here if member.key in self._members.live]
+        rank_of = {process.pid: rank for rank, process in live if rank is not None}
+        for rank, member in here:
+            if rank is not None and member.key not in self._members.live:
                 self.diagnosis.observe(host, Exited(0, rank))
-        ranks = tuple(replace(self._latest[host, p].reading, rank=r) for p, r in rank_of.items())
+        logs = snapshot.logs.keys() & {name for _, process in live for name in process.logs}
+        self._silences[host] = [snapshot.logs[name].silent_for for name in logs]
+        ranks = tuple(replace(p.reading, rank=rank) for rank, p in live if rank is not None)
         gpus = tuple(_with_ranks(gpu, rank_of) for gpu in snapshot.gpus)
-        readings = Readings(ranks, gpus, snapshot.no_gpu, tuple(arrivals), snapshot.nvml_blocks_on)
+        arrivals = tuple(filter(None, (self._arrival(*each) for each in live)))
+        readings = Readings(ranks, gpus, snapshot.no_gpu, arrivals, snapshot.nvml_blocks_on)
         self.diagnosis.observe_readings(host, readings, now)
         return readings
 
+    def _arrival(self, rank: int | None, found: FoundProcess) -> Arrival | None:
+        progress, seconds = found.reading.progress, found.reading.idle_for
+        if found.is_launcher:
+            is_waiting = found.rank is not None and found.has_torch and seconds > 0
+        elif progress:
+            is_waiting, seconds = found.at_rendezvous, progress.stack_still_for
+        else:  # Two processes with one rank can't pass the rendezvous, so no stack is needed.
+            is_waiting = self._has_duplicates and not found.has_joined and seconds > 0
+        identity = found.rank, found.world_size, found.master
+        stack = progress.stack if progress else ()
+        return Arrival(*identity, seconds, rank, found.is_launcher, stack) if is_waiting else None
+
     def observe_unreachable(self, host: str) -> None:
-        self._forget(host)
+        self._silences.pop(host, None)
         self.diagnosis.observe_unreachable(host)
 
-    def _forget(self, host: str) -> None:
-        self._latest = {key: process for key, process in self._latest.items() if key[0] != host}
-        self._silences = {key: age for key, age in self._silences.items() if key[0] != host}
-
-    def _present(self) -> dict[int, FoundProcess]:
-        found = (
-            (rank, self._latest.get((m.host, m.process.pid))) for rank, m in self.ranks.items()
-        )
-        return {rank: process for rank, process in found if process}
-
     def stacks(self) -> str:
-        present = self._present()
-        sampled = {rank: process.sampled_stack for rank, process in present.items()}
-        unreadable = {
-            rank: process.spy_problem for rank, process in present.items() if process.spy_problem
-        }
-        why = (
-            f"Can't read the stack of {name_ranks(unreadable)}: {unreadable[min(unreadable)]}\n\n"
-            if unreadable
-            else ""
-        )
-        if unreadable and len(unreadable) == len(present):
+        live = self._members.live_ranks()
+        failed, problem = _without_stacks(live)
+        why = f"Can't read the stack of {name_ranks(failed)}: {problem}\n\n" if failed else ""
+        if failed and len(failed) == len(live):
             return why
+        sampled = {rank: process.sampled_stack for rank, process in live.items()}
         return why + stack_groups.report(self.diagnosis.facts, sampled)
 
     @property
     def is_moving(self) -> bool:
         """False if watching for longer could show a stall."""
-        present = self._present().values()
-        readings = {rank: process.reading for rank, process in self._present().items()}
+        live = self._members.live_ranks()
         return not (
-            self._launchers
-            or find_waits(readings)
-            or any(process.at_rendezvous or process.reading.suspended for process in present)
-            or all(process.reading.idle_for >= 2 and _is_still(process) for process in present)
+            self._members.launchers
+            or find_waits({rank: process.reading for rank, process in live.items()})
+            or any(process.at_rendezvous or process.reading.suspended for process in live.values())
+            or all(_is_idle(process.reading) for process in live.values())
         )
 
     def conclude(self, now: float) -> list[Finding]:
@@ -192,9 +135,8 @@ class ExternalJob:
         finding = replace(finding, fixes=tuple(map(_as_manual, finding.fixes)))
         if not finding.is_hang:
             return finding
-        silence = min(self._silences.values(), default=None)
-        is_long = silence is not None and silence >= _USUAL_LIMIT
-        if silence and is_long:
+        silence = min(chain(*self._silences.values()), default=0)
+        if is_long := silence >= _USUAL_LIMIT:
             said = Evidence("log", None, None, f"the job has printed nothing for {_span(silence)}")
             finding = replace(finding, evidence=(*finding.evidence, said))
         if finding.kind == "collective-mismatch" and finding.confidence == "certain":
@@ -204,7 +146,7 @@ class ExternalJob:
         return finding
 
     def _severity(self, seconds: float, is_starting: bool) -> Severity:
-        is_old = all(process.age >= _STARTED_AFTER for process in self._latest.values())
+        is_old = all(member.process.age >= _STARTED_AFTER for member in self._members.live.values())
         if seconds < min(_WARN_AFTER, self._limit):
             return "info"
         return "error" if seconds >= self._limit and (is_old or not is_starting) else "warning"
@@ -213,8 +155,8 @@ class ExternalJob:
         """Ranks and launchers that were not found. The stall detector never blames those."""
         advice = "Pass all of the job's hosts with -H. If you did, see why the rest never started."
         fix = manual_fix("find-ranks", "Find the rest of the job", advice)
-        waiting = [process for process in self._latest.values() if process.is_launcher]
-        if waiting and len(self._launchers) < self._nodes and not is_explained:
+        waiting = [m.process for m in self._members.live.values() if m.process.is_launcher]
+        if waiting and len(self._members.launchers) < self._nodes and not is_explained:
             summary = f"The launcher on {name_some(self.hosts)} waits for {self._nodes} nodes "
             summary += f"at {waiting[0].master}, and it was found on only "
             yield Finding(
@@ -223,13 +165,13 @@ class ExternalJob:
                 kind="rendezvous-failure",
                 severity=self._severity(min(process.reading.idle_for for process in waiting), True),
                 confidence="likely",
-                hosts=tuple(self.hosts),
-                summary=f"{summary}{len(self._launchers)} of them",
+                hosts=self.hosts,
+                summary=f"{summary}{len(self._members.launchers)} of them",
                 fixes=(fix,),
             )
         if not self._unseen:
             return
-        present = self._present()
+        present = self._members.live_ranks()
         waits = find_waits({rank: process.reading for rank, process in present.items()})
         lack = f"{name_ranks(self._unseen)} of {self.world_size} "
         lack += f"{'is' if len(self._unseen) == 1 else 'are'} on no host that answered"
@@ -240,6 +182,7 @@ class ExternalJob:
             summary = capitalised(lack)
             yield Finding(id="ranks-unseen", kind="ranks-unseen", severity="info", summary=summary)
             return
+        others = stack_groups.sentence(*stack_groups.grouped(waits)[0])
         yield Finding(
             id=f"rank-stalled-{self._unseen[0]}",
             detector="stalls",
@@ -248,21 +191,16 @@ class ExternalJob:
             confidence="likely",
             ranks=self._unseen,
             affected_ranks=tuple(sorted(waits)),
-            summary=capitalised(
-                f"{lack}; {stack_groups.sentence(*stack_groups.grouped(waits)[0])}"
-            ),
+            summary=capitalised(f"{lack}; {others}"),
             evidence=stack_groups.evidence(waits, {}),
             fixes=(fix,),
         )
 
     def _unreadable(self, is_explained: bool) -> Iterator[Finding]:
-        present = self._present()
-        unreadable = {
-            rank: process.spy_problem for rank, process in present.items() if process.spy_problem
-        }
+        present = self._members.live_ranks()
+        unreadable, problem = _without_stacks(present)
         if not unreadable:
             return
-        problem = unreadable[min(unreadable)]
         summary = f"Stalls can't be traced without the stack of {name_ranks(unreadable)}: {problem}"
         idle = min(process.reading.idle_for for process in present.values())
         is_idle = idle >= _WARN_AFTER and not is_explained
@@ -283,24 +221,14 @@ class ExternalJob:
         )
 
 
-def _is_still(process: FoundProcess) -> bool:
-    return not process.reading.progress or process.reading.progress.counters_still_for >= 2
+def _is_idle(rank: RankReading) -> bool:
+    return rank.idle_for >= 2 and (not rank.progress or rank.progress.counters_still_for >= 2)
 
 
-def _arrival(process: FoundProcess, rank: int | None, has_duplicates: bool) -> Arrival | None:
-    progress, seconds = process.reading.progress, process.reading.idle_for
-    if process.is_launcher:
-        is_waiting = process.rank is not None and process.has_torch and seconds > 0
-    elif progress:
-        is_waiting, seconds = process.at_rendezvous, progress.stack_still_for
-    else:  # Two processes with one rank can't pass the rendezvous, so no stack is needed.
-        is_waiting = has_duplicates and not process.has_joined and seconds > 0
-    if not is_waiting:
-        return None
-    stack = progress.stack if progress else ()
-    return Arrival(
-        process.rank, process.world_size, process.master, seconds, rank, process.is_launcher, stack
-    )
+def _without_stacks(ranks: Mapping[int, FoundProcess]) -> tuple[list[int], str]:
+    """The ranks that py-spy can't read, and its problem with the first."""
+    problems = {rank: found.spy_problem for rank, found in ranks.items() if found.spy_problem}
+    return list(problems), next(iter(problems.values()), "")
 
 
 def _as_device(gpu: GpuReading, pids: set[int]) -> Device:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from itertools import combinations, count
 from typing import NamedTuple
 
@@ -99,7 +99,54 @@ def _leads(group: list[Member], master: str, snapshots: Mapping[str, ProcessSnap
     return is_named or first.process.master.startswith(_LOOPBACK)
 
 
-def by_rank(members: Iterable[Member]) -> dict[int, Member]:
+class JobMembers:
+    """The processes of one job. A rank that has ended stays, until another takes its number."""
+
+    def __init__(self, all_hosts: Sequence[str]) -> None:
+        self.ranks: dict[int, Member] = {}
+        self.launchers: list[Member] = []  # Those that have no ranks yet.
+        self.live: dict[Hashable, Member] = {}
+        self._order = {host: position for position, host in enumerate(all_hosts)}
+        self._all: dict[Hashable, Member] = {}
+        self._pids: set[tuple[str, int]] = set()  # Of all that it has had, and of their launchers.
+
+    def overlaps(self, members: Iterable[Member]) -> bool:
+        """The ranks that its launcher has restarted are of the same job."""
+        return any(self._pids & member.pids for member in members)
+
+    def update(self, live: Sequence[Member], answered: Container[str]) -> bool:
+        """True if the set of processes has changed."""
+        taken = {member.process.rank for member in live if not member.process.is_launcher}
+
+        def is_replaced(m: Member) -> bool:
+            return m.host in answered and (m.process.is_launcher or m.process.rank in taken)
+
+        before, self.live = self._all, {member.key: member for member in live}
+        self._all = {k: m for k, m in before.items() if not (live and is_replaced(m))} | self.live
+        self._pids.update(*(member.pids for member in live))
+        members = sorted(
+            self._all.values(), key=lambda m: (self._order[m.host], m.process.born, m.process.pid)
+        )
+        self.ranks = _by_rank(member for member in members if not member.process.is_launcher)
+        self.launchers = [member for member in members if member.process.is_launcher]
+        return self._all.keys() != before.keys()
+
+    def everyone(self) -> list[tuple[int | None, Member]]:
+        return [*self.ranks.items(), *((None, member) for member in self.launchers)]
+
+    def live_ranks(self) -> dict[int, FoundProcess]:
+        return {rank: m.process for rank, m in self.ranks.items() if m.key in self.live}
+
+    def log_owners(self, host: str) -> dict[str, int | None]:
+        """The rank that writes each log file there. None for a shared one, or a launcher's."""
+        owners: dict[str, int | None] = {}
+        for rank, (there, process) in self.everyone():
+            for name in process.logs if there == host else ():
+                owners[name] = rank if process.owns_logs and name not in owners else None
+        return owners
+
+
+def _by_rank(members: Iterable[Member]) -> dict[int, Member]:
     """If two processes have the same rank, the later one gets an unused number."""
     ranks: dict[int, Member] = {}
     duplicates = []
@@ -109,4 +156,4 @@ def by_rank(members: Iterable[Member]) -> dict[int, Member]:
         elif member.process.rank is not None:
             ranks[member.process.rank] = member
     free = (rank for rank in count() if rank not in ranks)
-    return dict(sorted({**ranks, **dict(zip(free, duplicates, strict=False))}.items()))
+    return dict(sorted((ranks | dict(zip(free, duplicates, strict=False))).items()))

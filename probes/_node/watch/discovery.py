@@ -55,11 +55,6 @@ def _words(pid: int, file: str) -> list[str]:
     return text_of(f"/proc/{pid}/{file}").rstrip("\0").split("\0")
 
 
-def _threads(pid: int) -> dict[int, str]:
-    tasks = os.listdir(f"/proc/{pid}/task")
-    return {int(task): text_of(f"/proc/{pid}/task/{task}/comm").strip() for task in tasks}
-
-
 class Finder:
     def __init__(self, table: ProcessTable) -> None:
         self._table = table
@@ -82,7 +77,7 @@ class Finder:
     def _python(self, pid: int) -> Python | None:
         """None for what is no Python, is another user's, or was started by ranktop."""
         with suppress(OSError):
-            if os.stat(f"/proc/{pid}").st_uid != os.getuid():
+            if not self._table.source.is_own(pid):
                 return None
             if not os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
                 return None
@@ -90,7 +85,7 @@ class Finder:
             process = self._table.source.process(pid)
             if process and _is_external(process, env):
                 has_torch = (pid, process.born) in self._with_torch or _loads_torch(pid)
-                threads = _threads(pid) if has_torch else {}
+                threads = self._table.source.thread_names(pid) if has_torch else {}
                 return Python(process, _words(pid, "cmdline"), env, has_torch, threads)
         return None
 
@@ -98,11 +93,8 @@ class Finder:
         """Workers, wrappers and loggers inherit a rank's variables. Picks the rank among them."""
         inheritors: dict[tuple[Identity, str], list[Member]] = {}
         for pid, python in pythons.items():
-            identity = rank_env.of_rank(python.argv, python.env)
-            if identity:
-                member = self._with_launchers(
-                    Member(python, identity, rank_env.script_of(python.argv))
-                )
+            if identity := rank_env.of_rank(python.argv, python.env):
+                member = self._as_rank(python, identity)
                 inheritors.setdefault((member.identity, namespace(pid, "net")), []).append(member)
         chosen = [min(same, key=lambda m: _precedence(m.python)) for same in inheritors.values()]
         pids = {member.python.process.pid for member in chosen if member.python.backend}
@@ -112,18 +104,16 @@ class Finder:
             if member.python.backend or pids.isdisjoint(above):
                 yield member
 
-    def _with_launchers(self, member: Member) -> Member:
-        identity, launcher_pids = member.identity, []
-        for pid in self._ancestors(member.python.process):
+    def _as_rank(self, python: Python, identity: Identity) -> Member:
+        launcher_pids = []
+        for pid in self._ancestors(python.process):
             argv = _words(pid, "cmdline")
             launcher = rank_env.launcher_of(argv)
             if launcher or os.path.basename(argv[0]).startswith(_MPI_PROGRAMS):
                 launcher_pids.append(pid)
-            if (
-                "--control-port" in argv[:-1] and not identity.job
-            ):  # MPICH has no other name for it.
+            if "--control-port" in argv[:-1] and not identity.job:  # MPICH's only job id.
                 identity = identity._replace(job=argv[argv.index("--control-port") + 1][:80])
-        return member._replace(identity=identity, launcher_pids=tuple(launcher_pids))
+        return Member(python, identity, rank_env.script_of(python.argv), tuple(launcher_pids))
 
     def _ancestors(self, process: Process) -> Iterator[int]:
         for _ in range(_MOST_ANCESTORS):

@@ -104,12 +104,11 @@ class ProcessScanner:
         heartbeat = sampler.read(python, program) if program else None
         told = heartbeat and {**progress(heartbeat, family, load, self._spy), "is_spied": True}
         secrets = (*secrets_in_variables(python.env), *secrets_in_options(python.argv))
-        uptime = float(text_of("/proc/uptime").partition(" ")[0] or 0)
         return {
             **member.identity._asdict(),
             "pid": process.pid,
             "born": process.born,
-            "age": max(0.0, uptime - process.born / os.sysconf("SC_CLK_TCK")),
+            "age": self._table.source.age(process),
             "network": namespace(process.pid, "net"),
             "script": member.script,
             "launcher_pid": next(iter(member.launcher_pids), None),

@@ -10,8 +10,9 @@ from ranktop.launchers._spec.job import Job
 from ranktop.launchers._store import records
 from ranktop.launchers._watch.watcher import Watcher
 from ranktop.probes._devices import GpuReading
+from ranktop.probes._observations import Frame
 from ranktop.probes._watched import LogChunk, ProcessSnapshot
-from tests.probes.diagnosis.test_external_job import process
+from tests.probes.diagnosis.test_external_job import IN_ALL_REDUCE, process
 
 WARNING = b"NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000\n"
 
@@ -75,3 +76,11 @@ def test_a_long_watch_thins_its_readings_as_a_run_does(watcher, monkeypatch):
     kept = [r.memory_used for r in Feed(job.folder).read_new() if isinstance(r, records.Gpu)]
     assert [second for second in kept if 100 < second < 1000] == list(range(120, 1000, 60))
     assert kept[-60:] == list(range(1141, 1201))
+
+
+def test_a_secret_in_a_line_of_a_stack_is_masked(watcher, monkeypatch):
+    secret = "kq83Jd0vLx52TnB7wZ"
+    monkeypatch.setenv("SERVICE_TOKEN", secret)
+    stuck = (Frame("/w/t.py", 5, "main", True, f"log_in('{secret}')"),)
+    ranks = [process(0, 2, stack=IN_ALL_REDUCE), process(1, 2, stack=stuck, idle_for=9)]
+    assert "log_in('***')" in scan(watcher, ranks).folder.stacks.read_text()

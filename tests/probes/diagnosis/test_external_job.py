@@ -95,8 +95,9 @@ def test_two_names_for_one_machine_show_its_job_once():
 
 def findings(found):
     (job,) = job_grouping.jobs(found)
-    external = ExternalJob(list(found), stall_after=7, once=True)
-    external.set_members(job, found)
+    members = job_grouping.JobMembers(list(found))
+    members.update(job, found)
+    external = ExternalJob(members, found, stall_after=7, once=True)
     for host, snapshot in found.items():
         external.observe(host, snapshot, now=0)
     return external.conclude(now=0)
