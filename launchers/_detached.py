@@ -55,5 +55,5 @@ class Detached:
 
         with suppress(ValueError, OSError, psutil.Error):
             shell = psutil.Process(int(self._read("pid")))
-            if str(self._stem) in shell.cmdline():  # Or the pid has passed to a stranger.
+            if str(self._stem) in shell.cmdline():  # Or the pid has passed to another process.
                 os.killpg(os.getpgid(shell.pid), signal.SIGTERM)

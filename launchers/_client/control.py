@@ -1,4 +1,4 @@
-"""What any terminal can do to a run: start, revive, stop and retry. All goes through its folder."""
+"""What any terminal can do to a run: start, stop and retry. All of it goes through its folder."""
 
 from __future__ import annotations
 
@@ -12,19 +12,26 @@ from .._retry.request import next_request
 from .._spec.hosts import LOCAL
 from .._spec.job import Job
 from .._store import records, requests, shell_secrets
-from .._store.folder import AttemptFolder, Request, RunFolder
+from .._store.folder import AttemptFolder, Request, RunFolder, runs_named
 from .._store.heartbeat import FreezeWatch, kill_supervisor, last_beat
 from .._store.state import AttemptState
 
-_MOST_REVIVALS = 5
-_REVIVAL_WINDOW = 30
+_MOST_RESTARTS = 5
+_RESTART_WINDOW = 30
 _STOP_CONFIRMED_WITHIN = 20
 _FREEZE_WATCH_LIMIT = 7  # One that is stuck in the kernel outlasts even a kill.
 
 
+def find_run(name: str | None) -> RunFolder:
+    """The latest of those that the name fits."""
+    run = runs_named(name)[-1]
+    shell_secrets.remove_once_ended(run)
+    return run
+
+
 def ensure_supervisor(run: RunFolder) -> bool:
     """True if one had to be started."""
-    if _is_anothers(run):
+    if _is_supervised_elsewhere(run):
         return False
     _offer_ssh_agent(run)
     with run.try_lock() as lock:
@@ -35,8 +42,8 @@ def ensure_supervisor(run: RunFolder) -> bool:
         return lock is not None
 
 
-def _is_anothers(run: RunFolder) -> bool:
-    """Whether another machine has the run, for not every shared file system shares its locks."""
+def _is_supervised_elsewhere(run: RunFolder) -> bool:
+    """The lock can't tell, because not every shared file system shares its locks."""
     here = os.uname().nodename
     if run.info.machine != here and any(host.name == LOCAL for host in run.latest().job.hosts):
         return True
@@ -62,7 +69,7 @@ class Watchdog:
         self._run = run
         self._freeze_watch = FreezeWatch(run)
         self._checked_at = 0.0
-        self._revivals: list[float] = []
+        self._restarts: list[float] = []
         self._ignored_since: float | None = None
         self._has_replaced = False
 
@@ -71,12 +78,12 @@ class Watchdog:
         if now < self._checked_at + 1:
             return
         self._checked_at = now
-        self._revivals = [at for at in self._revivals if at > now - _REVIVAL_WINDOW]
-        if len(self._revivals) >= _MOST_REVIVALS:
+        self._restarts = [at for at in self._restarts if at > now - _RESTART_WINDOW]
+        if len(self._restarts) >= _MOST_RESTARTS:
             raise ContactLost(f"the supervisor keeps dying: see {self._run.supervisor_log}")
         try:
             if ensure_supervisor(self._run):
-                self._revivals.append(now)
+                self._restarts.append(now)
             elif not self._freeze_watch.end_if_frozen():
                 self._end_if_it_ignores_stop(now)
         except OSError as error:
@@ -101,7 +108,7 @@ def _has_unconfirmed_stop(run: RunFolder) -> bool:
     return False
 
 
-def _revive(run: RunFolder, may_wait: bool) -> bool:
+def _restart_supervisor(run: RunFolder, may_wait: bool) -> bool:
     """True if a supervisor had to be started, for the last one was dead or frozen."""
     if ensure_supervisor(run):
         return True
@@ -112,29 +119,31 @@ def _revive(run: RunFolder, may_wait: bool) -> bool:
     return had_suspect and ensure_supervisor(run)
 
 
-def present_state(attempt: AttemptFolder, patience: float = 5) -> AttemptState:
+def present_state(attempt: AttemptFolder, timeout: float = 5) -> AttemptState:
     """If the supervisor was dead or frozen, gives a new one a moment to hear from the nodes."""
     state = AttemptState.load(attempt)
     if state.end:
         shell_secrets.remove_once_ended(attempt.run)
-    has_duty = not state.end or (state.end.left_running and attempt.unsettled_hosts())
-    if (has_duty or attempt.run.holds_allocation()) and _revive(attempt.run, patience > 0):
-        revived_at = time.time()
-        while not state.end and time.time() < revived_at + patience:
+    has_work = not state.end or (state.end.left_running and attempt.unsettled_hosts())
+    if (has_work or attempt.run.holds_allocation()) and _restart_supervisor(
+        attempt.run, timeout > 0
+    ):
+        restarted_at = time.time()
+        while not state.end and time.time() < restarted_at + timeout:
             time.sleep(0.05)
             state.catch_up()
             heard = [
                 n
                 for n in state.all(records.Node)
-                if n.time > revived_at and n.state != "connecting"
+                if n.time > restarted_at and n.state != "connecting"
             ]
             if len(heard) == len(attempt.job.hosts):
-                patience = min(patience, max(n.time for n in heard) + 0.5 - revived_at)
+                timeout = min(timeout, max(n.time for n in heard) + 0.5 - restarted_at)
     return state
 
 
 def offered_fixes(run: RunFolder) -> list[Fix]:
-    """Fix ids stay usable. The latest attempt comes first, and so has the say."""
+    """Fix ids stay usable. The latest attempt comes first, so its fix of an id wins."""
     return [
         fix
         for state in map(AttemptState.load, reversed(run.attempts()))
@@ -151,7 +160,7 @@ def find_fix(run: RunFolder, fix_id: str) -> Fix:
         if fix.id == fix_id and fix.applicable:
             return fix
         if fix.id == fix_id:
-            raise UserError(f"a retry can't carry out {fix_id}. {fix.instructions or ''}")
+            raise UserError(f"a retry can't apply {fix_id}. {fix.instructions or ''}")
     usable = ", ".join(dict.fromkeys(fix.id for fix in offered if fix.applicable))
     advice = f"It has: {usable}" if usable else "Leave out --fix to run it again unchanged"
     raise UserError(f"{run.id} has no fix {fix_id!r}. {advice}")
@@ -163,9 +172,9 @@ def next_job(attempt: AttemptFolder, fix: Fix | None) -> Job:
 
 def submit(last: AttemptFolder, request: Request) -> AttemptFolder:
     """Stops `last` if it still runs. The next attempt begins when that is confirmed."""
-    is_wanted = last.number > 1 and not request.force and not last.stop_requested()
-    is_wanted = is_wanted and not last.wait_left()
-    if is_wanted and AttemptState.load(last).phase == "starting":  # As by a second retry at once.
+    is_new = last.number > 1 and not request.force and not last.stop_requested()
+    is_new = is_new and not last.wait_left()
+    if is_new and AttemptState.load(last).phase == "starting":  # As by a second retry at once.
         raise UserError(f"attempt {last.number} of {last.run.id} has just been started elsewhere")
     shell_secrets.supply(last)
     attempt = last.run.add_attempt(last.number + 1, request)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
 import time
@@ -19,7 +18,7 @@ _WAIT_FOR_SUPERVISOR = 30
 
 
 def obstacle(run: RunFolder, force: bool) -> str | None:
-    """`force` passes over nodes that never confirmed an end, and over a folder that is damaged."""
+    """Why it must be kept. `force` ignores a damaged folder, and nodes that confirmed no end."""
     try:
         states = [AttemptState.load(attempt) for attempt in run.attempts()]
         hosts = [host for state in states for host in state.folder.unsettled_hosts()]
@@ -54,23 +53,19 @@ def size_of(run: RunFolder) -> int:
 
 
 def remove(run: RunFolder, force: bool) -> None:
-    with open(run.lock, "a") as lock:
-        deadline = time.monotonic() + _WAIT_FOR_SUPERVISOR
-        while not (problem := obstacle(run, force)):
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if force or time.monotonic() >= deadline:
-                break  # A supervisor leaves when its folder has gone.
-            control.stop(run)  # It only waits for a retry.
-            time.sleep(0.1)
-        if problem:
+    deadline = time.monotonic() + _WAIT_FOR_SUPERVISOR
+    renamed = run.path.parent.with_name(f".removed-{run.id}-{os.getpid()}")
+    while True:
+        if problem := obstacle(run, force):
             raise UserError(f"{run.id} is kept: {problem}")
-        # At one stroke, so that no command finds half a run.
-        doomed = run.path.parent.with_name(f".removed-{run.id}-{os.getpid()}")
         try:
-            run.path.rename(doomed)
+            with run.try_lock() as lock:  # A supervisor exits once its folder has gone.
+                if lock is not None or force or time.monotonic() >= deadline:
+                    run.path.rename(renamed)  # In one step, so that no command finds half a run.
+                    break
         except OSError as error:
             raise UserError(f"{run.path} can't be removed: {error.strerror}") from None
-    for path in doomed.parent.glob(".removed-*"):
+        control.stop(run)  # It only waits for a retry.
+        time.sleep(0.1)
+    for path in renamed.parent.glob(".removed-*"):
         shutil.rmtree(path, ignore_errors=True)

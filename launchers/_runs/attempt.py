@@ -1,4 +1,4 @@
-"""Sees a planned attempt to its end. Only here are decisions made across nodes."""
+"""Runs a planned attempt until it ends. Only here are decisions made across nodes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
+from contextlib import closing
 
 import msgspec
 
@@ -19,19 +20,20 @@ from .._retry import known_fixes
 from .._schedulers.slurm_commands import for_ranks
 from .._spec.plan import Plan
 from .._store import records, secrets
+from .._store.folder import AttemptFolder
 from .._store.journal import Journal
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import ending, notify
-from .liveness import Silences
+from .liveness import Liveness
 from .node_session import NodeSession
 from .requests import RequestServer, stop_options
 
 _TICK = 0.2
 # Time for ranks that fail for the same reason to say so before they are stopped.
-_SETTLE = 1.0
+_PEER_FAILURE_WAIT = 1.0
 # How long an ending attempt waits for a node that is out of reach.
-_PATIENCE = 20.0
+_UNREACHABLE_TIMEOUT = 20.0
 _OTHER_VERSION = Finding(
     id="other-version",
     kind="other-version",
@@ -65,7 +67,7 @@ class Attempt:
             NodeSession(index, plan, access, journal, self._diagnosis)
             for index in range(len(plan.nodes))
         ]
-        self._silences = Silences(self._sessions, self._diagnosis, self._job)
+        self._liveness = Liveness(self._sessions, self._diagnosis, self._job)
         self._requests = RequestServer(
             self._folder,
             self._diagnosis,
@@ -73,11 +75,11 @@ class Attempt:
         )
         self._findings: list[Finding] = []
         self._hang_saved: Finding | None = None
-        self._is_stalled_out = False
+        self._stops_for_hang = False
         self._fixes_are_due = known_fixes.due_at(self._state)
         self._stopping_since: float | None = None
         self._stop_reason = ""
-        self._saving_told_at = 0.0
+        self._saving_sent_at = 0.0
         if not self._state.plan:
             journal.add(records.Plan.of(plan))
 
@@ -141,7 +143,7 @@ class Attempt:
         if self._stopping_since is None or session.unreachable_since is None:
             return False
         waited = time.monotonic() - max(self._stopping_since, session.unreachable_since)
-        return bool(self._state.end) or waited >= _PATIENCE
+        return bool(self._state.end) or waited >= _UNREACHABLE_TIMEOUT
 
     def _decide(self) -> None:
         os.stat(self._folder.run.path / "run.json")  # Raises if the run has been deleted.
@@ -150,7 +152,7 @@ class Attempt:
         self._requests.poll()
         if self._stopping_since is None:
             self._act_on_hang()
-            self._silences.review()
+            self._liveness.review()
             self._remember_fixes()
         if self._stopping_since is None and (reason := self._reason_to_stop()):
             self._stopping_since = time.monotonic()
@@ -168,22 +170,22 @@ class Attempt:
         has_lost_rank |= self._stop_reason == "failure"
         options = stop_options(self._folder, self._stop_reason, has_lost_rank)
         saved_at = max(session.saved_at for session in self._sessions)
-        is_news = saved_at > self._saving_told_at
-        self._saving_told_at = time.monotonic() + 1 if is_news else self._saving_told_at
+        is_news = saved_at > self._saving_sent_at
+        self._saving_sent_at = time.monotonic() + 1 if is_news else self._saving_sent_at
         for session in self._sessions:
             session.stop(options, others_are_saving=is_news)
 
     def _act_on_hang(self) -> None:
-        """The stacks are saved first, for any stop takes them away."""
+        """The stacks are saved first, because a stop ends the ranks."""
         hang = next((f for f in self._findings if f.status == "open" and f.is_hang), None)
         if hang and hang != self._hang_saved and not self._state.end:
             stacks = stack_groups.report(self._diagnosis.facts)
             self._folder.store_stacks(secrets.of_attempt(self._folder).mask(stacks))
         self._hang_saved = hang
         down = (f for f in self._findings if f.status == "open" and f.kind == "node-lost")
-        if halt := hang or next((f for f in down if f.confidence != "certain"), None):
-            notify.of_stall(self._journal, halt)
-        self._is_stalled_out = bool(
+        if stall := hang or next((f for f in down if f.confidence != "certain"), None):
+            notify.of_stall(self._journal, stall)
+        self._stops_for_hang = bool(
             hang and hang.severity == "error" and self._job.on_stall == "stop"
         )
 
@@ -217,10 +219,14 @@ class Attempt:
         failures = [session.failed_at for session in self._sessions if session.failed_at]
         if failures:
             # A rank that failed may close its connections long before it prints why.
-            patient = self._diagnosis.awaits_culprit() and not self._folder.stop_requested()
-            settle = max(_SETTLE, self._plan.culprit_wait) if patient else _SETTLE
-            return "failure" if time.monotonic() >= min(failures) + settle else None
-        return "request" if self._is_stalled_out or self._folder.stop_requested() else None
+            awaits_culprit = self._diagnosis.awaits_culprit() and not self._folder.stop_requested()
+            delay = (
+                max(_PEER_FAILURE_WAIT, self._plan.culprit_wait)
+                if awaits_culprit
+                else _PEER_FAILURE_WAIT
+            )
+            return "failure" if time.monotonic() >= min(failures) + delay else None
+        return "request" if self._stops_for_hang or self._folder.stop_requested() else None
 
     def _report(self) -> None:
         findings = self._findings if self._state.end else self._diagnosis.conclude(time.monotonic())
@@ -240,7 +246,7 @@ class Attempt:
         for session in self._sessions:
             session.flush()
         if self._diagnosis.awaits_culprit() and not self._folder.stop_requested():
-            self._silences.give_up()
+            self._liveness.give_up()
         self._diagnosis.observe_end()
         self._report()
         if self._state.end:
@@ -256,18 +262,20 @@ class Attempt:
 
     def _end(self, outcome: str, cause: Finding | None) -> records.End:
         open_sessions = [session for session in self._sessions if not session.is_settled]
-        is_left = self._stopping_since is None
+        may_run_on = self._stopping_since is None
         left = [
             records.Leftover(session.host, process.pid, process.command)
             for session in open_sessions
             for process in session.left_running
-            if is_left
+            if may_run_on
         ]
         killed = [session.host for session in self._sessions if session.was_killed]
-        unconfirmed = tuple(s.host for s in open_sessions if not (is_left and s.left_running))
-        return records.End(outcome, cause, unconfirmed, tuple(left), tuple(killed), self._reach())
+        unconfirmed = tuple(s.host for s in open_sessions if not (may_run_on and s.left_running))
+        return records.End(
+            outcome, cause, unconfirmed, tuple(left), tuple(killed), self._most_collectives()
+        )
 
-    def _reach(self) -> int | None:
+    def _most_collectives(self) -> int | None:
         """The most collectives that a rank was seen to begin."""
         readings = (process.reading for process in self._diagnosis.facts.ranks.values())
         progress = (reading.progress for reading in readings if reading and reading.progress)
@@ -277,12 +285,28 @@ class Attempt:
         states = {rank.state for rank in self._state.all(records.Rank)}
         failed = any(session.failed_at for session in self._sessions)
         requested = (stopping := self._state.get(records.Stopping)) and stopping.reason == "request"
-        is_well = states == {"succeeded"}
+        all_succeeded = states == {"succeeded"}
         if self._plan.started_by == "command":  # It has outlived whichever of its ranks failed.
             ends = [session.command for session in self._sessions]
-            is_well = not failed and all(isinstance(e, Exited) and e.exit_code == 0 for e in ends)
-        if is_well and (requested or not failed):
+            all_succeeded = not failed and all(
+                isinstance(e, Exited) and e.exit_code == 0 for e in ends
+            )
+        if all_succeeded and (requested or not failed):
             return "succeeded"
         if requested:
             return "unknown" if self._folder.unsettled_hosts() else "stopped"
         return "failed" if failed or "unknown" not in states else "unknown"
+
+
+async def settle(attempts: Sequence[AttemptFolder], access: Access) -> list[str]:
+    """Tries once more the nodes that never confirmed an end. Returns those that still don't."""
+    for folder in attempts:
+        if (folder.unsettled_hosts() or folder.has_spools_left()) and (plan := folder.plan()):
+            with closing(Journal(folder, 1)) as journal:
+                await Attempt(journal, plan, access).run()
+    return [host for folder in attempts for host in folder.unsettled_hosts()]
+
+
+def since_last_force(attempts: Sequence[AttemptFolder]) -> Sequence[AttemptFolder]:
+    """With `retry --force`, the user has vouched that the attempts before it have ended."""
+    return attempts[max((a.number - 1 for a in attempts if a.request.force), default=0) :]

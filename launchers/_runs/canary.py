@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import shutil
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
 from itertools import count
@@ -17,7 +15,7 @@ from ...probes._diagnosis.canary.trials import Outcome, Trial
 from ...probes._diagnosis.canary.verdicts import ID, Verdict
 from ...probes._findings import Finding
 from ...probes._text import name_some, one_line
-from .._background import log
+from .._background import log, run_while
 from .._errors import BlockedByCheck, UserError
 from .._schedulers.allocation import Allocation
 from .._spec.job import Job
@@ -26,42 +24,37 @@ from .._store.folder import AttemptFolder, RunFolder
 from .._store.journal import Journal
 from .._store.requests import RunCanary
 from .._transports.connections import Access
+from .attempt import settle, since_last_force
 from .canary_trial import Trials, clear, job_for
-
-# Tries to have the nodes confirm the attempts' end, and returns those that don't.
-Settle = Callable[[list[AttemptFolder]], Awaitable[list[str]]]
 
 
 class Canary:
-    def __init__(self, access: Access, allocation: Allocation, settle: Settle) -> None:
+    def __init__(self, access: Access, allocation: Allocation) -> None:
         self._access = access
         self._allocation = allocation
-        self._settle = settle
 
-    async def carry_out(self, folder: AttemptFolder) -> None:
+    async def run(self, folder: AttemptFolder) -> None:
         """For an attempt that has ended. Returns once nothing of the canary is on the nodes."""
         with closing(Journal(folder, 1)) as journal:
             await self._clear(journal)  # A supervisor before this one may have died in a trial.
             if request := requests.waiting(folder, RunCanary):
-                await self._obey(journal, request)
+                await self._serve(journal, request)
                 if requests.waiting(folder, RunCanary) == request:  # Unless it was cancelled.
                     requests.reply(folder, request, requests.Reply())
                     requests.take(folder, request)
 
-    async def _obey(self, journal: Journal, request: RunCanary) -> None:
+    async def _serve(self, journal: Journal, request: RunCanary) -> None:
         folder = journal.state.folder
-        disproved = whole.disproved if (whole := journal.state.canary) else ()
+        disproved = last.disproved if (last := journal.state.canary) else ()
         journal.add(records.Canary(None, request.id, "running", disproved))
-        work = asyncio.create_task(self._judge(journal, request))
-        while not work.done() and _is_wanted(folder, request):
-            await asyncio.wait([work], timeout=0.1)
-        work.cancel()
-        await asyncio.wait([work])
-        if work.cancelled():
+        verdict = await run_while(
+            lambda: _is_wanted(folder, request), self._judge(journal, request)
+        )
+        if not verdict:
             await self._clear(journal)
             return
         await clear(_scratch(folder, request.id), self._access)
-        finding, unhelpful = work.result()
+        finding, unhelpful = verdict
         others = [each.order or 0 for each in journal.state.findings() if each.id != ID]
         journal.add(records.FindingRecord.of(finding, max(others, default=-1) + 1))
         disproved = tuple(records.Disproved(fix.id, fix.env) for fix in unhelpful)
@@ -69,9 +62,9 @@ class Canary:
 
     async def _clear(self, journal: Journal) -> None:
         state = journal.state
-        if (whole := state.canary) and whole.state == "running":
-            await clear(_scratch(state.folder, whole.canary), self._access)
-            _call_off(journal, whole_too=True)
+        if (last := state.canary) and last.state == "running":
+            await clear(_scratch(state.folder, last.canary), self._access)
+            _record_cancelled(journal, with_search=True)
 
     async def _judge(self, journal: Journal, request: RunCanary) -> Verdict:
         try:
@@ -83,14 +76,13 @@ class Canary:
         except Exception as error:
             log.exception("the canary has failed")
             finding = _not_run(f"it met a fault in ranktop itself: {error!r}")
-        _call_off(journal, whole_too=False)
+        _record_cancelled(journal, with_search=False)
         return Verdict(finding)
 
     async def _place(self, journal: Journal) -> Job:
         folder = journal.state.folder
-        job, attempts = folder.job, folder.run.attempts()
-        forced = max((each.number for each in attempts if each.request.force), default=1)
-        if hosts := await self._settle(attempts[forced - 1 :]):
+        job = folder.job
+        if hosts := await settle(since_last_force(folder.run.attempts()), self._access):
             raise UserError(f"{name_some(hosts)}: out of reach, so the job may still run there")
         if folder.plan():  # The nodes have the files, and no other nodes would do.
             job = replace(job, sync=False, slurm=job.slurm and replace(job.slurm, hosts_given=True))
@@ -107,10 +99,12 @@ class Canary:
         numbers = count(len(journal.state.all(records.Canary)))
         trial = next(steps)
         while True:
-            tell = partial(_tell, journal, request, next(numbers), trial, hosts, time.time())
-            tell("connecting")
-            outcome = await trials.run(job_for(job, trial), tell)
-            tell(outcome.stage, outcome)
+            record_stage = partial(
+                _record_trial, journal, request, next(numbers), trial, hosts, time.time()
+            )
+            record_stage("connecting")
+            outcome = await trials.run(job_for(job, trial), record_stage)
+            record_stage(outcome.stage, outcome)
             job = replace(job, sync=False)
             try:
                 trial = steps.send(outcome)
@@ -119,9 +113,9 @@ class Canary:
                 return verdict
 
 
-def _scratch(folder: AttemptFolder, request_id: str) -> RunFolder:
+def _scratch(folder: AttemptFolder, id: str) -> RunFolder:
     """A run whose attempts are the trials. It lies where `ranktop ls` doesn't look."""
-    return RunFolder(folder.path / f"canary-{request_id}")
+    return RunFolder(folder.path / f"canary-{id}")
 
 
 def _is_wanted(folder: AttemptFolder, request: RunCanary) -> bool:
@@ -129,10 +123,10 @@ def _is_wanted(folder: AttemptFolder, request: RunCanary) -> bool:
     return requests.waiting(folder, RunCanary) == request and not is_retried
 
 
-def _call_off(journal: Journal, whole_too: bool) -> None:
-    """The record of the whole goes last, because viewers take it for the end."""
+def _record_cancelled(journal: Journal, with_search: bool) -> None:
+    """The record of the whole search goes last, because viewers take it for the end."""
     for record in sorted(journal.state.all(records.Canary), key=lambda each: each.trial is None):
-        if record.state == "running" and (whole_too or record.trial):
+        if record.state == "running" and (with_search or record.trial):
             journal.add(replace(record, state="cancelled", time=0))
 
 
@@ -140,7 +134,7 @@ def _not_run(problem: str) -> Finding:
     return Finding(id=ID, kind="canary-failed", summary=f"The canary could not be run: {problem}")
 
 
-def _tell(
+def _record_trial(
     journal: Journal,
     request: RunCanary,
     number: int,

@@ -20,9 +20,9 @@ class Occupant(NamedTuple):
 
 
 def occupants(plan: Plan) -> list[Occupant]:
-    found = [occupant for node in plan.nodes for occupant in _holders(node)]
+    found = [occupant for node in plan.nodes for occupant in _gpu_processes(node)]
     wanted = {gpu.uuid: (node.host, gpu) for node in plan.nodes for gpu in _gpus_of(node)}
-    for run, uuid in _claims() if wanted and not found else ():
+    for run, uuid in _gpus_of_live_runs() if wanted and not found else ():
         if uuid in wanted:
             host, gpu = wanted[uuid]
             found.append(Occupant(host, f"GPU {gpu.index} belongs to the live run {run}"))
@@ -42,18 +42,18 @@ def _gpus_of(node: NodePlan) -> list[Device]:
     return list({(gpu.index, gpu.uuid): gpu for gpu in taken}.values())
 
 
-def _holders(node: NodePlan) -> Iterator[Occupant]:
+def _gpu_processes(node: NodePlan) -> Iterator[Occupant]:
     whole = {gpu.index: gpu for gpu in node.facts.gpus}
     for gpu in _gpus_of(node):
         is_instance = gpu.uuid != whole[gpu.index].uuid
-        for holder in whole[gpu.index].holders:
-            if not is_instance or holder.instance in (None, gpu.uuid):
-                who = f" ({holder.command}, of {holder.user})" if holder.command else ""
-                text = f"GPU {gpu.index} is held by process {holder.pid}{who}"
-                yield Occupant(node.host, text, may_be_leaving=not holder.command)
+        for process in whole[gpu.index].holders:
+            if not is_instance or process.instance in (None, gpu.uuid):
+                who = f" ({process.command}, of {process.user})" if process.command else ""
+                text = f"GPU {gpu.index} is held by process {process.pid}{who}"
+                yield Occupant(node.host, text, may_be_leaving=not process.command)
 
 
-def _claims() -> Iterator[tuple[str, str]]:
+def _gpus_of_live_runs() -> Iterator[tuple[str, str]]:
     """A live run's ranks may still be loading, and hold nothing yet."""
     for run in all_runs():
         with suppress(UserError):

@@ -27,7 +27,7 @@ from .._store.state import AttemptState
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import canary_gpus, launch
-from .attempt import Attempt
+from .attempt import Attempt, settle
 
 _LIMIT = 30
 _RANKS_A_SECOND = 8  # NCCL takes longer to connect more ranks.
@@ -37,7 +37,7 @@ _POLL = 0.2
 
 
 class _Report(Struct):
-    """What a rank has told so far."""
+    """What a rank has reported so far."""
 
     stage: str = "loading"
     backend: str | None = None
@@ -53,7 +53,7 @@ def job_for(job: Job, trial: Trial) -> Job:
         job = apply_fix(job, fix)
     return replace(
         job,
-        command=("sh",),  # Its place is taken once the nodes have said where their spools are.
+        command=("sh",),  # It is replaced once the nodes have said where their spools are.
         launcher="direct",
         launcher_args=(),
         launcher_program=None,
@@ -77,7 +77,7 @@ class Trials:
         folder = self._scratch.add_attempt(len(self._scratch.attempts()) + 1, Request(job))
         with closing(Journal(folder, 1)) as journal:
             channels, plan, limit = await self._prepare(journal, job)
-            timer = asyncio.create_task(_time(folder, plan, limit, on_stage))
+            timer = asyncio.create_task(_enforce_timeouts(folder, plan, limit, on_stage))
             try:
                 await Attempt(journal, plan, self._access).run(channels)
             finally:
@@ -107,10 +107,9 @@ class Trials:
 async def clear(scratch: RunFolder, access: Access) -> None:
     """Ends the trials that were cut short, and removes their spools."""
     for folder in scratch.attempts():
-        if folder.unsettled_hosts() and (plan := folder.plan()):
+        if folder.unsettled_hosts():
             folder.request_stop()
-            with closing(Journal(folder, 1)) as journal:
-                await Attempt(journal, plan, access).run()
+    await settle(scratch.attempts(), access)
 
 
 def _with_script(node: NodePlan, limit: float) -> NodePlan:
@@ -125,20 +124,20 @@ def _occupied(occupants: list[canary_gpus.Occupant]) -> Finding:
         id="canary",
         kind="gpu-occupied",
         hosts=tuple(dict.fromkeys(each.host for each in occupants)),
-        summary=f"The canary keeps off GPUs that are in use: on {first.host}, {first.text}",
+        summary=f"The canary does not run on GPUs that are in use: on {first.host}, {first.text}",
         evidence=tuple(Evidence("gpu", None, each.host, each.text) for each in occupants[:8]),
         fixes=(manual_fix("free-gpus", "Free the GPUs", advice),),
     )
 
 
-async def _time(
+async def _enforce_timeouts(
     folder: AttemptFolder, plan: Plan, limit: float, on_stage: Callable[[str], None]
 ) -> None:
     """Ranks time themselves once they have met. Only here is it known that all could meet."""
     allowed = {"loading": LOAD_LIMIT, "meeting": limit}
     reached, deadline = None, 0.0
     while reached is None or time.monotonic() < deadline:
-        stage = _least(await asyncio.to_thread(_reports, folder, plan))
+        stage = _earliest_stage(await asyncio.to_thread(_reports, folder, plan))
         if stage != reached:
             reached = stage
             deadline = time.monotonic() + allowed.get(stage, MOST_STEPS * limit) + _GRACE
@@ -152,15 +151,15 @@ def _reports(folder: AttemptFolder, plan: Plan) -> dict[int, _Report]:
 
 
 def _report(folder: AttemptFolder, rank: int) -> _Report:
-    told: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     with suppress(FileNotFoundError), open(folder.log(rank, 0), errors="replace") as log:
         for line in log:
             with suppress(ValueError, TypeError):
-                told.update(json.loads(line[len(MARK) :]) if line.startswith(MARK) else {})
-    return msgspec.convert(told, _Report)
+                fields.update(json.loads(line[len(MARK) :]) if line.startswith(MARK) else {})
+    return msgspec.convert(fields, _Report)
 
 
-def _least(reports: dict[int, _Report]) -> str:
+def _earliest_stage(reports: dict[int, _Report]) -> str:
     return min((report.stage for report in reports.values()), key=list(STAGES).index)
 
 
@@ -176,22 +175,22 @@ def _outcome(state: AttemptState, plan: Plan) -> Outcome:
         nccl=reports[0].nccl,
         bandwidth=reports[0].bandwidth,
     )
-    if _least(reports) == "done":
+    if _earliest_stage(reports) == "done":
         is_right = all(report.is_right for report in reports.values())
         return outcome if is_right else replace(outcome, state="wrong")
     is_late = any(rank.signal == "SIGALRM" for rank in ranks.values())
     has_hung = is_late or state.end.state == "stopped"
-    # After a failure the others were stopped wherever they stood, which tells nothing.
+    # After a failure the others were stopped wherever they were, which tells nothing.
     failed = {rank: each for rank, each in reports.items() if ranks[rank].state == "failed"}
-    telling = reports if has_hung else failed or reports
-    stage = _least(telling)
-    behind = dict.fromkeys(ranks[r].host for r, each in telling.items() if each.stage == stage)
+    relevant = reports if has_hung else failed or reports
+    stage = _earliest_stage(relevant)
+    behind = dict.fromkeys(ranks[r].host for r, each in relevant.items() if each.stage == stage)
     outcome = replace(outcome, state="hung", stage=stage, behind=tuple(behind))
     if has_hung:
         return outcome
     cause = state.end.cause
     blamed = next(
-        (r for r in (*(cause.ranks if cause else ()), *telling) if reports[r].error), None
+        (r for r in (*(cause.ranks if cause else ()), *relevant) if reports[r].error), None
     )
     error = cause.summary if cause else ""
     if blamed is not None:

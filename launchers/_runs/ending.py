@@ -1,4 +1,4 @@
-"""Ends an attempt, and does what follows from that: recovery, memory and word to the user."""
+"""Ends an attempt, and does what follows: an automatic retry, known fixes and --notify."""
 
 from __future__ import annotations
 
@@ -75,6 +75,6 @@ def _have_worked(state: AttemptState, end: records.End) -> bool:
     if end.state == "succeeded":
         return True
     earlier, now = _earlier(state.folder), _past(state, end)
-    mended = {applied.against for applied in state.folder.request.fixes}
-    has_returned = now.cause and now.cause.kind in mended
+    fixed_kinds = {applied.against for applied in state.folder.request.fixes}
+    has_returned = now.cause and now.cause.kind in fixed_kinds
     return bool(earlier) and not has_returned and policy.got_further(earlier[-1], now)

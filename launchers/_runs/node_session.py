@@ -47,7 +47,7 @@ class _Recovered(msgspec.Struct):
     is_running: bool
 
 
-class _Knock(msgspec.Struct):
+class _Probe(msgspec.Struct):
     silent: set[str]
 
 
@@ -63,7 +63,7 @@ class NodeSession(NodeRecord):
         self.is_other_version = False  # Another version of ranktop started its ranks.
         self.has_plan = asyncio.Event()
         self.starts_after: Sequence[asyncio.Event] = ()
-        self.silent_peers: set[str] | None = None  # Its answer to a knock.
+        self.silent_peers: set[str] | None = None  # Its answer to a probe.
         self.requests = NodeRequests(self.host)
         self._access = access
         self._transport: Transport | None = None
@@ -72,14 +72,14 @@ class NodeSession(NodeRecord):
 
     @property
     def has_ended(self) -> bool:
-        """Its ranks have, though what they left running may write on."""
+        """Its ranks have ended, though what they left running may still write."""
         return self.is_settled or bool(self.left_running)
 
     async def follow(self, channel: Channel | None) -> None:
         """Returns once nothing of the attempt is left on the node."""
         if self.is_settled and self._folder.spool_mark(self.index).exists():
             with suppress(NodeError):
-                await self._clear(await self._open())
+                await self._remove_spool(await self._open())
         failures = 0
         while not self.is_settled:
             try:
@@ -95,12 +95,12 @@ class NodeSession(NodeRecord):
                 channel = None
             if not self.is_settled:
                 await asyncio.sleep(_BACK_OFF[min(failures, len(_BACK_OFF) - 1)])
-                await self._await_somebody_to_ask()
+                await self._await_viewer()
                 failures += 1
         self.has_plan.set()
 
-    async def _await_somebody_to_ask(self) -> None:
-        """Logins that are given up at the password, every half minute, get an address banned."""
+    async def _await_viewer(self) -> None:
+        """A login that gives up at the password every half minute would get us banned."""
         viewer = viewer_socket(self._folder.run.info.token)
         until = time.monotonic() + _UNANSWERED_BACK_OFF
         while self._access.prompter.went_unanswered and time.monotonic() < until:
@@ -120,19 +120,19 @@ class NodeSession(NodeRecord):
         self._folder.mark_settled(self.index)
         self.is_settled = True
 
-    async def _clear(self, channel: Channel, grace: float = 2) -> None:
+    async def _remove_spool(self, channel: Channel, grace: float = 2) -> None:
         if await channel.discard(grace):
             self._folder.spool_mark(self.index).unlink()
 
     async def check_allocation(self) -> bool:
         """True if the node has been taken from us, with all that ran on it."""
-        reason = await (await self._reach()).why_gone()
+        reason = await (await self._get_transport()).why_gone()
         if reason:
             self._diagnosis.observe_allocation_end(reason)
             self._fail()
         return bool(reason)
 
-    async def _reach(self) -> Transport:
+    async def _get_transport(self) -> Transport:
         job = self._folder.job
         self._transport = self._transport or await self._access.transport(
             job, job.hosts[self.index]
@@ -146,7 +146,9 @@ class NodeSession(NodeRecord):
 
     async def _open(self) -> Channel:
         job, spool = self._folder.job, self._folder.spool_name(self.index)
-        return await Channel.open(await self._reach(), job, self.host, spool, resumed(self.node))
+        return await Channel.open(
+            await self._get_transport(), job, self.host, spool, resumed(self.node)
+        )
 
     async def _mirror(self, channel: Channel) -> None:
         is_orphaned = False
@@ -175,13 +177,15 @@ class NodeSession(NodeRecord):
                 channel.send("stop", options=self._stop)
             channel.send("follow", offsets=self._offsets())
             if self._plan.in_slurm:
-                (await self._reach()).hold(["/bin/sh", f"{self.node.facts.spool}/start-holder.sh"])
+                (await self._get_transport()).hold(
+                    ["/bin/sh", f"{self.node.facts.spool}/start-holder.sh"]
+                )
             while await self._receive(channel):
                 pass
         await asyncio.to_thread(self.secure)
         self._folder.spool_mark(self.index).touch()
         self._settle()
-        await self._clear(channel, self._plan.grace if is_orphaned else 2)
+        await self._remove_spool(channel, self._plan.grace if is_orphaned else 2)
 
     async def _receive(self, channel: Channel) -> bool:
         message, data = await channel.receive()
@@ -189,8 +193,8 @@ class NodeSession(NodeRecord):
         if message["type"] == "start":
             self.is_other_version = channel.check(message, _Start).is_other_version
             self.requests.channel = None if self.is_other_version else channel
-        elif message["type"] == "knock":
-            self.silent_peers = channel.check(message, _Knock).silent
+        elif message["type"] == "probe":
+            self.silent_peers = channel.check(message, _Probe).silent
         elif message["type"] == "readings":
             self._take_readings(channel.check(message, Readings))
         elif message["type"] == "data":

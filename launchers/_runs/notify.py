@@ -15,7 +15,7 @@ from .._store import records, secrets
 from .._store.journal import Journal
 
 _QUIET_AFTER_STALL = 600  # A job that pauses every minute must not ring every minute.
-# It is not waited for, so its own shell leaves word of a failure.
+# It is not waited for, so its own shell logs a failure.
 # The command comes in a variable, because `ps` would show an argument to every user.
 _SHELL = '(eval "$RANKTOP_NOTIFY") || echo "ranktop: --notify ended with status $?"'
 

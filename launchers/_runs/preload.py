@@ -12,8 +12,6 @@ from ...probes._bundle import bundle
 from .._background import background
 from .._transports.connections import importing_asyncssh
 
-# The launch has the core to itself until then, and a job that ends sooner needs none of it.
-_DELAY = 0.5
 # A test checks that these cover all that the supervisor's modules import inside functions.
 _PACKAGES = (".", ".._sync", ".._schedulers", ".._transports")
 _MODULES = ("ahocorasick_rs", "hashlib", "pathspec", "platformdirs", "psutil", "sysconfig")
@@ -34,11 +32,11 @@ def load_everything() -> None:
 
 
 @asynccontextmanager
-async def preloading() -> AsyncIterator[None]:
-    """Loads on a thread, while the ranks start."""
+async def preloading(after: float) -> AsyncIterator[None]:
+    """Loads on a thread, if the block lasts for so many seconds."""
 
     async def load() -> None:
-        await asyncio.sleep(_DELAY)
+        await asyncio.sleep(after)
         await asyncio.to_thread(load_everything)
 
     loading = background(load())

@@ -1,4 +1,4 @@
-"""The background process of one run. It takes its orders from the run folder and writes it.
+"""The background process of one run. It reads requests from the run folder, and writes it.
 
 It is handed the run's lock, and ends when nothing is left to do.
 """
@@ -20,21 +20,21 @@ from pathlib import Path
 from ...probes._findings import Finding
 from ...probes._text import name_some
 from .. import _prompts, _spawning
-from .._background import background, log
+from .._background import background, log, run_while
 from .._errors import BlockedByCheck, NodeError, UserError
 from .._retry import known_fixes
 from .._schedulers.allocation import Allocation
 from .._schedulers.slurm import SlurmScheduler
+from .._spec.plan import NodePlan
 from .._store import disk_space, records, requests, shell_secrets
 from .._store.folder import AttemptFolder, RunFolder, write_json
 from .._store.journal import Journal
 from .._store.state import AttemptState
 from .._transports.all_nodes import NodesError
-from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import ending, launch
-from .attempt import Attempt
+from .attempt import Attempt, settle, since_last_force
 from .node_session import resumed
 from .preload import preloading
 from .rebuilding import Essentials
@@ -43,6 +43,8 @@ from .requests import stop_options
 _DELIVER_STOP_FOR = 24 * 3600
 _DELIVER_STOP_EVERY = 30
 _KEEP_LOGINS_FOR = 600.0
+# A launch has the core to itself for so long, unless it waits, as in Slurm's queue.
+_PRELOAD_IN_ATTEMPT, _PRELOAD_IN_QUEUE = 0.5, 10.0
 _REMOVAL_TIME = 0.5  # For an `rm -r` of the run to finish.
 
 
@@ -56,76 +58,72 @@ class Supervisor:
         self._allocation = Allocation(run, SlurmScheduler(self._access.environment, run.path))
 
     async def serve(self) -> None:
-        heartbeat = background(self._beat())
+        heartbeat = background(self._write_heartbeats())
         try:
-            while await self._next_duty_with_room():
-                pass
+            async with preloading(after=_PRELOAD_IN_QUEUE):
+                while await self._next_task_with_disk_space():
+                    pass
         finally:
             heartbeat.cancel()
             await self._access.close()
             self._run.heartbeat.unlink(missing_ok=True)
 
-    async def _next_duty_with_room(self) -> bool:
-        """Every duty can be taken up again from the files, as after a kill."""
+    async def _next_task_with_disk_space(self) -> bool:
+        """Every task can be resumed from the run's files, so a full disk only interrupts it."""
         with suppress(OSError):
             self._run.disk_full_mark.unlink()
         try:
-            return await self._next_duty()
+            return await self._next_task()
         except OSError as error:
             if not disk_space.means_full(error):
                 raise
         with suppress(OSError):
             self._run.disk_full_mark.touch()
-        told: set[str] = set()
+        has_stop: dict[str, bool] = {}  # By spool.
         while True:
-            await self._pass_on_stops(told)
+            stops = {
+                folder.spool_name(node): self._pass_on_stop(folder, node, planned)
+                for folder in self._run.attempts()
+                if folder.stop_requested() and (plan := folder.plan())
+                for node, planned in enumerate(plan.nodes)
+                if not folder.is_settled(node) and not has_stop.get(folder.spool_name(node))
+            }
+            has_stop.update(zip(stops, await asyncio.gather(*stops.values()), strict=True))
             await asyncio.sleep(2)
             if disk_space.is_back(self._run.path):
                 return True
 
-    async def _pass_on_stops(self, told: set[str]) -> None:
-        """Without writing anything here. `told` has the spools that have theirs."""
+    async def _pass_on_stop(self, folder: AttemptFolder, node: int, plan: NodePlan) -> bool:
+        """Writes nothing on this machine. True if the node has the stop."""
+        job, spool = folder.job, folder.spool_name(node)
+        with suppress(NodeError):
+            transport = await self._access.transport(job, job.hosts[node])
+            channel = await Channel.open(transport, job, plan.host, spool, resumed(plan))
+            try:
+                channel.send("stop", options=stop_options(folder, "request"))
+                return bool(await channel.receive())
+            finally:
+                await channel.close()
+        return False
 
-        async def tell(folder: AttemptFolder, node: int, known: Resumed) -> None:
-            job, spool = folder.job, folder.spool_name(node)
-            with suppress(NodeError):
-                transport = await self._access.transport(job, job.hosts[node])
-                channel = await Channel.open(transport, job, job.hosts[node].name, spool, known)
-                try:
-                    channel.send("stop", options=stop_options(folder, "request"))
-                    told.add(spool)
-                    await channel.receive()
-                finally:
-                    await channel.close()
-
-        for folder in self._run.attempts():
-            if folder.stop_requested() and (plan := folder.plan()):
-                await asyncio.gather(
-                    *(
-                        tell(folder, node, resumed(planned))
-                        for node, planned in enumerate(plan.nodes)
-                        if not folder.is_settled(node) and folder.spool_name(node) not in told
-                    )
-                )
-
-    async def _next_duty(self) -> bool:
+    async def _next_task(self) -> bool:
         attempts = self._run.attempts()
         states = [AttemptState.load(attempt) for attempt in attempts]
         if asked := next((s.folder for s in states if s.end and requests.canary_is_busy(s)), None):
             from .canary import Canary  # Kept off the path of a launch.
 
-            await Canary(self._access, self._allocation, self._settle).carry_out(asked)
+            await Canary(self._access, self._allocation).run(asked)
             return True
         if pending := next((state.folder for state in states if not state.end), None):
             if pending.number > self._attempts_at_start and pending.is_from_other_version():
                 log.warning("another version of ranktop asked for attempt %d", pending.number)
                 return False  # The command that asked starts a supervisor of its own version.
-            await self._carry_out(pending)
+            await self._run_attempt(pending)
             return True
         if not states or not (end := states[-1].end):
             return False
         last = states[-1].folder
-        # After a failure a retry is likely, and should cost neither a queue nor another code.
+        # A retry is likely after a failure. It should need no new allocation and no new password.
         has_failed = end.state == "failed" or ending.was_stalled_out(states[-1])
         may_retry = has_failed and (last.number > 1 or not end.error)
         keep = _KEEP_LOGINS_FOR if self._access.prompter.has_answered else 0
@@ -133,28 +131,31 @@ class Supervisor:
             keep = last.job.slurm.keep
         tested = requests.last_reply(last, requests.RunCanary)
         until = (tested.at if tested else end.time) + keep
-        if (may_retry or tested) and await self._rest(len(attempts), until, heed_stop=True):
+        if (may_retry or tested) and await self._await_request(
+            len(attempts), until, until_stop=True
+        ):
             return True
         await self._allocation.release()
-        if await self._settle(attempts) and time.time() < end.time + _DELIVER_STOP_FOR:
-            await self._rest(len(attempts), time.time() + _DELIVER_STOP_EVERY, heed_stop=False)
+        if await settle(attempts, self._access) and time.time() < end.time + _DELIVER_STOP_FOR:
+            await self._await_request(
+                len(attempts), time.time() + _DELIVER_STOP_EVERY, until_stop=False
+            )
             return True
         return len(self._run.attempts()) > len(attempts)
 
-    async def _rest(self, attempts: int, until: float, heed_stop: bool) -> bool:
+    async def _await_request(self, attempts: int, until: float, until_stop: bool) -> bool:
         """True if another attempt, or the canary, was asked for."""
         while len(present := self._run.attempts()) == attempts:
-            if requests.waiting(present[-1], requests.RunCanary):
+            if requests.waiting(last := present[-1], requests.RunCanary):
                 return True
-            last = present[-1]
             is_stopped = last.stop_requested() and not requests.last_reply(last, requests.RunCanary)
-            if time.time() >= until or (heed_stop and is_stopped):
+            if time.time() >= until or (until_stop and is_stopped):
                 # A retry asks for its attempt before it stops the last one.
                 return len(self._run.attempts()) > attempts
             await asyncio.sleep(0.2)
         return True
 
-    async def _beat(self) -> None:
+    async def _write_heartbeats(self) -> None:
         while True:
             with suppress(OSError):
                 write_json(self._run.heartbeat, os.uname().nodename, durable=False)
@@ -176,7 +177,7 @@ class Supervisor:
                 return answer
         return None
 
-    async def _carry_out(self, folder: AttemptFolder) -> None:
+    async def _run_attempt(self, folder: AttemptFolder) -> None:
         begins_at = time.monotonic() + folder.wait_left()
         while time.monotonic() < begins_at and not folder.stop_requested():
             await asyncio.sleep(0.1)
@@ -190,47 +191,43 @@ class Supervisor:
             if plan := folder.plan():
                 self._run.reserve_number()
                 self.essentials.keep(journal.state)
-                async with preloading():
+                async with preloading(after=_PRELOAD_IN_ATTEMPT):
                     await Attempt(journal, plan, self._access).run(channels)
                 self.essentials = Essentials(self._run)  # An attempt that has ended may be deleted.
             await launch.leave_folders(journal.state, self._access)
 
     async def _launch(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
-        preparing = asyncio.create_task(self._prepare(journal, earlier))
-        while not preparing.done() and not folder.stop_requested():
-            await asyncio.wait([preparing], timeout=0.1)
-        preparing.cancel()
         try:
-            return await preparing
-        except asyncio.CancelledError:
-            ending.end(journal, records.End("stopped", None))
-            return []
+            preparing = self._prepare(journal, earlier)
+            channels = await run_while(lambda: not folder.stop_requested(), preparing)
+            if channels is None:
+                ending.end(journal, records.End("stopped", None))
+            return channels or []
         except BlockedByCheck as blocked:
             for order, finding in enumerate(blocked.findings):
                 journal.add(records.FindingRecord.of(finding, order))
             ending.end(journal, records.End("failed", blocked.findings[0], held_back=True))
             return []
         except UserError as error:
-            refusal = error
+            problem = error
         except Exception as error:
             if isinstance(error, OSError) and disk_space.means_full(error):
                 raise
             log.exception("the launch has failed")
-            refusal = UserError(f"the launch met a fault in ranktop itself: {error!r}")
+            problem = UserError(f"the launch met a fault in ranktop itself: {error!r}")
         if not earlier:  # The run's folder is about to be removed.
             await self._allocation.release()
-        cause = _finding_for(refusal)
+        cause = _finding_for(problem)
         journal.add(records.FindingRecord.of(cause, 0))
-        ending.end(journal, records.End("failed", cause, error=str(refusal)))
+        ending.end(journal, records.End("failed", cause, error=str(problem)))
         return []
 
     async def _prepare(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
         await launch.keep_code(folder)
         # A rank that is left over would join the next attempt's rendezvous, or write its files.
-        forced = [a.number for a in (*earlier, folder) if a.request.force]
-        if hosts := await self._settle(earlier[max(forced, default=1) - 1 :]):
+        if hosts := await settle(since_last_force([*earlier, folder])[:-1], self._access):
             raise UserError(
                 f"{name_some(hosts)}: out of reach, so the last attempt may still run there. "
                 f"If you know that it isn't, use `ranktop retry {self._run.id} --force`"
@@ -239,14 +236,6 @@ class Supervisor:
         if not earlier:
             known_fixes.offer(journal, job)
         return await launch.prepare(journal, job, self._access)
-
-    async def _settle(self, attempts: list[AttemptFolder]) -> list[str]:
-        """Tries once more the nodes that never confirmed an end. Returns those that still don't."""
-        for folder in attempts:
-            if (folder.unsettled_hosts() or folder.has_spools_left()) and (plan := folder.plan()):
-                with closing(Journal(folder, 1)) as journal:
-                    await Attempt(journal, plan, self._access).run()
-        return [host for folder in attempts for host in folder.unsettled_hosts()]
 
 
 def _finding_for(error: UserError) -> Finding:

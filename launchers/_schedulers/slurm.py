@@ -11,7 +11,7 @@ from pathlib import Path
 from ...probes._findings import AllocationEnd
 from ...probes._text import one_line
 from .._detached import Detached
-from .._errors import UserError
+from .._errors import NodeError, UserError
 from .._spec.job import Job
 from .._transports.base import Transport, shell_script
 from .._transports.command import PrefixTransport, output_of
@@ -129,8 +129,9 @@ class _Steps(PrefixTransport):
         # Without --unbuffered, Slurm keeps output until a line is whole.
         return [*srun, "--unbuffered", *shell], self._variables
 
-    def explain(self, errors: str) -> str:
-        return f"no step could be started in Slurm job {self._job_id}: {errors}"
+    def error(self, host: str, errors: str) -> NodeError:
+        problem = f"no step could be started in Slurm job {self._job_id}: {errors}"
+        return NodeError(host, problem, "ssh-failure")
 
     async def why_gone(self) -> AllocationEnd | None:
         return await self._slurm.why_ended(self._job_id)

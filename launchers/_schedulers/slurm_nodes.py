@@ -39,8 +39,8 @@ async def slurm_nodes(run: RunCommand = output_of) -> list[SlurmNode]:
     """Once for each partition that a node is in."""
     columns = ",".join(f"{name}:300|" for name in _COLUMNS)
     (status, listing), (failed, jobs) = await asyncio.gather(
-        run("sinfo", "--noheader", "--Node", "-O", columns, patience=_TIMEOUT),
-        run("squeue", "--noheader", "-t", "R", "-o", "%u|%N", patience=_TIMEOUT),
+        run("sinfo", "--noheader", "--Node", "-O", columns, timeout=_TIMEOUT),
+        run("squeue", "--noheader", "-t", "R", "-o", "%u|%N", timeout=_TIMEOUT),
     )
     if status:
         is_silent = status == 124 or "contact slurm controller" in listing

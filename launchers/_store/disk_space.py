@@ -25,7 +25,7 @@ def require(folder: Path, reserves: int = 1) -> None:
 
 def is_back(folder: Path) -> bool:
     """Only a write shows a quota."""
-    probe = folder / ".room"
+    probe = folder / ".space-probe"
     try:
         require(folder, reserves=2)
         with open(probe, "wb") as file:

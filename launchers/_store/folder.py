@@ -1,4 +1,4 @@
-"""Where runs are kept, and the files in a run's folder. docs/architecture.md has the format."""
+"""Where runs are kept, and the files in a run's folder. docs/run-folder.md has the format."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def runs_path() -> Path:
     return Path(home).expanduser().absolute() / "runs"
 
 
-def _private(path: str, flags: int) -> int:
+def opener_0600(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
@@ -77,7 +77,7 @@ def write_whole(path: Path, data: bytes, durable: bool) -> None:
     """Readers see the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "wb", opener=_private) as file:
+        with open(draft, "wb", opener=opener_0600) as file:
             file.write(data)
             if durable:
                 file.flush()
@@ -217,7 +217,7 @@ class RunFolder:
     @contextmanager
     def try_lock(self) -> Iterator[int | None]:
         """Yields the lock's descriptor, or None if a supervisor holds it."""
-        with open(self.lock, "ab", opener=_private) as lock:
+        with open(self.lock, "ab", opener=opener_0600) as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 descriptor = lock.fileno()
@@ -229,7 +229,7 @@ class RunFolder:
         return self.allocation_mark.exists()
 
     def trouble(self) -> str | None:
-        """Why what the folder tells is not the present."""
+        """Why the folder is out of date, if it is."""
         if self.disk_full_mark.exists():
             return "the disk here is full. The job runs on, and its nodes keep the new output"
         return None
@@ -331,12 +331,3 @@ def runs_named(name: str | None) -> list[RunFolder]:
     if not found:
         raise UserError(f"there is no run {name!r}. `ranktop ls` lists them")
     return found
-
-
-def find_run(name: str | None) -> RunFolder:
-    """The latest of those that the name fits."""
-    from .shell_secrets import remove_once_ended
-
-    run = runs_named(name)[-1]
-    remove_once_ended(run)
-    return run

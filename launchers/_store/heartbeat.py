@@ -18,7 +18,7 @@ _LASTS_ELSEWHERE = 20  # That machine's clock may differ, and the file system ma
 _STILL_FOR = 4.0  # Longer than a supervisor rests between two beats.
 _SLOWEST_DISK = 60  # One write to a busy disk can take many seconds.
 _SEARCH_EVERY = 5.0
-_IN_COMMAND = "ranktop.launchers._runs.supervisor"
+_IN_COMMAND = "ranktop.launchers._runs.supervisor"  # The same in every version.
 
 
 class Beat(NamedTuple):
@@ -37,7 +37,7 @@ def last_beat(run: RunFolder) -> Beat | None:
 
 
 def unattended_since(run: RunFolder) -> float | None:
-    """Since when nothing new has been written down, because the supervisor is away or can't."""
+    """Since when the run is out of date, because its supervisor is gone or can't write."""
     with suppress(OSError):
         return run.disk_full_mark.stat().st_mtime
     beat = last_beat(run)

@@ -18,13 +18,13 @@ def guarded(runs: Path) -> Path:
     if not problem:
         with suppress(OSError):  # Whoever needs to write there says so.
             make_private(str(runs))
-        problem = exposure(str(runs), is_filled=True) or _is_anothers(runs)
+        problem = exposure(str(runs), is_filled=True) or _foreign_owner(runs)
     if problem := problem or exposure(str(runs.parent), is_filled=True):
         raise UserError(f"runs can't be kept in {runs}: {problem}. Name another in RANKTOP_HOME")
     return runs
 
 
-def _is_anothers(runs: Path) -> str | None:
+def _foreign_owner(runs: Path) -> str | None:
     with suppress(OSError):
         if runs.stat().st_uid != os.geteuid():
             return "it belongs to another user"
@@ -41,6 +41,6 @@ def open_private(path: str, flags: int) -> int:
 
 
 def is_planted(path: Path) -> bool:
-    """Whether it is a stranger's, in a folder that anybody can write."""
+    """Whether it is another user's, in a folder that anybody can write."""
     is_shared = path.absolute().parent.stat().st_mode & stat.S_IWOTH
     return bool(is_shared) and path.lstat().st_uid not in (0, os.geteuid())

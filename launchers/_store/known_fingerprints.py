@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ...probes._node.common.fingerprints import fingerprints
-from .folder import RunFolder
+from .folder import RunFolder, opener_0600
 
 FILE = "fingerprints.txt"
 _MOST = 4096
@@ -26,7 +26,7 @@ def store(run: RunFolder, found: Iterable[str]) -> None:
     wanted = [each for each in dict.fromkeys(found) if each.isascii()]
     known = set(stored(run)) if wanted else set()
     if new := [each for each in wanted if each not in known][: max(0, _MOST - len(known))]:
-        with open(run.path / FILE, "ab", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+        with open(run.path / FILE, "ab", opener=opener_0600) as file:
             file.write("".join(f"\n{each}\n" for each in new).encode())
 
 

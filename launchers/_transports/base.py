@@ -1,4 +1,4 @@
-"""What a transport owes: a shell on a node, as a pipe of bytes."""
+"""What a transport provides: a shell on a node, as a pipe of bytes."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ class Transport:
         """Held from `open` until the shell answers."""
         return nullcontext()
 
-    def explain(self, errors: str) -> str | NodeError:
+    def error(self, host: str, errors: str) -> NodeError:
         """Why the pipe closed before there was a shell."""
-        return f"no shell could be started: {errors}"
+        return NodeError(host, f"no shell could be started: {errors}", "ssh-failure")
 
     async def why_gone(self) -> AllocationEnd | None:
         """A reason if the node is certainly no longer ours."""
@@ -42,9 +42,6 @@ class Transport:
 
         Only a transport whose processes die with their connection needs it.
         """
-
-    async def close(self) -> None:
-        pass
 
 
 def shell_script(login: bool) -> str:

@@ -42,7 +42,7 @@ class Resumed(NamedTuple):
 def script(
     job: Job, host: str, spool: str, marker: str, resumed: Resumed | None, prelude: str = ""
 ) -> bytes:
-    """On a reconnect the job runs already, so nothing may hold us back."""
+    """On a reconnect the job runs already, so a missing folder is no error."""
     fail = ":" if resumed else "ranktop_fail"
     lines = [
         "{",  # The shell reads all of a group before it runs any, and leaves the rest to Python.
@@ -79,7 +79,7 @@ def _setting_up(setup: str) -> list[str]:
     return [
         *_shell_functions(setup),
         # Nothing is sent until it has finished, so the end of our input means a stop.
-        # The second is for its last words, where the end means that it has failed.
+        # The second of sleep lets its last output through, in case it has failed.
         "exec 9<&0",
         "ranktop_guard=$({ read -r _ <&9; sleep 1; kill 0; } >/dev/null 2>&1 & echo $!)",
         "exec 9<&-",

@@ -1,4 +1,4 @@
-"""A conversation with ranktop's link on one node, over any transport."""
+"""A connection to ranktop's link on one node, over any transport."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ from .bootstrap import Resumed
 
 _T = TypeVar("_T")
 _PING_EVERY = 3
-_SILENCE_LIMIT = 15
-_ANSWER_LIMIT = 120
-_SETUP_LIMIT = 300
+_RECEIVE_TIMEOUT = 15
+_ANSWER_TIMEOUT = 120
+_SETUP_TIMEOUT = 300
 _GREET_EVERY = 1.0
 _LOGIN_NOISE_LIMIT = 1 << 20
 _FRAMES_IN_A_TURN = 64
 
 
-class _Silent(NodeError):
+class _TimedOut(NodeError):
     pass
 
 
@@ -86,10 +86,7 @@ class Channel:
                 channel = cls(host, await transport.open(login=bool(job.setup)))
                 channel._job = job
                 if not await channel._greet(marker):
-                    problem = transport.explain(await channel._last_errors())
-                    if isinstance(problem, NodeError):
-                        raise problem
-                    raise NodeError(host, problem, "ssh-failure")
+                    raise transport.error(host, await channel._last_errors())
             if job.exec_prefix:
                 await channel._enter(job.exec_prefix, marker, login=bool(job.setup))
             script = bootstrap.script(job, host, spool, marker, resumed, prelude)
@@ -100,19 +97,19 @@ class Channel:
             raise
         return channel
 
-    async def _say(self, script: bytes, marker: str) -> str:
+    async def _run_script(self, script: bytes, marker: str) -> str:
         self._write(script)
-        return await self._read_marked_line(marker, passing=b"shell")
+        return await self._read_marked_line(marker, skipping=b"shell")
 
     async def _greet(self, marker: str) -> str:
-        """Again and again, for a command in the user's .bashrc may eat what we send."""
+        """Repeatedly, because a command in the user's .bashrc may consume what we send."""
         answer = asyncio.ensure_future(self._read_marked_line(marker))
         try:
             while not answer.done():
                 self._write(bootstrap.greeting(marker))
                 await asyncio.wait([answer], timeout=_GREET_EVERY)
             return answer.result()
-        except _Silent as error:
+        except _TimedOut as error:
             advice = "Does a command in its .bashrc or profile wait, or read all input?"
             problem = f"{error.problem}, with no shell"
             raise NodeError(self.host, problem, "ssh-failure", advice=advice) from None
@@ -120,13 +117,13 @@ class Channel:
             answer.cancel()
 
     async def _enter(self, prefix: str, marker: str, login: bool) -> None:
-        await self._say(bootstrap.entering(prefix, self.host, marker, login), marker)
+        await self._run_script(bootstrap.entering(prefix, self.host, marker, login), marker)
         if not await self._greet(marker):
             said = await self._last_errors() or "it passes no input on; docker exec needs -i"
             raise NodeError(self.host, f"--exec-prefix gave no shell: {said}")
 
     async def _bootstrap(self, job: Job, script: bytes, marker: str) -> None:
-        word, _, detail = (await self._say(script, marker)).partition(" ")
+        word, _, detail = (await self._run_script(script, marker)).partition(" ")
         if word != "ready":
             errors = await self._last_errors()
             raise bootstrap.failure(job, self.host, word, one_line(detail), errors)
@@ -136,27 +133,27 @@ class Channel:
         self.clock_offset = time.time() - hello.now
         self._pinger = background(self._ping())
 
-    async def _read_marked_line(self, marker: str, passing: bytes | None = None) -> str:
-        """Passes over whatever the login prints. Empty if the shell ends first."""
+    async def _read_marked_line(self, marker: str, skipping: bytes | None = None) -> str:
+        """Skips whatever the login prints. Empty if the shell ends first."""
         start = f"\n{marker} ".encode()
         while True:
             line, is_whole, rest = self._seen.partition(start)[2].partition(b"\n")
             if is_whole:
                 self._seen = rest
-                if line != passing:
+                if line != skipping:
                     return line.decode("utf-8", "replace")
-            elif received := await self._read_while_it_talks():
+            elif received := await self._read_during_setup():
                 self._seen = self._seen[-_LOGIN_NOISE_LIMIT:] + received
             else:
                 return ""
 
-    async def _read_while_it_talks(self) -> bytes:
-        """`--setup` prints to the errors' stream."""
+    async def _read_during_setup(self) -> bytes:
+        """No timeout while `--setup` keeps printing to standard error."""
         while True:
             before = self._error_bytes
             try:
-                return await self._read(_SETUP_LIMIT)
-            except _Silent:
+                return await self._read(_SETUP_TIMEOUT)
+            except _TimedOut:
                 if self._error_bytes == before:
                     raise
 
@@ -169,7 +166,7 @@ class Channel:
         return await self._answer(kind, answer, fields)
 
     async def _answer(self, kind: str, answer: type[_T], asked: dict[str, Any] | None = None) -> _T:
-        message, _ = await self.receive(_ANSWER_LIMIT)
+        message, _ = await self.receive(_ANSWER_TIMEOUT)
         if message["type"] != kind:
             raise NodeError(self.host, f"it answered {message['type']!r} when asked for {kind}")
         return self.check(message, answer, asked)
@@ -180,11 +177,11 @@ class Channel:
         except Malformed as error:
             raise NodeError(self.host, f"it sent a malformed message: {error}") from None
 
-    async def receive(self, patience: float = _SILENCE_LIMIT) -> tuple[dict[str, Any], bytes]:
+    async def receive(self, timeout: float = _RECEIVE_TIMEOUT) -> tuple[dict[str, Any], bytes]:
         if len(self._frames) % _FRAMES_IN_A_TURN == 0:  # One node's flood must not starve the rest.
             await asyncio.sleep(0)
         while not self._frames:
-            received = await self._read(patience)
+            received = await self._read(timeout)
             if not received:
                 raise NodeError(self.host, await self._last_errors() or "the connection closed")
             try:
@@ -211,16 +208,16 @@ class Channel:
             self._best_round_trip = min(self._best_round_trip, round_trip)
             self.clock_offset = pong.sent + round_trip / 2 - pong.now
 
-    async def _read(self, patience: float) -> bytes:
+    async def _read(self, timeout: float) -> bytes:
         try:
-            return await asyncio.wait_for(self._pipe.read(4 << 20), patience)
+            return await asyncio.wait_for(self._pipe.read(4 << 20), timeout)
         except asyncio.TimeoutError:
-            raise _Silent(self.host, f"it has been silent for {patience:g} s") from None
+            raise _TimedOut(self.host, f"it has been silent for {timeout:g} s") from None
         except OSError as error:
             raise NodeError(self.host, f"the connection broke: {error}") from None
 
     def _write(self, data: bytes) -> None:
-        with suppress(OSError):  # The reader reports a dead connection, with its last words.
+        with suppress(OSError):  # The reader reports a dead connection, with its last error output.
             self._pipe.write(data)
 
     async def _ping(self) -> None:

@@ -56,7 +56,7 @@ class PrefixTransport(Transport):
 
 
 async def output_of(
-    *argv: str, environment: Mapping[str, str] | None = None, patience: float = 30
+    *argv: str, environment: Mapping[str, str] | None = None, timeout: float = 30
 ) -> tuple[int, str]:
     """A short command's exit status and output; if it failed, its errors."""
     try:
@@ -66,8 +66,8 @@ async def output_of(
     except OSError as error:
         return 127, f"{argv[0]}: {error.strerror}"
     try:
-        out, errors = await asyncio.wait_for(process.communicate(), patience)
+        out, errors = await asyncio.wait_for(process.communicate(), timeout)
     except asyncio.TimeoutError:
         process.kill()
-        return 124, f"{argv[0]} did not answer in {patience:g} s"
+        return 124, f"{argv[0]} did not answer in {timeout:g} s"
     return process.returncode or 0, os.fsdecode(errors if process.returncode else out).strip()

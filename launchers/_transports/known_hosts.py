@@ -21,8 +21,8 @@ _DEFAULTS = {
 
 
 class KnownHosts:
-    """asyncssh alone skips the system's file, fails on a missing one, takes `none` as leave to
-    trust anybody, and never writes."""
+    """asyncssh alone skips the system's file, fails on a missing one, trusts every host if the
+    file is `none`, and never writes."""
 
     def __init__(self, config: SSHConfig, settings: Mapping[str, str]) -> None:
         """`settings` are those of `ssh -G`, whose files may revoke more."""

@@ -185,12 +185,12 @@ class OpenSshTransport(PrefixTransport):
         kill = os.kill if any(map(_persists, (settings, *hops))) else os.killpg
         kill(pid, signal.SIGKILL)
 
-    def explain(self, errors: str) -> NodeError:
+    def error(self, host: str, errors: str) -> NodeError:
         if self._login and self._login.unanswered:
             return self._login.unanswered_error()
         ssh = shlex.join(["ssh", *self._target.arguments])
         problem, advice = f"can't log in: {errors.rstrip('.')}", f"Check that `{ssh}` works"
-        return NodeError(self._host, problem, "ssh-failure", advice=advice)
+        return NodeError(host, problem, "ssh-failure", advice=advice)
 
 
 def _depth(pid: int) -> int | None:

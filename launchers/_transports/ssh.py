@@ -53,7 +53,7 @@ class SshHosts:
             return _AsyncSshTransport(self, host.name, route or (address,), account)
         proxy = job.jump or settings.get("proxyjump") or settings.get("proxycommand")
         gate = self._gates[proxy or (settings.get("hostname"), settings.get("port"))]
-        # Of a command's ssh, or of a route that only ssh understands, the settings are not known.
+        # The hops are unknown behind a ProxyCommand, or on a route that only ssh understands.
         is_route_known = not proxy or bool(route and "proxycommand" not in hops[0])
         target = openssh.Target(
             openssh.ssh_arguments(address, job.ssh_config, job.jump),
@@ -120,7 +120,7 @@ class SshHosts:
             if task.done() and not task.exception():
                 task.result().close()
             task.cancel()
-        await asyncio.sleep(0.01)  # Lets the goodbyes leave.
+        await asyncio.sleep(0.01)  # So that the disconnect messages are sent.
         await self._askpass.close()
 
 
@@ -148,8 +148,9 @@ class _AsyncSshTransport(Transport):
         reads = (self._reporting(process.stdout.read), self._reporting(process.stderr.read))
         return Pipe(*reads, process.stdin.write, close)
 
-    def explain(self, errors: str) -> str:
-        return f"the login gave no shell: {errors or 'it said nothing'}"
+    def error(self, host: str, errors: str) -> NodeError:
+        problem = f"the login gave no shell: {errors or 'it said nothing'}"
+        return NodeError(host, problem, "ssh-failure")
 
     def _reporting(
         self, read: Callable[[int], Awaitable[bytes]]

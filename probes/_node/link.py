@@ -1,4 +1,4 @@
-"""The node's end of one connection. It mirrors the spool and passes orders on.
+"""The node's end of one connection. It mirrors the spool and passes requests on.
 
 Only the link touches the network, so a slow or dead connection holds up nothing else.
 """
@@ -20,9 +20,9 @@ from .agent.agent_host import AgentHost, ignore_ending_signals, wake_on_child_ex
 from .agent.relay import Relay
 from .checks import facts
 from .common import requests, saved_env, wire
-from .common.mirror import Mirror
 from .common.restore import GuardedSpool, begin
 from .common.spool import DONE, EVENTS, OWNER, SAVING, SPEC, STOP, Spool, now, raw
+from .mirror import Mirror
 from .system import network, pyspy
 from .system.gpu_processes import devices, usage
 from .system.gpus import GpuSource, open_gpus
@@ -30,7 +30,7 @@ from .system.processes import ProcessTable
 from .system.removal import job_processes, remove
 
 # The supervisor pings. Without that the connection is dead, even if sshd has not noticed.
-_SILENCE_LIMIT = 120
+_PING_TIMEOUT = 120
 _CODE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _VERSION = os.path.basename(_CODE_FOLDER)
 _SURVIVOR_SEARCH_EVERY = 5
@@ -74,13 +74,13 @@ class Link:
     def __init__(self, spool: Spool, cwd: str) -> None:
         self._spool = spool
         self._cwd = cwd
-        self._beacon: network.Listener | None = None
+        self._listener: network.Listener | None = None
         self._mirrors: dict[str, Mirror] = {}
-        self._holder: AgentHost | None = None
+        self._agent_host: AgentHost | None = None
         self._other_version: _OtherVersion | None = None
         self._receiver: Any = None
         self._scanner: Any = None
-        self._next_beat = 0.0
+        self._next_check = 0.0
         self._drained = self._is_done = False
         self._stop: list[Any] | None = None
         self.has_run_setup = False
@@ -93,11 +93,10 @@ class Link:
         return open_gpus()
 
     def serve(self) -> None:
-        started = self._spool.has(SPEC)
-        known: dict[str, Any] = {"started": started, "has_login": saved_env.is_saved(self._spool)}
-        self._send("hello", **known, now=now())
+        has_login = saved_env.is_saved(self._spool)
+        self._send("hello", started=self._spool.has(SPEC), has_login=has_login, now=now())
         decoder = wire.Decoder()
-        signal.alarm(_SILENCE_LIMIT)
+        signal.alarm(_PING_TIMEOUT)
         wait, wakeup = _BUSY_POLL, wake_on_child_exit()
         while True:
             ready = select.select([0, wakeup], [], [], wait)[0]
@@ -107,7 +106,7 @@ class Link:
                 received = os.read(0, 1 << 16)
                 if not received:
                     return
-                signal.alarm(_SILENCE_LIMIT)
+                signal.alarm(_PING_TIMEOUT)
                 for message, data in decoder.feed(received):
                     getattr(self, f"_on_{message['type']}")({**message, "data": data})
             busy = bool(self._mirrors) and self._forward()
@@ -158,19 +157,21 @@ class Link:
     def _on_listen(self, message: dict[str, Any]) -> None:
         self._on_unlisten(message)
         try:
-            self._beacon = network.Listener(message["port"], message["token"], message["loopback"])
+            self._listener = network.Listener(
+                message["port"], message["token"], message["loopback"]
+            )
         except OSError as error:
             self._send("listen", problem=os.strerror(error.errno) if error.errno else str(error))
         else:
-            self._send("listen", port=self._beacon.port)
+            self._send("listen", port=self._listener.port)
 
     def _on_reach(self, message: dict[str, Any]) -> None:
         self._send("reach", problems=network.reach(message["calls"], message["timeout"]))
 
     def _on_unlisten(self, _message: dict[str, Any]) -> None:
-        if self._beacon:
-            self._beacon.close()
-            self._beacon = None
+        if self._listener:
+            self._listener.close()
+            self._listener = None
 
     def _on_route(self, message: dict[str, Any]) -> None:
         self._on_unlisten(message)
@@ -221,10 +222,10 @@ class Link:
             self._other_version = _OtherVersion(self._spool, spec["longest_grace"] or spec["grace"])
         else:
             self._spool = spool = GuardedSpool(self._spool.root)
-            self._holder = None if spec["in_slurm"] else AgentHost(spool)
+            self._agent_host = None if spec["in_slurm"] else AgentHost(spool)
         self._send("start", is_other_version=bool(self._other_version))
-        if self._holder:
-            self._holder.keep_agent()
+        if self._agent_host:
+            self._agent_host.keep_agent()
 
     def _on_recover(self, _message: dict[str, Any]) -> None:
         """The spool is gone. If the job is not, its agent or a keeper will put the spool back."""
@@ -238,7 +239,7 @@ class Link:
     def _on_follow(self, message: dict[str, Any]) -> None:
         offsets = message["offsets"]
         mirrors = {**{n: Mirror(self._spool, n, offsets[n]) for n in offsets}, **self._mirrors}
-        # Events go last, so that a rank's last words arrive before its exit.
+        # Events go last, so that a rank's last output arrive before its exit.
         self._mirrors = dict(sorted(mirrors.items(), key=lambda item: item[0] == EVENTS))
         self._drained = False
 
@@ -247,15 +248,15 @@ class Link:
         for target in message["targets"]:
             requests.post(self._spool, target, *request)
 
-    def _on_knock(self, message: dict[str, Any]) -> None:
+    def _on_probe(self, message: dict[str, Any]) -> None:
         from threading import Thread
 
         from .checks.peer_probe import silent_ones
 
-        def knock() -> None:
+        def probe() -> None:
             self._silent_peers.append(silent_ones(message["addresses"]))
 
-        Thread(target=knock, daemon=True).start()
+        Thread(target=probe, daemon=True).start()
 
     def _on_spy(self, message: dict[str, Any]) -> None:
         pyspy.receive(self._spool, message["data"], message["problem"])
@@ -271,8 +272,8 @@ class Link:
         self._send("stop")
 
     def _on_remove(self, message: dict[str, Any]) -> None:
-        if self._holder:
-            self._holder.end_agent()
+        if self._agent_host:
+            self._agent_host.end_agent()
         remove(self._spool, message["grace"])
         os._exit(0)
 
@@ -289,29 +290,25 @@ class Link:
             if not self._is_done and self._other_version.has_lost_its_agent():
                 self._is_done = sent = True  # The logs are read once more.
         else:
-            self._forward_readings()
+            if readings := self._relay.news():
+                self._send("readings", **readings)
             self._ask_for_spy()
         while self._silent_peers:
-            self._send("knock", silent=self._silent_peers.pop(0))
-        if now() >= self._next_beat:
-            self._next_beat = now() + 1
+            self._send("probe", silent=self._silent_peers.pop(0))
+        if now() >= self._next_check:
+            self._next_check = now() + 1
             self._spool.follow()
             if not self._spool.has(SPEC):
                 self._spool.restore()
             if self._stop and not self._spool.has(STOP):
                 requests.post_stop(self._spool, self._stop)
-            if self._holder and not self._is_done:
+            if self._agent_host and not self._is_done:
                 with suppress(OSError):
-                    self._holder.keep_agent()
+                    self._agent_host.keep_agent()
         if self._is_done and not sent and not self._drained and self._spool.has(EVENTS):
             self._drained = True
             self._send("drained", files=len(self._mirrors))
         return sent
-
-    def _forward_readings(self) -> None:
-        readings = self._relay.news()
-        if readings:
-            self._send("readings", **readings)
 
 
 def main(cwd: str) -> None:

@@ -85,7 +85,7 @@ def test_a_job_that_has_no_run_passes_in_an_allocation_that_is_given_back(user, 
 
 
 @slow
-def test_a_setting_that_mends_gloo_is_proven_and_retried(user):
+def test_a_setting_that_fixes_gloo_is_proven_and_retried(user):
     user(f"run -H n1,n2 -e GLOO_SOCKET_IFNAME=eth7 --notify 'echo >> told' {FAILS}")
     result = user("canary --json")
     states = [state for _, state in trials(result)]
@@ -176,15 +176,15 @@ def test_gpus_that_a_live_run_has_yet_to_take_are_left_alone(user):
 
 
 @slow
-@pytest.mark.parametrize("order", ["stop", "retry", "interrupt"])
-def test_an_order_ends_the_canary_and_waits_until_it_is_gone(user, order):
+@pytest.mark.parametrize("command", ["stop", "retry", "interrupt"])
+def test_a_command_ends_the_canary_and_waits_until_it_is_gone(user, command):
     process = start_stuck_canary(user)
-    if order == "interrupt":
+    if command == "interrupt":
         command_in(process).send_signal(signal.SIGINT)
     else:
-        user(order)
+        user(command)
         assert not user.processes("ranktop_node/canary.py")
-    assert "called off" in user.finish(process).out
+    assert "cancelled" in user.finish(process).out
     assert not user.processes("ranktop_node/canary.py")
     assert_clean(user, "n1")
 

@@ -79,7 +79,7 @@ def test_one_on_another_machine_is_shown_as_old(alone, frozen):
         ("time.sleep(600)", True, True),
     ],
 )
-def test_only_this_runs_supervisor_is_ended_and_only_if_it_stands_still(
+def test_only_this_runs_supervisor_is_ended_and_only_if_it_gets_no_cpu_time(
     tmp_path, monkeypatch, work, holds_lock, is_ended
 ):
     monkeypatch.setattr(heartbeat, "_STILL_FOR", 1)

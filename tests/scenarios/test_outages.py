@@ -173,7 +173,7 @@ def test_a_stop_gets_through_a_full_disk(user, small_home):
     assert user("attach --json").end["state"] == "stopped"
 
 
-def test_a_spool_leaves_room_on_its_disk_and_the_cut_is_reported(user, isolated):
+def test_a_spool_leaves_space_on_its_disk_and_the_cut_is_reported(user, isolated):
     flood = """
         import os, sys
         from holding import wait_for
@@ -222,7 +222,7 @@ def test_a_run_folder_opens_wherever_its_files_were_torn(alone):
         alone.await_nothing_left()
 
 
-def test_a_stranger_with_a_ranks_pid_is_left_alone(user, isolated):
+def test_another_process_with_a_ranks_pid_is_left_alone(user, isolated):
     user.start("-H n1 --grace 0 count.py")
     pid = user.await_status(lambda s: s.states == {0: "running"}).events("rank")[0]["pid"]
     for role in ("_runs.supervisor", "ranktop_node.link", "ranktop_agent", "_keeper", "count.py"):

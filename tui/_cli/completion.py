@@ -10,11 +10,11 @@ from typing import Any
 
 import argcomplete
 
-from ...launchers._client.control import offered_fixes
+from ...launchers._client.control import find_run, offered_fixes
 from ...launchers._config.settings import Settings
 from ...launchers._errors import UserError
 from ...launchers._launcher_names import LAUNCHERS
-from ...launchers._store.folder import all_runs, find_run
+from ...launchers._store.folder import all_runs
 from .parser import build_parser
 
 

@@ -71,7 +71,7 @@ def within(seconds: float, subject: Hashable, work: Callable[[], _T]) -> _T:
 
 
 def answer_or_exit(what: str, call: Callable[..., _T], *arguments: Any, **options: Any) -> _T:
-    """For what a launch can't do without. The link's last words become the node's error."""
+    """For what a launch can't do without. The link's last output becomes the node's error."""
     try:
         return within(_LAUNCH_LIMIT, what, partial(call, *arguments, **options))
     except TimeoutError:

@@ -25,7 +25,7 @@ _SMALLEST = 64 << 10
 _SET_SIZE, _GET_SIZE = 1031, 1032  # Python names them only from 3.10.
 _SPLICE_NONBLOCK = 2
 _LONGEST_KEPT_LINE = 4096
-_LAST_WORDS = 16 << 10
+_LAST_OUTPUT = 16 << 10
 _REPORT_EVERY = 10.0
 _NAP = 0.004  # Without it the pump would wake for each line.
 
@@ -70,7 +70,7 @@ class Pump:
         self._reported_at = 0.0
 
     def announce(self, pid: int) -> None:
-        """So that the agent holds the pipe too, and stands in if that process fails."""
+        """So that the agent holds the pipe too, and takes over if that process fails."""
         inode = os.fstat(self.pipe).st_ino
         self._spool.emit("pump", rank=self._rank, pid=pid, descriptor=self.pipe, inode=inode)
 
@@ -105,13 +105,13 @@ class Pump:
             self.log.unlock()
 
     def move_the_rest(self) -> None:
-        """At a rank's end, so that its last words stand before the record of its exit."""
+        """At a rank's end, so that its last output comes before the record of its exit."""
         for _ in range(50):
             if self.move() or not backlog(self.pipe):
                 break
             time.sleep(_NAP)
         if self.has_no_writer():
-            self.move()  # A disk with little room takes only a part.
+            self.move()  # A disk with little space takes only a part.
         self._report()
 
     def _store(self, waiting: int) -> int:
@@ -132,7 +132,7 @@ class Pump:
             data = os.read(self.pipe, self._capacity)
         except BlockingIOError:
             return 0
-        self.last_dropped = (self.last_dropped + data)[-_LAST_WORDS:]
+        self.last_dropped = (self.last_dropped + data)[-_LAST_OUTPUT:]
         log, text = self.log.descriptor, self._seam + data
         size = os.fstat(log).st_size
         is_cut = size and os.pread(log, 1, size - 1) != b"\n"

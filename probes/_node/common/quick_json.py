@@ -1,4 +1,4 @@
-"""JSON through its C core. Importing `json`, and so `re`, would be a third of a keeper's start."""
+"""JSON through its C core. Importing `json` loads `re`, which nearly doubles Python's start."""
 
 from __future__ import annotations
 

@@ -102,7 +102,7 @@ class Spool:
             os.close(self.open_for_append(name))
 
     def note(self, name: str, value: object) -> bool:
-        """Up to 59 bytes, in a symlink, which takes no room. False if the name is taken."""
+        """Up to 59 bytes, in a symlink, which takes no disk block. False if the name is taken."""
         try:
             os.symlink(dumps(value), self.path(name))
         except OSError as error:

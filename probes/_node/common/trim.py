@@ -52,7 +52,7 @@ def floor(log: int) -> int:
 
 
 def enforce_cap(spool: Spool, names: list[str], cap: int = CAP) -> int:
-    """Cuts the oldest output of the largest logs, sent or not. Returns the room that is left."""
+    """Cuts the oldest output of the largest logs, sent or not. Returns the space that is left."""
     logs = {name: os.stat(spool.path(name)) for name in names if spool.has(name)}
     used = sum(info.st_blocks * 512 for info in logs.values())
     disk = os.statvfs(spool.root)
@@ -67,9 +67,9 @@ def enforce_cap(spool: Spool, names: list[str], cap: int = CAP) -> int:
 
 
 def keep_cap(spool: Spool, names: Callable[[], list[str]]) -> None:
-    """Looks again before the ranks can have filled the room that is left."""
+    """Looks again before the ranks can have filled the space that is left."""
     while True:
-        room = 0
+        space_left = 0
         with suppress(OSError):
-            room = enforce_cap(spool, names())
-        time.sleep(min(0.5, room / _FASTEST_WRITING) if room >= 1 << 20 else 0.1)
+            space_left = enforce_cap(spool, names())
+        time.sleep(min(0.5, space_left / _FASTEST_WRITING) if space_left >= 1 << 20 else 0.1)

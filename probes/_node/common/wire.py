@@ -8,7 +8,7 @@ import struct
 from typing import Any
 
 MAX_PART = 16 << 20
-_MOST_VALUES = 1 << 20  # In a head. Parsed, each may take 25 times the room that it did.
+_MOST_VALUES = 1 << 20  # In a head. Parsed, each may take 25 times the memory that it did.
 _LONGEST_TYPE = 256
 _SIZES = struct.Struct("!II")
 

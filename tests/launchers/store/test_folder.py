@@ -7,11 +7,12 @@ from socket import gethostname
 
 import pytest
 
+from ranktop.launchers._client.control import find_run
 from ranktop.launchers._client.events import Feed
 from ranktop.launchers._errors import UserError
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._store import records
-from ranktop.launchers._store.folder import AttemptFolder, Request, RunFolder, find_run
+from ranktop.launchers._store.folder import AttemptFolder, Request, RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._store.state import AttemptState
 from ranktop.launchers._store.streams import LogStream

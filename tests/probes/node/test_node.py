@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktop.probes._node.common import quick_json, trim, wire
-from ranktop.probes._node.common.mirror import Mirror
 from ranktop.probes._node.common.restore import GrowingFile
 from ranktop.probes._node.common.spool import Spool
 from ranktop.probes._node.common.unpack import make_private, unpack
+from ranktop.probes._node.mirror import Mirror
 from ranktop.probes._node.system import network
 from ranktop.probes._node.system.processes import ProcessTable, ProcSource, PsutilSource
 from tests.cluster.hosts import CHECKOUT

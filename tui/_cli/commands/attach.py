@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ....launchers._store.folder import find_run
+from ....launchers._client.control import find_run
 from ..following import follow
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import signal
 import sys
 import time
@@ -40,7 +39,7 @@ def canary(job: Job, options: Namespace) -> list[Finding]:
     for path in root.glob("*/lock"):  # Left by a command that was killed.
         if _is_abandoned(RunFolder(path.parent)):
             RunFolder(path.parent).remove()
-    # A run that has nothing to do but the canary, so that a supervisor clears up whatever happens.
+    # A run that has nothing to do but the canary, so that a supervisor cleans up whatever happens.
     job = replace(job, name="canary", slurm=job.slurm and replace(job.slurm, keep=0))
     run = RunFolder.create(job, root=root)
     with closing(Journal(run.latest(), 1)) as journal:
@@ -59,12 +58,8 @@ def canary(job: Job, options: Namespace) -> list[Finding]:
 
 
 def _is_supervised(run: RunFolder) -> bool:
-    try:
-        with open(run.lock, "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False
+    with run.try_lock() as lock:
+        return lock is None
 
 
 def _is_abandoned(run: RunFolder) -> bool:
@@ -87,7 +82,7 @@ def canary_of_run(options: Namespace) -> int:
             return 1
     found = _follow(state, requests.send_canary(state.folder, request), options, is_run=True)
     if not found:
-        print("ranktop: the canary was called off", file=sys.stderr)
+        print("ranktop: the canary was cancelled", file=sys.stderr)
         return 1
     if options.json:
         print_json(found, state)
@@ -101,19 +96,26 @@ def canary_of_run(options: Namespace) -> int:
 def _follow(
     state: AttemptState, request: RunCanary, options: Namespace, is_run: bool
 ) -> records.FindingRecord | None:
-    """Returns the canary's finding. Ctrl-C calls it off, and waits until it is gone."""
+    """Returns the canary's finding. Ctrl-C cancels it, and waits until it is gone."""
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _await_end(state, request, options, is_run)
     except KeyboardInterrupt:
         requests.remove_all(state.folder, RunCanary)
-        print("ranktop: ending the canary; Ctrl-C again leaves it to that", file=sys.stderr)
+        print(
+            "ranktop: ending the canary; press Ctrl-C again to stop waiting for that",
+            file=sys.stderr,
+        )
         _await_end(state, request, options, is_run)
         raise
     finally:
         signal.signal(signal.SIGTERM, usual)
-    is_judged = (whole := state.canary) and (whole.canary, whole.state) == (request.id, "finished")
-    return state.get(records.FindingRecord, ID) if is_judged else None
+    is_finished = _state_of(request, state) == "finished"
+    return state.get(records.FindingRecord, ID) if is_finished else None
+
+
+def _state_of(request: RunCanary, state: AttemptState) -> str | None:
+    return state.canary.state if state.canary and state.canary.canary == request.id else None
 
 
 def _await_end(state: AttemptState, request: RunCanary, options: Namespace, is_run: bool) -> None:
@@ -131,11 +133,7 @@ def _await_end(state: AttemptState, request: RunCanary, options: Namespace, is_r
                 elif note := _note(record, state):
                     out.note(note)
             sys.stdout.flush()
-            is_running = (whole := state.canary) and (whole.canary, whole.state) == (
-                request.id,
-                "running",
-            )
-            if not is_pending and not is_running:
+            if not is_pending and _state_of(request, state) != "running":
                 return
             watchdog.check()
             answer_waiting(inbox)

@@ -9,10 +9,10 @@ from argparse import Namespace
 import msgspec
 
 from ....launchers._client import comparison, control
+from ....launchers._client.control import find_run
 from ....launchers._config import save_fix as keeping
 from ....launchers._errors import UserError
 from ....launchers._retry import known_fixes
-from ....launchers._store.folder import find_run
 from ....launchers._store.state import AttemptState
 from ....probes._text import count, name_some, visible
 from ..._render.json_output import print_json

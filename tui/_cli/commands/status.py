@@ -13,10 +13,11 @@ from typing import Any
 from msgspec import to_builtins
 
 from ....launchers._client import control
+from ....launchers._client.control import find_run
 from ....launchers._client.events import Feed
 from ....launchers._errors import UserError
 from ....launchers._store import records
-from ....launchers._store.folder import AttemptFolder, all_runs, find_run
+from ....launchers._store.folder import AttemptFolder, all_runs
 from ....launchers._store.records import Record
 from ....launchers._store.state import LIVE, AttemptState
 from ....probes._text import count, name_some, visible

@@ -1,4 +1,4 @@
-"""The commands that give a run an order: stop and signal."""
+"""The commands that stop a run, or send its ranks a signal."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def stop(options: Namespace) -> int:
         return 3
     if not options.json:
         said = f"had already ended: {state.phase}" if had_ended else "stopped"
-        said += "; its canary is called off" * was_tested
+        said += "; its canary is cancelled" * was_tested
         said += "; what it left running is stopped" * had_left
         released = held and not run.holds_allocation()
         print(f"{run.id} {said}" + "; its allocation is released" * released)

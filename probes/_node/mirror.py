@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import trim
-from .spool import Spool
+from .common import trim
+from .common.spool import Spool
 
 _CHUNK = 1 << 20
 
