@@ -189,7 +189,8 @@ def test_the_command_on_the_plain_output_of_a_run(person):
     again = person("retry --plain --no-check -e A=1").out
     succeeded = person("run -n 1 --plain --no-check -- sh -c true").out
     assert (cause(failed), cause(again)) == (("unknown", (0,)),) * 2
-    assert cause(failed + succeeded) is None
+    assert cause(succeeded) is None
+    assert cause(failed + succeeded) == cause(failed)  # The last run that failed counts.
 
 
 def test_the_command_on_standard_input_and_a_cut_archive(person):
