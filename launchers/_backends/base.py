@@ -1,4 +1,4 @@
-"""What a launcher owes the planner."""
+"""What the planner needs from a launcher."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ class Mpirun(Backend):
         if slot.node_rank:
             return None
         open_mpi, given = self._is_open_mpi(layout), layout.job.launcher_args
-        places = [f"{_name(other, layout)}:{len(other.ranks)}" for other in layout.slots]
+        places = [f"{_host_name(other, layout)}:{len(other.ranks)}" for other in layout.slots]
         argv = [self.tool_path(slot), *given]
         if not open_mpi:
             argv += ["-hosts", ",".join(places)]
@@ -59,7 +59,7 @@ class Mpirun(Backend):
         return env
 
 
-def _name(slot: NodeSlot, layout: Layout) -> str:
+def _host_name(slot: NodeSlot, layout: Layout) -> str:
     if layout.job.slurm:
         return slot.host
     return slot.facts.peer_name or slot.facts.address or slot.host

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from functools import cached_property
 
 from msgspec import Struct, convert, to_builtins
@@ -22,7 +20,7 @@ from .._spec.hosts import Host
 from .._spec.job import Job
 from .._spec.plan import NO_COMMAND, Master
 from .._sync import code_record, code_snapshot, live_runs, transfer
-from .._transports.all_nodes import NodesError
+from .._transports.all_nodes import NodesError, in_background
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import known_runs
@@ -138,7 +136,7 @@ class NodeCheck:
         hosts = [host for host in self._report.hosts if host in found]
         left = {host: ranks for host in hosts if (ranks := found[host].leftovers)}
         # In a thread, so that the links hear from us while the user thinks.
-        agreed = await _in_background(lambda: may_clear(left)) if left else {}
+        agreed = await in_background(may_clear, left) if left else {}
 
         async def clear(host: str) -> None:
             try:
@@ -177,17 +175,3 @@ class NodeCheck:
             slots = host.slots or (None if facts.gpus_are_counted else 1)
             return replace(host, gpus=None, slots=slots)
         return replace(host, gpus=job.gpus)
-
-
-async def _in_background(work: Callable[[], Left]) -> Left:
-    """Not asyncio's own thread, which Ctrl-C would have to wait for."""
-    answer: Future[Left] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(work())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(answer)

@@ -1,12 +1,11 @@
 """Reads hosts' GPUs before there is a run, and previews and checks a job over the same logins.
 
-It all happens on a thread of its own, so that no login can hold up a screen.
+It all happens on a thread of its own, so that no login can block a screen.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import Future
@@ -29,6 +28,7 @@ from .._transports.connections import Access
 from .._transports.prompter import Prompter, node_account
 from .check_only import NodeCheck
 from .preview import preview_plan
+from .survey import Survey
 
 _T = TypeVar("_T")
 _PERIOD = 1
@@ -38,7 +38,7 @@ _RECONNECT_AFTER = 15
 _LEAVING_LIMIT = 4
 
 
-class Sight(Struct, frozen=True):
+class HostStatus(Struct, frozen=True):
     state: Literal["connecting", "connected", "unreachable"] = "connected"
     gpus: tuple[GpuReading, ...] = ()
     no_gpu: str | None = None
@@ -50,9 +50,9 @@ class _UnrelatedHosts(Access):
         """Hosts that are read together need not belong together."""
 
 
-class Lookout:
+class HostMonitor:
     def __init__(self, ask: Callable[[Question], Future[str | None]]) -> None:
-        self.sights: dict[Hashable, Sight] = {}
+        self.statuses: dict[Hashable, HostStatus] = {}
         self._ask = ask
         self._prompter = Prompter(self._answer)
         self._accesses: dict[Hashable, _UnrelatedHosts] = {}
@@ -63,9 +63,9 @@ class Lookout:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def watch(self, key: Hashable, job: Job, host: Host) -> None:
-        """Keeps `sights[key]` up to date. Called again, it gives a failed login another try."""
+        """Keeps `statuses[key]` up to date. Called again, it gives a failed login another try."""
         if key not in self._watches or self._watches[key].done():
-            self.sights[key] = Sight("connecting")
+            self.statuses[key] = HostStatus("connecting")
             self._watches[key] = self.submit(self._watch(key, job, host))
 
     def share_passwords(self, job: Job, hosts: Iterable[Host], cluster: str | None = None) -> None:
@@ -107,9 +107,8 @@ class Lookout:
 
     def _access(self, job: Job) -> _UnrelatedHosts:
         way = (job.ssh_config, job.jump, job.transport, job.table)
-        access = self._accesses.setdefault(
-            way, _UnrelatedHosts(None, Path(), self._answer, SlurmScheduler)
-        )
+        new = _UnrelatedHosts(None, Path(), self._answer, SlurmScheduler)
+        access = self._accesses.setdefault(way, new)
         access.prompter = self._prompter  # One question at a time, and one for each passphrase.
         return access
 
@@ -124,7 +123,7 @@ class Lookout:
                 finally:
                     await channel.close()  # At the end of its input the link removes its spool.
             except Exception as error:  # Whatever it is, the last reading must not stay.
-                self.sights[key] = Sight("unreachable", problem=_problem(error))
+                self.statuses[key] = HostStatus("unreachable", problem=_problem(error))
             # A login that is refused again and again can lock an account.
             if not has_worked or self._prompter.has_answered:
                 return
@@ -132,23 +131,23 @@ class Lookout:
 
     async def _open(self, job: Job, host: Host) -> Channel:
         """Any Python can read the GPUs, so the job's setup runs only where there is no other."""
-        job, spool = replace(job, sync=False), f"look-{os.urandom(8).hex()}"
-        transport = await self._access(job).transport(job, host)
+        survey = Survey(self._access(job), replace(job, sync=False))
         plain = replace(host, cwd="/", python=None, setup=None)
         try:
-            bare = replace(job, hosts=(plain,), python=None, setup=None)
-            return await Channel.open(transport, bare, host.name, spool)
+            bare = replace(survey.job, hosts=(plain,), python=None, setup=None)
+            return await survey.connect_to_look(host, bare)
         except NoPython:
             if not job.on(host.name).setup and not job.on(host.name).python:
                 raise
-        return await Channel.open(transport, job, host.name, spool)
+        return await survey.connect_to_look(host)
 
     async def _read(self, key: Hashable, channel: Channel) -> None:
-        stale = Sight("unreachable", problem="it has stopped answering")
+        stale = HostStatus("unreachable", problem="it has stopped answering")
         while True:
-            expiry = self._loop.call_later(_STALE_AFTER, self.sights.update, {key: stale})
+            expiry = self._loop.call_later(_STALE_AFTER, self.statuses.update, {key: stale})
             try:
-                self.sights[key] = await asyncio.wait_for(channel.ask("usage", Sight), _LOST_AFTER)
+                asking = channel.ask("usage", HostStatus)
+                self.statuses[key] = await asyncio.wait_for(asking, _LOST_AFTER)
             except asyncio.TimeoutError:
                 raise NodeError(channel.host, f"it has been silent for {_LOST_AFTER} s") from None
             finally:

@@ -19,7 +19,7 @@ from .._store import records
 from .._store.journal import Journal
 from .._transports.channel import Channel
 
-_PATIENCE = 20
+_TIMEOUT = 20
 _POLL = 0.25
 _SLACK = 512 << 20  # What a desktop or the driver itself may have taken since.
 
@@ -34,7 +34,7 @@ async def drain(channel: Channel, facts: NodeFacts, last: NodePlan, journal: Jou
     if not held:
         return facts
     journal.add(records.Drain(channel.host, "waiting", tuple(held)))
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while held and time.monotonic() < deadline:
         await asyncio.sleep(_POLL)
         facts = replace(facts, gpus=(await channel.ask("gpus", _Gpus)).gpus)
@@ -45,21 +45,21 @@ async def drain(channel: Channel, facts: NodeFacts, last: NodePlan, journal: Jou
 
 
 def lingering(gpus: Sequence[Device], last: NodePlan) -> list[int]:
-    """The last attempt's GPUs that hold new memory which no living process answers for."""
+    """The last attempt's GPUs that hold new memory which belongs to no living process."""
     used = {gpu.index for gpu in last.gpus}
     before = {gpu.index: gpu for gpu in last.facts.gpus if gpu.index in used}
     return [gpu.index for gpu in gpus if gpu.index in before and _lingers(gpu, before[gpu.index])]
 
 
 def _lingers(gpu: Device, before: Device) -> bool:
-    earlier = {holder.pid for holder in before.holders}
-    if any(holder.command is None and holder.pid not in earlier for holder in gpu.holders):
+    earlier = {process.pid for process in before.holders}
+    if any(process.command is None and process.pid not in earlier for process in gpu.holders):
         return True
     now, then = _unlisted(gpu), _unlisted(before)
     return now is not None and then is not None and now > then + _SLACK
 
 
 def _unlisted(gpu: Device) -> int | None:
-    if gpu.memory_used is None or any(holder.memory is None for holder in gpu.holders):
+    if gpu.memory_used is None or any(process.memory is None for process in gpu.holders):
         return None
-    return gpu.memory_used - sum(holder.memory or 0 for holder in gpu.holders)
+    return gpu.memory_used - sum(process.memory or 0 for process in gpu.holders)

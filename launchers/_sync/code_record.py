@@ -57,7 +57,7 @@ async def compare(channel: Channel, job: Job, code: Code) -> OnNode:
 
 
 def stale_code(host: str, job: Job, code: Code, node: OnNode, cwd: str) -> NodeError | None:
-    """Whoever names no other folder means the code that they see. `cwd` is after --setup."""
+    """A user who names no other folder means the code that they see. `cwd` is after --setup."""
     ours = code.digests(only_code=True)
     stale = [path for path in code.used if node.digests.get(path, "") not in ("", ours.get(path))]
     if stale and not job.sync and not job.cwd_given and job.on(host).cwd == cwd == job.source:
@@ -70,10 +70,12 @@ def stale_code(host: str, job: Job, code: Code, node: OnNode, cwd: str) -> NodeE
 def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) -> None:
     """The commit counts only if every node has its code."""
     folder, ours = journal.state.folder, code.digests(only_code=True)
-    odd = {host: node.digests for host, node in nodes.items() if node.digests != ours}
+    unlike = {host: node.digests for host, node in nodes.items() if node.digests != ours}
     shared = [host for host, node in nodes.items() if node.is_shared]
     ran = code.digests(only_code=not job.sync or len(shared) == len(nodes))
-    ran = {path: digest for path, digest in (ran | next(iter(odd.values()), {})).items() if digest}
+    ran = {
+        path: digest for path, digest in (ran | next(iter(unlike.values()), {})).items() if digest
+    }
     before = _ran_last(folder.run.attempts()[: folder.number - 1])
     edited = [path for path in ours if before and before.get(path) != ran.get(path)]
     if job.sync and shared and edited and folder.request.by != "user":
@@ -81,13 +83,15 @@ def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) 
         problem = f"it shares the folder here, where {names} changed after the launch"
         raise NodeError(shared[0], f"{problem}. `ranktop retry` goes on with the new code")
     write_json(folder.path / _STORED, {"format": FORMAT, "files": ran}, durable=False)
-    if differing := sorted({p for theirs in odd.values() for p in theirs if theirs[p] != ours[p]}):
-        journal.add(records.Code(differs=tuple(differing[:100]), differs_on=tuple(odd)))
+    if differing := sorted(
+        {p for theirs in unlike.values() for p in theirs if theirs[p] != ours[p]}
+    ):
+        journal.add(records.Code(differs=tuple(differing[:100]), differs_on=tuple(unlike)))
     began = journal.state.start
     assert began
     changes = tuple(dict.fromkeys([*began.changes, *_edits(before, ran)]))
     is_confirmed = ours or job.sync or len(shared) == len(nodes)
-    git = records.Git(**code.git) if code.git and is_confirmed and not odd else None
+    git = records.Git(**code.git) if code.git and is_confirmed and not unlike else None
     if (git, changes) != (began.git, began.changes):
         journal.add(records.Code(git, changes))
 
@@ -99,7 +103,7 @@ def edits_since(last: AttemptFolder, job: Job) -> list[str]:
         return []
     code = code_snapshot.look(job)
     paths = [path for path, file in code.files.items() if file.is_code or path in before]
-    list(code_snapshot.hash_files(code, paths))
+    code_snapshot.hash_files(code, paths)
     return _edits(before, {path: code.files[path].digest for path in paths})
 
 

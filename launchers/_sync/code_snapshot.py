@@ -18,11 +18,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ...probes._node.sync.folder import is_inside, new_digest, pieces, stamp
+from ...probes._node.sync.folder import digest_of, is_inside, pieces, stamp
 from ...probes._text import visible
 from .._errors import UserError
 from .._spec.job import Job
 from .._store.folder import FORMAT, AttemptFolder, runs_folder, runs_path, write_json
+from .._transports.all_nodes import in_background
 from . import project_files as project
 
 _STORED = "sync.json"
@@ -120,7 +121,7 @@ def look(job: Job) -> Code:
                 )
                 code.files[path] = File(status.st_mode, status.st_size, stamp(status), is_code)
     with suppress(UserError):  # Whoever has to send the file says so.
-        list(hash_files(code, [path for path, file in code.files.items() if file.is_code]))
+        hash_files(code, [path for path, file in code.files.items() if file.is_code])
     return code
 
 
@@ -146,8 +147,8 @@ def _used(folder: str, command: Sequence[str], tracked: set[str]) -> list[str]:
     return sorted(p for p in set(paths) if is_inside(p) and os.path.isfile(project.full(folder, p)))
 
 
-def hash_files(code: Code, paths: Iterable[str]) -> Iterator[None]:
-    """Yields after each piece, so that Ctrl-C need not wait for a large file."""
+def hash_files(code: Code, paths: Iterable[str]) -> None:
+    """A cache beside the runs spares reading a file that has not changed."""
     name = hashlib.sha256(os.fsencode(code.folder)).hexdigest()[:32]
     # `check` leaves no file behind, and a launch has made the folder.
     runs = runs_folder() if runs_path().exists() else None
@@ -155,29 +156,17 @@ def hash_files(code: Code, paths: Iterable[str]) -> Iterator[None]:
     known: dict[str, list[str]] = {}  # Each path's stamp and digest.
     with suppress(OSError, ValueError):
         known = dict(json.loads(cache.read_bytes())) if cache else {}
-    learnt, settled_before = {}, time.time_ns() - _SETTLED_NS
+    new, settled_before = {}, time.time_ns() - _SETTLED_NS
     for path in paths:
         file, (seen, digest) = code.files[path], known.get(path, ("", ""))
-        file.digest = file.digest or (digest if seen == file.stamp else "")
-        if not file.digest:
-            hasher = new_digest(file.mode)
-            yield from map(hasher.update, code.read(path))
-            file.digest = hasher.hexdigest()
+        cached = digest if seen == file.stamp else ""
+        file.digest = file.digest or cached or digest_of(code.read(path), file.mode)
         if seen != file.stamp and int(file.stamp.rpartition(":")[2]) < settled_before:
-            learnt[path] = [file.stamp, file.digest]
-    if learnt and cache:
+            new[path] = [file.stamp, file.digest]
+    if new and cache:
         with suppress(OSError):  # It only saves time.
             cache.parent.mkdir(0o700, exist_ok=True)
-            write_json(cache, known | learnt, durable=False)
-
-
-async def in_thread(work: Iterator[None]) -> None:
-    def take_turn() -> bool:
-        until = time.monotonic() + 0.2
-        return any(time.monotonic() > until for _ in work)
-
-    while await asyncio.to_thread(take_turn):
-        pass
+            write_json(cache, known | new, durable=False)
 
 
 async def to_send(folder: AttemptFolder) -> Code | None:
@@ -192,7 +181,7 @@ async def to_send(folder: AttemptFolder) -> Code | None:
     job = folder.request.job
     code = await asyncio.to_thread(look, job)
     if job.max_restarts or job.auto_fix or job.slurm:  # It may be sent much later.
-        await in_thread(_copy(code, folder.path / _COPIES))
+        await in_background(_copy, code, folder.path / _COPIES)
     store(code, folder)
     return code
 
@@ -201,21 +190,18 @@ def store(code: Code, folder: AttemptFolder) -> None:
     write_json(folder.path / _STORED, {"format": FORMAT, **msgspec.to_builtins(code)})
 
 
-def _copy(code: Code, copies: Path) -> Iterator[None]:
+def _copy(code: Code, copies: Path) -> None:
+    """The code first, and then the other files from the smallest up."""
     copies.mkdir(0o700, exist_ok=True)
-    room = _MOST_COPIED
+    draft, space = copies / "draft", _MOST_COPIED
     for path, file in sorted(code.files.items(), key=lambda f: (not f[1].is_code, f[1].size)):
-        if (room := room - file.size) < 0:
+        if (space := space - file.size) < 0:
             break
-        hasher = new_digest(file.mode)
         with suppress(UserError):  # As when a live job is writing it.
-            with open(copies / "draft", "wb") as copy:
-                for piece in code.read(path):
-                    copy.write(piece)
-                    hasher.update(piece)
-                    yield
-            file.digest = hasher.hexdigest()
-            (copies / "draft").replace(copies / file.digest)
+            with open(draft, "wb") as copy:
+                copy.writelines(code.read(path))
+            file.digest = digest_of(pieces(bytes(draft), stat.S_IFREG), file.mode)
+            draft.replace(copies / file.digest)
     code.copies = str(copies)
 
 

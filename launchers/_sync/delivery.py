@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from .._spec.job import Job
 from .._store import records
 from .._store.journal import Journal
 from .._store.state import AttemptState
-from .._transports.all_nodes import on_all_nodes
+from .._transports.all_nodes import in_background, on_all_nodes
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import code_snapshot, live_runs
@@ -36,11 +36,9 @@ class Delivery:
         earlier = attempt.run.attempts()[: attempt.number - 1]
         self._ran_on = {host.name for a in earlier if a.plan() for host in a.job.hosts}
         began = (AttemptState.load(a).start for a in (*earlier, attempt))
-        self._beside: list[str] = next((list(r.beside) for r in began if r and r.beside), [])
+        self._beside = next((r.beside for r in began if r and r.beside), ())
         self._others = live_runs.Occupants([], [], 0)  # Of the job's usual folder.
-        self._folders: dict[str, str] = {}
-        self._left_out: set[str] = set()
-        self._links: set[str] = set()
+        self._moved: dict[str, Reply] = {}  # By host, where the run has a folder of its own.
 
     async def carry_out(self, channels: Sequence[Channel]) -> Job:
         """Returns the job with the folders in which it is to run."""
@@ -54,26 +52,26 @@ class Delivery:
         if not nodes:
             return job
         if code.skipped and self._attempt.request.by == "user":
-            self._journal.add(records.Code(skipped=tuple(code.skipped[:100])))
-        await code_snapshot.in_thread(code_snapshot.hash_files(code, code.files))
+            self._journal.add(records.Code(skipped=_some(code.skipped)))
+        await in_background(code_snapshot.hash_files, code, code.files)
         code_snapshot.store(code, self._attempt)
         await self._choose_folder(nodes, seen)
         await on_all_nodes(map(self._to_node, nodes))
-        if self._folders:
-            left_out, links = (tuple(sorted(each)[:100]) for each in (self._left_out, self._links))
-            beside = tuple(self._beside)
+        folders = {host: reply.path for host, reply in self._moved.items()}
+        if folders:
+            left_out = _some({path for reply in self._moved.values() for path in reply.left_out})
+            links = _some({path for reply in self._moved.values() for path in reply.links})
             self._journal.add(
-                records.Code(folders=self._folders, beside=beside, left_out=left_out, links=links)
+                records.Code(folders=folders, beside=self._beside, left_out=left_out, links=links)
             )
-        hosts = (replace(host, cwd=self._folders.get(host.name, host.cwd)) for host in job.hosts)
+        hosts = (replace(host, cwd=folders.get(host.name, host.cwd)) for host in job.hosts)
         return replace(job, hosts=tuple(hosts))
 
     async def _claim(self, node: Transfer) -> Reply:
         run = self._attempt.run
         ours = {"token": self._token, "id": run.id, "machine": run.info.machine}
-        return await node.ask(
-            "claim", run={**ours, "path": str(run.path)}, ended=self._others.ended
-        )
+        ours["path"] = str(run.path)
+        return await node.ask("claim", run=ours, ended=self._others.ended)
 
     async def _choose_folder(self, nodes: Sequence[Transfer], seen: Sequence[Reply]) -> None:
         """For all nodes at once, because they may share a disk and write one checkpoint."""
@@ -85,17 +83,14 @@ class Delivery:
             self._others = live_runs.in_folder(claims, self._job, self._token)
             if self._others.live:
                 await on_all_nodes(map(self._release, nodes))
-        self._beside = self._others.live
+        self._beside = tuple(self._others.live)
 
     async def _release(self, node: Transfer) -> None:
         await node.ask("release", ended=[self._token])
 
     async def _move(self, node: Transfer) -> None:
         label, age = f"{self._attempt.run.id}-{self._token}", time.monotonic() - self._others.since
-        reply = await node.ask("move", label=label, age=age, dry=False)
-        self._left_out.update(reply.left_out)
-        self._links.update(reply.links)
-        self._folders[node.host] = node.folder
+        self._moved[node.host] = await node.ask("move", label=label, age=age, dry=False)
 
     async def _to_node(self, node: Transfer) -> None:
         try:
@@ -109,18 +104,16 @@ class Delivery:
             raise
 
     async def _plan(self, node: Transfer) -> tuple[list[str], Reply]:
-        is_moved = node.host in self._folders
+        is_moved = node.host in self._moved
         others = live_runs.in_folder([await self._claim(node)], None, self._token).live
         others += () if is_moved else self._others.live
         wanted, reply = await node.plan(self._job.sync_exclude)
         if not others or not (changed := [*wanted, *reply.paths]):
             return wanted, reply
         if is_moved or node.host in self._ran_on:  # Its checkpoints are there.
-            raise NodeError(
-                node.host,
-                f"--sync would change {name_some(map(visible, changed))} under {others[0]}, which "
-                f"is live in {node.folder}. Retry when that has ended, or launch a new run",
-            )
+            names, where = name_some(map(visible, changed)), f"which is live in {node.folder}"
+            problem = f"--sync would change {names} under {others[0]}, {where}"
+            raise NodeError(node.host, problem, advice="Retry after it ends, or launch a new run")
         await self._release(node)
         await self._move(node)
         return await self._plan(node)
@@ -131,11 +124,9 @@ class Delivery:
             conflicts -= self._code.digests(only_code=True).keys()
         if conflicts and not self._job.sync_overwrite:
             names = name_some(sorted(conflicts), 5)
-            raise NodeError(
-                node.host,
-                f"--sync won't overwrite what was put or changed there: {names}. "
-                "Leave that out with --sync-exclude, or have it moved aside with --sync-overwrite",
-            )
+            problem = f"--sync won't overwrite what was put or changed there: {names}"
+            advice = "Leave that out with --sync-exclude, or move it aside with --sync-overwrite"
+            raise NodeError(node.host, problem, advice=advice)
         told_at = time.monotonic()
 
         def progress(sent: int, total: int) -> None:
@@ -145,8 +136,12 @@ class Delivery:
                 self._journal.add(records.Sync(node.host, len(wanted), sent, total, node.folder))
 
         total = await node.send(wanted, progress)
-        named = (tuple(paths[:100]) for paths in (reply.paths, reply.kept, reply.conflicts))
+        named = map(_some, (reply.paths, reply.kept, reply.conflicts))
         self._journal.add(records.Sync(node.host, len(wanted), total, total, node.folder, *named))
+
+
+def _some(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(paths)[:100])
 
 
 async def release(state: AttemptState, access: Access) -> None:

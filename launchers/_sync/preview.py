@@ -8,6 +8,7 @@ from typing import Any
 from .._errors import NodeError
 from .._spec.hosts import Host
 from .._spec.job import Job
+from .._transports.all_nodes import in_background
 from .._transports.connections import Access
 from . import code_snapshot, live_runs
 from .transfer import Transfer, connected
@@ -26,7 +27,7 @@ async def changes(access: Access, job: Job) -> list[dict[str, Any]]:
         if seen.shared:
             return {"type": "sync_plan", "shared": True}
         async with hashing:
-            await code_snapshot.in_thread(code_snapshot.hash_files(code, code.files))
+            await in_background(code_snapshot.hash_files, code, code.files)
         await node.offer()
         wanted, reply = await node.plan(job.sync_exclude, dry=True)
         more = {"remove": reply.paths, "kept": reply.kept, "conflicts": reply.conflicts}

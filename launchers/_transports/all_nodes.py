@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Sequence
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import TypeVar
 
 from ...probes._text import name_some
@@ -34,3 +36,18 @@ async def on_all_nodes(work: Iterable[Awaitable[_T]]) -> list[_T]:
     if errors := [result for result in results if isinstance(result, NodeError)]:
         raise NodesError(errors)
     return [result for result in results if not isinstance(result, BaseException)]
+
+
+async def in_background(work: Callable[..., _T], *arguments: object) -> _T:
+    """Keeps the links served meanwhile. Ctrl-C would have to wait for `asyncio.to_thread`."""
+    answer: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(work(*arguments))
+        except Exception as error:
+            answer.set_exception(error)
+
+    answer.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(answer)

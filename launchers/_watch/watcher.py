@@ -44,7 +44,7 @@ _TIME_FOR_FIRST_SCAN = 5.0
 
 class Watcher:
     def __init__(self, options: Job, ask: Ask, folder: Path, once: bool) -> None:
-        if options.slurm and not options.slurm.borrowed:
+        if options.asks_for_nodes:
             raise UserError("watch doesn't allocate nodes. Name the job's hosts with -H")
         if once and options.stall_after is None:
             options = replace(options, stall_after=_STALL_AFTER_ONCE)

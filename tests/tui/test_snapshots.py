@@ -16,7 +16,7 @@ import pytest
 
 from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._config import trust
-from ranktop.launchers._preflight.host_monitor import Lookout, Sight
+from ranktop.launchers._preflight.host_monitor import HostMonitor, HostStatus
 from ranktop.launchers._prompts import Question
 from ranktop.launchers._schedulers.slurm_nodes import parse_slurm
 from ranktop.launchers._spec.hosts import Host
@@ -186,7 +186,7 @@ def done(result):
 
 def sight_of(host):
     if host == "localhost":
-        return Sight(no_gpu="no driver")
+        return HostStatus(no_gpu="no driver")
     held = {"utilization": 90, "memory_used": 60 << 30}
     held["holders"] = (Holder(7, user="ann", command="python sweep.py"),)
     idle = {"utilization": 0, "memory_used": 0, "power": 70, "temperature": 30}
@@ -195,13 +195,13 @@ def sight_of(host):
         GpuReading(index, f"{host}{index}", "H100", memory_total=80 << 30, **use)
         for index, use in enumerate(uses)
     )
-    return Sight(gpus=tuple(gpus))
+    return HostStatus(gpus=tuple(gpus))
 
 
 @pytest.fixture
 def made_up_hosts(monkeypatch):
     def watch(self, key, job, host):
-        self.sights[key] = sight_of(host.name)
+        self.statuses[key] = sight_of(host.name)
 
     def plan(self, job):
         facts = [NodeFacts("python", "/p", "/spool")] * len(job.hosts)
@@ -220,7 +220,7 @@ def made_up_hosts(monkeypatch):
         return parse_slurm(SINFO, "bob|n1")
 
     for method in (watch, plan, check):
-        monkeypatch.setattr(Lookout, method.__name__, method)
+        monkeypatch.setattr(HostMonitor, method.__name__, method)
     monkeypatch.setattr(screen, "slurm_nodes", slurm_nodes)
     Path("ranktop.toml").write_text('[clusters.lab]\nhosts = "a,b"')
     trust.agree_to_all()

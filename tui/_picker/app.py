@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from textual.message import Message
 
-from ...launchers._preflight.host_monitor import Lookout
+from ...launchers._preflight.host_monitor import HostMonitor
 from ...launchers._prompts import Question
 from .._base_app import BaseApp
 from .._dialogs.question import QuestionDialog
@@ -30,7 +30,7 @@ class PickerApp(BaseApp[list[str]]):
     def __init__(self, choices: Choices, refusal: str | None = None) -> None:
         """`refusal` is why the last command did not start."""
         super().__init__()
-        self._lookout = Lookout(self._ask)
+        self._monitor = HostMonitor(self._ask)
         self._choices = choices
         self._picker: PickerScreen | None = None
         self._refusal = refusal
@@ -41,7 +41,7 @@ class PickerApp(BaseApp[list[str]]):
         return self._picker.choices if self._picker else self._choices
 
     def get_default_screen(self) -> PickerScreen:
-        self._picker = PickerScreen(self._choices, self._lookout)
+        self._picker = PickerScreen(self._choices, self._monitor)
         return self._picker
 
     def on_mount(self) -> None:
@@ -50,10 +50,10 @@ class PickerApp(BaseApp[list[str]]):
             self.call_after_refresh(self.push_screen, Notice("Nothing was started", lines))
 
     async def on_unmount(self) -> None:
-        await asyncio.to_thread(self._lookout.close)
+        await asyncio.to_thread(self._monitor.close)
 
     def _ask(self, question: Question) -> Future[str | None]:
-        """Called on the lookout's thread."""
+        """Called on the monitor's thread."""
         answer: Future[str | None] = Future()
         self.post_message(self.Asked(question, answer))
         return answer

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...launchers._config.settings import split_words
 from ...launchers._config.trust import Table
 from ...launchers._errors import UserError
-from ...launchers._preflight.host_monitor import Lookout, Sight
+from ...launchers._preflight.host_monitor import HostMonitor, HostStatus
 from ...launchers._spec.hosts import LOCAL
 from ...launchers._spec.job import Job
 from ...launchers._spec.plan import NO_COMMAND
@@ -26,7 +26,7 @@ def contacted_at_start(groups: Sequence[Group], knows_slurm: bool) -> list[Entry
 
 
 def contact(
-    lookout: Lookout, groups: Sequence[Group], entries: Sequence[Entry], options: str
+    monitor: HostMonitor, groups: Sequence[Group], entries: Sequence[Entry], options: str
 ) -> list[Table]:
     """Each is reached as a launch with these options would, unless that is by an allocation.
 
@@ -46,26 +46,28 @@ def contact(
             tables = untrusted_in(words)
         except UserError as error:
             for entry in own.values():
-                if entry.connection not in lookout.sights:
-                    lookout.sights[entry.connection] = Sight("unreachable", problem=str(error))
+                if entry.connection not in monitor.statuses:
+                    monitor.statuses[entry.connection] = HostStatus(
+                        "unreachable", problem=str(error)
+                    )
             continue
         if tables:
             untrusted |= {table.title: table for table in tables}
             if not cluster and LOCAL in own:  # This machine can be read without the file.
                 bare = Job(NO_COMMAND, "/")
-                lookout.watch(own[LOCAL].connection, bare, bare.hosts[0])
+                monitor.watch(own[LOCAL].connection, bare, bare.hosts[0])
             continue
-        _share_passwords(lookout, groups, job, own)
+        _share_passwords(monitor, groups, job, own)
         for host in (host for host in job.hosts if host.name in own):
-            lookout.watch(own[host.name].connection, job, host)
+            monitor.watch(own[host.name].connection, job, host)
     return list(untrusted.values())
 
 
 def _share_passwords(
-    lookout: Lookout, groups: Sequence[Group], job: Job, entries: dict[str, Entry]
+    monitor: HostMonitor, groups: Sequence[Group], job: Job, entries: dict[str, Entry]
 ) -> None:
     for group in (group for group in groups if group.kind in _ONE_CLUSTER):
         hosts = [h for h in job.hosts if h.name in entries and entries[h.name].group == group.title]
         # Hosts that are typed in belong together only if they are contacted together.
         cluster = None if group.kind == "typed" else group.title
-        lookout.share_passwords(job, hosts, cluster)
+        monitor.share_passwords(job, hosts, cluster)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 
 from ...launchers._errors import UserError
-from ...launchers._preflight.host_monitor import Sight
+from ...launchers._preflight.host_monitor import HostStatus
 from ...probes._devices import GpuReading
 from .choices import Ticks
 from .hosts import Entry
@@ -31,12 +31,14 @@ def why_not_free(gpu: GpuReading) -> str | None:
     return None
 
 
-def free_gpus(entry: Entry, sight: Sight | None) -> list[GpuReading]:
-    gpus = sight.gpus if sight else ()
+def free_gpus(entry: Entry, status: HostStatus | None) -> list[GpuReading]:
+    gpus = status.gpus if status else ()
     return [g for g in gpus if not why_not_free(g) and g.index in (entry.gpus or (g.index,))]
 
 
-def take_free(wanted: int, entries: Iterable[Entry], sights: Mapping[Hashable, Sight]) -> Ticks:
+def take_free(
+    wanted: int, entries: Iterable[Entry], statuses: Mapping[Hashable, HostStatus]
+) -> Ticks:
     """From hosts that can share a job. Those that come first in `entries` are tried first."""
     pools: dict[object, dict[Entry, list[int]]] = {}
     seen: set[object] = set()
@@ -45,7 +47,7 @@ def take_free(wanted: int, entries: Iterable[Entry], sights: Mapping[Hashable, S
         if entry.slurm:
             free = {(entry.slurm.name, n): n for n in range(entry.slurm.gpus_free)}
         else:  # One machine may go by two names.
-            own = free_gpus(entry, sights.get(entry.connection))
+            own = free_gpus(entry, statuses.get(entry.connection))
             free = {(gpu.uuid or entry.name, gpu.index): gpu.index for gpu in own}
         if new := [index for gpu, index in free.items() if (pool, gpu) not in seen]:
             pools.setdefault(pool, {})[entry] = new

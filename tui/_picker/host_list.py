@@ -15,7 +15,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 from textual.visual import Visual
 
-from ...launchers._preflight.host_monitor import Sight
+from ...launchers._preflight.host_monitor import HostStatus
 from ...probes._devices import GpuReading
 from .._widgets.marks import mark, text
 from . import host_rows
@@ -64,12 +64,12 @@ class HostList(ScrollView, can_focus=True):
 
         entries: Sequence[Entry]
 
-    def __init__(self, ticks: Ticks, sights: Mapping[Hashable, Sight]) -> None:
+    def __init__(self, ticks: Ticks, statuses: Mapping[Hashable, HostStatus]) -> None:
         super().__init__()
         self.ticks = ticks
         self.groups: Sequence[Group] = ()
         self.filter = ""
-        self._sights = sights
+        self._statuses = statuses
         self._opened: dict[tuple[object, ...], bool] = {}
         self._rows: list[Row] = []
         self._cursor = 0
@@ -120,14 +120,14 @@ class HostList(ScrollView, can_focus=True):
         lines = mark("unknown", f" {problem}").wrap(max(20, self.size.width - 9)) if problem else ()
         return (row._replace(note=line.pad_left(8)) for line in lines)
 
-    def _sight(self, entry: Entry) -> Sight | None:
-        return None if entry.slurm else self._sights.get(entry.connection)
+    def _status(self, entry: Entry) -> HostStatus | None:
+        return None if entry.slurm else self._statuses.get(entry.connection)
 
     def _gpus(self, entry: Entry) -> Sequence[GpuReading]:
-        return sight.gpus if (sight := self._sight(entry)) else ()
+        return status.gpus if (status := self._status(entry)) else ()
 
     def _problem(self, entry: Entry) -> str | None:
-        return sight.problem if (sight := self._sight(entry)) else None
+        return status.problem if (status := self._status(entry)) else None
 
     def _is_open(self, row: Row) -> bool:
         size = len(row.group.entries)
@@ -175,20 +175,20 @@ class HostList(ScrollView, can_focus=True):
             return host_rows.group_row(group, ticked, self._is_open(row), self._free_in(group))
         if row.gpu:
             return host_rows.gpu_row(row.gpu, row.gpu.index in self.ticked_gpus(entry), width)
-        tick, sight = host_rows.box(self._share(entry), 1), self._sight(entry)
-        is_open = self._is_open(row) if sight and (sight.gpus or sight.problem) else None
-        if sight and sight.problem and is_open:
-            sight = Sight("unreachable", problem="out of reach; v tries again")
-        return host_rows.host_row(entry, sight, tick, is_open, self._name_width)
+        tick, status = host_rows.box(self._share(entry), 1), self._status(entry)
+        is_open = self._is_open(row) if status and (status.gpus or status.problem) else None
+        if status and status.problem and is_open:
+            status = HostStatus("unreachable", problem="out of reach; v tries again")
+        return host_rows.host_row(entry, status, tick, is_open, self._name_width)
 
     def _free_in(self, group: Group) -> int | None:
         """None unless every host has told."""
         total, has_gpus = 0, False
         for entry in group.entries:
-            sight = self._sight(entry)
-            if not entry.slurm and not (sight and sight.state == "connected"):
+            status = self._status(entry)
+            if not entry.slurm and not (status and status.state == "connected"):
                 return None
-            total += entry.slurm.gpus_free if entry.slurm else len(free_gpus(entry, sight))
+            total += entry.slurm.gpus_free if entry.slurm else len(free_gpus(entry, status))
             has_gpus |= bool(entry.slurm.gpus if entry.slurm else self._gpus(entry))
         return total if has_gpus else None
 
@@ -208,13 +208,13 @@ class HostList(ScrollView, can_focus=True):
     def action_open(self) -> None:
         if row := self.current:
             self._opened[row.key] = True
-            if row.entry and not self._sight(row.entry):
+            if row.entry and not self._status(row.entry):
                 self.post_message(self.Wanted([row.entry]))
             self.rebuild()
 
     def action_close(self) -> None:
         if row := self.current:
-            is_inside = row.gpu or (row.entry and self._is_open(row) and self._sight(row.entry))
+            is_inside = row.gpu or (row.entry and self._is_open(row) and self._status(row.entry))
             above = Row(row.group, row.entry if is_inside else None)
             self._opened[above.key] = False
             self.rebuild(above.key)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from textual.content import Content
 
-from ...launchers._preflight.host_monitor import Sight
+from ...launchers._preflight.host_monitor import HostStatus
 from ...launchers._schedulers.slurm_nodes import SlurmNode
 from ...probes._devices import GpuReading
 from ...probes._text import count, name_some
@@ -46,27 +46,29 @@ def group_row(group: Group, ticked: float, is_open: bool, free: int | None) -> C
 
 
 def host_row(
-    entry: Entry, sight: Sight | None, tick: Content, is_open: bool | None, name_width: int
+    entry: Entry, status: HostStatus | None, tick: Content, is_open: bool | None, name_width: int
 ) -> Content:
     head = Content.assemble("  ", tick, _arrow(is_open), _column(entry.name, name_width, "bold"))
-    return Content.assemble(head, "  ", _slurm(entry.slurm) if entry.slurm else _load(entry, sight))
+    return Content.assemble(
+        head, "  ", _slurm(entry.slurm) if entry.slurm else _load(entry, status)
+    )
 
 
-def _load(entry: Entry, sight: Sight | None) -> Content:
-    if not sight:
+def _load(entry: Entry, status: HostStatus | None) -> Content:
+    if not status:
         return text("· not contacted", MUTED)
-    if sight.state == "connecting":
+    if status.state == "connecting":
         return mark("connecting", " logging in…")
-    if sight.state == "unreachable":
-        return mark("unreachable", f" {sight.problem}")
-    if not sight.gpus:
-        return Content.assemble(mark("connected"), text(f" no GPU: {sight.no_gpu}", MUTED))
-    loads: list[float | None] = [gpu.utilization for gpu in sight.gpus[:_MOST_BARS]]
-    users = [holder.user or "unknown user" for gpu in sight.gpus for holder in gpu.holders]
-    models = dict.fromkeys(map(_model, sight.gpus))
+    if status.state == "unreachable":
+        return mark("unreachable", f" {status.problem}")
+    if not status.gpus:
+        return Content.assemble(mark("connected"), text(f" no GPU: {status.no_gpu}", MUTED))
+    loads: list[float | None] = [gpu.utilization for gpu in status.gpus[:_MOST_BARS]]
+    users = [holder.user or "unknown user" for gpu in status.gpus for holder in gpu.holders]
+    models = dict.fromkeys(map(_model, status.gpus))
     return Content.assemble(
         mark("connected", " "),
-        _free(len(free_gpus(entry, sight)), len(sight.gpus)),
+        _free(len(free_gpus(entry, status)), len(status.gpus)),
         text(sparkline(loads, 100, len(loads)), "$text-primary"),
         text(f"  {', '.join(models)}  ", MUTED),
         text(name_some(users), "$text-accent"),

@@ -10,7 +10,7 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._errors import UserError
-from ...launchers._preflight.host_monitor import Lookout
+from ...launchers._preflight.host_monitor import HostMonitor
 from ...launchers._spec.job import Job
 from ...launchers._store import records
 from ...probes._diagnosis.checks.report import Report
@@ -34,11 +34,11 @@ class ReviewDialog(Dialog[Literal[True] | str]):
         BACK,
     ]
 
-    def __init__(self, line: str, job: Job, lookout: Lookout) -> None:
+    def __init__(self, line: str, job: Job, monitor: HostMonitor) -> None:
         super().__init__("Plan and checks")
         self._line = line
         self._job = job
-        self._lookout = lookout
+        self._monitor = monitor
         self._plan = [mark("starting", " Counting the GPUs…")]
         self._verdict = [mark("starting", " Checking the nodes… The launch checks them too.")]
         self._report: Report | None = None
@@ -50,7 +50,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
     async def _make_plan(self) -> None:
         job = self._job
         try:
-            plan = await asyncio.wrap_future(self._lookout.plan(job))
+            plan = await asyncio.wrap_future(self._monitor.plan(job))
         except UserError as error:
             why = str(error).replace("--dry-run", "The plan")
             self._plan = [mark("unknown", f" {line}") for line in why.split("\n")]
@@ -70,7 +70,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
             self._verdict = [mark("info", " The nodes are checked once Slurm has granted them.")]
         else:
             try:
-                self._report = await asyncio.wrap_future(self._lookout.check(job))
+                self._report = await asyncio.wrap_future(self._monitor.check(job))
             except UserError as error:
                 self._verdict = [mark("error", f" {line}") for line in str(error).split("\n")]
         self.redraw()

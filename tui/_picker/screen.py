@@ -21,7 +21,7 @@ from textual.widgets import Footer, Input, Select, Static
 from ...launchers._config import trust
 from ...launchers._config.shell_gpus import refuse_ignored_gpus
 from ...launchers._errors import UserError
-from ...launchers._preflight.host_monitor import Lookout
+from ...launchers._preflight.host_monitor import HostMonitor
 from ...launchers._schedulers.slurm_nodes import SlurmIsSilent, SlurmNode, slurm_nodes
 from ...launchers._spec.hosts import parse_hosts
 from ...probes._text import count, name_some
@@ -74,12 +74,12 @@ class PickerScreen(Screen[None]):
     class Contacting(Message):
         """The user has asked for something that may need a login."""
 
-    def __init__(self, choices: Choices, lookout: Lookout) -> None:
+    def __init__(self, choices: Choices, monitor: HostMonitor) -> None:
         super().__init__()
-        self._lookout = lookout
+        self._monitor = monitor
         self._typed = choices.typed
         ticks = {(group, name): gpus for group, name, gpus in choices.ticks}
-        self._hosts = HostList(ticks, lookout.sights)
+        self._hosts = HostList(ticks, monitor.statuses)
         self._first_form = choices.form
         self._runs = RecentRuns()
         self._found = Found([], {}, [], [])
@@ -128,7 +128,7 @@ class PickerScreen(Screen[None]):
 
     async def _ask_slurm(self) -> None:
         try:
-            self._slurm_nodes = await asyncio.wrap_future(self._lookout.submit(slurm_nodes()))
+            self._slurm_nodes = await asyncio.wrap_future(self._monitor.submit(slurm_nodes()))
             self._slurm_problem = None
         except UserError as error:  # Its nodes stay its own, but their state is known no longer.
             self._slurm_nodes = [
@@ -158,7 +158,7 @@ class PickerScreen(Screen[None]):
             wanted = {entry.key for entry in entries}
             present = [entry for entry in self._entries() if entry.key in wanted]
             self.post_message(self.Contacting())
-            tables = contact(self._lookout, self._hosts.groups, present, self._form.form.options)
+            tables = contact(self._monitor, self._hosts.groups, present, self._form.form.options)
             if tables and by_user:
                 self._ask_trust(tables, partial(self._want, entries))
             elif tables:
@@ -245,7 +245,7 @@ class PickerScreen(Screen[None]):
                 self.run_worker(self._review(), group="review", exclusive=True)
 
         self.post_message(self.Contacting())
-        self.app.push_screen(ReviewDialog(_line(arguments), job, self._lookout), decided)
+        self.app.push_screen(ReviewDialog(_line(arguments), job, self._monitor), decided)
 
     def action_free(self, digit: str) -> None:
         def take(typed: str) -> None:
@@ -253,7 +253,7 @@ class PickerScreen(Screen[None]):
                 raise UserError(f"{typed!r} is not a number of GPUs")
             here = self._hosts.current and self._hosts.current.group.title
             entries = sorted(self._entries(), key=lambda entry: entry.group != here)
-            self._hosts.set_ticks(take_free(int(typed), entries, self._lookout.sights))
+            self._hosts.set_ticks(take_free(int(typed), entries, self._monitor.statuses))
             self._hosts.focus()
 
         hint = "They come from the hosts contacted so far, split evenly over the fewest."

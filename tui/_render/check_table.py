@@ -1,4 +1,4 @@
-"""The table of checks against nodes. Nodes that fare alike share a column once they are many."""
+"""The table of checks against nodes. With many nodes, those with equal results share a column."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ def table(hosts: Sequence[str], cells: Sequence[Cell], width: int) -> list[str]:
     rows: dict[str, dict[str, Cell]] = {}
     for cell in cells:
         rows.setdefault(cell.name, {})[cell.host] = cell
-    room = max(width - _LABEL, _NARROWEST)
-    across = room // _NARROWEST
+    space = max(width - _LABEL, _NARROWEST)
+    across = space // _NARROWEST
     groups = [[host] for host in hosts] if len(hosts) <= across else _alike(hosts, rows)
-    column = min(_WIDEST, room // min(across, len(groups)))
+    column = min(_WIDEST, space // min(across, len(groups)))
     lines = []
     for start in range(0, len(groups), across):
         block = groups[start : start + across]
@@ -57,7 +57,7 @@ def _heading(group: Sequence[str]) -> str:
     return ", ".join(group) if len(group) <= 2 else f"{group[0]} +{len(group) - 1}"
 
 
-def _text(row: _Row, group: Sequence[str], room: int) -> str:
+def _text(row: _Row, group: Sequence[str], space: int) -> str:
     cells = [row[host] for host in group if host in row]
     if not cells:
         return ""
@@ -68,7 +68,7 @@ def _text(row: _Row, group: Sequence[str], room: int) -> str:
         value = f"{shared.pop()} …"
     odd = f" {_ODD}" * first.odd
     shown = "unknown" if first.state == "unknown" else value
-    return _cut(f"{_MARKS[first.state]} {shown}", room - len(odd)) + odd
+    return _cut(f"{_MARKS[first.state]} {shown}", space - len(odd)) + odd
 
 
 def _reasons(cells: Sequence[Cell]) -> list[str]:
@@ -79,9 +79,9 @@ def _reasons(cells: Sequence[Cell]) -> list[str]:
     return [f"? {name} on {name_some(own)}: {why}" for (name, why), own in hosts.items()]
 
 
-def _cut(text: str, room: int) -> str:
+def _cut(text: str, space: int) -> str:
     text = visible(text)
-    return text if len(text) <= room else text[: room - 1] + "…"
+    return text if len(text) <= space else text[: space - 1] + "…"
 
 
 def _line(label: str, texts: Sequence[str], column: int) -> str:

@@ -1,4 +1,4 @@
-"""What is said of the code that a launch sends, and of the folder in which it runs."""
+"""Describes the files that a launch sends, and the folder in which it runs."""
 
 from __future__ import annotations
 
@@ -41,9 +41,8 @@ def code(record: records.Code) -> str | None:
     )
     left_out, links = name_some(record.left_out or ()), name_some(record.links or ())
     said += f". It doesn't see what other runs wrote: {left_out}" * bool(left_out)
-    return said + f". Both runs share the folders that these symlinks lead to: {links}" * bool(
-        links
-    )
+    said += f". Both runs share the folders that these symlinks lead to: {links}" * bool(links)
+    return said
 
 
 def print_preview(record: dict[str, Any]) -> None:
@@ -58,7 +57,7 @@ def _preview_lines(record: dict[str, Any]) -> list[str]:
     if record.get("beside"):
         lines[0] += f", a folder of its own, because {name_some(record['beside'])} is live"
     if record.get("unknown"):
-        lines[0] += f", less those that it has ({record['unknown']})"
+        lines[0] += f", except those that it already has ({record['unknown']})"
     for key, label in (
         ("send", "send"),
         ("remove", "remove"),

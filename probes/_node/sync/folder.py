@@ -37,9 +37,12 @@ def pieces(path: bytes, mode: int) -> Iterator[bytes]:
             yield from iter(lambda: file.read(PIECE), b"")
 
 
-def new_digest(mode: int) -> hashlib._Hash:
+def digest_of(content: Iterator[bytes], mode: int) -> str:
     """A symlink never equals a file that holds its target."""
-    return hashlib.sha256(b"link" if stat.S_ISLNK(mode) else b"file")
+    digest = hashlib.sha256(b"link" if stat.S_ISLNK(mode) else b"file")
+    for piece in content:
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def parents(path: str) -> list[str]:
@@ -99,10 +102,7 @@ class Folder:
             return ""
         if record and (record["digests"], record["stamp"]) == ([expected], stamp(status)):
             return expected
-        digest = new_digest(status.st_mode)
-        for piece in pieces(self.full(path), status.st_mode):
-            digest.update(piece)
-        return digest.hexdigest()
+        return digest_of(pieces(self.full(path), status.st_mode), status.st_mode)
 
     def load(self) -> Folder:
         """Version 1 has the same records of files, and no runs."""

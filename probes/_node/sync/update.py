@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any, Generator, NamedTuple
 
-from .folder import OWN_PREFIX, Folder, Refused, file_record, new_digest, parents, pieces
+from .folder import OWN_PREFIX, Folder, Refused, digest_of, file_record, parents, pieces
 
 
 class Offer(NamedTuple):
@@ -94,16 +94,14 @@ class Update:
         draft = folder.full(os.path.join(os.path.dirname(path), f"{OWN_PREFIX}part"))
         os.makedirs(os.path.dirname(draft), exist_ok=True)
         _remove(draft)  # A killed link may have left it.
-        digest, left = new_digest(offer.mode), offer.size
+        left, flags = offer.size, os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with open(os.open(draft, flags, offer.mode & 0o777 | 0o600), "wb") as file:
                 while left:
                     if not (piece := received.read(left)):
                         received = io.BytesIO((yield))
-                    digest.update(piece)
                     left -= file.write(piece)
-            if digest.hexdigest() != offer.digest:
+            if digest_of(pieces(draft, stat.S_IFREG), offer.mode) != offer.digest:
                 raise Refused(f"{path} has changed here since the launch. Try again")
             if stat.S_ISLNK(offer.mode):
                 target = b"".join(pieces(draft, stat.S_IFREG))

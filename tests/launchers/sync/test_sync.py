@@ -87,7 +87,7 @@ def listed(folder, **patterns):
 
 async def offered(here, there, channel=None):
     code = code_snapshot.look(Job(("true",), str(there), source=str(here), sync=True))
-    list(code_snapshot.hash_files(code, code.files))
+    code_snapshot.hash_files(code, code.files)
     transfer = Transfer(channel or Wire(there), code)
     if not (await transfer.look(str(there))).shared:
         await transfer.offer()
@@ -286,7 +286,7 @@ async def test_unchanged_files_are_not_read_again(here, there, monkeypatch):
     put(here, {"a": "1"})
     await send(here, there)
     for module in (code_snapshot, sync_folder):
-        monkeypatch.setattr(module, "new_digest", None)
+        monkeypatch.setattr(module, "digest_of", None)
     assert await send(here, there) == 0
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ranktop.launchers._config import trust
 from ranktop.launchers._errors import UserError
-from ranktop.launchers._preflight.host_monitor import Sight
+from ranktop.launchers._preflight.host_monitor import HostStatus
 from ranktop.launchers._preflight.inventory import ssh_aliases
 from ranktop.launchers._schedulers.slurm_nodes import parse_slurm
 from ranktop.launchers._spec.hosts import parse_hosts
@@ -274,10 +274,10 @@ def test_a_gpu_that_is_held_or_cannot_be_read_is_not_free():
         gpu(4),
     )
     names = [Entry("g", "box"), Entry("g", "its-alias")]
-    sights = {entry.connection: Sight(gpus=gpus) for entry in names}
-    assert take_free(1, names, sights) == {("g", "box"): (4,)}
+    statuses = {entry.connection: HostStatus(gpus=gpus) for entry in names}
+    assert take_free(1, names, statuses) == {("g", "box"): (4,)}
     with pytest.raises(UserError, match="only 1 free"):
-        take_free(2, names, sights)
+        take_free(2, names, statuses)
 
 
 @settings(max_examples=40)

@@ -48,9 +48,9 @@ def check(options: Namespace) -> int:
 
 
 def _with_canary(findings: list[Finding], job: Job, options: Namespace) -> list[Finding]:
-    """It can prove what mends an address, but can't start where more than that is wrong."""
+    """The canary can prove a fix for a wrong interface. With any other error it can't start."""
     if any(f.severity == "error" and f.kind != "wrong-interface" for f in findings):
-        print("ranktop: the canary needs the errors below mended first", file=sys.stderr)
+        print("ranktop: the canary needs the errors below fixed first", file=sys.stderr)
         return findings
     found = canary(job, options)
     is_error = any(finding.severity == "error" for finding in found)
@@ -73,7 +73,7 @@ def _may_clear(unasked: bool, left: Left) -> Left:
         return {}
     tell("These ranks of yours have no launcher:", lambda _: True)
     print(
-        "End them? One that you started by hand may still be at work. [y/N] ",
+        "End them? One that you started by hand may still be working. [y/N] ",
         end="",
         file=sys.stderr,
         flush=True,
