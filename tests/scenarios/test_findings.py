@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.cluster.needs import until
+from tests.probes.logs.lines import watchdog
 from tests.probes.logs.site_rules import OFFLINE, install
 from tests.scenarios.test_watch import Elsewhere
 
@@ -159,6 +160,14 @@ def test_an_exception_that_a_rank_caught_before_it_left_is_evidence(alone):
     cause = alone("run -n 2 --json --no-check job.py").end["cause"]
     assert (cause["kind"], cause["ranks"]) == ("rank-stalled", [1]), cause
     assert cause["evidence"][0]["rank"] == 1 and "KeyError" in cause["evidence"][0]["text"]
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_a_fix_that_setup_has_applied_is_not_offered(alone, is_set):
+    alone.write("job.py", f"raise RuntimeError({watchdog(0, number=1)!r})")
+    setup = "export NCCL_P2P_DISABLE=1" if is_set else "true"
+    cause = alone("run -n 1 --json --no-check --setup", setup, "job.py").end["cause"]
+    assert cause["fixes"][0]["id"] == ("nccl-debug" if is_set else "disable-p2p")
 
 
 def test_containers_on_any_bridged_network_are_told_to_use_the_hosts(user, isolated):

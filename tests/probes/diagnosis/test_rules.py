@@ -1,12 +1,18 @@
 """The rules as data: each can be reached, and says enough to act on."""
 
+import pkgutil
 import re
+from importlib import import_module
 
 import pytest
 
+from ranktop.probes import Fix, _diagnosis
+from ranktop.probes._devices import VISIBLE
 from ranktop.probes._diagnosis.rules import RULES, Role
 from ranktop.probes._diagnosis.rules.base import needle_of
+from ranktop.probes._diagnosis.rules.fixes import GLOO, NCCL
 from ranktop.probes._diagnosis.rules.scan import scanner
+from ranktop.probes._node.system import software
 from tests.findings_page import PAGE, page
 
 match_line, scan = scanner().match_line, scanner().scan
@@ -59,3 +65,13 @@ def test_a_flood_of_one_message_hides_no_other():
 
 def test_the_findings_page_is_up_to_date():
     assert PAGE.read_text() == page(), "run `make docs`"
+
+
+def test_nodes_report_every_variable_that_a_fix_can_set():
+    """Otherwise a fix that `--setup` has already applied would be offered."""
+    modules = pkgutil.walk_packages(_diagnosis.__path__, f"{_diagnosis.__name__}.")
+    values = [v for module in modules for v in vars(import_module(module.name)).values()]
+    settings = (env for fix in values if isinstance(fix, Fix) for env in (fix.env or {}).values())
+    names = {name for env in settings for name in env} | {GLOO, NCCL, VISIBLE}
+    reported = software.settings(dict.fromkeys(names, "1"), VISIBLE)
+    assert {"NCCL_IB_HCA", "NCCL_P2P_DISABLE"} <= names <= set(reported)
