@@ -198,7 +198,7 @@ def test_a_stranger_in_the_shared_tmp_gains_nothing(isolated, user):
         "ln -s /tmp/victim /tmp/report.md; echo '[defaults]' > /tmp/ranktop.toml",
     )
     try:
-        assert user("run job.py").err.count("/tmp/ranktop.toml is another user's") == (
+        assert user("run job.py").err.count("/tmp/ranktop.toml belongs to another user") == (
             user.project.is_relative_to("/tmp")
         )
         isolated.sh("rm /tmp/ranktop.toml")
