@@ -12,7 +12,7 @@ from ._bounds import Float, Int, Items, Name, Text
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Holder(Struct, frozen=True):
+class GpuProcess(Struct, frozen=True):
     """A process that NVML lists on a GPU. In a container its pid may be the host's."""
 
     pid: Int
@@ -30,7 +30,7 @@ class Device(Struct, frozen=True):
     index: int
     uuid: str | None
     instances: tuple[str, ...] = ()
-    holders: tuple[Holder, ...] = ()
+    holders: tuple[GpuProcess, ...] = ()
     memory_total: int | None = None
     ecc_errors: int | None = None
     memory_used: int | None = None
@@ -60,7 +60,7 @@ class GpuReading(Struct, frozen=True):
     unknown: Annotated[Mapping[Name, Name], Meta(max_length=64)] = {}  # Why each None is unread.
     lost: Name | None = None  # What NVML says of a GPU that no longer answers.
     instances: Items[Instance] = ()
-    holders: Items[Holder] = ()
+    holders: Items[GpuProcess] = ()
 
 
 class Line(Struct, frozen=True):

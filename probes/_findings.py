@@ -65,6 +65,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     errno: int | None = None
     scheduler_state: str | None = None  # In which the allocation ended, such as PREEMPTED.
     signal: str | None = None  # The name of the one that ended the process, such as SIGTERM.
+    library: str | None = None  # "nccl" or "gloo", for a wrong interface.
     check: str | None = None  # The name of the check that reported it before the launch.
     detector: str | None = None  # "stalls", "gpus" or "log", where one of those found it.
 

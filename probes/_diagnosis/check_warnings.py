@@ -48,7 +48,7 @@ def _is_same(warning: Finding, root: Finding) -> bool:
         return False
     if warning.kind == "wrong-interface":
         # A variable that names no interface needs no check to explain it.
-        is_of_library = (warning.check or "").removesuffix("-address") in root.id
+        is_of_library = warning.check == f"{root.library}-address"
         return is_of_library and root.confidence != "certain" and _trusts_environment(root)
     if root.hosts and set(root.hosts).isdisjoint(warning.hosts):
         return False

@@ -56,7 +56,7 @@ class Diagnosis:
         site_rules: tuple[LogRule, ...] = (),
     ) -> None:
         """`known` are an earlier supervisor's findings: the readings behind them are gone."""
-        self._facts = AttemptFacts(nodes, site_rules)
+        self.facts = AttemptFacts(nodes, site_rules)
         self._hook = hook
         self._warnings = tuple(warnings)
         self._spawns = spawns
@@ -67,12 +67,8 @@ class Diagnosis:
         self._deaths: dict[tuple[str, int | None], Death] = {}
         self._now = 0.0
 
-    @property
-    def facts(self) -> AttemptFacts:
-        return self._facts
-
     def observe(self, host: str, event: NodeEvent) -> None:
-        facts = self._facts
+        facts = self.facts
         for detector in self.detectors:
             detector.observe(facts, host, event)
         self._own_ranks.observe(host, event)
@@ -102,72 +98,70 @@ class Diagnosis:
     def _note_start(self, process: Process, started: Started) -> None:
         if process.started:  # The launcher has restarted it.
             if (process.host, process.rank) in self._deaths:
-                self.conclude(
-                    self._now
-                )  # Or a quick restart would lose the reason for the failure.
+                self.conclude(self._now)  # Or a quick restart would hide the failure.
             process.matches.clear()
         process.started, process.raised, process.exited, process.reading = started, None, None, None
 
     def observe_output(self, host: str, rank: int | None, lines: bytes) -> None:
-        process = self._facts.process(host, rank)
-        for match in self._facts.scanner.scan(lines):
+        process = self.facts.process(host, rank)
+        for match in self.facts.scanner.scan(lines):
             process.note(match)
 
     def observe_readings(self, host: str, readings: Readings, now: float) -> None:
         if readings.stopped:
             self.observe_unreachable(host)
-            self._facts.unread[host] = readings.stopped
+            self.facts.unread[host] = readings.stopped
             return
-        self._facts.unread.pop(host, None)
-        self._facts.readings[host] = readings
+        self.facts.unread.pop(host, None)
+        self.facts.readings[host] = readings
         for reading in readings.ranks:
-            process = self._facts.ranks[reading.rank]
+            process = self.facts.ranks[reading.rank]
             process.reading = reading
             process.hook_seen |= reading.progress is not None
             process.hook_seen &= not reading.lost_hook
             process.readings_without_hook += not process.hook_seen
         if not self._is_ending():
             for detector in self.detectors:
-                detector.update(self._facts, host, now)
+                detector.update(self.facts, host, now)
 
     def observe_unreachable(self, host: str) -> None:
-        self._facts.readings.pop(host, None)
-        self._facts.unread.pop(host, None)
-        for rank in self._facts.nodes[host].ranks:
-            self._facts.ranks[rank].reading = None
+        self.facts.readings.pop(host, None)
+        self.facts.unread.pop(host, None)
+        for rank in self.facts.nodes[host].ranks:
+            self.facts.ranks[rank].reading = None
 
     def observe_allocation_end(self, reason: AllocationEnd) -> None:
-        self._facts.allocation_end = reason
+        self.facts.allocation_end = reason
 
     def observe_lost(self, host: str, reason: str) -> None:
         self.observe_unreachable(host)
-        self._facts.lost[host] = reason
+        self.facts.lost[host] = reason
 
     def observe_silence(self, host: str, reason: str | None) -> None:
         """`reason` says why a node's peers can't reach it either. None means that it is back."""
-        self._facts.silent.pop(host, None)
-        self._facts.silent.update({host: reason} if reason else {})
+        self.facts.silent.pop(host, None)
+        self.facts.silent.update({host: reason} if reason else {})
 
     def observe_stop_request(self) -> None:
-        self._facts.stopped_by_user = True
+        self.facts.stopped_by_user = True
 
     def observe_end(self) -> None:
-        self._facts.ended = True
+        self.facts.ended = True
 
     def observe_rank(self, host: str, rank: int) -> bool:
         """A rank that the plan did not foresee there. False if it runs on another node."""
-        return self._facts.add_rank(host, rank)
+        return self.facts.add_rank(host, rank)
 
     def host_of(self, rank: int) -> str:
-        return self._facts.ranks[rank].host
+        return self.facts.ranks[rank].host
 
     def awaits_culprit(self) -> bool:
         """Whether all failed ranks only lost a peer, which may yet print why it exited."""
         ranks = [death for death in self._deaths.values() if death.process.rank is not None]
-        return bool(ranks) and all(death.is_victim for death in ranks) and not self._facts.stalled
+        return bool(ranks) and all(death.is_victim for death in ranks) and not self.facts.stalled
 
     def rank_state(self, rank: int) -> str:
-        process = self._facts.ranks[rank]
+        process = self.facts.ranks[rank]
         exited = process.exited
         if exited and not exited.was_seen:
             return "stopped" if exited.asked_by else "unknown"
@@ -175,16 +169,16 @@ class Diagnosis:
             return "stopped" if self._follows_from_stop(death) else "failed"
         if exited:
             return "stopped" if exited.asked_by else "succeeded"
-        if process.host in self._facts.lost or process.host in self._facts.silent:
+        if process.host in self.facts.lost or process.host in self.facts.silent:
             return "unknown"
-        launcher = self._facts.launchers[process.host].exited
+        launcher = self.facts.launchers[process.host].exited
         if self._spawns and not process.started and launcher and not launcher.ends_the_job:
             return "succeeded"  # The command did this rank's work unseen, or needed no such rank.
-        if self._facts.ended:
+        if self.facts.ended:
             return "unknown" if process.started else "stopped"
-        if rank in self._facts.stalled:
+        if rank in self.facts.stalled:
             return "stalled"
-        if rank in self._facts.waiting:
+        if rank in self.facts.waiting:
             return "waiting"
         return "running" if process.started else "starting"
 
@@ -192,7 +186,7 @@ class Diagnosis:
         """Every finding so far, the root cause first and the resolved ones last."""
         self._now = now
         died = self._relevant_deaths()
-        facts = self._facts
+        facts = self.facts
         facts.has_failure, facts.first_error = bool(died), died[0].match if died else None
         ongoing = [
             *infrastructure.lost_nodes(facts),
@@ -200,9 +194,8 @@ class Diagnosis:
             *self._detected(now),
             *unreadable.findings(facts),
         ]
-        if overriding := self._own_ranks.cause(facts) or infrastructure.overriding_cause(
-            facts, died
-        ):
+        overriding = self._own_ranks.cause(facts) or infrastructure.overriding_cause(facts, died)
+        if overriding:
             findings = causes.explain(facts, [], [overriding, *ongoing])
         else:
             findings = causes.explain(facts, died, ongoing)
@@ -226,18 +219,18 @@ class Diagnosis:
         return self._with_resolved(causes.fold(findings, self._affected_ranks()))
 
     def _has_succeeded(self) -> bool:
-        return self._facts.ended and all(
+        return self.facts.ended and all(
             process.exited and process.exited.exit_code == 0
-            for process in self._facts.ranks.values()
+            for process in self.facts.ranks.values()
         )
 
     def _commands_have_succeeded(self) -> bool:
-        ends = [process.exited for process in self._facts.launchers.values()]
-        return not self._facts.is_stopping and all(end and end.exit_code == 0 for end in ends)
+        ends = [process.exited for process in self.facts.launchers.values()]
+        return not self.facts.is_stopping and all(end and end.exit_code == 0 for end in ends)
 
     def _relevant_deaths(self) -> list[Death]:
         """The failures that may be causes, earliest first."""
-        facts = self._facts
+        facts = self.facts
         died = [death for death in self._deaths.values() if not self._follows_from_stop(death)]
         # A launcher's own failure only repeats that of its ranks, where there is one.
         ranks_ended = any(a.exited and a.exited.ends_the_job for a in facts.ranks.values())
@@ -247,7 +240,7 @@ class Diagnosis:
 
     def _follows_from_stop(self, death: Death) -> bool:
         """A stop reaches one node first, and the ranks of the others lose their peers."""
-        return self._facts.stopped_by_user and death.is_victim
+        return self.facts.stopped_by_user and death.is_victim
 
     def _has_dead_rank(self) -> bool:
         return any(rank is not None for _, rank in self._deaths)
@@ -255,23 +248,23 @@ class Diagnosis:
     def _is_ending(self) -> bool:
         # A command that starts its own ranks may outlive one of them.
         has_died = any(rank is None or not self._spawns for _, rank in self._deaths)
-        return self._facts.is_stopping or self._facts.ended or has_died or bool(self._facts.lost)
+        return self.facts.is_stopping or self.facts.ended or has_died or bool(self.facts.lost)
 
     def _detected(self, now: float) -> Iterator[Finding]:
         is_ending = self._is_ending()
         for detector in self.detectors:
             if is_ending:
                 own = (f for f in self._findings.values() if f.detector == detector.name)
-                found = detector.final(self._facts, now, [f for f in own if f.status == "open"])
+                found = detector.final(self.facts, now, [f for f in own if f.status == "open"])
             else:
-                found = detector.findings(self._facts, now)
+                found = detector.findings(self.facts, now)
             yield from (replace(finding, detector=detector.name) for finding in found)
 
     def _affected_ranks(self) -> set[int]:
         return {
             rank
-            for rank, process in self._facts.ranks.items()
-            if (process.exited and process.exited.asked_by and not self._facts.stopped_by_user)
+            for rank, process in self.facts.ranks.items()
+            if (process.exited and process.exited.asked_by and not self.facts.stopped_by_user)
             or ((death := self._deaths.get((process.host, rank))) and death.is_provoked)
         }
 

@@ -7,7 +7,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from .._devices import VISIBLE, Device, GpuReading, Holder, visible_devices
+from .._devices import VISIBLE, Device, GpuProcess, GpuReading, visible_devices
 from .._findings import Evidence, Finding, Fix, Severity, manual_fix
 from .._observations import Arrival, Exited, NodeFacts, NodeSetting, RankReading, Readings, Started
 from .._text import capitalised, count, name_ranks, name_some
@@ -240,7 +240,7 @@ def _as_device(gpu: GpuReading, pids: set[int]) -> Device:
 
 
 def _with_ranks(gpu: GpuReading, rank_of: Mapping[int, int]) -> GpuReading:
-    def with_rank(holder: Holder) -> Holder:
+    def with_rank(holder: GpuProcess) -> GpuProcess:
         rank = rank_of.get(holder.rank or 0)
         return replace(holder, rank=rank, is_ours=holder.is_ours or rank is not None)
 

@@ -26,7 +26,7 @@ from ranktop.launchers._store import records, requests
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._watch.watcher import Watcher
-from ranktop.probes._devices import GpuReading, Holder
+from ranktop.probes._devices import GpuProcess, GpuReading
 from ranktop.probes._diagnosis.checks.report import Level, Report
 from ranktop.probes._diagnosis.rules import fixes
 from ranktop.probes._findings import Finding
@@ -188,7 +188,7 @@ def sight_of(host):
     if host == "localhost":
         return HostStatus(no_gpu="no driver")
     held = {"utilization": 90, "memory_used": 60 << 30}
-    held["holders"] = (Holder(7, user="ann", command="python sweep.py"),)
+    held["holders"] = (GpuProcess(7, user="ann", command="python sweep.py"),)
     idle = {"utilization": 0, "memory_used": 0, "power": 70, "temperature": 30}
     uses = (idle | held if host == "a" else idle, idle)
     gpus = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..._devices import VISIBLE, Device, Holder
+from ..._devices import VISIBLE, Device, GpuProcess
 from ..._findings import Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, has, name_some, one_line
@@ -129,7 +129,7 @@ def _uneven(site: Site, report: Report) -> None:
         )
 
 
-def _other_processes(gpus: tuple[Device, ...]) -> Iterator[tuple[Device, Holder, float]]:
+def _other_processes(gpus: tuple[Device, ...]) -> Iterator[tuple[Device, GpuProcess, float]]:
     for gpu in gpus:
         for holder in gpu.holders:
             if holder.memory and gpu.memory_total and not holder.is_ours and not holder.instance:
@@ -167,7 +167,7 @@ def _busy(site: Site, report: Report) -> None:
     report.fault("gpus", level, "gpu-occupied", hosts, summary, offered, evidence)
 
 
-def _name(holder: Holder) -> str:
+def _name(holder: GpuProcess) -> str:
     known = f" ({one_line(f'{holder.command}, of {holder.user}')})" if holder.command else ""
     return f"pid {holder.pid}{known}"
 

@@ -105,7 +105,8 @@ def _from_rule(same: Sequence[Death], facts: AttemptFacts) -> Finding:
     if finding.kind != "wrong-interface":
         return finding
     if facts.nodes:
-        return replace(finding, fixes=(network.interface_fix(facts, same[0].rule),))
+        fix, library = network.interface_fix(facts, same[0].rule), same[0].rule.name.split("-")[0]
+        return replace(finding, fixes=(fix,), library=library)
     return nccl_addresses.with_offers(finding, (match for _, match in matches_of(same)), facts)
 
 

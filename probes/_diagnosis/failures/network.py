@@ -78,6 +78,7 @@ def _missing(
     return Finding(
         id=f"wrong-interface-{_LIBRARY[variable].lower()}",
         kind="wrong-interface",
+        library=_LIBRARY[variable].lower(),
         severity="error" if failed else "warning",
         ranks=tuple(rank for node in nodes for rank in node.ranks),
         hosts=hosts,
@@ -110,6 +111,7 @@ def _from_log(
     return Finding(
         id=f"wrong-interface-{library.lower()}",
         kind="wrong-interface",
+        library=library.lower(),
         confidence="likely",
         ranks=ranks,
         hosts=facts.hosts_of(ranks),

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ..._devices import VISIBLE, Device, DeviceUse, GpuReading, Holder, visible_devices
+from ..._devices import VISIBLE, Device, DeviceUse, GpuProcess, GpuReading, visible_devices
 from ..._observations import NodeSetting, RankReading, Readings
 
 
@@ -66,7 +66,7 @@ def _key(node: NodeSetting, index: int, uuid: str | None) -> str:
     return uuid or f"GPU {index} of {node.host}"
 
 
-def key_of(node: NodeSetting, gpu: GpuReading, holder: Holder) -> str:
+def key_of(node: NodeSetting, gpu: GpuReading, holder: GpuProcess) -> str:
     return _key(node, gpu.index, holder.instance or gpu.uuid)
 
 
@@ -75,7 +75,7 @@ def earlier_pids(node: NodeSetting) -> set[int]:
     return {holder.pid for gpu in all_gpus(node) for holder in gpu.holders}
 
 
-def unmatched_processes(node: NodeSetting, gpu: GpuReading) -> list[Holder]:
+def unmatched_processes(node: NodeSetting, gpu: GpuReading) -> list[GpuProcess]:
     """New GPU processes whose pids match no rank. In a container, they are the ranks."""
     earlier = earlier_pids(node)
     return [h for h in gpu.holders if h.rank is None and not h.is_ours and h.pid not in earlier]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..._devices import GpuReading, Holder
+from ..._devices import GpuProcess, GpuReading
 from ..._findings import Evidence, Finding, Fix, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_ranks, one_line
@@ -32,15 +32,15 @@ class _Occupancy:
     binding: Binding
     total: int | None
     used: int | None
-    holders: tuple[Holder, ...]  # The largest first.
-    foreign: tuple[Holder, ...]  # Those that are proven not to be the job's.
+    holders: tuple[GpuProcess, ...]  # The largest first.
+    foreign: tuple[GpuProcess, ...]  # Those that are proven not to be the job's.
 
-    def holds(self, holder: Holder, share: float) -> bool:
+    def holds(self, holder: GpuProcess, share: float) -> bool:
         if holder.memory is None or not self.total:
             return share < _LARGE_SHARE
         return holder.memory >= share * self.total
 
-    def name(self, holder: Holder) -> str:
+    def name(self, holder: GpuProcess) -> str:
         if holder.rank is not None:
             return f"rank {holder.rank}"
         if holder.is_ours:
@@ -51,7 +51,7 @@ class _Occupancy:
             return f"pid {holder.pid} (not of this job, and not visible from it)"
         return f"pid {holder.pid} ({one_line(f'{holder.command}, of {holder.user}')})"
 
-    def share_of(self, holder: Holder) -> str:
+    def share_of(self, holder: GpuProcess) -> str:
         amount = "memory" if holder.memory is None else _gib(holder.memory)
         total = f" of {_gib(self.total)}" if self.total and holder.memory is not None else ""
         return f"{self.name(holder)} holds {amount}{total} on {self.binding.where}"
@@ -84,7 +84,7 @@ def _occupancy(
 
 
 def _is_no_rank(
-    node: NodeSetting, binding: Binding, holder: Holder, history: BindingHistory
+    node: NodeSetting, binding: Binding, holder: GpuProcess, history: BindingHistory
 ) -> bool:
     """A pid that matches no rank proves nothing, unless the ranks' own pids do match."""
     matched = [
@@ -99,7 +99,7 @@ def _is_no_rank(
 
 
 def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
-    crowded: list[tuple[_Occupancy, Holder]] = []
+    crowded: list[tuple[_Occupancy, GpuProcess]] = []
     for host, readings in history.readings.items():
         node = facts.nodes[host]
         gpus = {g.index: g for g in readings.gpus if any(not h.is_ours for h in g.holders)}
@@ -138,7 +138,7 @@ def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
 
 
 def _fixes_for_occupied(
-    facts: AttemptFacts, history: BindingHistory, crowded: Sequence[tuple[_Occupancy, Holder]]
+    facts: AttemptFacts, history: BindingHistory, crowded: Sequence[tuple[_Occupancy, GpuProcess]]
 ) -> tuple[Fix, ...]:
     first, holder = crowded[0]
     advice = (
@@ -204,7 +204,7 @@ def with_holders(
     )
 
 
-def _sum(holders: Sequence[Holder]) -> int | None:
+def _sum(holders: Sequence[GpuProcess]) -> int | None:
     sizes = [holder.memory for holder in holders if holder.memory is not None]
     return sum(sizes) if sizes else None
 

@@ -59,7 +59,7 @@ class StallDetector:
         self._next_examination = 0.0
 
     def observe(self, facts: AttemptFacts, host: str, event: NodeEvent) -> None:
-        if isinstance(event, Started):  # A restarted job begins with no pause under type.
+        if isinstance(event, Started):  # A restarted job begins with no pause under way.
             self._usual.drop_all()
             self._pause = None
         elif isinstance(event, MpiSingleton):

@@ -25,7 +25,7 @@ class WaitGroup(NamedTuple):
 
 
 def call_key(wait: Wait) -> Hashable:
-    """Equal for ranks whose calls match each other, as far as can be reported."""
+    """Equal for ranks whose calls match each other, as far as can be told."""
     operation = next((group.unfinished for group in wait.groups if group.unfinished), None)
     if operation:
         return operation.name, operation.tensors if operation.name in _SAME_TENSORS else ""

@@ -128,6 +128,13 @@ def a_slow_pipeline():
 
 
 @pause
+def one_lags():
+    for _ in range(LONG * 4):
+        time.sleep(0.3 if RANK == 1 else 0)
+        reduce()
+
+
+@pause
 def a_straggler_from_stacks_alone():
     as_old_torch()
     for _ in range(LONG):

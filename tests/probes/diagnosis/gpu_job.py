@@ -2,7 +2,14 @@
 
 from msgspec.structs import replace
 
-from ranktop.probes._devices import Chose, Device, DeviceUse, GpuReading, Holder, visible_devices
+from ranktop.probes._devices import (
+    Chose,
+    Device,
+    DeviceUse,
+    GpuProcess,
+    GpuReading,
+    visible_devices,
+)
 from ranktop.probes._diagnosis.engine import Diagnosis
 from ranktop.probes._observations import (
     Exited,
@@ -20,12 +27,12 @@ GIB = 1 << 30
 
 
 def of_rank(rank, gib=10, **more):
-    return Holder(100 + rank, gib * GIB, rank=rank, is_ours=True, **more)
+    return GpuProcess(100 + rank, gib * GIB, rank=rank, is_ours=True, **more)
 
 
 def of_the_host(number, gib=10):
     """As NVML lists a process in a container."""
-    return Holder(9000 + number, gib * GIB)
+    return GpuProcess(9000 + number, gib * GIB)
 
 
 class GpuJob:

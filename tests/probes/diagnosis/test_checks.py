@@ -9,7 +9,7 @@ from ranktop.launchers._runs import launch
 from ranktop.launchers._runs.drain import lingering
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import NodePlan
-from ranktop.probes._devices import Device, Holder
+from ranktop.probes._devices import Device, GpuProcess
 from ranktop.probes._diagnosis import checks
 from ranktop.probes._diagnosis.checks import reachability
 from ranktop.probes._diagnosis.checks.addresses import choose
@@ -209,7 +209,7 @@ def test_two_ranks_need_two_gpus_only_under_nccl(job, gpus, expected):
 def test_a_gpu_in_use_is_named_and_a_free_one_offered():
     site = site_of(NCCL, nodes=1, gpus=2)
     (node,) = site.nodes
-    held = replace(node.gpus[0], holders=(Holder(41, 70 * GIB, command="a.py", user="ann"),))
+    held = replace(node.gpus[0], holders=(GpuProcess(41, 70 * GIB, command="a.py", user="ann"),))
     site.nodes = [replace(node, gpus=(held, node.gpus[1]))]
     (finding,) = judged(site).findings()
     assert finding.summary == "GPU 0 on n1 is in use by pid 41 (a.py, of ann)"
@@ -261,14 +261,14 @@ def test_a_warning_becomes_the_cause_only_of_what_it_explains(name, message, cau
 @pytest.mark.parametrize(
     ("holders", "used", "expected"),
     [
-        ((Holder(7, GIB),), 2 * GIB, []),
-        ((Holder(7, GIB), Holder(9, 9 * GIB)), 11 * GIB, [0]),
-        ((Holder(7, GIB), Holder(9, 9 * GIB, command="other.py")), 11 * GIB, []),
-        ((Holder(7, GIB),), 30 * GIB, [0]),
+        ((GpuProcess(7, GIB),), 2 * GIB, []),
+        ((GpuProcess(7, GIB), GpuProcess(9, 9 * GIB)), 11 * GIB, [0]),
+        ((GpuProcess(7, GIB), GpuProcess(9, 9 * GIB, command="other.py")), 11 * GIB, []),
+        ((GpuProcess(7, GIB),), 30 * GIB, [0]),
     ],
 )
 def test_only_memory_that_nobody_answers_for_is_waited_for(holders, used, expected):
-    before = Device(0, "GPU-0", holders=(Holder(7, GIB),), memory_used=2 * GIB)
+    before = Device(0, "GPU-0", holders=(GpuProcess(7, GIB),), memory_used=2 * GIB)
     last = NodePlan("n1", NodeFacts("", "", "", gpus=(before,)), (before,), {}, {}, ())
     assert lingering([replace(before, holders=holders, memory_used=used)], last) == expected
 

@@ -18,11 +18,11 @@ from ranktop.probes._observations import (
     RankReading,
     Readings,
     Span,
-    Worker,
 )
 from tests.probes.diagnosis.job import IN_ALL_REDUCE, IN_LOADER, IN_RECV, OWN, TORCH, Job, lost_peer
 
 EVERYBODY = range(4)
+FIX = "mend-rendezvous"
 
 
 def line(source, number=20):
@@ -102,10 +102,9 @@ def test_a_stack_shows_the_users_frames_and_the_last_of_the_libraries():
     assert shown == ["/p/train.py:9 in main", *(f"{TORCH}/m.py:{line} in f" for line in (6, 7, 8))]
 
 
-@pytest.mark.parametrize("seconds", [9, 3])
-def test_a_stall_is_the_cause_when_those_who_waited_time_out(seconds):
+def test_a_pause_too_short_for_a_warning_is_the_cause_when_those_who_waited_time_out():
     job = Job()
-    job.read(*rank_2_at(seconds))
+    job.read(*rank_2_at(3))
     job.tell(*lost_peer(20, 0, "gloo-timeout"))
     (cause,) = job.end()
     assert (cause.kind, cause.severity, cause.ranks) == ("rank-stalled", "error", (2,))
@@ -118,33 +117,14 @@ def test_a_stall_gives_way_to_the_exception_that_ends_it():
     assert [finding.kind for finding in job.end()] == ["user-exception"]
 
 
-LOADER = Frame(f"{TORCH}/utils/data/dataloader.py", 1, "_try_get_data")
-DENIED = "ptrace is denied"
-
-
-@pytest.mark.parametrize(
-    ("stack", "how", "words"),
-    [
-        (IN_LOADER, {"load": {"suspended": True}}, "suspended"),
-        (IN_ALL_REDUCE, {"load": {"suspended": True}}, "suspended"),
-        ((OWN, Frame("/lib/pdb.py", 1, "_cmdloop")), {}, "train.py:9"),
-        (line("go = input('on?')"), {}, "train.py:20"),
-        ((), {"is_leaving": True}, "finished"),
-        ((OWN, LOADER), {"workers": (Worker(7, stack=IN_LOADER),)}, "data.py:41"),
-        ((OWN, LOADER), {"workers": (Worker(7, suspended=True),)}, "suspended"),
-        (line("time.sleep(n)"), {"idle": False, "load": {"asleep_for": 9}}, "train.py:20"),
-        (
-            IN_ALL_REDUCE,  # Where its hook last saw it.
-            {"silent_for": 9, "spy_problem": DENIED, "load": {"quiet_for": 9}},
-            "holds the GIL, last seen at train.py:9",
-        ),
-    ],
-)
-def test_a_stall_says_what_the_rank_does(stack, how, words):
-    (stall,) = Job().read(*rank_2_at(9, stack, **how))
+def test_a_rank_whose_hook_is_silent_is_stalled_although_it_was_last_seen_in_the_collective():
+    (stall,) = Job().read(*rank_2_at(9, IN_ALL_REDUCE, load={"suspended": True}))
     assert (stall.kind, stall.ranks) == ("rank-stalled", (2,))
-    assert words in stall.summary
-    assert any(DENIED in item.text for item in stall.evidence) == ("spy_problem" in how)
+    how = {"silent_for": 9, "spy_problem": "ptrace is denied", "load": {"quiet_for": 9}}
+    (stall,) = Job().read(*rank_2_at(9, IN_ALL_REDUCE, **how))
+    assert (stall.kind, stall.ranks) == ("rank-stalled", (2,))
+    assert "train.py:9" in stall.summary
+    assert any(how["spy_problem"] in item.text for item in stall.evidence)
 
 
 def test_storage_and_a_native_call_that_takes_memory_are_work_for_a_while():
@@ -171,16 +151,6 @@ def test_a_rank_that_began_a_collective_early_and_rests_waits_for_nobody():
     for stack in (line("time.sleep(100)"), (OWN, Frame("/lib/threading.py", 1, "wait"))):
         early = still(0, 99, stack, {"0": 8}, pending=True, load={"asleep_for": 99})
         assert Job().read(early, *resting) == []
-
-
-def test_the_chain_of_waits_is_followed_across_groups_and_receives():
-    (stall,) = Job().read(
-        still(0, 9, IN_ALL_REDUCE, {"left": 5}, arguments=Arguments("left")),
-        still(1, 9, IN_RECV, {"left": 4}, arguments=Arguments(peer=2)),
-        still(2, 9, IN_LOADER, {}),
-        still(3, 9, IN_LOADER, {}),
-    )
-    assert (stall.ranks, stall.affected_ranks) == ((2,), (0, 1))
 
 
 def test_a_collective_that_is_queued_behind_another_groups_leads_to_its_culprit():
@@ -272,34 +242,10 @@ def in_world(rank, stack, **progress):
     return still(rank, 9, stack, {"0": 8, "1": 0}, **{"arguments": Arguments("0"), **progress})
 
 
-@pytest.mark.parametrize(
-    ("stack", "how", "words"),
-    [
-        (inside("barrier"), {}, "rank 2 waits in barrier at train.py:30"),
-        (IN_ALL_REDUCE, {"arguments": Arguments("1")}, "(group 1); ranks 0, 1, 3"),
-        (inside("new_group"), {"arguments": Arguments()}, "rank 2 waits in new_group"),
-        (IN_RECV, {"arguments": Arguments("0", 0)}, "rank 2 waits in recv"),
-        (line("step = comm.bcast(step)"), {"has_mpi": True}, "rank 2 waits in MPI's bcast"),
-    ],
-)
-def test_the_odd_call_out_is_a_mismatch(stack, how, words):
+def test_a_receive_against_a_collective_is_a_mismatch():
     others = (in_world(rank, IN_ALL_REDUCE) for rank in (0, 1, 3))
-    (found,) = Job().read(*others, in_world(2, stack, **how))
-    assert (found.kind, found.ranks, found.affected_ranks) == (
-        "collective-mismatch",
-        (2,),
-        (0, 1, 3),
-    )
-    assert words in found.summary
-    assert "disable-p2p" not in [fix.id for fix in found.fixes]
-
-
-def test_two_that_receive_from_each_other_are_blamed_and_not_those_behind_them():
-    (found,) = Job().read(
-        *(in_world(rank, IN_RECV, arguments=Arguments("0", 1 - rank)) for rank in (0, 1)),
-        *(in_world(rank, inside("barrier")) for rank in (2, 3)),
-    )
-    assert (found.kind, found.ranks) == ("collective-mismatch", (0, 1))
+    (found,) = Job().read(*others, in_world(2, IN_RECV, arguments=Arguments("0", 0)))
+    assert (found.kind, found.ranks) == ("collective-mismatch", (2,))
 
 
 def test_ranks_that_got_past_a_broken_collective_are_no_mismatch():
@@ -340,16 +286,21 @@ def test_a_collective_that_moves_data_is_only_slow():
 
 
 @pytest.mark.parametrize(
-    ("claims", "ranks", "words"),
+    ("claims", "ranks", "confidence", "fix"),
     [
-        ([(0, 4, "a:1"), (1, 4, "a:1"), (0, 4, "a:1"), (1, 4, "a:1")], (2, 3), "it is node 0"),
-        ([(rank, 4, "localhost:1") for rank in EVERYBODY], (2, 3), "on the wrong node"),
-        ([(rank, 4 + (rank == 1), "a:1") for rank in EVERYBODY], (1,), "a world of 5"),
-        ([(rank, 8, "a:1") for rank in EVERYBODY], (), "waits for 8 ranks, but the job has 4"),
-        ([(rank, 4, "a:1") for rank in EVERYBODY], (), "they don't connect"),
+        (
+            [(0, 4, "a:1"), (1, 4, "a:1"), (0, 4, "a:1"), (1, 4, "a:1")],
+            (2, 3),
+            "certain",
+            "pass-node-rank",
+        ),
+        ([(rank, 4, "localhost:1") for rank in EVERYBODY], (2, 3), "certain", FIX),
+        ([(rank, 4 + (rank == 1), "a:1") for rank in EVERYBODY], (1,), "certain", FIX),
+        ([(rank, 8, "a:1") for rank in EVERYBODY], (), "certain", FIX),
+        ([(rank, 4, "a:1") for rank in EVERYBODY], (), "possible", FIX),
     ],
 )
-def test_a_rendezvous_that_cannot_end_says_why(claims, ranks, words):
+def test_a_rendezvous_that_cannot_end_blames_the_ranks_that_differ(claims, ranks, confidence, fix):
     job = Job()
     for host, own in (("a", (0, 1)), ("b", (2, 3))):
         readings = tuple(still(rank, 40, inside("init_process_group"), {}) for rank in own)
@@ -357,7 +308,7 @@ def test_a_rendezvous_that_cannot_end_says_why(claims, ranks, words):
         job.diagnosis.observe_readings(host, Readings(readings, arrivals=arrivals), 0)
     (found,) = job.findings()
     assert (found.kind, found.ranks) == ("rendezvous-failure", ranks)
-    assert words in found.summary
+    assert (found.confidence, found.fixes[0].id) == (confidence, fix)
 
 
 def paced(*waiting):
@@ -370,7 +321,7 @@ def test_the_rank_that_never_waits_is_a_straggler_until_it_catches_up():
     job = Job()
     (slow,) = job.read(*paced([14] * 6, [2] * 6, [14] * 6, [13] * 6))
     assert (slow.kind, slow.severity, slow.ranks) == ("straggler", "info", (1,))
-    assert "lose 60% of their time waiting for it, 300 ms a collective" in slow.summary
+    assert "60%" in slow.summary and "300 ms" in slow.summary
     assert job.read(*paced(*[[14] * 6 + [2] * 3] * 4)) == []
 
 

@@ -19,7 +19,7 @@ from ranktop.launchers._spec.job import Job
 from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
-from ranktop.probes._devices import GpuReading, Holder
+from ranktop.probes._devices import GpuProcess, GpuReading
 from ranktop.tui._picker.app import PickerApp
 from ranktop.tui._picker.choices import Form, arguments_for, fold, job_of
 from ranktop.tui._picker.free_gpus import take_free
@@ -267,7 +267,7 @@ def test_a_gpu_that_is_held_or_cannot_be_read_is_not_free():
         return GpuReading(index, f"GPU-{index}", **{"memory_used": 0, "memory_total": 80} | more)
 
     gpus = (
-        gpu(0, holders=(Holder(1),)),
+        gpu(0, holders=(GpuProcess(1),)),
         gpu(1, memory_used=None),
         gpu(2, memory_used=40),
         gpu(3, unknown={"processes": "Not Supported"}),
