@@ -88,19 +88,15 @@ class Feed:
         elif file not in self._in_gap:
             self._in_gap.add(file)
             removed = AttemptState.load(self.state.folder).removed_bytes(file)
-            yield from self._gap(
-                output, file, max(removed, self._reported[file] + output.end - output.start)
-            )
+            at_least = self._reported[file] + output.end - output.start
+            yield from self._gap(output, file, max(removed, at_least))
 
     def _gap(
         self, place: records.Output | records.Gap, file: str, removed: int
     ) -> Iterator[Record]:
-        news, self._reported[file] = (
-            removed - self._reported[file],
-            max(removed, self._reported[file]),
-        )
-        if news > 0:
-            yield records.Gap(place.rank, place.host, news, file, time=place.time, seq=place.seq)
+        if (more := removed - self._reported[file]) > 0:
+            self._reported[file] = removed
+            yield records.Gap(place.rank, place.host, more, file, time=place.time, seq=place.seq)
 
     def lines(self, _output: records.Output) -> bytes:
         """Of the `output` record that was just yielded, without secrets or the last newline."""

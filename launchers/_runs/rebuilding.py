@@ -18,19 +18,18 @@ _NOT_KEPT = re.compile(r".*\.(log|events|jsonl)|snapshot\.json|lock|heartbeat|st
 
 
 class Essentials:
-    """In memory: on NFS a file that is held open would keep `rm` from removing its folder."""
+    """The files that a rebuild needs. On NFS, holding them open would block `rm`."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._files: dict[Path, bytes] = {}
 
     def keep(self, state: AttemptState) -> None:
-        """Of the attempt that is about to run, and of what has changed in the earlier ones."""
+        """Keeps the files of the attempt about to run, and any that changed in earlier ones."""
         for attempt in self._run.attempts():
             if attempt.journal not in self._files or attempt.number >= state.folder.number - 1:
-                known = (
-                    state if attempt.number == state.folder.number else AttemptState.load(attempt)
-                )
+                is_present = attempt.number == state.folder.number
+                known = state if is_present else AttemptState.load(attempt)
                 kept = (record for record in (known.start, known.end) if record)
                 self._files[attempt.journal] = b"".join(map(records.encode, kept))
                 self._keep_files(attempt.path)

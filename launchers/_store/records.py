@@ -294,10 +294,10 @@ class Leftover(Struct, frozen=True):
     command: str
 
 
-class NextAttempt(Struct, frozen=True):
+class NextAttempt(Struct, frozen=True, omit_defaults=True):
     by: str
     reason: str
-    wait: int = 0
+    wait: int | None = None
 
 
 class End(_Record, frozen=True):

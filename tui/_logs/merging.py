@@ -54,7 +54,7 @@ class Merger:
         self._secrets = secrets.of_attempt(folder)
         self._last_part = 0
         self._thinned = lru_cache(2)(partial(journal_parts.thinned_bytes, folder))
-        # A page must hold a burst from every rank, or their lines would not meet.
+        # A page must hold a burst from every rank, or their lines would not merge.
         self._budget = (512 << 10) + ranks * (3 << 10)
 
     def size(self) -> int:
@@ -96,10 +96,11 @@ class Merger:
                     return Page(start, chunk.at, chunks)
                 chunks.append(chunk)
                 room -= chunk.size
-            whole = block.rfind(b"\n") + 1 or (len(block) if len(block) == _JOURNAL_BLOCK else 0)
-            end += whole or len(block) * is_complete  # A power cut may have torn the last line.
-            if not whole:
+            # A line without an end is still being written, unless it is huge or was torn.
+            is_final = is_complete or len(block) == _JOURNAL_BLOCK
+            if not (whole := block.rfind(b"\n") + 1 or len(block) * is_final):
                 break
+            end += whole
         is_read = is_complete and end >= self._end_of(part)
         return Page(start, (part + 1) * _PART if is_read else end, chunks)
 

@@ -46,12 +46,12 @@ def _cells(state: AttemptState) -> list[list[str]]:
     changes = list(facts.changes) or ["nothing" if number > 1 else "–"]
     if len(changes) > _MOST_CHANGES:
         changes = [*changes[:_MOST_CHANGES], f"and {len(changes) - _MOST_CHANGES} more"]
-    reach = [facts.step, count(facts.collectives, "collective") if facts.collectives else None]
+    progress = [facts.step, count(facts.collectives, "collective") if facts.collectives else None]
     cause = facts.cause
     return [
         [f"Attempt {number}" + ("" if facts.by == "user" else f", {facts.by}")],
         changes,
         [f"{words.GLYPHS[state.phase]} {state.phase}, {words.duration(facts.elapsed)}"],
-        [*filter(None, reach)] or ["no step in its log" if facts.launched else "not launched"],
+        [*filter(None, progress)] or ["no step in its log" if facts.launched else "not launched"],
         [f"{cause.kind}: {cause.summary}"] if cause else [],
     ]

@@ -31,7 +31,7 @@ def code(record: records.Code) -> str | None:
         return f"not sent, because ignored: {names}. --sync-include sends an ignored file"
     if record.differs:
         hosts, names = name_some(record.differs_on), name_some(record.differs)
-        return f"the code on {hosts} differs from that here ({names}), so no commit is recorded"
+        return f"the code on {hosts} differs from the code here ({names}), so no commit is recorded"
     if not record.folders:
         return None
     other = name_some(record.beside or ()) or "another run"

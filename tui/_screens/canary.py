@@ -74,11 +74,8 @@ class CanaryDialog(Dialog[str]):
             return [mark("starting", " starting…" if state.end else " stopping the job…")]
         trials = canary_words.trials(state)
         lines = [line for trial in trials for line in _trial(trial, trial is trials[0])]
-        if (
-            search
-            and search.state == "finished"
-            and (finding := state.get(records.FindingRecord, ID))
-        ):
+        finding = state.get(records.FindingRecord, ID)
+        if search and search.state == "finished" and finding:
             return [*lines, *[text("")] * bool(lines), *_verdict(finding)]
         if not search or search.state != "running":
             return [*lines, text("It was cancelled.", MUTED)]

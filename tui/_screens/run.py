@@ -120,7 +120,7 @@ class RunScreen(PanesScreen):
         while True:
             began = time.monotonic()
             await self._poll()
-            await self._show_news()
+            await self._redraw()
             await asyncio.sleep(max(_PAUSE, began + _REFRESH - time.monotonic()))
 
     @property
@@ -145,15 +145,15 @@ class RunScreen(PanesScreen):
 
     def _read_some(self, state: AttemptState) -> bool:
         """True if there may be more."""
-        news = list(islice(state.read_new(), _RECORDS_AT_ONCE))
-        for record in news:
+        batch = list(islice(state.read_new(), _RECORDS_AT_ONCE))
+        for record in batch:
             if isinstance(record, records.Output):
                 self._lines_while_paused += record.lines
             elif self._bell.rings_for(record):
                 self.app.bell()
-        return len(news) == _RECORDS_AT_ONCE
+        return len(batch) == _RECORDS_AT_ONCE
 
-    async def _show_news(self) -> None:
+    async def _redraw(self) -> None:
         self._read_training()
         if not isinstance(self.app.screen, Page):  # A dialog leaves this screen in view.
             self._draw()
