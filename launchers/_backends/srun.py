@@ -29,7 +29,7 @@ class Srun(Backend):
         if layout.is_even and not slurm.hosts_given and not may_be_granted_unevenly:
             placing = [f"--nodes={len(slots)}", f"--ntasks-per-node={len(slots[0].ranks)}"]
             placing += ["--distribution=block", f"--nodelist={','.join(s.host for s in slots)}"]
-        else:  # Only so does Slurm keep to our order and counts.
+        else:  # This is the only way to make Slurm keep our order and counts.
             hosts = ",".join(slot.host for slot in slots for _ in slot.ranks)
             placing = ["--distribution=arbitrary", f"--nodelist={hosts}"]
         # A step takes neither from its allocation.

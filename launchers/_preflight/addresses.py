@@ -68,9 +68,8 @@ async def choose_master(
     for channel, known, route in zip(channels, facts, routes, strict=True):
         if route.problem:
             problem = f"it has no way to the master's address, {address}: {route.problem}"
-            raise NodeError(
-                channel.host, problem, "rendezvous-failure", advice="Leave out --master-addr"
-            )
+            advice = "Leave out --master-addr"
+            raise NodeError(channel.host, problem, "rendezvous-failure", advice=advice)
         interface, own = route.interface, route.source
         is_bridged = route.via_gateway and is_behind_bridge(known.in_container, known.interfaces)
         routed.append(

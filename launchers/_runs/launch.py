@@ -53,8 +53,7 @@ async def _expected_commit(folder: AttemptFolder) -> records.Git | None:
         before = AttemptState.load(AttemptFolder(folder.run, folder.number - 1))
         return before.start.git if before.start else None
     if job.source and (job.sync or code_record.runs_in_place(job)):
-        git = await asyncio.to_thread(code_snapshot.git_state, job.source)
-        return records.Git(**git) if git else None
+        return await asyncio.to_thread(code_snapshot.git_state, job.source)
     return None
 
 
@@ -125,18 +124,19 @@ def _connecting(journal: Journal, host: Host) -> Iterator[None]:
 
 
 async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job:
-    channels: list[Channel] = []
+    survey = Survey(access, job)
 
     async def connect(host: Host) -> None:
         with _connecting(journal, host):
-            channels.append(await transfer.connect(access, job, host))
+            survey.channels[host.name] = await transfer.connect(access, job, host)
 
     try:
         await on_all_nodes(map(connect, job.hosts))
-        channels.sort(key=lambda channel: channel.host)
-        return await delivery.Delivery(journal, job, code).carry_out(channels)
+        return await delivery.Delivery(journal, job, code).carry_out(
+            survey.in_order(survey.channels)
+        )
     finally:
-        await asyncio.gather(*(channel.discard() for channel in channels))
+        await survey.discard()
         if not journal.state.start:  # A canary's trial, which needs none of the files.
             await delivery.release(journal.state, access)
 

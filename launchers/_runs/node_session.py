@@ -176,10 +176,6 @@ class NodeSession(NodeRecord):
             if self._stop:
                 channel.send("stop", options=self._stop)
             channel.send("follow", offsets=self._offsets())
-            if self._plan.in_slurm:
-                (await self._get_transport()).hold(
-                    ["/bin/sh", f"{self.node.facts.spool}/start-holder.sh"]
-                )
             while await self._receive(channel):
                 pass
         await asyncio.to_thread(self.secure)
@@ -193,6 +189,9 @@ class NodeSession(NodeRecord):
         if message["type"] == "start":
             self.is_other_version = channel.check(message, _Start).is_other_version
             self.requests.channel = None if self.is_other_version else channel
+            if self._plan.in_slurm:  # Only now does the spool have what the agent's step needs.
+                script = f"{self.node.facts.spool}/start-holder.sh"
+                (await self._get_transport()).hold(["/bin/sh", script])
         elif message["type"] == "probe":
             self.silent_peers = channel.check(message, _Probe).silent
         elif message["type"] == "readings":

@@ -91,7 +91,7 @@ def record(journal: Journal, job: Job, code: Code, nodes: Mapping[str, OnNode]) 
     assert began
     changes = tuple(dict.fromkeys([*began.changes, *_edits(before, ran)]))
     is_confirmed = ours or job.sync or len(shared) == len(nodes)
-    git = records.Git(**code.git) if code.git and is_confirmed and not unlike else None
+    git = code.git if is_confirmed and not unlike else None
     if (git, changes) != (began.git, began.changes):
         journal.add(records.Code(git, changes))
 

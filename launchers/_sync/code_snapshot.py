@@ -23,6 +23,7 @@ from ...probes._text import visible
 from .._errors import UserError
 from .._spec.job import Job
 from .._store.folder import FORMAT, AttemptFolder, runs_folder, runs_path, write_json
+from .._store.records import Git
 from .._transports.all_nodes import in_background
 from . import project_files as project
 
@@ -47,7 +48,7 @@ class File(Struct, array_like=True):
 class Code(Struct):
     folder: str
     files: dict[str, File]
-    git: dict[str, Any] | None = None
+    git: Git | None = None
     used: list[str] = []  # The script, its own modules, and the files that the command names.
     skipped: list[str] = []
     copies: str | None = None  # The folder that keeps files as they were, by digest.
@@ -88,13 +89,13 @@ def _reading() -> Iterator[None]:
         raise UserError(f"{problem}. Fix that, or leave it out with --sync-exclude") from None
 
 
-def git_state(folder: str) -> dict[str, Any] | None:
+def git_state(folder: str) -> Git | None:
     """Untracked files don't make a tree dirty: a job's own output is usually among them."""
     query = ("status", "-z", "--porcelain=v2", "--branch", "--untracked-files=no")
     with suppress(UserError):
         lines = project.git(folder, *query, timeout=_GIT_TIMEOUT)
         if lines and not lines[0].endswith("(initial)"):
-            return {"commit": lines[0].split()[-1], "dirty": not lines[-1].startswith("#")}
+            return Git(lines[0].split()[-1], not lines[-1].startswith("#"))
     return None
 
 
@@ -107,7 +108,7 @@ def look(job: Job) -> Code:
     used = _used(folder, job.command, tracked)
     code = Code(folder, {}, git_state(folder) if tracked else None, used)
     if code.git and any(path.endswith(".py") and path not in tracked for path in used):
-        code.git["dirty"] = True
+        code.git = Git(code.git.commit, dirty=True)
     paths = sorted({*used, *filter(project.is_code, tracked)})
     if job.sync:
         with _reading():

@@ -38,8 +38,8 @@ def test_story_d_check_names_the_interface_that_works(user, story_d):
     assert "172.17.0.2 (ctr0)" in cause["summary"]
     both = {"GLOO_SOCKET_IFNAME": "eth0", "NCCL_SOCKET_IFNAME": "=eth0"}
     assert cause["fixes"][0]["env"] == {"n1": both, "n2": both}
-    mended = user("check -H n1,n2 --json", *(f"-e{name}={value}" for name, value in both.items()))
-    assert (mended.status, mended.findings) == (0, []), mended
+    fixed = user("check -H n1,n2 --json", *(f"-e{name}={value}" for name, value in both.items()))
+    assert (fixed.status, fixed.findings) == (0, []), fixed
 
 
 @pytest.mark.slow
@@ -57,9 +57,9 @@ def test_story_d_is_held_back_and_its_fix_trains(user, story_d):
 @pytest.mark.slow
 def test_story_d_unchecked_fails_live_and_trains_with_no_help(user, story_d):
     result = user("run -H n1,n2 --json --no-check --auto-fix 2 train.py --steps 2")
-    failed, mended = result.events("end")
+    failed, fixed = result.events("end")
     assert (failed["cause"]["kind"], len(result.events("plan"))) == ("wrong-interface", 2), result
-    assert (result.status, mended["state"]) == (0, "succeeded")
+    assert (result.status, fixed["state"]) == (0, "succeeded")
     assert result.lines(1)[-1] == "training finished"
 
 

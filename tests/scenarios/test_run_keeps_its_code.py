@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.cluster.needs import program, until
+from tests.cluster.needs import oldest_python, program, until
 
 # It reads its settings late, as a job does that first has torch to import.
 JOB = """
@@ -247,6 +247,13 @@ def test_a_python_that_only_the_setup_gives_is_found(user, isolated, baseline, t
         user(f"run -H n1 --sync --cwd {there} --python mine --setup '{setup}' job.py").status == 0
     )
     assert isolated.sh(f"cat {there}/../setups", "n1") == "once\n"
+
+
+def test_the_oldest_python_receives_files_and_symlinks(alone, tmp_path):
+    alone.write("sub/a.txt", "sent")
+    (alone.project / "link").symlink_to("sub/a.txt")
+    result = alone(f"run --json --sync --cwd {tmp_path}/copy --python {oldest_python()} cat link")
+    assert (result.lines(0), (tmp_path / "copy/link").is_symlink()) == (["sent"], True), result
 
 
 def test_a_retry_here_names_the_edit(alone):

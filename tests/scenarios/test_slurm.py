@@ -1,8 +1,10 @@
 """Under a real Slurm. The user has no SSH key here."""
 
+import sys
+
 import pytest
 
-from tests.cluster.needs import until
+from tests.cluster.needs import program, until
 from tests.scenarios.test_lifecycle import assert_counted_once
 
 
@@ -30,6 +32,24 @@ def test_nodes_are_asked_for_kept_for_a_retry_and_released(user, slurm):
     assert (second.status, second.lines(0)) == (0, [f"{job} n1 unset"])
     until(lambda: not slurm.jobs(), "the release")
     user.await_nothing_left()
+
+
+DELAY_THE_PLAN = """
+    import os, sys, time
+    while data := os.read(0, 1 << 20):
+        time.sleep(1 if b'{"type":"start"' in data else 0)
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+"""
+
+
+def test_the_ranks_start_even_if_the_plan_is_slow_to_reach_a_node(user, slurm):
+    delay, srun = user.write("delay.py", DELAY_THE_PLAN), program("srun", "slurm-client")
+    slowed = f'*ranktop-link*) {sys.executable} {delay} | {srun} "$@"'
+    wrapper = f'#!/bin/sh\ncase "$*" in {slowed};; *) exec {srun} "$@";; esac'
+    user.write("bin/srun", wrapper).chmod(0o700)
+    user.env["PATH"] = f"{user.project}/bin:{user.env['PATH']}"
+    assert user("run --json -N 1 echo started").lines(0) == ["started"]
 
 
 def test_a_spare_gets_an_allocation_of_its_own(user, slurm):

@@ -26,7 +26,6 @@ else:
 # Of the agent's silence. Only our own checks count, for the whole job may have been suspended.
 _WAKE_AFTER = 2.0
 _REPLACE_AFTER = 20.0
-_AWAIT_PLAN = 60.0
 _LONGEST_GAP = 2.0
 
 
@@ -132,10 +131,6 @@ def wake_on_child_exit() -> int:
 
 def main() -> None:
     ignore_ending_signals()
-    # The step may start before the link has written the plan.
-    early, deadline = Spool.around_this_code(), now() + _AWAIT_PLAN
-    while not early.has(SPEC) and os.path.isdir(early.root) and now() < deadline:
-        time.sleep(0.01)
     # Each reconnect starts one of these, and all but one leave here.
     with suppress(BlockingIOError, FileNotFoundError):
         spool = GuardedSpool.around_this_code()
