@@ -37,9 +37,9 @@ class JobOptionParser(argparse.ArgumentParser):
 
     def _add_placement(self) -> None:
         add = self.add_argument_group("where to run").add_argument
-        add("-H", "--hosts", action="append", help="such as gpu[01-04],me@box (default: here)")
+        add("-H", "--hosts", action="append", help="such as gpu[01-04],me@box")
         add("--hostfile", metavar="FILE", help="an Open MPI, MPICH, Slurm or DeepSpeed hostfile")
-        add("-n", "--nproc-per-node", type=ranks, metavar="N", help="default: one for each GPU")
+        add("-n", "--nproc-per-node", type=ranks, metavar="N", help="ranks on each node")
         add("--gpus", type=gpus, metavar="LIST", help="the GPUs to use on each node, such as 0,2-3")
 
         add = self.add_argument_group("Slurm (each of these asks for an allocation)").add_argument
@@ -54,7 +54,7 @@ class JobOptionParser(argparse.ArgumentParser):
 
     def _add_start(self) -> None:
         add = self.add_argument_group("how to start the ranks").add_argument
-        add("--launcher", metavar="NAME", help=f"{', '.join(LAUNCHERS)} (default: direct)")
+        add("--launcher", metavar="NAME", help=", ".join(LAUNCHERS))
         add("--launcher-arg", action="append", metavar="ARG", help="pass this to the launcher")
         add("--launcher-program", metavar="PATH", help="such as mpirun.mpich")
         add("--master-addr", metavar="ADDRESS", help="default: an address of the first host")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from copy import copy
 from functools import partial
 from typing import Any, NoReturn
 
@@ -30,11 +29,9 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _share_run_options(parser: argparse.ArgumentParser, *names: str, **helps: str) -> None:
-    """`helps` names more of them, each with a help text that suits this command."""
-    for action in map(copy, job_option_parser()._actions):
-        if action.dest in (*names, *helps):
-            action.help = helps.get(action.dest, action.help)
+def _share_run_options(parser: argparse.ArgumentParser, *names: str) -> None:
+    for action in job_option_parser()._actions:
+        if action.dest in names:
             parser._add_action(action)
 
 
@@ -67,6 +64,7 @@ def _add_command(
 def _add_launching_commands(command: _AddCommand) -> None:
     run = command("run", "launch a job and watch it", takes_job=True)
     run.usage = "ranktop run [OPTIONS] [--] (SCRIPT | -m MODULE | COMMAND | LAUNCHER LINE) [ARG...]"
+    run.epilog = "By default it runs on this machine, with one rank for each GPU and no launcher."
     run.add_argument("--fix", **_MANY, metavar="ID", help="apply a fix that worked before")
     run.add_argument("--dry-run", action="store_true", help="print the plan and start nothing")
 
@@ -92,13 +90,9 @@ def _add_launching_commands(command: _AddCommand) -> None:
     add("--without", **_MANY, metavar="HOSTS", help="leave these hosts out")
     add("--force", action="store_true", help="start even if the last attempt may still be running")
     add("--dry-run", action="store_true", help="print what would change, and start nothing")
-    _share_run_options(
-        retry,
-        *("no_check", "auto_fix", "max_restarts", "spare", "retry_args", "notify"),
-        hosts="replace the last attempt's hosts",
-        nproc_per_node="change the number of ranks on each node",
-        launcher="change the launcher",
-    )
+    _share_run_options(retry, "hosts", "nproc_per_node", "launcher", "no_check")
+    _share_run_options(retry, "auto_fix", "max_restarts", "spare", "retry_args", "notify")
+    retry.epilog = "Whatever you don't give stays as it was in the last attempt."
 
 
 def _add_showing_commands(command: _AddCommand) -> None:

@@ -225,18 +225,6 @@ class PickerScreen(Screen[None]):
             self.run_worker(self._review(), group="review", exclusive=True)
 
     async def _review(self) -> None:
-        await self._knows_slurm.wait()
-        try:
-            arguments = self._arguments()
-            job, tables = job_of(arguments), untrusted_in(arguments)
-            refuse_ignored_gpus(job)
-        except UserError as error:
-            self.notify(str(error), severity="error", markup=False)
-            return
-        if tables:
-            self._ask_trust(tables, lambda: self.run_worker(self._review()))
-            return
-
         def decided(answer: Literal[True] | str | None) -> None:
             if answer is True:
                 self.app.exit(arguments)
@@ -244,8 +232,15 @@ class PickerScreen(Screen[None]):
                 self._form.add_variables(answer)
                 self.run_worker(self._review(), group="review", exclusive=True)
 
-        self.post_message(self.Contacting())
-        self.app.push_screen(ReviewDialog(_line(arguments), job, self._monitor), decided)
+        await self._knows_slurm.wait()
+        with errors_shown(self):
+            arguments = self._arguments()
+            refuse_ignored_gpus(job := job_of(arguments))
+            if tables := untrusted_in(arguments):
+                self._ask_trust(tables, lambda: self.run_worker(self._review()))
+            else:
+                self.post_message(self.Contacting())
+                self.app.push_screen(ReviewDialog(_line(arguments), job, self._monitor), decided)
 
     def action_free(self, digit: str) -> None:
         def take(typed: str) -> None:

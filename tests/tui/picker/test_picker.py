@@ -36,6 +36,7 @@ from tests.tui.driver import (
     RECENT_RUNS,
     REVIEW,
     SAVED_JOB,
+    TRUST,
     click,
     press,
     sees,
@@ -157,6 +158,20 @@ async def test_hosts_are_typed_in_filtered_and_forgotten_and_a_saved_job_is_chos
         await press(pilot, MENU, "down", "enter")
         await sees(pilot, "$ ranktop run -H x2:4 -j '[b]'", "--exec-prefix gave no shell")
     assert app.choices.typed == ("x2:4",)
+
+
+async def test_a_projects_file_is_obeyed_only_after_a_y(home):
+    (home / "prefix.sh").write_text(f'touch {home}/ran; exec "$@"')
+    (home / "ranktop.toml").write_text(f'[defaults]\nexec_prefix = "sh {home}/prefix.sh"')
+    async with PickerApp(Choices(Form(command="train.py"))).run_test() as pilot:
+        await sees(pilot, "● ")
+        await press(pilot, HOSTS, "tab")
+        await press(pilot, COMMAND, "enter")
+        await press(pilot, TRUST, "enter", "escape")
+        await press(pilot, COMMAND, "enter")
+        assert not (home / "ran").exists()
+        await press(pilot, TRUST, "y")
+        await waits_for(pilot, (home / "ran").exists, "the prefix to run")
 
 
 @SIZES
