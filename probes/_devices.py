@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ._bounds import Float, Int, Items, Name, Text
 
@@ -30,7 +30,7 @@ class Device(Struct, frozen=True):
     index: int
     uuid: str | None
     instances: tuple[str, ...] = ()
-    holders: tuple[GpuProcess, ...] = ()
+    processes: tuple[GpuProcess, ...] = field(default=(), name="holders")  # As plans store it.
     memory_total: int | None = None
     ecc_errors: int | None = None
     memory_used: int | None = None
@@ -60,7 +60,7 @@ class GpuReading(Struct, frozen=True):
     unknown: Annotated[Mapping[Name, Name], Meta(max_length=64)] = {}  # Why each None is unread.
     lost: Name | None = None  # What NVML says of a GPU that no longer answers.
     instances: Items[Instance] = ()
-    holders: Items[GpuProcess] = ()
+    processes: Items[GpuProcess] = ()
 
 
 class Line(Struct, frozen=True):

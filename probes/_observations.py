@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from ._bounds import MAX_RANKS, Float, Int, Items, Name
 from ._devices import Chose, Device, DeviceUse, GpuReading, Xid
@@ -261,7 +261,7 @@ class Progress(Struct, frozen=True):
     is_leaving: bool = False  # Its script has ended.
     has_torch: bool = True
     has_mpi: bool = False
-    pace: Items[Span] = ()  # Oldest first.
+    wait_share: Items[Span] = ()  # Oldest first.
 
 
 class RankReading(Struct, frozen=True):
@@ -287,7 +287,7 @@ class Arrival(Struct, frozen=True):
     world_size: Int | None
     master: Name
     seconds: Float
-    known_rank: Int | None = field(default=None, name="seat")  # The rank that we started it as.
+    known_rank: Int | None = None  # The rank that we started it as.
     is_launcher: bool = False  # Then `rank` and `world_size` count nodes.
     stack: Stack = ()
 

@@ -162,9 +162,11 @@ def _gpus(gpus: tuple[GpuReading, ...], own: Collection[int]) -> tuple[GpuReadin
         replace(
             gpu,
             ranks=gpu.ranks and tuple(rank for rank in gpu.ranks if rank in own),
-            holders=tuple(
-                holder if holder.rank is None or holder.rank in own else replace(holder, rank=None)
-                for holder in gpu.holders
+            processes=tuple(
+                process
+                if process.rank is None or process.rank in own
+                else replace(process, rank=None)
+                for process in gpu.processes
             ),
         )
         for gpu in distinct.values()

@@ -46,7 +46,7 @@ def _gpu_processes(node: NodePlan) -> Iterator[Occupant]:
     whole = {gpu.index: gpu for gpu in node.facts.gpus}
     for gpu in _gpus_of(node):
         is_instance = gpu.uuid != whole[gpu.index].uuid
-        for process in whole[gpu.index].holders:
+        for process in whole[gpu.index].processes:
             if not is_instance or process.instance in (None, gpu.uuid):
                 who = f" ({process.command}, of {process.user})" if process.command else ""
                 text = f"GPU {gpu.index} is held by process {process.pid}{who}"

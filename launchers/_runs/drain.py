@@ -52,14 +52,14 @@ def lingering(gpus: Sequence[Device], last: NodePlan) -> list[int]:
 
 
 def _lingers(gpu: Device, before: Device) -> bool:
-    earlier = {process.pid for process in before.holders}
-    if any(process.command is None and process.pid not in earlier for process in gpu.holders):
+    earlier = {process.pid for process in before.processes}
+    if any(process.command is None and process.pid not in earlier for process in gpu.processes):
         return True
     now, then = _unlisted(gpu), _unlisted(before)
     return now is not None and then is not None and now > then + _SLACK
 
 
 def _unlisted(gpu: Device) -> int | None:
-    if gpu.memory_used is None or any(process.memory is None for process in gpu.holders):
+    if gpu.memory_used is None or any(process.memory is None for process in gpu.processes):
         return None
-    return gpu.memory_used - sum(process.memory or 0 for process in gpu.holders)
+    return gpu.memory_used - sum(process.memory or 0 for process in gpu.processes)

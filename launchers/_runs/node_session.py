@@ -189,8 +189,9 @@ class NodeSession(NodeRecord):
         if message["type"] == "start":
             self.is_other_version = channel.check(message, _Start).is_other_version
             self.requests.channel = None if self.is_other_version else channel
-            if self._plan.in_slurm:  # Only now does the spool have what the agent's step needs.
-                script = f"{self.node.facts.spool}/start-holder.sh"
+            # Only now does the spool have what the agent's step needs.
+            if self._plan.in_slurm and not self.is_other_version:
+                script = f"{self.node.facts.spool}/start-agent_host.sh"
                 (await self._get_transport()).hold(["/bin/sh", script])
         elif message["type"] == "probe":
             self.silent_peers = channel.check(message, _Probe).silent

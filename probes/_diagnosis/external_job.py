@@ -233,19 +233,19 @@ def _without_stacks(ranks: Mapping[int, FoundProcess]) -> tuple[list[int], str]:
 
 def _as_device(gpu: GpuReading, pids: set[int]) -> Device:
     """It lists only the processes that are known not to be the job's."""
-    others = (h for h in gpu.holders if h.command and h.rank not in pids)
-    holders = tuple(replace(holder, rank=None) for holder in others)
+    others = (p for p in gpu.processes if p.command and p.rank not in pids)
+    processes = tuple(replace(process, rank=None) for process in others)
     instances = tuple(instance.uuid for instance in gpu.instances)
-    return Device(gpu.index, gpu.uuid, instances, holders, gpu.memory_total, gpu.ecc_errors)
+    return Device(gpu.index, gpu.uuid, instances, processes, gpu.memory_total, gpu.ecc_errors)
 
 
 def _with_ranks(gpu: GpuReading, rank_of: Mapping[int, int]) -> GpuReading:
-    def with_rank(holder: GpuProcess) -> GpuProcess:
-        rank = rank_of.get(holder.rank or 0)
-        return replace(holder, rank=rank, is_ours=holder.is_ours or rank is not None)
+    def with_rank(process: GpuProcess) -> GpuProcess:
+        rank = rank_of.get(process.rank or 0)
+        return replace(process, rank=rank, is_ours=process.is_ours or rank is not None)
 
     ranks = gpu.ranks and tuple(sorted(rank_of[pid] for pid in gpu.ranks if pid in rank_of))
-    return replace(gpu, ranks=ranks, holders=tuple(map(with_rank, gpu.holders)))
+    return replace(gpu, ranks=ranks, processes=tuple(map(with_rank, gpu.processes)))
 
 
 def _as_manual(fix: Fix) -> Fix:

@@ -42,7 +42,7 @@ def _rank(rank, gpu, step, paused_for, is_culprit):
         "groups": [{"name": "0", "count": step + waits, "pending": waits}],
         "pending": waits,
         "backend": "gloo",
-        "pace": [[50, 10, 5.0, 5]] * 6,
+        "wait_share": [[50, 10, 5.0, 5]] * 6,
     }
     rest = dict.fromkeys(("idle_for", "quiet_for", "asleep_for"), paused_for)
     load = {"cpu": 0.0 if paused_for else 99.0, "memory": 1 << 30, "pid": 100 + rank}
@@ -60,7 +60,7 @@ def _gpu(rank, index, second):
         "memory_used": 60 << 30, "memory_total": 80 << 30, "ranks": [rank],
         "power": round(random.uniform(500, 700), 1), "temperature": 70, "throttled": [],
         "ecc_errors": 0,
-        "holders": [{"pid": 100 + rank, "memory": 60 << 30, "rank": rank, "is_ours": True}],
+        "processes": [{"pid": 100 + rank, "memory": 60 << 30, "rank": rank, "is_ours": True}],
     }  # fmt: skip
 
 

@@ -188,7 +188,7 @@ def sight_of(host):
     if host == "localhost":
         return HostStatus(no_gpu="no driver")
     held = {"utilization": 90, "memory_used": 60 << 30}
-    held["holders"] = (GpuProcess(7, user="ann", command="python sweep.py"),)
+    held["processes"] = (GpuProcess(7, user="ann", command="python sweep.py"),)
     idle = {"utilization": 0, "memory_used": 0, "power": 70, "temperature": 30}
     uses = (idle | held if host == "a" else idle, idle)
     gpus = (

@@ -39,8 +39,10 @@ def _no_gpus(needed: int) -> str | None:
     if len(readings) < needed:
         return f"{wish}: {gpus.absent or f'there is only {len(readings)}'}"
     for gpu in readings[:needed]:
-        if gpu["holders"] or gpu["instances"]:
-            return f"{wish}: GPU {gpu['index']} is {'in use' if gpu['holders'] else 'split by MIG'}"
+        if gpu["processes"] or gpu["instances"]:
+            return (
+                f"{wish}: GPU {gpu['index']} is {'in use' if gpu['processes'] else 'split by MIG'}"
+            )
     return _no_torch() or (None if _is_built_for_cuda() else "needs a build of torch with CUDA")
 
 

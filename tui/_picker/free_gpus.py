@@ -18,7 +18,7 @@ def why_not_free(gpu: GpuReading) -> str | None:
     """One that can't be read is not known to be free."""
     if gpu.lost:
         return f"lost: {gpu.lost}"
-    if any(not holder.is_ours for holder in gpu.holders):
+    if any(not process.is_ours for process in gpu.processes):
         return "in use"
     if gpu.instances:
         return "split by MIG"

@@ -64,7 +64,7 @@ def _load(entry: Entry, status: HostStatus | None) -> Content:
     if not status.gpus:
         return Content.assemble(mark("connected"), text(f" no GPU: {status.no_gpu}", MUTED))
     loads: list[float | None] = [gpu.utilization for gpu in status.gpus[:_MOST_BARS]]
-    users = [holder.user or "unknown user" for gpu in status.gpus for holder in gpu.holders]
+    users = [process.user or "unknown user" for gpu in status.gpus for process in gpu.processes]
     models = dict.fromkeys(map(_model, status.gpus))
     return Content.assemble(
         mark("connected", " "),
@@ -126,12 +126,12 @@ def _reading(value: float | None) -> str:
 
 
 def _notes(gpu: GpuReading) -> Iterable[Content]:
-    for who in dict.fromkeys((holder.user, holder.command) for holder in gpu.holders):
+    for who in dict.fromkeys((process.user, process.command) for process in gpu.processes):
         user, command = who[0] or "unknown user", who[1] or "(its pid is not on this host)"
         yield Content.assemble(text(user, "$text-accent"), text(f" {command}"))
     if not (why := why_not_free(gpu)):
         yield text("free", "$text-success")
-    elif gpu.lost or not gpu.holders:
+    elif gpu.lost or not gpu.processes:
         yield mark("failed" if gpu.lost else "warning", f" {why}")
     if gpu.throttled:
         yield mark("warning", f" throttled: {', '.join(gpu.throttled)}")

@@ -131,9 +131,9 @@ def _uneven(site: Site, report: Report) -> None:
 
 def _other_processes(gpus: tuple[Device, ...]) -> Iterator[tuple[Device, GpuProcess, float]]:
     for gpu in gpus:
-        for holder in gpu.holders:
-            if holder.memory and gpu.memory_total and not holder.is_ours and not holder.instance:
-                yield gpu, holder, holder.memory / gpu.memory_total
+        for process in gpu.processes:
+            if process.memory and gpu.memory_total and not process.is_ours and not process.instance:
+                yield gpu, process, process.memory / gpu.memory_total
 
 
 def _in_use(node: NodeSetting) -> tuple[Device, ...]:
@@ -142,9 +142,9 @@ def _in_use(node: NodeSetting) -> tuple[Device, ...]:
 
 def _busy(site: Site, report: Report) -> None:
     held = [
-        (share, node.host, gpu, holder)
+        (share, node.host, gpu, process)
         for node in site.nodes
-        for gpu, holder, share in _other_processes(_in_use(node))
+        for gpu, process, share in _other_processes(_in_use(node))
         if share >= _NOTABLE
     ]
     if not held:
@@ -153,23 +153,23 @@ def _busy(site: Site, report: Report) -> None:
     for host in hosts:
         report.note(host, "gpus", f"{len({g.index for _, h, g, _ in held if h == host})} in use")
     held.sort(key=lambda item: -item[0])
-    share, host, gpu, holder = held[0]
+    share, host, gpu, process = held[0]
     more = len({(host, gpu.index) for _, host, gpu, _ in held}) - 1
-    summary = f"GPU {gpu.index} on {host} is in use by {_name(holder)}"
+    summary = f"GPU {gpu.index} on {host} is in use by {_name(process)}"
     summary += f", and {count(more, 'more GPU')} too" if more else ""
     level = max(site.level_for_gpus, Level.DOUBT if share >= _CROWDED else Level.UNLIKELY)
     evidence = (
         (host, f"{_name(h)} holds {size(h.memory or 0)} of GPU {gpu.index}")
         for _, host, gpu, h in held
     )
-    advice = f"Wait for {_name(holder)} on {host} to end, or choose other GPUs with --gpus."
+    advice = f"Wait for {_name(process)} on {host} to end, or choose other GPUs with --gpus."
     offered = [*_free_gpus(site), manual_fix("free-gpu", f"Free GPU {gpu.index}", advice)]
     report.fault("gpus", level, "gpu-occupied", hosts, summary, offered, evidence)
 
 
-def _name(holder: GpuProcess) -> str:
-    known = f" ({one_line(f'{holder.command}, of {holder.user}')})" if holder.command else ""
-    return f"pid {holder.pid}{known}"
+def _name(process: GpuProcess) -> str:
+    known = f" ({one_line(f'{process.command}, of {process.user}')})" if process.command else ""
+    return f"pid {process.pid}{known}"
 
 
 def _free_gpus(site: Site) -> list[Fix]:
@@ -195,7 +195,7 @@ def _leftovers(site: Site, report: Report) -> None:
             left[host] = ranks
     if not left:
         return
-    holding = {(n.host, h.pid) for n in site.nodes for gpu in _in_use(n) for h in gpu.holders}
+    holding = {(n.host, p.pid) for n in site.nodes for gpu in _in_use(n) for p in gpu.processes}
     script = site.command[0].rpartition("/")[2] if site.command else None
     each = [(host, rank) for host, ranks in left.items() for rank in ranks]
     is_in_the_way = any((h, r.pid) in holding or script in r.command.split()[1:] for h, r in each)

@@ -66,19 +66,19 @@ def _key(node: NodeSetting, index: int, uuid: str | None) -> str:
     return uuid or f"GPU {index} of {node.host}"
 
 
-def key_of(node: NodeSetting, gpu: GpuReading, holder: GpuProcess) -> str:
-    return _key(node, gpu.index, holder.instance or gpu.uuid)
+def key_of(node: NodeSetting, gpu: GpuReading, process: GpuProcess) -> str:
+    return _key(node, gpu.index, process.instance or gpu.uuid)
 
 
 def earlier_pids(node: NodeSetting) -> set[int]:
     """The pids that used a GPU before the launch."""
-    return {holder.pid for gpu in all_gpus(node) for holder in gpu.holders}
+    return {process.pid for gpu in all_gpus(node) for process in gpu.processes}
 
 
 def unmatched_processes(node: NodeSetting, gpu: GpuReading) -> list[GpuProcess]:
     """New GPU processes whose pids match no rank. In a container, they are the ranks."""
     earlier = earlier_pids(node)
-    return [h for h in gpu.holders if h.rank is None and not h.is_ours and h.pid not in earlier]
+    return [p for p in gpu.processes if p.rank is None and not p.is_ours and p.pid not in earlier]
 
 
 def locate(node: NodeSetting, readings: Readings) -> dict[int, Binding]:
@@ -94,8 +94,8 @@ def locate(node: NodeSetting, readings: Readings) -> dict[int, Binding]:
 
 def _by_pid(node: NodeSetting, reading: RankReading, gpus: dict[int, GpuReading]) -> Binding:
     rank, use = reading.rank, reading.devices
-    held = {i: [h for h in gpus[i].holders if h.rank == rank] for i in reading.gpus if i in gpus}
-    sizes = {i: sum(h.memory or 0 for h in holders) for i, holders in held.items()}
+    held = {i: [p for p in gpus[i].processes if p.rank == rank] for i in reading.gpus if i in gpus}
+    sizes = {i: sum(p.memory or 0 for p in processes) for i, processes in held.items()}
     chosen = chosen_binding(node, rank, use)
     by_local_rank = binding_at(node, rank, use, node.ranks.index(rank))
     index = reading.gpus[0]
@@ -103,7 +103,7 @@ def _by_pid(node: NodeSetting, reading: RankReading, gpus: dict[int, GpuReading]
         index = chosen.gpu
     elif by_local_rank and 2 * sizes.get(by_local_rank.gpu, -1) >= sizes[index]:
         index = by_local_rank.gpu  # While both hold little, the larger share proves nothing.
-    instance = next((holder.instance for holder in held[index] if holder.instance), None)
+    instance = next((process.instance for process in held[index] if process.instance), None)
     if not instance and (use.visible or "").startswith("MIG-"):  # NVML does not tell them apart.
         instance = (use.visible or "").partition(",")[0]
     key = _key(node, index, instance or gpus[index].uuid)
@@ -116,7 +116,7 @@ def _by_choice(
     """A rank may see a GPU without using it, so NVML must list enough processes there."""
     claims = [(r.devices, s) for r in ranks if (s := chosen_binding(node, r.rank, r.devices))]
     claimed = Counter(binding.key for _, binding in claims)
-    new = Counter(key_of(node, g, h) for g in gpus.values() for h in unmatched_processes(node, g))
+    new = Counter(key_of(node, g, p) for g in gpus.values() for p in unmatched_processes(node, g))
     bindings = {}
     for use, binding in claims:
         gpu = gpus.get(binding.gpu)
@@ -125,7 +125,7 @@ def _by_choice(
         if pids_match or new:
             holds = new[binding.key] >= claimed[binding.key]
         else:
-            unlisted = "processes" in gpu.unknown or len(gpu.holders) >= claimed[binding.key]
+            unlisted = "processes" in gpu.unknown or len(gpu.processes) >= claimed[binding.key]
             holds = use.chosen is not None or use.cuda_started
             holds |= use.visible_devices_changed and unlisted
         if holds:
@@ -141,10 +141,10 @@ def _by_count(
 ) -> dict[int, Binding]:
     """If all the new processes are on one GPU, and are as many as the ranks, the ranks are."""
     new = Counter(
-        (gpu.index, key_of(node, gpu, holder))
+        (gpu.index, key_of(node, gpu, process))
         for gpu in gpus.values()
-        for holder in unmatched_processes(node, gpu)
-        if holder.command is None
+        for process in unmatched_processes(node, gpu)
+        if process.command is None
     )
     new -= Counter((binding.gpu, binding.key) for binding in taken.values())
     if len(new) != 1 or new.total() < len(ranks):
@@ -167,7 +167,7 @@ def with_ranks_placed(node: NodeSetting, readings: Readings) -> Readings:
         if ranks:
             return replace(gpu, ranks=tuple(sorted(ranks)))
         if some_unplaced and any(
-            holder.command is None for holder in unmatched_processes(node, gpu)
+            process.command is None for process in unmatched_processes(node, gpu)
         ):
             reason = {"ranks": "NVML's pids are not this container's"}
             return replace(gpu, ranks=None, unknown={**gpu.unknown, **reason})

@@ -69,7 +69,7 @@ class GpuDetector:
         if not facts.ranks.keys() >= set(finding.ranks):
             return finding
         if finding.kind in ("gpu-out-of-memory", memory.OCCUPIED):
-            return memory.with_holders(finding, facts, self._history, self._sharing_findings)
+            return memory.with_processes(finding, facts, self._history, self._sharing_findings)
         if finding.kind in ("user-exception", "cuda-error", BAD_INDEX):
             finding = as_bad_index(finding, facts, self._history)
         return self._health.with_xids(finding, facts) if finding.kind == "cuda-error" else finding

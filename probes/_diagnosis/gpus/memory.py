@@ -21,7 +21,7 @@ OCCUPIED = "gpu-occupied"
 # Shares of a GPU's memory. The larger is asked for where the process or the rank's GPU is unsure.
 _NOTABLE_SHARE = 0.05
 _LARGE_SHARE = 0.5
-_MOST_HOLDERS = 5
+_MOST_PROCESSES = 5
 _NAMED_GPU = re.compile(r"\bGPU (\d{1,3})\b")
 
 
@@ -32,32 +32,32 @@ class _Occupancy:
     binding: Binding
     total: int | None
     used: int | None
-    holders: tuple[GpuProcess, ...]  # The largest first.
+    processes: tuple[GpuProcess, ...]  # The largest first.
     foreign: tuple[GpuProcess, ...]  # Those that are proven not to be the job's.
 
-    def holds(self, holder: GpuProcess, share: float) -> bool:
-        if holder.memory is None or not self.total:
+    def holds(self, process: GpuProcess, share: float) -> bool:
+        if process.memory is None or not self.total:
             return share < _LARGE_SHARE
-        return holder.memory >= share * self.total
+        return process.memory >= share * self.total
 
-    def name(self, holder: GpuProcess) -> str:
-        if holder.rank is not None:
-            return f"rank {holder.rank}"
-        if holder.is_ours:
-            return f"pid {holder.pid} of this job"
-        if holder not in self.foreign:
-            return f"pid {holder.pid} (unidentified; in a container it may be a rank)"
-        if holder.command is None:
-            return f"pid {holder.pid} (not of this job, and not visible from it)"
-        return f"pid {holder.pid} ({one_line(f'{holder.command}, of {holder.user}')})"
+    def name(self, process: GpuProcess) -> str:
+        if process.rank is not None:
+            return f"rank {process.rank}"
+        if process.is_ours:
+            return f"pid {process.pid} of this job"
+        if process not in self.foreign:
+            return f"pid {process.pid} (unidentified; in a container it may be a rank)"
+        if process.command is None:
+            return f"pid {process.pid} (not of this job, and not visible from it)"
+        return f"pid {process.pid} ({one_line(f'{process.command}, of {process.user}')})"
 
-    def share_of(self, holder: GpuProcess) -> str:
-        amount = "memory" if holder.memory is None else _gib(holder.memory)
-        total = f" of {_gib(self.total)}" if self.total and holder.memory is not None else ""
-        return f"{self.name(holder)} holds {amount}{total} on {self.binding.where}"
+    def share_of(self, process: GpuProcess) -> str:
+        amount = "memory" if process.memory is None else _gib(process.memory)
+        total = f" of {_gib(self.total)}" if self.total and process.memory is not None else ""
+        return f"{self.name(process)} holds {amount}{total} on {self.binding.where}"
 
     def evidence(self) -> list[Evidence]:
-        texts = [self.share_of(holder) for holder in self.holders[:_MOST_HOLDERS]]
+        texts = [self.share_of(process) for process in self.processes[:_MOST_PROCESSES]]
         if not texts and self.used and self.total:
             texts = [f"{_gib(self.used)} of {_gib(self.total)} are in use; NVML lists no process"]
         return [Evidence("gpu", None, self.binding.host, text) for text in texts]
@@ -71,26 +71,30 @@ def _occupancy(
     node: NodeSetting, binding: Binding, gpu: GpuReading, history: BindingHistory
 ) -> _Occupancy:
     is_part = binding.key.startswith("MIG-")
-    holders = [
-        h for h in gpu.holders if not is_part or h.instance == binding.key or h.rank == binding.rank
+    processes = [
+        p
+        for p in gpu.processes
+        if not is_part or p.instance == binding.key or p.rank == binding.rank
     ]
-    holders.sort(key=lambda holder: -(holder.memory or 0))
-    foreign = [holder for holder in holders if holder.rank is None and not holder.is_ours]
+    processes.sort(key=lambda process: -(process.memory or 0))
+    foreign = [process for process in processes if process.rank is None and not process.is_ours]
     if foreign:
         earlier = earlier_pids(node)
         foreign = [h for h in foreign if h.pid in earlier or _is_no_rank(node, binding, h, history)]
     part = next((instance for instance in gpu.instances if instance.uuid == binding.key), gpu)
-    return _Occupancy(binding, part.memory_total, part.memory_used, tuple(holders), tuple(foreign))
+    return _Occupancy(
+        binding, part.memory_total, part.memory_used, tuple(processes), tuple(foreign)
+    )
 
 
 def _is_no_rank(
-    node: NodeSetting, binding: Binding, holder: GpuProcess, history: BindingHistory
+    node: NodeSetting, binding: Binding, process: GpuProcess, history: BindingHistory
 ) -> bool:
     """A pid that matches no rank proves nothing, unless the ranks' own pids do match."""
     matched = [
         rank in history.bindings and history.bindings[rank].known_by == "pid" for rank in node.ranks
     ]
-    if holder.command is not None:
+    if process.command is not None:
         return any(matched)
     in_other_container = any(
         s.key == binding.key and s.host != binding.host for s in history.bindings.values()
@@ -102,24 +106,24 @@ def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
     crowded: list[tuple[_Occupancy, GpuProcess]] = []
     for host, readings in history.readings.items():
         node = facts.nodes[host]
-        gpus = {g.index: g for g in readings.gpus if any(not h.is_ours for h in g.holders)}
+        gpus = {g.index: g for g in readings.gpus if any(not p.is_ours for p in g.processes)}
         for rank in node.ranks if gpus else ():
             binding = history.expected_binding(node, rank)
             if binding and binding.gpu in gpus:
                 found = _occupancy(node, binding, gpus[binding.gpu], history)
-                for holder in found.foreign:
-                    is_sure = rank in history.bindings and holder.command is not None
-                    if found.holds(holder, _NOTABLE_SHARE if is_sure else _LARGE_SHARE):
-                        crowded.append((found, holder))
+                for process in found.foreign:
+                    is_sure = rank in history.bindings and process.command is not None
+                    if found.holds(process, _NOTABLE_SHARE if is_sure else _LARGE_SHARE):
+                        crowded.append((found, process))
     if not crowded:
         return None
-    first, holder = crowded[0]
+    first, process = crowded[0]
     ranks = tuple(sorted({found.binding.rank for found, _ in crowded}))
     there = name_ranks(
         found.binding.rank for found, _ in crowded if found.binding.key == first.binding.key
     )
     more = len({found.binding.key for found, _ in crowded}) - 1
-    is_sure = first.binding.rank in history.bindings and holder.command is not None
+    is_sure = first.binding.rank in history.bindings and process.command is not None
     lines = (Evidence("gpu", None, found.binding.host, found.share_of(h)) for found, h in crowded)
     return Finding(
         id=OCCUPIED,
@@ -129,7 +133,7 @@ def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
         ranks=ranks,
         hosts=facts.hosts_of(ranks),
         summary=capitalised(
-            f"{first.binding.where}, for {there}, is in use by {first.name(holder)}"
+            f"{first.binding.where}, for {there}, is in use by {first.name(process)}"
         )
         + (f", and {count(more, 'more GPU')} {'is' if more == 1 else 'are'} too" if more else ""),
         evidence=tuple(dict.fromkeys(lines))[:8],
@@ -140,9 +144,9 @@ def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
 def _fixes_for_occupied(
     facts: AttemptFacts, history: BindingHistory, crowded: Sequence[tuple[_Occupancy, GpuProcess]]
 ) -> tuple[Fix, ...]:
-    first, holder = crowded[0]
+    first, process = crowded[0]
     advice = (
-        f"Wait for {first.name(holder)} on {first.binding.host} to end, or end it if it is yours "
+        f"Wait for {first.name(process)} on {first.binding.host} to end, or end it if it is yours "
         "(an earlier job may have left it); then retry."
     )
     by_hand = manual_fix("free-gpu", f"Free {first.binding.where}", advice)
@@ -155,13 +159,13 @@ def _busy_elsewhere(facts: AttemptFacts, history: BindingHistory) -> set[str]:
     """The devices that the job doesn't use, and that are busy too."""
     own = {binding.key for binding in history.bindings.values()}
     keys = {
-        holder.instance or gpu.uuid or str(gpu.index)
+        process.instance or gpu.uuid or str(gpu.index)
         for host in facts.nodes
         for gpu in _gpus_now(facts.nodes[host], history)
-        for holder in gpu.holders
-        if holder.rank is None
-        and not holder.is_ours
-        and (holder.memory is None or holder.memory >= _NOTABLE_SHARE * (gpu.memory_total or 0))
+        for process in gpu.processes
+        if process.rank is None
+        and not process.is_ours
+        and (process.memory is None or process.memory >= _NOTABLE_SHARE * (gpu.memory_total or 0))
     }
     return keys - own
 
@@ -171,12 +175,12 @@ def _gpus_now(node: NodeSetting, history: BindingHistory) -> Sequence[GpuReading
     if readings := history.readings.get(node.host):
         return readings.gpus
     return [
-        GpuReading(gpu.index, gpu.uuid, memory_total=gpu.memory_total, holders=gpu.holders)
+        GpuReading(gpu.index, gpu.uuid, memory_total=gpu.memory_total, processes=gpu.processes)
         for gpu in all_gpus(node)
     ]
 
 
-def with_holders(
+def with_processes(
     finding: Finding, facts: AttemptFacts, history: BindingHistory, sharing: Iterable[Finding]
 ) -> Finding:
     """For a rank that ran out of memory, or was refused a GPU. `sharing` may have the fix."""
@@ -187,7 +191,7 @@ def with_holders(
         return finding
     first, summary, fixes = places[0], finding.summary, finding.fixes
     crowded = [(p, h) for p in places for h in p.foreign if p.holds(h, _NOTABLE_SHARE)]
-    peers = [h for h in first.holders if h.rank not in (None, first.binding.rank)]
+    peers = [p for p in first.processes if p.rank not in (None, first.binding.rank)]
     if crowded:
         summary += f"; {crowded[0][0].share_of(crowded[0][1])}"
         fixes = (*_fixes_for_occupied(facts, history, crowded), *fixes)
@@ -204,8 +208,8 @@ def with_holders(
     )
 
 
-def _sum(holders: Sequence[GpuProcess]) -> int | None:
-    sizes = [holder.memory for holder in holders if holder.memory is not None]
+def _sum(processes: Sequence[GpuProcess]) -> int | None:
+    sizes = [process.memory for process in processes if process.memory is not None]
     return sum(sizes) if sizes else None
 
 

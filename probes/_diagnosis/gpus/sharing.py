@@ -56,7 +56,10 @@ class SharingCheck:
             (facts.nodes[binding.host], self._history.last_reading(binding)) for binding in bindings
         )
         pids = {
-            holder.pid for node, gpu in readings if gpu for holder in unmatched_processes(node, gpu)
+            process.pid
+            for node, gpu in readings
+            if gpu
+            for process in unmatched_processes(node, gpu)
         }
         return len(pids) >= len(bindings)
 

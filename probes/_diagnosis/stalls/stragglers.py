@@ -26,7 +26,7 @@ def finding(
     readings: Mapping[int, RankReading], known: Collection[int], facts: AttemptFacts
 ) -> Finding | None:
     """`known` were stragglers a moment ago, and stay so on less evidence."""
-    spans_of = {rank: r.progress.pace for rank, r in readings.items() if r.progress}
+    spans_of = {rank: r.progress.wait_share for rank, r in readings.items() if r.progress}
     spans_of = {rank: spans for rank, spans in spans_of.items() if len(spans) >= _RECENT}
     if len(spans_of) < max(2, len(readings)):
         return None

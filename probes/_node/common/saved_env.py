@@ -30,7 +30,7 @@ def has_run_setup() -> bool:
 
 
 def is_saved(spool: Spool) -> bool:
-    return os.path.exists(starter(spool, "holder"))
+    return os.path.exists(starter(spool, "agent_host"))
 
 
 def save(spool: Spool) -> None:
@@ -39,7 +39,7 @@ def save(spool: Spool) -> None:
     in_step = "SLURM_STEP_ID" in os.environ and "RANKTOP_OWN_STEP" in os.environ
     dropped = (VARIABLE, SET_UP, "RANKTOP_OWN_STEP", *(_OF_THE_STEP if in_step else ()))
     spool.write(_FILE, {k: v for k, v in os.environ.items() if not k.startswith(dropped)})
-    for role in ("keeper", "holder"):
+    for role in ("keeper", "agent_host"):
         # A Python that a module loaded may not start without its libraries.
         exported = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
         if role == "keeper":

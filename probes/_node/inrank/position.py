@@ -90,7 +90,7 @@ class Position:
             "is_first": self._is_first(counts),
             "has_torch": C10D in sys.modules,
             "has_mpi": "mpi4py.MPI" in sys.modules,
-            "pace": self._wait_share.read(),
+            "wait_share": self._wait_share.read(),
             **(_call(thread, places) if is_paused else {}),
         }
 

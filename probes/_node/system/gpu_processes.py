@@ -35,7 +35,7 @@ class GpuWatch:
     ) -> tuple[dict[str, Any], dict[int, list[int]]]:
         """Takes each rank's processes. Returns the node's fields, and each rank's GPUs."""
         gpus = self._gpus.read(BRIEF_WAIT)
-        pids = {user["pid"] for gpu in gpus for user in gpu["holders"] or ()}
+        pids = {user["pid"] for gpu in gpus for user in gpu["processes"] or ()}
         ranks = {process.pid: rank for rank, family in families.items() for process in family}
         # A rank's process that is ending stays on NVML's list a little longer than in its family.
         self._known = {
@@ -44,9 +44,9 @@ class GpuWatch:
         }
         memory: dict[int, Counter[int]] = {rank: Counter() for rank in families}
         for gpu in gpus:
-            listed = gpu["holders"] is not None
-            gpu["holders"] = [{**p, **self._known[p["pid"]]} for p in gpu["holders"] or ()]
-            for user in (user for user in gpu["holders"] if user["pid"] in ranks):
+            listed = gpu["processes"] is not None
+            gpu["processes"] = [{**p, **self._known[p["pid"]]} for p in gpu["processes"] or ()]
+            for user in (user for user in gpu["processes"] if user["pid"] in ranks):
                 memory[user["rank"]][gpu["index"]] += user["memory"] or 0
             on_it = sorted(rank for rank in memory if gpu["index"] in memory[rank])
             gpu["ranks"] = on_it if listed else None
@@ -70,16 +70,20 @@ def usage(gpus: GpuSource) -> dict[str, Any]:
 
 def devices(gpus: GpuSource) -> list[dict[str, Any]]:
     """What a plan needs of each GPU."""
-    keys = ("index", "uuid", "memory_total", "memory_used", "ecc_errors", "lost", "holders")
+    keys = ("index", "uuid", "memory_total", "memory_used", "ecc_errors", "lost")
     return [
-        {**{key: gpu[key] for key in keys}, "instances": [i["uuid"] for i in gpu["instances"]]}
+        {
+            **{key: gpu[key] for key in keys},
+            "instances": [instance["uuid"] for instance in gpu["instances"]],
+            "holders": gpu["processes"],  # The name under which a plan stores them.
+        }
         for gpu in _with_users(gpus.read())
     ]
 
 
 def _with_users(readings: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for gpu in readings:
-        gpu["holders"] = [{**p, **describe_process(p["pid"])} for p in gpu["holders"] or ()]
+        gpu["processes"] = [{**p, **describe_process(p["pid"])} for p in gpu["processes"] or ()]
     return readings
 
 

@@ -195,7 +195,7 @@ class _Gpu:
             return dict(latest[1])
         return {
             **self._identity(),
-            **dict.fromkeys((*_MEASURED, "memory_used", "memory_total", "holders", "lost")),
+            **dict.fromkeys((*_MEASURED, "memory_used", "memory_total", "processes", "lost")),
             "instances": [{"uuid": uuid} for uuid in self._constants.get("instances") or ()],
             "unknown": dict.fromkeys((*_MEASURED, "memory", "processes"), why_not),
         }
@@ -226,7 +226,7 @@ class _Gpu:
             "throttled": ask("throttled", self._slowdowns),
             "ecc_errors": ask("ecc_errors", self._ecc_errors),
             "instances": [self._read_instance(*instance) for instance in instances.items()],
-            "holders": ask("processes", lambda h: self._list_processes(h, uuid, instances)),
+            "processes": ask("processes", lambda h: self._list_processes(h, uuid, instances)),
             "unknown": self._unknown,
             "lost": self._lost,
         }

@@ -18,7 +18,7 @@ _MOST_WORKERS = 16
 _UNKNOWN_STATE = {"count": None, "pending": False, "unfinished": None}
 _PASSED_ON = (
     "groups", "pending", "backend", "polls", "is_first", "is_leaving", "has_torch", "has_mpi",
-    "pace", "arguments", "threads",
+    "wait_share", "arguments", "threads",
 )  # fmt: skip
 
 
@@ -90,7 +90,7 @@ def at_rendezvous(beat: dict[str, Any], rank: int | None) -> dict[str, Any]:
     """`rank` is None for a process that is no rank yet."""
     return {
         **beat["rendezvous"],
-        "seat": rank,
+        "known_rank": rank,
         "seconds": round(beat["at"] - beat["stack_since"], 1),
         "stack": beat["stack"],
     }

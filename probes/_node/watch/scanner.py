@@ -80,9 +80,9 @@ class ProcessScanner:
 
     def _gpus(self, families: dict[int, list[Process]]) -> tuple[dict[str, Any], dict[int, Any]]:
         gpus, held = self._gpu_watch.read(families)
-        for holder in (holder for gpu in gpus["gpus"] for holder in gpu["holders"]):
-            if holder.get("rank"):  # Another job on this GPU needs its command and user.
-                holder.update(describe_process(holder["pid"]))
+        for process in (process for gpu in gpus["gpus"] for process in gpu["processes"]):
+            if process.get("rank"):  # Another job on this GPU needs its command and user.
+                process.update(describe_process(process["pid"]))
         return gpus, held
 
     def _logs(self, member: Member) -> dict[str, Any]:

@@ -56,12 +56,12 @@ class GpuJob:
             self._uses[rank] = DeviceUse(**{"pid": 100 + rank, **use})
             self.diagnosis.observe(self._hosts[rank], Chose(self.now, rank, self._uses[rank]))
 
-    def read(self, *holders, seconds=3, state=None, **by_host):
-        """Takes the holders of each GPU, for the first host or by host; `state` is GPU 0's."""
+    def read(self, *processes, seconds=3, state=None, **by_host):
+        """Takes the processes of each GPU, for the first host or by host; `state` is GPU 0's."""
         for _ in range(seconds):
             self.now += 1
             for host, node in self.nodes.items():
-                held = by_host.get(host, holders if host == "a" else ())
+                held = by_host.get(host, processes if host == "a" else ())
                 readings = self._readings(node, held, state if host == "a" else None)
                 self.diagnosis.observe_readings(host, readings, self.now)
             found = self.findings()
@@ -69,13 +69,13 @@ class GpuJob:
 
     def _readings(self, node, held, state):
         gpus = [
-            GpuReading(gpu.index, gpu.uuid, memory_total=80 * GIB, holders=tuple(holders))
-            for gpu, holders in zip(node.facts.gpus, [*held, *[()] * 8], strict=False)
+            GpuReading(gpu.index, gpu.uuid, memory_total=80 * GIB, processes=tuple(processes))
+            for gpu, processes in zip(node.facts.gpus, [*held, *[()] * 8], strict=False)
         ]
         gpus[0] = replace(gpus[0], **state or {})
         ranks = []
         for rank in node.ranks:
-            own = [(-h.memory, g.index) for g in gpus for h in g.holders if h.rank == rank]
+            own = [(-h.memory, g.index) for g in gpus for h in g.processes if h.rank == rank]
             indices = tuple(index for _, index in sorted(own))
             use, progress = self._uses.get(rank, DeviceUse()), Progress(backend=self._backend)
             ranks.append(RankReading(rank, gpus=indices, devices=use, progress=progress))

@@ -209,7 +209,7 @@ def test_two_ranks_need_two_gpus_only_under_nccl(job, gpus, expected):
 def test_a_gpu_in_use_is_named_and_a_free_one_offered():
     site = site_of(NCCL, nodes=1, gpus=2)
     (node,) = site.nodes
-    held = replace(node.gpus[0], holders=(GpuProcess(41, 70 * GIB, command="a.py", user="ann"),))
+    held = replace(node.gpus[0], processes=(GpuProcess(41, 70 * GIB, command="a.py", user="ann"),))
     site.nodes = [replace(node, gpus=(held, node.gpus[1]))]
     (finding,) = judged(site).findings()
     assert finding.summary == "GPU 0 on n1 is in use by pid 41 (a.py, of ann)"
@@ -259,7 +259,7 @@ def test_a_warning_becomes_the_cause_only_of_what_it_explains(name, message, cau
 
 
 @pytest.mark.parametrize(
-    ("holders", "used", "expected"),
+    ("processes", "used", "expected"),
     [
         ((GpuProcess(7, GIB),), 2 * GIB, []),
         ((GpuProcess(7, GIB), GpuProcess(9, 9 * GIB)), 11 * GIB, [0]),
@@ -267,10 +267,10 @@ def test_a_warning_becomes_the_cause_only_of_what_it_explains(name, message, cau
         ((GpuProcess(7, GIB),), 30 * GIB, [0]),
     ],
 )
-def test_only_memory_that_nobody_answers_for_is_waited_for(holders, used, expected):
-    before = Device(0, "GPU-0", holders=(GpuProcess(7, GIB),), memory_used=2 * GIB)
+def test_only_memory_that_nobody_answers_for_is_waited_for(processes, used, expected):
+    before = Device(0, "GPU-0", processes=(GpuProcess(7, GIB),), memory_used=2 * GIB)
     last = NodePlan("n1", NodeFacts("", "", "", gpus=(before,)), (before,), {}, {}, ())
-    assert lingering([replace(before, holders=holders, memory_used=used)], last) == expected
+    assert lingering([replace(before, processes=processes, memory_used=used)], last) == expected
 
 
 @pytest.mark.parametrize(

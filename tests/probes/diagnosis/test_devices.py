@@ -177,7 +177,7 @@ def test_index_0_everywhere_is_no_duplicate_where_slurm_gives_each_task_a_gpu():
 
 def test_processes_that_were_there_before_are_not_taken_for_ranks():
     others = (of_the_host(0, 1), of_the_host(1, 1))
-    assert GpuJob(before={"holders": others}).read(others) == []
+    assert GpuJob(before={"processes": others}).read(others) == []
 
 
 def test_two_containers_do_not_take_one_process_for_two_ranks():

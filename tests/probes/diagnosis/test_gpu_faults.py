@@ -29,17 +29,17 @@ def test_another_process_is_named_until_it_leaves():
 
 
 def test_a_pid_that_matches_no_rank_is_another_process_only_if_it_came_first():
-    holders = ([of_the_host(0, 70)], [of_the_host(1, 70)])
-    assert GpuJob().read(*holders) == []
-    (found,) = GpuJob(before={"holders": (of_the_host(0, 70),)}).read(*holders)
+    processes = ([of_the_host(0, 70)], [of_the_host(1, 70)])
+    assert GpuJob().read(*processes) == []
+    (found,) = GpuJob(before={"processes": (of_the_host(0, 70),)}).read(*processes)
     assert (found.kind, found.confidence) == ("gpu-occupied", "likely")
 
 
 @pytest.mark.parametrize(
-    "holder", [GpuProcess(7, 60 * GIB, is_ours=True), GpuProcess(7, GIB // 2, command="viewer")]
+    "process", [GpuProcess(7, 60 * GIB, is_ours=True), GpuProcess(7, GIB // 2, command="viewer")]
 )
-def test_the_jobs_own_helper_and_a_small_neighbour_are_nothing(holder):
-    assert GpuJob().read([of_rank(0), holder], [of_rank(1)]) == []
+def test_the_jobs_own_helper_and_a_small_neighbour_are_nothing(process):
+    assert GpuJob().read([of_rank(0), process], [of_rank(1)]) == []
 
 
 def test_another_process_on_another_gpu_or_mig_instance_is_nothing():
@@ -60,7 +60,7 @@ def test_out_of_memory_names_who_held_it_while_the_rank_lived():
 
 
 def test_out_of_memory_before_any_reading_names_who_was_there_at_the_launch():
-    cause = GpuJob(before={"holders": (OTHER_PROCESS,)}).raises(0, **FULL)[0]
+    cause = GpuJob(before={"processes": (OTHER_PROCESS,)}).raises(0, **FULL)[0]
     assert "serve.py" in cause.summary
 
 

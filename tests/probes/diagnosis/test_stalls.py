@@ -314,7 +314,7 @@ def test_a_rendezvous_that_cannot_end_blames_the_ranks_that_differ(claims, ranks
 def paced(*waiting):
     """For each rank, how many of 20 samples found it waiting in each span."""
     paces = (tuple(Span(20, samples, 2.0, 4) for samples in own) for own in waiting)
-    return (still(rank, 0, (), {"0": 9}, pace=pace) for rank, pace in enumerate(paces))
+    return (still(rank, 0, (), {"0": 9}, wait_share=pace) for rank, pace in enumerate(paces))
 
 
 def test_the_rank_that_never_waits_is_a_straggler_until_it_catches_up():

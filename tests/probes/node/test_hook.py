@@ -57,14 +57,14 @@ def test_the_users_frame_is_kept_under_any_depth_of_library_frames():
     assert (described[0]["file"], len(described) < 100) == ("/p/train.py", True)
 
 
-def test_a_long_pause_is_no_part_of_the_pace():
-    pace = WaitShare()
+def test_a_long_pause_is_no_part_of_the_wait_share():
+    share = WaitShare()
     for second in (100, 101, 102, 103, 104):
-        pace.sample(is_waiting=second % 2 == 0)
-        pace.moved(second, 3 * second)
-    assert pace.read() == [(2, 1, 2, 6)] * 2
-    pace.moved(160, 400)
-    assert pace.read() == []
+        share.sample(is_waiting=second % 2 == 0)
+        share.moved(second, 3 * second)
+    assert share.read() == [(2, 1, 2, 6)] * 2
+    share.moved(160, 400)
+    assert share.read() == []
 
 
 @contextmanager

@@ -282,7 +282,7 @@ def test_a_gpu_that_is_held_or_cannot_be_read_is_not_free():
         return GpuReading(index, f"GPU-{index}", **{"memory_used": 0, "memory_total": 80} | more)
 
     gpus = (
-        gpu(0, holders=(GpuProcess(1),)),
+        gpu(0, processes=(GpuProcess(1),)),
         gpu(1, memory_used=None),
         gpu(2, memory_used=40),
         gpu(3, unknown={"processes": "Not Supported"}),
