@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 # Each worker has its own hosts.
 SPREAD := --dist worksteal -n
 
-.PHONY: demo test test-slow slow-busy slow-waiting lint programs screenshots docs bench bench-diagnosis
+.PHONY: demo test test-slow slow-busy slow-waiting lint programs screenshots recordings docs bench bench-diagnosis
 
 demo: .venv/ready
 	$(BIN)/ranktop demo
@@ -29,6 +29,9 @@ lint: .venv/ready .mypy-path
 
 screenshots: .venv/ready programs
 	$(BIN)/python -m tests.screenshots
+
+recordings: .venv/launchers programs
+	$(BIN)/python -m tests.recordings
 
 docs: .venv/ready
 	$(BIN)/python -m tests.findings_page

@@ -1,11 +1,9 @@
-"""The layout's rules, and what an installed copy holds."""
+"""The Pythons that ranktop runs on, and what an installed copy holds."""
 
-import ast
 import shutil
 import subprocess
 import sys
 import zipfile
-from importlib.util import resolve_name
 
 import pytest
 import tomlkit
@@ -13,45 +11,7 @@ from packaging.specifiers import SpecifierSet
 
 from tests.cluster.hosts import CHECKOUT
 from tests.cluster.needs import lacks, oldest_python, program
-
-CANARY = CHECKOUT / "probes/_node/canary.py"  # A rank, and no part of the agent.
-MAY_IMPORT = {
-    "probes": {"probes"},
-    "launchers": {"probes", "launchers"},
-    "tui": {"probes", "launchers", "tui"},
-}
-
-
-def imports(folder):
-    files = sorted((CHECKOUT / folder).rglob("*.py"))
-    assert files
-    for path in files:
-        package = ".".join(("ranktop", *path.parent.relative_to(CHECKOUT).parts))
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((path, f"{base}.{alias.name}") for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_import_rules(folder):
-    for path, name in imports(folder):
-        top, *rest = name.split(".")
-        assert top != "ranktop" or rest[0] in MAY_IMPORT[folder], f"{path} imports {name}"
-        assert top not in ("textual", "rich") or folder == "tui", f"{path} imports {name}"
-        assert top != "torch" or path.parent.name == "_demo" or path == CANARY, (
-            f"{path} imports {name}"
-        )
-
-
-def test_node_code_stands_alone():
-    allowed = {*sys.stdlib_module_names, "pynvml", "psutil"}
-    for path, name in imports("probes/_node"):
-        top = name.split(".")[0]
-        is_allowed = top in allowed or (top, path) == ("torch", CANARY)
-        assert is_allowed or name.startswith("ranktop.probes._node"), path
+from tests.test_layout import PACKAGES
 
 
 def test_node_code_loads_in_python_3_8():
@@ -66,12 +26,6 @@ def test_node_code_loads_in_python_3_8():
     ]
     script = "; ".join(f"import {module}" for module in modules)
     subprocess.run([oldest_python(), "-B", "-S", "-c", script], cwd=CHECKOUT, check=True)
-
-
-def test_the_diagnosis_has_no_io_and_no_clock():
-    forbidden = {"os", "time", "datetime", "asyncio", "socket", "pathlib", "subprocess", "io"}
-    for path, name in imports("probes/_diagnosis"):
-        assert name.split(".")[0] not in forbidden, f"{path} imports {name}"
 
 
 def test_pip_refuses_a_python_for_which_a_dependency_has_no_wheel():
@@ -103,7 +57,7 @@ def test_an_installed_copy_runs_a_job_without_torch(user, source, tmp_path, orig
         packed = {
             name for name in zipfile.ZipFile(requirement).namelist() if ".dist-info" not in name
         }
-        files = (path for folder in MAY_IMPORT for path in (source / folder).rglob("*.*"))
+        files = (path for folder in PACKAGES for path in (source / folder).rglob("*.*"))
         assert packed == {f"ranktop/{path.relative_to(source)}" for path in files}
     environment = tmp_path / "env"
     subprocess.run([sys.executable, "-m", "venv", environment], check=True)
