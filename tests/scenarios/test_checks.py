@@ -43,7 +43,7 @@ def test_story_d_check_names_the_interface_that_works(user, story_d):
 
 
 @pytest.mark.slow
-def test_story_d_is_held_back_and_its_fix_trains(user, story_d):
+def test_story_d_is_blocked_and_its_fix_trains(user, story_d):
     held = user("run -H n1,n2 train.py --steps 2")
     assert held.status == 1, held
     assert "Use eth0" in held.out
@@ -98,13 +98,13 @@ def test_a_hang_that_a_warning_explains_has_the_warnings_fix(user, story_d):
     assert (cause["kind"], cause["fixes"][0]["id"]) == ("wrong-interface", "set-interface"), cause
 
 
-def test_an_interface_that_is_not_there_holds_back_a_job_that_needs_it(user):
+def test_an_interface_that_is_not_there_blocks_a_job_that_needs_it(user):
     result = user("run -H n1,n2 --json -e GLOO_SOCKET_IFNAME=eth7 train.py")
     assert (result.status, result.end.get("held_back"), result.events("rank")) == (1, True, [])
     assert result.end["cause"]["fixes"][0]["id"] == "set-interface"
 
 
-def test_a_job_that_uses_no_network_is_neither_held_back_nor_warned(user, story_d):
+def test_a_job_that_uses_no_network_is_neither_blocked_nor_warned(user, story_d):
     user.write("job.py", "print('done')")
     result = user("run -H n1,n2 --json job.py")
     assert (result.status, result.events("finding")) == (0, []), result
@@ -171,7 +171,7 @@ def test_limits_and_a_small_shm_are_warnings(user, isolated):
 
 
 @pytest.mark.parametrize("named", ["", "--launcher-program mpirun.mpich"])
-def test_mpirun_is_held_back_where_it_could_not_log_in(user, isolated, named):
+def test_mpirun_is_blocked_where_it_could_not_log_in(user, isolated, named):
     program("mpirun", "openmpi-bin")
     program("mpirun.mpich", "mpich")
     keyless = f"mount -t tmpfs none {isolated.home}/.ssh"
