@@ -209,7 +209,7 @@ def test_closing_the_terminal_ends_the_viewer_and_nothing_else(alone):
 
 @pytest.mark.slow
 @pytest.mark.waits
-def test_a_stop_that_cannot_be_delivered_is_unknown_and_holds_back_a_retry(user, isolated):
+def test_a_stop_that_cannot_be_delivered_is_unknown_and_blocks_a_retry(user, isolated):
     user.start("-H n1,n2 count.py")
     user.await_log(1, "line 5")
     with isolated.cut("n2"):
