@@ -57,8 +57,9 @@ class Body(VerticalScroll):
 
 
 class Dialog(ModalScreen[_Answer]):
-    def __init__(self, heading: str, lines: Iterable[Content] = ()) -> None:
+    def __init__(self, heading: str, lines: Iterable[Content] = (), *below: Widget) -> None:
         super().__init__()
+        self._below = below
         self._heading = heading
         self._lines = list(lines)
 
@@ -69,6 +70,7 @@ class Dialog(ModalScreen[_Answer]):
         with Body() as body:
             body.border_title = text(self._heading, "bold")
             yield Static(self._content())
+            yield from self._below
         yield Footer(compact=True, show_command_palette=False)
 
     def redraw(self) -> None:

@@ -9,20 +9,16 @@ from textual.widgets import Input
 
 from ...launchers._prompts import Question
 from .._widgets.marks import text
-from .dialog import Body, Dialog
+from .dialog import Dialog
 
 
 class QuestionDialog(Dialog[str]):
+    AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "don't answer")]
 
     def __init__(self, question: Question) -> None:
-        super().__init__(f"Logging in to {question.host}", map(text, question.text.split("\n")))
-        self._question = question
-
-    async def on_mount(self) -> None:
-        answer = Input(password=self._question.secret)
-        await self.query_one(Body).mount(answer)
-        answer.focus()
+        lines = map(text, question.text.split("\n"))
+        super().__init__(f"Logging in to {question.host}", lines, Input(password=question.secret))
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         self.dismiss(event.value)

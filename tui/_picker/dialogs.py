@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 
 from ...launchers._config import trust
 from ...launchers._errors import UserError
-from .._dialogs.dialog import Body, Dialog
+from .._dialogs.dialog import Dialog
 from .._dialogs.help import key_lines
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.text_field import TextField
@@ -18,6 +18,7 @@ BACK = Binding("escape", "dismiss", "back")
 
 
 class Prompt(Dialog[None]):
+    AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "accept", "accept", key_display="enter", priority=True),
         BACK,
@@ -27,13 +28,9 @@ class Prompt(Dialog[None]):
         self, heading: str, hint: str, accept: Callable[[str], None], value: str = ""
     ) -> None:
         """`accept` raises UserError for what it can't take."""
-        super().__init__(heading, [text(hint, MUTED)])
-        self._accept = accept
         self._field = TextField(value, compact=False)
-
-    async def on_mount(self) -> None:
-        await self.query_one(Body).mount(self._field)
-        self._field.focus()
+        super().__init__(heading, [text(hint, MUTED)], self._field)
+        self._accept = accept
 
     def action_accept(self) -> None:
         try:
