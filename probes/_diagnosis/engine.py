@@ -220,12 +220,11 @@ class Diagnosis:
 
     def _has_succeeded(self) -> bool:
         return self.facts.ended and all(
-            process.exited and process.exited.exit_code == 0
-            for process in self.facts.ranks.values()
+            p.exited and p.exited.exit_code == 0 for p in self.facts.ranks.values()
         )
 
     def _commands_have_succeeded(self) -> bool:
-        ends = [process.exited for process in self.facts.launchers.values()]
+        ends = [p.exited for p in self.facts.launchers.values()]
         return not self.facts.is_stopping and all(end and end.exit_code == 0 for end in ends)
 
     def _relevant_deaths(self) -> list[Death]:

@@ -112,16 +112,14 @@ class AttemptFacts:
 
     def matches(self, kind: str | None, *roles: Role) -> list[tuple[Process, LogMatch]]:
         return [
-            (process, match)
-            for process in self.processes
-            for match in process.matches
+            (p, match)
+            for p in self.processes
+            for match in p.matches
             if match.rule.role in roles and kind in (None, match.rule.kind)
         ]
 
     def said(self, *rules: str) -> list[tuple[Process, LogMatch]]:
-        return [
-            (a, match) for a in self.processes for match in a.matches if match.rule.name in rules
-        ]
+        return [(p, m) for p in self.processes for m in p.matches if m.rule.name in rules]
 
 
 def quote(matches: Iterable[tuple[Process, LogMatch]], most: int = 3) -> tuple[Evidence, ...]:
@@ -135,12 +133,12 @@ def quote(matches: Iterable[tuple[Process, LogMatch]], most: int = 3) -> tuple[E
 
 
 def ranks_of(processes: Iterable[Process]) -> tuple[int, ...]:
-    return tuple(sorted({process.rank for process in processes if process.rank is not None}))
+    return tuple(sorted({p.rank for p in processes if p.rank is not None}))
 
 
 def who(processes: Sequence[Process]) -> str:
     """Names the processes, as in "ranks 0-3 on n1"."""
-    hosts = name_some(process.host for process in processes if process.host)
+    hosts = name_some(p.host for p in processes if p.host)
     if ranks := ranks_of(processes):
         hosts = name_some(a.host for a in processes if a.host and a.rank is not None)
         name = name_ranks(ranks)

@@ -60,7 +60,7 @@ class BindingHistory:
 
     def ranks_on(self, node: NodeSetting, gpu: int) -> tuple[int, ...]:
         bindings = filter(None, (self.expected_binding(node, rank) for rank in node.ranks))
-        return tuple(binding.rank for binding in bindings if gpu == binding.gpu)
+        return tuple(b.rank for b in bindings if gpu == b.gpu)
 
     def cuda_index(self, node: NodeSetting, binding: Binding) -> int:
         """The number by which the rank knows its GPU."""

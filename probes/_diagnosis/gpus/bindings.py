@@ -72,7 +72,7 @@ def key_of(node: NodeSetting, gpu: GpuReading, process: GpuProcess) -> str:
 
 def earlier_pids(node: NodeSetting) -> set[int]:
     """The pids that used a GPU before the launch."""
-    return {process.pid for gpu in all_gpus(node) for process in gpu.processes}
+    return {p.pid for gpu in all_gpus(node) for p in gpu.processes}
 
 
 def unmatched_processes(node: NodeSetting, gpu: GpuReading) -> list[GpuProcess]:
@@ -103,7 +103,7 @@ def _by_pid(node: NodeSetting, reading: RankReading, gpus: dict[int, GpuReading]
         index = chosen.gpu
     elif by_local_rank and 2 * sizes.get(by_local_rank.gpu, -1) >= sizes[index]:
         index = by_local_rank.gpu  # While both hold little, the larger share proves nothing.
-    instance = next((process.instance for process in held[index] if process.instance), None)
+    instance = next((p.instance for p in held[index] if p.instance), None)
     if not instance and (use.visible or "").startswith("MIG-"):  # NVML does not tell them apart.
         instance = (use.visible or "").partition(",")[0]
     key = _key(node, index, instance or gpus[index].uuid)
@@ -141,12 +141,12 @@ def _by_count(
 ) -> dict[int, Binding]:
     """If all the new processes are on one GPU, and are as many as the ranks, the ranks are."""
     new = Counter(
-        (gpu.index, key_of(node, gpu, process))
+        (gpu.index, key_of(node, gpu, p))
         for gpu in gpus.values()
-        for process in unmatched_processes(node, gpu)
-        if process.command is None
+        for p in unmatched_processes(node, gpu)
+        if p.command is None
     )
-    new -= Counter((binding.gpu, binding.key) for binding in taken.values())
+    new -= Counter((b.gpu, b.key) for b in taken.values())
     if len(new) != 1 or new.total() < len(ranks):
         return {}
     ((index, key),) = new
@@ -166,9 +166,7 @@ def with_ranks_placed(node: NodeSetting, readings: Readings) -> Readings:
         ranks = {*(gpu.ranks or ()), *(s.rank for s in bindings.values() if s.gpu == gpu.index)}
         if ranks:
             return replace(gpu, ranks=tuple(sorted(ranks)))
-        if some_unplaced and any(
-            process.command is None for process in unmatched_processes(node, gpu)
-        ):
+        if some_unplaced and any(p.command is None for p in unmatched_processes(node, gpu)):
             reason = {"ranks": "NVML's pids are not this container's"}
             return replace(gpu, ranks=None, unknown={**gpu.unknown, **reason})
         return gpu

@@ -57,7 +57,7 @@ class _Occupancy:
         return f"{self.name(process)} holds {amount}{total} on {self.binding.where}"
 
     def evidence(self) -> list[Evidence]:
-        texts = [self.share_of(process) for process in self.processes[:_MOST_PROCESSES]]
+        texts = [self.share_of(p) for p in self.processes[:_MOST_PROCESSES]]
         if not texts and self.used and self.total:
             texts = [f"{_gib(self.used)} of {_gib(self.total)} are in use; NVML lists no process"]
         return [Evidence("gpu", None, self.binding.host, text) for text in texts]
@@ -77,7 +77,7 @@ def _occupancy(
         if not is_part or p.instance == binding.key or p.rank == binding.rank
     ]
     processes.sort(key=lambda process: -(process.memory or 0))
-    foreign = [process for process in processes if process.rank is None and not process.is_ours]
+    foreign = [p for p in processes if p.rank is None and not p.is_ours]
     if foreign:
         earlier = earlier_pids(node)
         foreign = [h for h in foreign if h.pid in earlier or _is_no_rank(node, binding, h, history)]
@@ -157,15 +157,15 @@ def _fixes_for_occupied(
 
 def _busy_elsewhere(facts: AttemptFacts, history: BindingHistory) -> set[str]:
     """The devices that the job doesn't use, and that are busy too."""
-    own = {binding.key for binding in history.bindings.values()}
+    own = {b.key for b in history.bindings.values()}
     keys = {
-        process.instance or gpu.uuid or str(gpu.index)
+        p.instance or gpu.uuid or str(gpu.index)
         for host in facts.nodes
         for gpu in _gpus_now(facts.nodes[host], history)
-        for process in gpu.processes
-        if process.rank is None
-        and not process.is_ours
-        and (process.memory is None or process.memory >= _NOTABLE_SHARE * (gpu.memory_total or 0))
+        for p in gpu.processes
+        if p.rank is None
+        and not p.is_ours
+        and (p.memory is None or p.memory >= _NOTABLE_SHARE * (gpu.memory_total or 0))
     }
     return keys - own
 
@@ -209,7 +209,7 @@ def with_processes(
 
 
 def _sum(processes: Sequence[GpuProcess]) -> int | None:
-    sizes = [process.memory for process in processes if process.memory is not None]
+    sizes = [p.memory for p in processes if p.memory is not None]
     return sum(sizes) if sizes else None
 
 

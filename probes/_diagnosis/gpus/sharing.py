@@ -35,32 +35,19 @@ class SharingCheck:
 
     def update(self, facts: AttemptFacts, now: float) -> None:
         history = self._history
-        present = shared(
-            binding for bindings in history.present.values() for binding in bindings.values()
-        )
-        keys = [
-            key for key, bindings in present.items() if self._has_enough_processes(facts, bindings)
-        ]
+        present = shared(b for bindings in history.present.values() for b in bindings.values())
+        keys = [key for key, group in present.items() if self._has_enough_processes(facts, group)]
         self._since = {key: self._since.get(key, now) for key in keys}
-        self._confirmed |= {
-            key for key, since in self._since.items() if now - since >= _MIN_SHARED_SECONDS
-        }
+        self._confirmed |= {k for k, at in self._since.items() if now - at >= _MIN_SHARED_SECONDS}
         self._confirmed &= shared(history.bindings.values()).keys()
         self._stray_since = {rank: self._stray_since.get(rank, now) for rank in self._strays()}
 
     def _has_enough_processes(self, facts: AttemptFacts, bindings: list[Binding]) -> bool:
         """Two containers may each take the same process for their own rank."""
-        if all(binding.known_by != "count" for binding in bindings):
+        if all(b.known_by != "count" for b in bindings):
             return True
-        readings = (
-            (facts.nodes[binding.host], self._history.last_reading(binding)) for binding in bindings
-        )
-        pids = {
-            process.pid
-            for node, gpu in readings
-            if gpu
-            for process in unmatched_processes(node, gpu)
-        }
+        readings = ((facts.nodes[b.host], self._history.last_reading(b)) for b in bindings)
+        pids = {p.pid for node, gpu in readings if gpu for p in unmatched_processes(node, gpu)}
         return len(pids) >= len(bindings)
 
     def duplicate(self, facts: AttemptFacts) -> Finding | None:
@@ -77,11 +64,11 @@ class SharingCheck:
         }
         if not groups and not logged:
             return None
-        sharing = [binding for group in groups.values() for binding in group]
+        sharing = [b for group in groups.values() for b in group]
         cause = SharedGpus(facts, history, bindings, list(groups.values())).cause()
-        certain = all(binding.known_by == "pid" for binding in sharing) or bool(logged)
-        if groups and all(binding.known_by != "guess" for binding in sharing):
-            ranks = tuple(sorted(binding.rank for binding in sharing))
+        certain = all(b.known_by == "pid" for b in sharing) or bool(logged)
+        if groups and all(b.known_by != "guess" for b in sharing):
+            ranks = tuple(sorted(b.rank for b in sharing))
             summary, evidence = _describe(list(groups.values()))
         else:
             # NCCL counts within a communicator, which is the world's unless the script splits it.
@@ -109,42 +96,31 @@ class SharingCheck:
 
     def _after_refusal(self, facts: AttemptFacts, guess: bool) -> dict[int, Binding]:
         """NCCL may end the ranks before any reading shows them on a GPU."""
-        history, bindings = self._history, {}
-        for node in facts.nodes.values():
-            for rank in node.ranks:
-                if binding := history.likely_binding(node, rank):
-                    bindings[rank] = binding
-        if not guess or shared(bindings.values()):
-            return bindings
-        for node in facts.nodes.values():
-            for rank in node.ranks:
-                if rank not in bindings and (
-                    binding := binding_at(node, rank, history.use(rank), 0)
-                ):
-                    bindings[rank] = replace(binding, known_by="guess")
-        return bindings
+        history = self._history
+        ranks = [(node, rank) for node in facts.nodes.values() for rank in node.ranks]
+        likely = {rank: b for node, rank in ranks if (b := history.likely_binding(node, rank))}
+        if not guess or shared(likely.values()):
+            return likely
+        on_0 = (binding_at(node, r, history.use(r), 0) for node, r in ranks if r not in likely)
+        return likely | {b.rank: replace(b, known_by="guess") for b in on_0 if b}
 
     def _is_permitted(self, group: list[Binding]) -> bool:
-        return all(self._history.use(binding.rank).may_share for binding in group)
+        return all(self._history.use(b.rank).may_share for b in group)
 
     def _was_requested(self, facts: AttemptFacts, group: list[Binding]) -> bool:
         """The user named the GPUs, and more ranks than that; and the ranks spread evenly."""
         history, node = self._history, facts.nodes[group[0].host]
         if any(s.host != node.host or is_overwritten(node, s.rank, history) for s in group):
             return False
-        return _names_its_gpus(node) and (len(group) - 1) * len(device_names(node)) < len(
-            node.ranks
-        )
+        is_even = (len(group) - 1) * len(device_names(node)) < len(node.ranks)
+        return _names_its_gpus(node) and is_even
 
     def _strays(self) -> dict[int, list[Binding]]:
         """For each rank, the other ranks' GPUs on which it also has a context."""
         bindings = self._history.bindings.values()
-        owners = {(binding.host, binding.gpu): binding for binding in bindings}
+        owners = {(b.host, b.gpu): b for b in bindings}
         strays = {
-            binding.rank: [
-                owners[binding.host, i] for i in binding.others if (binding.host, i) in owners
-            ]
-            for binding in bindings
+            b.rank: [owners[b.host, i] for i in b.others if (b.host, i) in owners] for b in bindings
         }
         return {rank: found for rank, found in strays.items() if found}
 
@@ -210,9 +186,9 @@ def _describe(groups: list[list[Binding]]) -> tuple[str, tuple[Evidence, ...]]:
     evidence = []
     for group in groups[:_MOST_SHOWN]:
         text = f"{group[0].key} holds {name_ranks(binding.rank for binding in group)}"
-        if any(binding.known_by == "count" for binding in group):
+        if any(b.known_by == "count" for b in group):
             text += ", going by the number of its processes"
-        elif any(binding.known_by == "choice" for binding in group):
+        elif any(b.known_by == "choice" for b in group):
             text += ", going by the devices that they chose"
         evidence.append(Evidence("gpu", None, group[0].host, text))
     return summary, tuple(evidence)

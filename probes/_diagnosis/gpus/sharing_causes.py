@@ -36,7 +36,7 @@ class SharedGpus:
         if not self.groups:
             return self._not_in_readings()
         nodes = self.facts.nodes
-        sharing = [binding for group in self.groups for binding in group]
+        sharing = [b for group in self.groups for b in group]
         fixed = [s for s in sharing if is_overwritten(nodes[s.host], s.rank, self.history)]
         fixed = [] if self._is_late() else fixed
         assignment = None if fixed else assign_gpus(list(nodes.values()))
@@ -63,7 +63,7 @@ class SharedGpus:
 
     def _is_late(self) -> bool:
         """A rank that is on a GPU which it has hidden started CUDA before it hid it."""
-        for binding in (binding for group in self.groups for binding in group):
+        for binding in (b for group in self.groups for b in group):
             use = self._use(binding)
             shown = [
                 gpu.index for gpu in visible_to(self.facts.nodes[binding.host], binding.rank, use)
@@ -77,9 +77,7 @@ class SharedGpus:
     def _not_in_readings(self) -> Cause:
         """NCCL found a duplicate that the readings don't show."""
         bindings = self.bindings.values()
-        instances = [
-            (binding.host, binding.gpu) for binding in bindings if binding.key.startswith("MIG-")
-        ]
+        instances = [(b.host, b.gpu) for b in bindings if b.key.startswith("MIG-")]
         if len(set(instances)) < len(instances):
             advice = "Give each rank a whole GPU, or an instance of a different one; or use gloo."
             fix = manual_fix("whole-gpus", "Keep ranks off the instances of one GPU", advice)
@@ -105,7 +103,7 @@ class SharedGpus:
 
     def _fewer_ranks(self) -> list[Fix]:
         """As many of each node's first ranks as have a device to themselves."""
-        repeats = {binding.rank for group in self.groups for binding in group[1:]}
+        repeats = {b.rank for group in self.groups for b in group[1:]}
         nodes = self.facts.nodes.values()
         firsts = min(len(list(takewhile(lambda r: r not in repeats, node.ranks))) for node in nodes)
         # A rank that was stopped before it chose would otherwise count as having its own.

@@ -32,7 +32,7 @@ def finding(
     first = blocking[0]
     is_busy = first.activity.state is State.WORKING
     kind = "rank-busy" if is_busy else "rank-stalled"
-    ranks = tuple(blocker.rank for blocker in blocking)
+    ranks = tuple(b.rank for b in blocking)
     alike: dict[Hashable, list[Blocker]] = {}
     for blocker in blocking:
         alike.setdefault(blocker.activity.words, []).append(blocker)
@@ -55,7 +55,7 @@ def finding(
         hosts=facts.hosts_of(ranks),
         summary=capitalised("; ".join(clauses)),
         evidence=(
-            *(item for blocker in shown for item in _stacks(blocker.process)),
+            *(item for b in shown for item in _stacks(b.process)),
             *stack_groups.evidence(waits, _for_whom(wait_groups)),
         ),
         fixes=() if is_busy else (fix,),
@@ -63,19 +63,15 @@ def finding(
 
 
 def _clause(same: Sequence[Blocker], facts: AttemptFacts) -> str:
-    ranks = [blocker.rank for blocker in same]
+    ranks = [b.rank for b in same]
     who = f"{name_ranks(ranks)} on {name_some(facts.hosts_of(ranks))}"
     return f"{who} {same[0].activity.predicate(len(ranks) > 1)}"
 
 
 def _for_whom(wait_groups: Sequence[WaitGroup]) -> dict[int, str]:
     """Says for whom each group waits, if they wait for different ranks."""
-    named = [
-        waiters
-        for waiters in wait_groups
-        if not waiters.is_guessed and waiters.awaited - waiters.ranks
-    ]
-    if len({waiters.awaited for waiters in named}) < 2:
+    named = [w for w in wait_groups if not w.is_guessed and w.awaited - w.ranks]
+    if len({w.awaited for w in named}) < 2:
         return {}
     return {min(p.ranks): f", for {name_ranks(p.awaited - p.ranks)}" for p in named}
 

@@ -18,7 +18,7 @@ from .waits import Wait, WaitType, on_nccl
 def finding(
     deadlock: Sequence[WaitGroup], waits: Mapping[int, Wait], facts: AttemptFacts
 ) -> Finding:
-    inside = {rank: waits[rank] for waiters in deadlock for rank in waiters.ranks}
+    inside = {rank: waits[rank] for w in deadlock for rank in w.ranks}
     progress = [own for rank in inside if (own := facts.ranks[rank].progress)]
     sides: dict[Hashable, list[int]] = {}
     for rank, wait in sorted(inside.items()):
@@ -32,7 +32,7 @@ def finding(
         is_hang = all(_is_matched(rank, inside) for rank in inside)
     else:
         is_hang = len(sides) == 1 or (is_first and is_unnamed and in_one_group)
-    if is_hang or all(waiters.all_have_begun for waiters in deadlock):
+    if is_hang or all(w.all_have_begun for w in deadlock):
         return _hang(inside, waits, progress, is_first and not pairs, facts)
     return _mismatch(list(sides.values()), waits, facts)
 

@@ -138,9 +138,7 @@ class StallDetector:
         if waits:
             graph = WaitGraph(frozenset(facts.ranks), readings, waits)
             deadlock = graph.deadlock()
-            if deadlock and not any(
-                waiters.wait.type is WaitType.RENDEZVOUS for waiters in deadlock
-            ):
+            if deadlock and not any(w.wait.type is WaitType.RENDEZVOUS for w in deadlock):
                 return self._deadlock_pause(deadlock, readings, waits, facts)
             # Nothing is known of a rank that is unreachable or has not started.
             ranks = [r for r in sorted(graph.blockers()) if r in readings or facts.ranks[r].exited]
@@ -167,10 +165,10 @@ class StallDetector:
         waits: Mapping[int, Wait],
         facts: AttemptFacts,
     ) -> _Pause | None:
-        ranks = [rank for waiters in deadlock for rank in waiters.ranks]
+        ranks = [rank for w in deadlock for rank in w.ranks]
         finding = deadlocks.finding(deadlock, waits, facts)
         seconds = min(waits[rank].seconds for rank in ranks)
-        if finding.kind == "collective-hang" or any(waiters.is_guessed for waiters in deadlock):
+        if finding.kind == "collective-hang" or any(w.is_guessed for w in deadlock):
             # Calls that match and move data are only slow.
             seconds = min(seconds, *(_quiet_for(readings[rank]) + WAIT_AFTER for rank in ranks))
         is_sure = all(waits[rank].is_sure for rank in ranks)
@@ -191,31 +189,28 @@ class StallDetector:
         blocking = next(
             found
             for state in (State.HALTED, State.WORKING, State.IDLE)
-            if (found := [blocker for blocker in every if blocker.activity.state is state])
+            if (found := [b for b in every if b.activity.state is state])
         )
         state = blocking[0].activity.state
         finding = blockers.finding(blocking, waits, wait_groups, facts)
-        direct = [p for p in wait_groups if any(blocker.rank in p.awaited for blocker in blocking)]
+        direct = [p for p in wait_groups if any(b.rank in p.awaited for b in blocking)]
         waited = max((waits[r].seconds for p in direct for r in p.ranks), default=float("inf"))
-        seconds = min(waited, *(blocker.activity.seconds for blocker in blocking))
-        just_moved = all(has_just_moved(blocker.process) for blocker in blocking)
+        seconds = min(waited, *(b.activity.seconds for b in blocking))
+        just_moved = all(has_just_moved(b.process) for b in blocking)
         if state is State.HALTED:
             return _Pause(finding, seconds, needs_confirming=just_moved)
         threshold = _BUSY_AFTER if state is State.WORKING else _WARN_AFTER
-        if all(
-            is_starting(s.process, (waiters.wait.stack for waiters in direct)) for s in blocking
-        ):
+        if all(is_starting(s.process, (w.wait.stack for w in direct)) for s in blocking):
             threshold = _STARTUP_AFTER
-        elif not any(waiters.wait.is_sure for waiters in direct) and not all(
-            blocker.process.reading and is_asleep(blocker.process.reading) for blocker in blocking
+        elif not any(w.wait.is_sure for w in direct) and not all(
+            b.process.reading and is_asleep(b.process.reading) for b in blocking
         ):
             threshold = _UNSURE_AFTER
         if state is State.WORKING:
-            return self._job_pause(finding, waits, seconds, threshold)._replace(
-                needs_confirming=just_moved
-            )
-        usual = min(self._usual.usual(blocker.rank) for blocker in blocking)
-        is_usual = all(self._usual.is_usual(blocker.rank) for blocker in blocking)
+            pause = self._job_pause(finding, waits, seconds, threshold)
+            return pause._replace(needs_confirming=just_moved)
+        usual = min(self._usual.usual(b.rank) for b in blocking)
+        is_usual = all(self._usual.is_usual(b.rank) for b in blocking)
         return _Pause(finding, seconds, threshold, usual, is_usual)
 
     def _job_pause(

@@ -61,19 +61,19 @@ class WaitGraph:
         named = frozenset().union(*(p.awaited for p in self.wait_groups if not p.is_guessed)) & free
         if named:
             return named
-        meant = frozenset().union(*(waiters.awaited for waiters in self.wait_groups)) & free
+        meant = frozenset().union(*(w.awaited for w in self.wait_groups)) & free
         # A rank that has exited may have finished its sends and receives, so it comes last.
         return meant & self._readings.keys() or meant
 
     def deadlock(self) -> list[WaitGroup]:
         """The groups that no free rank can release, without those that only wait behind them."""
         stuck, free = self.wait_groups, self._all_ranks - self._waits.keys()
-        while released := [waiters for waiters in stuck if waiters.awaited & free]:
-            free = frozenset().union(*(waiters.ranks for waiters in released))
-            stuck = [waiters for waiters in stuck if not waiters.ranks & free]
+        while released := [w for w in stuck if w.awaited & free]:
+            free = frozenset().union(*(w.ranks for w in released))
+            stuck = [w for w in stuck if not w.ranks & free]
         while True:
-            awaited = frozenset().union(*(waiters.awaited for waiters in stuck))
-            inner = [waiters for waiters in stuck if waiters.ranks & awaited]
+            awaited = frozenset().union(*(w.awaited for w in stuck))
+            inner = [w for w in stuck if w.ranks & awaited]
             if len(inner) == len(stuck):
                 return stuck
             stuck = inner
