@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -48,7 +49,6 @@ class AttemptState:
         self._loads: dict[int, RankLoad] = {}
         self._history = History({})
         self._thinned: Iterator[Record] | None = None  # What is left of a thinned part.
-        self._expired: str | None = None  # A file of readings that was found to be gone.
         self._unattended: tuple[float, float | None] = (0, None)  # Until when it holds, and what.
 
     @classmethod
@@ -104,16 +104,10 @@ class AttemptState:
             yield from self._thinned
 
     def _readings(self, pointer: records.Readings) -> list[Record | None]:
-        if pointer.file == self._expired:
-            return []
-        try:
-            with open(self.folder.path / pointer.file, "rb", buffering=0) as file:
-                file.seek(pointer.start)
-                lines = file.read(pointer.end - pointer.start).splitlines()
-        except FileNotFoundError:
-            self._expired = pointer.file
-            return []
-        return list(map(records.decode, lines))
+        with suppress(FileNotFoundError), open(self.folder.path / pointer.file, "rb", 0) as file:
+            lines = os.pread(file.fileno(), pointer.end - pointer.start, pointer.start)
+            return list(map(records.decode, lines.splitlines()))
+        return []
 
     def catch_up(self) -> bool:
         """True if anything was new."""
@@ -175,6 +169,17 @@ class AttemptState:
 
     def ranks(self) -> list[Rank]:
         return sorted(self.all(Rank), key=lambda rank: rank.rank)
+
+    def ranks_by_host(self) -> dict[str, list[int]]:
+        by_host: dict[str, list[int]] = {}
+        for rank in self.ranks():
+            by_host.setdefault(rank.host, []).append(rank.rank)
+        return by_host
+
+    def gpu_of(self, rank: int) -> Gpu | None:
+        """Its main GPU, if it has been seen on any."""
+        known, load = self.get(Rank, rank), self.last_load(rank)
+        return self.get(Gpu, known.host, load.gpus[0]) if known and load and load.gpus else None
 
     def last_load(self, rank: int) -> RankLoad | None:
         """It is still there when the rank has ended."""

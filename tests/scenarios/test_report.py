@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 from markdown_it import MarkdownIt
 
-from ranktop.tui._render.secrets import Masker
+from ranktop.probes._masking import mask_by_look
 
 HOSTILE = "<img src=x> [a](http://e.invalid/) ``` | **b** @someone #12 \x1b[31m"
 JOB = f"""
@@ -66,4 +66,4 @@ def test_a_failed_run(user):
     ],
 )
 def test_secrets_are_known_by_their_shape(text, masked):
-    assert Masker().mask(text) == masked
+    assert mask_by_look(text) == masked

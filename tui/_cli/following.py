@@ -96,8 +96,8 @@ def _as_lines(
 ) -> int | None:
     """None if an automatic retry follows."""
     feed = Feed(attempt)
-    state, bell, trouble = feed.state, Bell(), None
-    silence = None
+    state, bell = feed.state, Bell()
+    trouble = silence = None
     while not state.end:
         for record in feed.poll():
             if not isinstance(record, records.Output):
@@ -114,13 +114,15 @@ def _as_lines(
             out.note(f"this is out of date, because {silence}")
         sys.stdout.flush()
         answer_waiting(inbox)
-        if not state.end and (signals.leave_by == signal.SIGHUP or _reader_has_left()):
+        if state.end:
+            break
+        if signals.leave_by == signal.SIGHUP or _reader_has_left():
             return signals.leaving_status
-        if signals.stopping and not signals.has_announced and not state.end:
+        if signals.stopping and not signals.has_announced:
             signals.has_announced = True
             out.note("stopping the job. Press Ctrl-C again to leave; the stop continues")
         under_way = state.plan or state.phase == "queued"
-        if not state.end and (signals.leave_by or (detach and under_way)):
+        if signals.leave_by or (detach and under_way):
             if not signals.stopping:
                 out.note(how_to_attach(attempt.run.id))
             is_asked_for = detach and under_way and not signals.stopping

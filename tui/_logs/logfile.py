@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...launchers._store import secrets
+from ...launchers._store.state import size_of
 from ...probes._masking import Secrets
 
 _SHOWN = 8 << 10  # Of one line.
@@ -31,9 +32,7 @@ class LogFile:
         return secrets.of_log(self._path)
 
     def size(self) -> int:
-        with suppress(OSError):
-            return self._path.stat().st_size
-        return 0
+        return size_of(self._path)
 
     def before(self, end: int) -> Iterator[Line]:
         """From the line that ends at `end`, backwards."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -47,13 +48,37 @@ class Page(NamedTuple):
     chunks: list[Chunk]
 
 
+class _Part:
+    """A part of the journal. It is held open, because thinning it would move its records."""
+
+    def __init__(self, folder: AttemptFolder, number: int) -> None:
+        self._thinned: bytes | None = None
+        try:
+            self._file = os.open(journal_parts.path_of(folder, number), os.O_RDONLY)
+            weakref.finalize(self, os.close, self._file)
+        except OSError:
+            self._thinned = journal_parts.thinned_bytes(folder, number) if number else b""
+
+    def size(self) -> int:
+        with suppress(OSError):
+            return os.fstat(self._file).st_size if self._thinned is None else len(self._thinned)
+        return 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        if self._thinned is not None:
+            return self._thinned[offset : offset + size]
+        with suppress(OSError):
+            return os.pread(self._file, size, offset)
+        return b""
+
+
 class Merger:
     def __init__(self, folder: AttemptFolder, ranks: int) -> None:
         self._folder = folder
         self._stored = StoredLines(folder)
         self._secrets = secrets.of_attempt(folder)
         self._last_part = 0
-        self._thinned = lru_cache(2)(partial(journal_parts.thinned_bytes, folder))
+        self._later_part = lru_cache(4)(partial(_Part, folder))
         # A page must hold a burst from every rank, or their lines would not merge.
         self._budget = (512 << 10) + ranks * (3 << 10)
 
@@ -62,11 +87,12 @@ class Merger:
             self._last_part += 1
         return self._end_of(self._last_part)
 
+    def _part(self, number: int) -> _Part:
+        """The first is never thinned, and may not exist yet."""
+        return self._later_part(number) if number else _Part(self._folder, 0)
+
     def _end_of(self, part: int) -> int:
-        try:
-            return part * _PART + journal_parts.path_of(self._folder, part).stat().st_size
-        except OSError:
-            return part * _PART + (len(self._thinned(part)) if part else 0)
+        return part * _PART + self._part(part).size()
 
     def before(self, end: int) -> Page:
         chunks: list[Chunk] = []
@@ -153,9 +179,7 @@ class Merger:
 
     def _read(self, start: int, end: int) -> bytes:
         part, offset = divmod(start, _PART)
-        with suppress(OSError), open(journal_parts.path_of(self._folder, part), "rb", 0) as file:
-            return os.pread(file.fileno(), end - start, offset)
-        return self._thinned(part)[offset : offset + end - start] if part else b""
+        return self._part(part).read(offset, end - start)
 
 
 def _chunks(block: bytes, offset: int, first: int) -> list[Chunk]:

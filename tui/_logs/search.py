@@ -31,8 +31,8 @@ class Hit(NamedTuple):
 
 def highlight_of(line: str) -> str | None:
     """Gives "error", or "echo" for a victim's error, which is shown dimmer than the cause."""
-    clue = scanner().match_line(line[: 2 * REACH])
-    role = clue.rule.role if clue else None
+    found = scanner().match_line(line[: 2 * REACH])
+    role = found.rule.role if found else None
     if role in (None, Role.FACT, Role.NOISE):
         return "error" if _EXCEPTION.match(line) else None
     return "echo" if role in (Role.VICTIM, Role.ENDING) else "error"
@@ -48,9 +48,8 @@ def for_text(text: str) -> Matcher:
     def match(block: bytes, forwards: bool) -> int | None:
         for position, prefilter in enumerate(prefilters):
             if not prefilter.find_matches_as_indexes(block):
-                prefilters.insert(
-                    0, prefilters.pop(position)
-                )  # It may well rule out the next one too.
+                # It may well rule out the next block too.
+                prefilters.insert(0, prefilters.pop(position))
                 return None
         block = block.lower() if ignores_case else block
         found = block.find(needle) if forwards else block.rfind(needle)
@@ -86,7 +85,7 @@ def find(
     for turn in range(len(logs) + 1):
         index = (after.log + step * turn) % len(logs)
         if 0 < turn < len(logs) - _LOGS_AHEAD:
-            read_ahead(logs[(index + step * _LOGS_AHEAD) % len(logs)], forwards)
+            _read_ahead(logs[(index + step * _LOGS_AHEAD) % len(logs)], forwards)
         with suppress(OSError), open(logs[index], "rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             edge = min(after.line, size) if not turn else 0 if forwards else size
@@ -99,18 +98,21 @@ def find(
     return None
 
 
-def first_logs(logs: Sequence[Path], after: Hit, forwards: bool) -> Iterator[Path]:
-    """In the order of a search, as many as are worth reading ahead of it."""
+def prepare(
+    logs: Sequence[Path], after: Hit, forwards: bool, is_cancelled: Callable[[], bool]
+) -> None:
+    """Has the first logs of a search read from the disk, while its text is still being typed."""
     room = _MOST_AHEAD
     for turn in range(len(logs)):
         log = logs[(after.log + (turn if forwards else -turn)) % len(logs)]
         with suppress(OSError):
-            if (room := room - min(log.stat().st_size, _BYTES_AHEAD)) < 0:
-                return
-            yield log
+            room -= min(log.stat().st_size, _BYTES_AHEAD)
+        if room < 0 or is_cancelled():
+            return
+        _read_ahead(log, forwards)
 
 
-def read_ahead(log: Path, forwards: bool) -> None:
+def _read_ahead(log: Path, forwards: bool) -> None:
     """A disk is much quicker with several reads under way."""
     with suppress(OSError, AttributeError), open(log, "rb", buffering=0) as file:
         start = 0 if forwards else max(0, os.fstat(file.fileno()).st_size - _BYTES_AHEAD)

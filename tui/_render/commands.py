@@ -12,7 +12,7 @@ from ...launchers._transports.base import shell_script
 from ...launchers._transports.openssh import ssh_arguments
 from ...probes._text import name_some
 from .plain_output import plan_lines
-from .secrets import Masker
+from .secrets import masker_for
 from .words import command_line
 
 _ANY_HOST = "HOST"
@@ -29,10 +29,9 @@ def commands(state: AttemptState) -> list[str]:
         alike.setdefault(tuple(_steps(job.on(host.name), host)), []).append(host.name)
     for steps, hosts in alike.items():
         lines += [name_some(hosts), *(f"  {step}" for step in steps), ""]
-    lines += (
-        plan_lines(plan) if plan and plan.master_addr is not None else ["No rank has been started."]
-    )
-    return Masker.for_run(folder.run).mask("\n".join(lines)).split("\n")
+    is_launched = plan and plan.master_addr is not None
+    lines += plan_lines(plan) if plan and is_launched else ["No rank has been started."]
+    return masker_for(folder.run)("\n".join(lines)).split("\n")
 
 
 def _steps(job: Job, host: Host) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
@@ -17,7 +17,7 @@ from ...probes._findings import Finding
 from ...probes._text import name_some, ranges, visible
 from . import canary_words, words
 from .finding import sections
-from .secrets import Masker
+from .secrets import masker_for
 
 _LOG_LINES = 40
 _LOG_BYTES = 64 << 10
@@ -30,8 +30,8 @@ _LONGEST_LINE = 1000
 class _Page:
     """All text goes in as code or escaped, so that no log or name can add markup or a link."""
 
-    def __init__(self, masker: Masker) -> None:
-        self._mask = masker.mask
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        self._mask = mask
         self.blocks: list[str] = []
 
     def _escaped(self, text: object) -> str:
@@ -66,14 +66,13 @@ def _as_code(escaped: str) -> str:
 
 def report(states: Sequence[AttemptState], shown: AttemptState) -> str:
     """It has `shown` in full, and all the attempts in a table."""
-    page = _Page(Masker.for_run(shown.folder.run))
+    page = _Page(masker_for(shown.folder.run))
     _overview(page, shown)
     findings = [finding for finding in shown.findings() if not finding.caused_by]
     cause = shown.end.cause if shown.end else None
     for finding in findings[:_MOST_ROWS]:
-        is_cause = cause.id == finding.id if cause else False
-        label = "Cause" if is_cause else finding.severity.capitalize()
-        _finding(page, finding, label)
+        is_cause = cause and cause.id == finding.id
+        _finding(page, finding, "Cause" if is_cause else finding.severity.capitalize())
     if stacks := shown.folder.saved_stacks():
         page.heading(2, "Stacks in the latest hang")
         page.code(stacks[:_MOST_STACK_LINES])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -18,18 +18,11 @@ from ...probes._masking import Secrets, mask_by_look, with_free_text
 from ...probes._node.common.secret_names import is_ordinary
 
 
-class Masker:
-    def __init__(self, known: Secrets | None = None) -> None:
-        self._known = Secrets() if known is None else known
-
-    @classmethod
-    def for_run(cls, run: RunFolder) -> Masker:
-        """It knows the job's own secrets by value, wherever a log repeats them."""
-        own = [value for attempt in run.attempts() for value in secrets.values_of(attempt)]
-        return cls(secrets.of_attempt(run.latest(), [*own, *secrets_in_variables(os.environ)]))
-
-    def mask(self, text: str) -> str:
-        return mask_by_look(self._known.mask(text))
+def masker_for(run: RunFolder) -> Callable[[str], str]:
+    """It knows the job's own secrets by value, wherever a log repeats them."""
+    own = [value for attempt in run.attempts() for value in secrets.values_of(attempt)]
+    known = secrets.of_attempt(run.latest(), [*own, *secrets_in_variables(os.environ)])
+    return lambda text: mask_by_look(known.mask(text))
 
 
 def salloc_line(job: Job) -> list[str]:

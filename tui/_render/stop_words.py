@@ -26,11 +26,8 @@ class Saving:
 
     def news(self, state: AttemptState) -> Iterator[str]:
         for rank in state.all(records.Rank):
-            if (
-                rank.saving
-                and rank.rank not in self._reported
-                and len(self._reported) < _MOST_LISTED
-            ):
+            is_new = rank.saving and rank.rank not in self._reported
+            if is_new and len(self._reported) < _MOST_LISTED:
                 what = "saving" if rank.saving is True else f"writing {rank.saving}"
                 hurry = f". To kill it now: ranktop stop {state.folder.run.id} --grace 0"
                 yield f"rank {rank.rank} on {rank.host} is {what}" + hurry * (not self._reported)

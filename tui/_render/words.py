@@ -108,9 +108,8 @@ def preparation(record: Record) -> str | None:
     match record:
         case records.Allocation():
             why = f" ({record.reason})" if record.reason else ""
-            when = f", expected at {record.start}" * bool(
-                record.start and record.state == "pending"
-            )
+            is_expected = record.start and record.state == "pending"
+            when = f", expected at {record.start}" if is_expected else ""
             return f"Slurm job {record.job_id} is {record.state}{why}{when}"
         case records.Sync(files=0):
             return f"{record.host} is up to date{side_effects(record)}"

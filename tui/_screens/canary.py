@@ -12,7 +12,7 @@ from ...launchers._store import records, requests
 from ...launchers._store.state import AttemptState
 from ...probes._diagnosis.canary.verdicts import ID
 from ...probes._findings import Finding
-from .._dialogs.dialog import WAYS_OUT, Body, Dialog
+from .._dialogs.dialog import WAYS_OUT, Body, Dialog, errors_shown
 from .._dialogs.stop import StopQuestion, stop_keys
 from .._render import canary_words, words
 from .._render.finding import fix_sections
@@ -42,8 +42,8 @@ class CanaryDialog(Dialog[str]):
     """Its result is the action that the run screen runs next."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("r", "then('retry')", "retry"),
-        Binding("c", "then('start_canary')", "run it again"),
+        Binding("r", "dismiss('retry')", "retry"),
+        Binding("c", "dismiss('start_canary')", "run it again"),
         Binding("x", "cancel", "cancel"),
         *WAYS_OUT,
     ]
@@ -85,16 +85,13 @@ class CanaryDialog(Dialog[str]):
         return [*lines, text(""), text(doing, MUTED)]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"then": not self._is_busy, "cancel": self._is_busy}.get(action, True)
-
-    def action_then(self, action: str) -> None:
-        self.dismiss(action)
+        if action == "dismiss" and parameters:
+            return not self._is_busy
+        return action != "cancel" or self._is_busy
 
     def action_cancel(self) -> None:
-        try:
+        with errors_shown(self):
             requests.remove_all(self._state.folder, requests.RunCanary)
-        except OSError as error:
-            self.notify(str(error), severity="error", markup=False)
 
 
 def _trial(trial: records.Canary, with_error: bool) -> list[Content]:

@@ -9,7 +9,6 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widgets import Static
 
 from ...launchers._spec.secrets import masked
 from ...launchers._store import records
@@ -22,15 +21,15 @@ from .._render.commands import commands
 from .._render.outdated import old_readings
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.plots import plot, training_line
-from .page import Page, tabs
+from .page import TextPage, tabs
 
 _TABS = ("GPU", "training", "placement", "variables", "commands")
 _MOST_LINES = 400
 _Series = tuple[str, list[float | None], float, Callable[[float], str]]
 
 
-class Details(Page[None]):
-    DEFAULT_CSS = "Details Body { height: 1fr; padding: 0 1; scrollbar-size-vertical: 1; }"
+class Details(TextPage):
+    NAME = "details"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("tab", "turn(1)", "next view", priority=True),
         Binding("shift+tab", "turn(-1)", show=False, priority=True),
@@ -40,37 +39,19 @@ class Details(Page[None]):
     ]
 
     def __init__(self, state: AttemptState, rank: int | None, training: Training | None) -> None:
-        self._text = Static()
-        super().__init__(state, Body(self._text))
+        super().__init__(state)
         self._rank = rank
         self._training = training
         self._tab = 0
-        self._shown: list[Content] = []
-
-    def on_mount(self) -> None:
-        self.set_interval(1, self._draw)
-        self.call_after_refresh(self._draw)
 
     def _lines(self) -> list[Content]:
-        views = (
-            self._history,
-            self._loss,
-            self._placement,
-            lambda: self._variables,
-            lambda: self._commands,
-        )
-        return views[self._tab]()
+        if (tab := _TABS[self._tab]) in ("variables", "commands"):  # These are worked out once.
+            return self._variables if tab == "variables" else self._commands
+        return (self._history, self._loss, self._placement)[self._tab]()
 
     def _draw(self) -> None:
-        self.show_heading("details")
         self.status.show(tabs(_TABS, self._tab))
-        lines = self._lines()
-        if len(lines) > _MOST_LINES:
-            more = text(f"and {len(lines) - _MOST_LINES} more lines; y copies them all", MUTED)
-            lines = [*lines[:_MOST_LINES], more]
-        if [line.plain for line in lines] != [line.plain for line in self._shown]:
-            self._shown = lines
-            self._text.update(Content("\n").join(lines))
+        self.show_lines(self._lines(), _MOST_LINES)
 
     def action_turn(self, step: int) -> None:
         self._tab = (self._tab + step) % len(_TABS)
@@ -82,11 +63,10 @@ class Details(Page[None]):
 
     def _history(self) -> list[Content]:
         state, rank = self.state, self.state.get(records.Rank, self._rank)
-        load = state.last_load(rank.rank) if rank else None
-        if not rank or not load:
+        if not rank or not state.last_load(rank.rank):
             return [text("There is no reading of this rank yet.", MUTED)]
         name = f"rank {rank.rank} on {rank.host}"
-        gpu = state.get(records.Gpu, rank.host, load.gpus[0]) if load.gpus else None
+        gpu = state.gpu_of(rank.rank)
         series = _of_gpu(state, gpu) if gpu else _of_process(state, rank.rank)
         name += f", GPU {gpu.index} {gpu.name or ''}" if gpu else ", which is on no GPU"
         name += f", {old}" if (old := old_readings(state, rank.host)) else ""
@@ -113,13 +93,10 @@ class Details(Page[None]):
         users: dict[object, set[int]] = {}
         labels: dict[tuple[str, int], str] = {}
         for gpu in gpus:
-            own = [rank for rank in gpu.ranks or () if self._main_gpu(rank) == gpu.index]
-            names = (str(r) if r in own else f"({r})" for r in gpu.ranks or ())
-            labels[gpu.host, gpu.index] = (
-                "?"
-                if gpu.ranks is None or self.state.old_since(gpu.host)
-                else ",".join(names) or "–"
-            )
+            own = [rank for rank in gpu.ranks or () if self.state.gpu_of(rank) is gpu]
+            names = ",".join(str(r) if r in own else f"({r})" for r in gpu.ranks or ())
+            is_unknown = gpu.ranks is None or self.state.old_since(gpu.host)
+            labels[gpu.host, gpu.index] = "?" if is_unknown else names or "–"
             if not gpu.instances:  # Ranks on different MIG instances don't clash.
                 users.setdefault(gpu.uuid or id(gpu), set()).update(own)
         shared = {(g.host, g.index) for g in gpus if len(users.get(g.uuid or id(g), ())) > 1}
@@ -132,19 +109,14 @@ class Details(Page[None]):
             label = labels.get(place, "").ljust(size - 1)
             return mark("error", label) if place in shared else text(f" {label}")
 
-        return [
+        lines = [
             text("The ranks on each GPU. ✗ is shared, (3) an extra context, – free.", MUTED),
             text(" " * (pad + 1) + "".join(f" GPU{i}".ljust(size) for i in indices), "bold"),
-            *(
-                Content.assemble(
-                    text(host.ljust(pad + 1), "bold"), *(cell((host, i)) for i in indices)
-                )
-                for host in hosts
-            ),
         ]
-
-    def _main_gpu(self, rank: int) -> int | None:
-        return load.gpus[0] if (load := self.state.last_load(rank)) and load.gpus else None
+        for host in hosts:
+            cells = (cell((host, index)) for index in indices)
+            lines.append(Content.assemble(text(host.ljust(pad + 1), "bold"), *cells))
+        return lines
 
     @cached_property
     def _variables(self) -> list[Content]:
@@ -152,13 +124,9 @@ class Details(Page[None]):
         settings = {node.host: dict(node.setting().env) for node in (plan.nodes if plan else ())}
         for node in self.state.all(records.Versions):
             own = settings.setdefault(node.host, {})
-            found = {
-                "python": node.python,
-                "torch": node.torch,
-                "nccl": node.nccl,
-                "driver": node.driver,
-            }
-            own |= {f"({name})": version for name, version in found.items() if version}
+            for name in ("python", "torch", "nccl", "driver"):
+                if version := getattr(node, name):
+                    own[f"({name})"] = version
         lines = []
         for name in sorted({name for env in settings.values() for name in env}):
             hosts: dict[str | None, list[str]] = {}

@@ -20,7 +20,7 @@ _MOST_STACK_LINES = 500
 
 
 class FindingsDialog(Dialog[str]):
-    """Its result is "canary", "stacks" or "evidence" if one of those should open."""
+    """Its result is the action that the run screen runs next."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "dismiss('evidence')", "evidence"),
@@ -35,7 +35,7 @@ class FindingsDialog(Dialog[str]):
         whose = state.folder.run.id if is_watched(state) else f"attempt {state.folder.number}"
         super().__init__(f"Findings of {whose}")
         self._state = state
-        self._offers_canary = offers_canary
+        self._offers_canary = offers_canary and not is_watched(state)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return self._offers_canary or (action, parameters) != ("dismiss", ("canary",))

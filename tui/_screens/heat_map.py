@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from textual import events
 from textual.binding import Binding, BindingType
@@ -29,14 +29,8 @@ _BARS = "▁▂▃▄▅▆▇█"
 _HEAT = ("$text-primary", "$text-success", "$text-warning")
 _STUCK_AFTER = 2.0
 _LONGEST_NAME = 14
-
-
-class _Cell(NamedTuple):
-    glyph: str
-    style: str
-
-
-_UNKNOWN = _Cell("·", MUTED)
+_Cell = tuple[str, str]  # A glyph and its style.
+_UNKNOWN = ("·", MUTED)
 
 
 class HeatMap(Page[int]):
@@ -45,6 +39,7 @@ class HeatMap(Page[int]):
     DEFAULT_CSS = """
     HeatMap #cells { height: 1fr; padding: 0 1; text-wrap: nowrap; text-overflow: clip; }
     """
+    NAME = "heat map"
     ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("tab", "measure(1)", "measure", priority=True),
@@ -68,15 +63,10 @@ class HeatMap(Page[int]):
         self._places: dict[int, tuple[int, int]] = {}
         self._top = 0
 
-    def on_mount(self) -> None:
-        self.set_interval(1, self._draw)
-        self.call_after_refresh(self._draw)
-
     def on_resize(self) -> None:
-        self.call_after_refresh(self._draw)
+        self.call_after_refresh(self.tick)
 
     def _draw(self) -> None:
-        self.show_heading("heat map")
         shown = words.rank_states(self.state)
         if self._rank not in shown:
             self._rank = next(iter(shown), None)
@@ -92,14 +82,11 @@ class HeatMap(Page[int]):
 
     def _layout(self, width: int) -> list[list[str]]:
         """The nodes' names on rows of blanks, and each rank's place among those."""
-        by_host: dict[str, list[int]] = {}
-        for record in self.state.ranks():
-            by_host.setdefault(record.host, []).append(record.rank)
+        by_host = self.state.ranks_by_host()
         label = min(_LONGEST_NAME, max(map(len, by_host), default=0))
         most = max(map(len, by_host.values()), default=1)
-        pitch = (
-            2 if len(by_host) <= self._cells.size.height * (width // (label + 2 * most + 3)) else 1
-        )
+        spaced_hosts = self._cells.size.height * (width // (label + 2 * most + 3))
+        pitch = 2 if len(by_host) <= spaced_hosts else 1
         across = max(1, min(most, (width - label - 1) // pitch))
         size = label + 1 + across * pitch + 2
         per_row, deep = max(1, (width + 2) // size), -(-most // across)
@@ -137,13 +124,10 @@ class HeatMap(Page[int]):
     def _host(self, rank: int) -> str:
         return known.host if (known := self.state.get(records.Rank, rank)) else ""
 
-    def _gpu(self, rank: int, load: records.RankLoad) -> records.Gpu | None:
-        return self.state.get(records.Gpu, self._host(rank), load.gpus[0]) if load.gpus else None
-
     def _cell(self, rank: int, state: str, tops: dict[str, int]) -> _Cell:
         measure, load = _MEASURES[self._measure], self.state.last_load(rank)
         if measure == "state":
-            return _Cell(words.GLYPHS.get(state, "?"), style_of(state))
+            return words.GLYPHS.get(state, "?"), style_of(state)
         if not load or state == "unreachable" or self.state.old_since(self._host(rank)):
             return _UNKNOWN
         if measure == "lag":
@@ -151,9 +135,9 @@ class HeatMap(Page[int]):
                 return _UNKNOWN
             behind = tops["collectives"] - load.collectives
             if not behind or (load.still_for or 0) < _STUCK_AFTER:
-                return _Cell(_BARS[0], _HEAT[1])
-            return _Cell(str(behind) if behind < 10 else "+", "bold $text-error")
-        gpu = self._gpu(rank, load)
+                return _BARS[0], _HEAT[1]
+            return str(behind) if behind < 10 else "+", "bold $text-error"
+        gpu = self.state.gpu_of(rank)
         if measure == "utilisation":
             return _bar(gpu.utilization if gpu else load.cpu, 100)
         return _bar(gpu.memory_used, gpu.memory_total) if gpu else _bar(load.memory, tops["memory"])
@@ -165,7 +149,7 @@ class HeatMap(Page[int]):
         parts = [f"rank {self._rank} on {host}", shown[self._rank][1]]
         if old := old_readings(self.state, host):
             parts, load = [*parts, old], None
-        if load and (gpu := self._gpu(self._rank, load)):
+        if load and (gpu := self.state.gpu_of(self._rank)):
             parts.append(f"GPU {gpu.index} {words.gpu_use(gpu)}")
         if load and load.collectives is not None:
             parts.append(count(load.collectives, "collective"))
@@ -209,4 +193,4 @@ def _bar(value: float | None, top: float | None) -> _Cell:
     if value is None or not top:
         return _UNKNOWN
     share = min(1.0, value / top)
-    return _Cell(_BARS[round(7 * share)], _HEAT[(share > 0.3) + (share > 0.9)])
+    return _BARS[round(7 * share)], _HEAT[(share > 0.3) + (share > 0.9)]

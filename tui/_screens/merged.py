@@ -23,16 +23,21 @@ from .._logs.search import highlight_of
 from .._widgets.marks import MUTED, text
 from .page import Page
 
-_REFRESH = 0.5
 _TAG = 14
 _MOST_ROWS = 100_000
 _STYLES = {"error": "bold $text-error", "echo": "$text-warning 70%", None: ""}
 _Loaded = list[tuple[LogPage, list[Row]]]
 
 
+def _count_rows(loaded: _Loaded) -> int:
+    return sum(len(rows) for _, rows in loaded)
+
+
 class MergedScreen(Page[Row]):
     """Its result is the line whose pane should open."""
 
+    NAME = "merged log"
+    REFRESH = 0.5
     DEFAULT_CSS = "MergedScreen #rows { height: 1fr; text-wrap: nowrap; text-overflow: clip; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("k,up", "move(-1)", show=False),
@@ -62,14 +67,10 @@ class MergedScreen(Page[Row]):
         self._wrap = False
         self._is_loading = False
 
-    def on_mount(self) -> None:
-        self.set_interval(_REFRESH, self._poll)
-        self.call_after_refresh(self._poll)
-
-    def _poll(self) -> None:
+    def tick(self) -> None:
         if self._cursor is None and not self._is_loading:
             self._load(partial(self._tail, self._loaded))
-        self._draw()
+        super().tick()
 
     def _load(self, how: Callable[[], _Loaded], keep: Row | None = None, step: int = 0) -> None:
         def work() -> None:
@@ -103,12 +104,10 @@ class MergedScreen(Page[Row]):
     def _earlier(self, loaded: _Loaded, rows: int) -> _Loaded:
         """Under a filter that may take many pages, of which only the matches are kept."""
         worker = get_current_worker()
-        while (
-            sum(len(r) for _, r in loaded) < rows and loaded[0][0].start and not worker.is_cancelled
-        ):
+        while _count_rows(loaded) < rows and loaded[0][0].start and not worker.is_cancelled:
             page, found = self._folded(self._merger.before(loaded[0][0].start))
             loaded = [(page._replace(chunks=[]), found), *loaded]
-        while len(loaded) > 2 and sum(len(r) for _, r in loaded) > _MOST_ROWS:
+        while len(loaded) > 2 and _count_rows(loaded) > _MOST_ROWS:
             loaded = loaded[:-1]
         return loaded
 
@@ -119,12 +118,11 @@ class MergedScreen(Page[Row]):
             if page.end == page.start:
                 break
             loaded = [*loaded, (page._replace(chunks=[]), found)]
-        while len(loaded) > 2 and sum(len(r) for _, r in loaded) > _MOST_ROWS:
+        while len(loaded) > 2 and _count_rows(loaded) > _MOST_ROWS:
             loaded = loaded[1:]
         return loaded
 
     def _draw(self) -> None:
-        self.show_heading("merged log")
         notes = [f"only lines with “{self._filter}”"] if self._filter else []
         notes += ["paused; G follows"] if self._cursor is not None else []
         notes += ["reading…"] if self._is_loading and not self._rows else []
@@ -132,9 +130,8 @@ class MergedScreen(Page[Row]):
         width, height = self._view.size
         cursor = len(self._rows) - 1 if self._cursor is None else self._cursor
         self._bottom = cursor if self._cursor is None else max(cursor, self._bottom)
-        self._bottom = min(
-            len(self._rows) - 1, max(min(self._bottom, cursor + height - 1), height - 1)
-        )
+        bottom = max(min(self._bottom, cursor + height - 1), height - 1)
+        self._bottom = min(len(self._rows) - 1, bottom)
         lines: list[Content] = []
         from_cursor = 0
         for index in reversed(range(max(0, self._bottom - height + 1), self._bottom + 1)):

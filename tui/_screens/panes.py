@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from textual.screen import Screen
+from textual.worker import get_current_worker
 
 from ...launchers._store import records
 from ...launchers._store.state import AttemptState
@@ -20,7 +23,6 @@ from .._widgets.gauge import gauge_for
 from .._widgets.log_view import LogPosition, Place
 from .._widgets.pane import PaneContent
 from .._widgets.pane_grid import PaneGrid
-from .finder import Finder
 
 _SIDEWAYS = 16
 _CULPRITS_FIRST = 2
@@ -36,11 +38,9 @@ class PanesScreen(Screen[None]):
         self._pinned: set[int] = set()
         self._launchers = False
         self._user_has_chosen = False
-        self._paused_sizes: dict[str, int] | None = (
-            None  # While paused: each log's size at that moment.
-        )
+        self._paused_sizes: dict[str, int] | None = None  # Each log's size when it was paused.
         self._lines_while_paused = 0
-        self._finder = Finder(self)
+        self._search_text = self._search_note = ""
         self._marked: LogPosition | None = None
         self._grid = PaneGrid()
 
@@ -93,9 +93,7 @@ class PanesScreen(Screen[None]):
 
     def _notes(self) -> list[str]:
         paused = f"paused, {count(self._lines_while_paused, 'new line')}; space resumes"
-        return [
-            note for note in (paused * (self._paused_sizes is not None), self._finder.note) if note
-        ]
+        return list(filter(None, [paused * (self._paused_sizes is not None), self._search_note]))
 
     def _view(self, rank: int | None, node: int) -> LogPosition:
         path = self._state.folder.log(rank, node)
@@ -108,9 +106,8 @@ class PanesScreen(Screen[None]):
         assert rank
         name = f"rank {number} · {rank.host}" + " · pinned" * (number in self._pinned)
         name += f" · {gap}" if (gap := missing_output(self._state, number)) else ""
-        return PaneContent(
-            name, *shown, gauge_for(self._state, rank), self._view(number, 0), blamed
-        )
+        gauge = gauge_for(self._state, rank)
+        return PaneContent(name, *shown, gauge, self._view(number, 0), blamed)
 
     def _launcher_pane(self, node: int) -> PaneContent:
         host, phase = self._state.folder.job.hosts[node].name, self._state.phase
@@ -130,6 +127,10 @@ class PanesScreen(Screen[None]):
             self._grid.selected = node if rank is None else self._ranks.index(rank)
             self._draw()
 
+    def _go_to_rank(self, rank: int | None) -> None:
+        if rank is not None:
+            self._go_to(rank)
+
     def on_pane_grid_touched(self) -> None:
         self._user_has_chosen = True
         self._draw()
@@ -148,9 +149,9 @@ class PanesScreen(Screen[None]):
         self._draw()
 
     def action_back(self) -> None:
-        if self._marked or self._finder.note:
-            self._finder.cancel()
-            self._mark(None, None)
+        if self._marked or self._search_note:
+            self._cancel_search()
+            self._mark(None)
             self._draw()
         elif self._grid.zoomed:
             self.action_zoom()
@@ -174,7 +175,7 @@ class PanesScreen(Screen[None]):
     def action_follow(self) -> None:
         self._selected_view().top = self._paused_sizes = None
         self._selected_view().catch_up()
-        self._mark(None, None)
+        self._mark(None)
         self._draw()
 
     def action_sideways(self, steps: int) -> None:
@@ -195,10 +196,8 @@ class PanesScreen(Screen[None]):
         sizes = {output.file: output.end for output in self._state.all(records.Output)}
         # What is in view stays just as it is.
         sizes |= {path.name: v.end for path, v in self._views.items() if self._grid.shows(v)}
-        self._paused_sizes, self._lines_while_paused = (
-            sizes if self._paused_sizes is None else None,
-            0,
-        )
+        self._paused_sizes = sizes if self._paused_sizes is None else None
+        self._lines_while_paused = 0
         self._draw()
 
     def action_pin(self) -> None:
@@ -209,86 +208,71 @@ class PanesScreen(Screen[None]):
     def action_heat_map(self) -> None:
         from .heat_map import HeatMap
 
-        def show(rank: int | None) -> None:
-            if rank is not None:
-                self._go_to(rank)
-
-        self.app.push_screen(HeatMap(self._state, self._selected_rank(), self._pinned), show)
+        heat_map = HeatMap(self._state, self._selected_rank(), self._pinned)
+        self.app.push_screen(heat_map, self._go_to_rank)
 
     def action_merged(self) -> None:
         from .merged import MergedScreen
 
         def show(row: Row | None) -> None:
             if row:
-                paths = [self._state.folder.log(*source).name for source in self._sources()]
-                start = paths.index(row.chunk.output.file) if row.chunk.output.file in paths else 0
-                text = row.text.decode("utf-8", "ignore")[:200]
-                self._find(
-                    "that line", search.for_text(text), Hit(start, row.chunk.output.start), True
-                )
+                output, names = row.chunk.output, [log.name for log in self._logs()]
+                start = Hit(names.index(output.file) if output.file in names else 0, output.start)
+                match = search.for_text(row.text.decode("utf-8", "ignore")[:200])
+                self._find("that line", match, start, True)
 
         self.app.push_screen(MergedScreen(self._state), show)
 
     def action_copy(self) -> None:
-        view = self._selected_view()
-        if view.mark is not None:
-            lines, what = (
-                [line.text for line in [next(view.file.after(view.mark), None)] if line],
-                "the line",
-            )
+        view, pane, run = self._selected_view(), self._grid.selected_pane, self._state.folder.run
+        if view.mark is None:
+            copy(self, run, pane.log_view.lines_in_view() if pane else [], "the pane's lines")
         else:
-            pane = self._grid.selected_pane
-            lines, what = pane.log_view.lines_in_view() if pane else [], "the pane's lines"
-        copy(self, self._state.folder.run, lines, what)
+            line = next(view.file.after(view.mark), None)
+            copy(self, run, [line.text] if line else [], "the line")
 
     def _sources(self) -> list[_Source]:
         nodes = range(len(self._state.folder.job.hosts))
         return [*((rank, 0) for rank in sorted(self._ranks)), *((None, node) for node in nodes)]
+
+    def _logs(self) -> list[Path]:
+        return [self._state.folder.log(*source) for source in self._sources()]
 
     def action_search(self) -> None:
         from .._dialogs.prompt import Prompt
 
         # At the end of a log, the latest match is the nearest.
         forwards = self._selected_view().top is not None
-        logs = [self._state.folder.log(*source) for source in self._sources()]
-        self._finder.prepare(logs, self._here(forwards), forwards)
+        self._start_search(partial(search.prepare, self._logs(), self._here(forwards), forwards))
 
         def take(wanted: str | None) -> None:
-            self._finder.cancel()
+            self._cancel_search()
             if wanted:
-                self._finder.text = wanted
-                self._mark(None, None)
+                self._search_text = wanted
+                self._mark(None)
                 self.action_next_match(forwards)
 
-        self.app.push_screen(Prompt("Search all ranks:", self._finder.text), take)
+        self.app.push_screen(Prompt("Search all ranks:", self._search_text), take)
 
     def action_next_match(self, forwards: bool) -> None:
-        if wanted := self._finder.text:
+        if wanted := self._search_text:
             self._find(f"“{wanted}”", search.for_text(wanted), self._here(forwards), forwards)
 
     def action_next_error(self, forwards: bool) -> None:
         here, view = self._here(forwards), self._selected_view()
         is_fresh = forwards and view.mark is None and view.top is None
-        self._find(
-            "an error", search.for_errors, here._replace(line=0) if is_fresh else here, forwards
-        )
+        start = here._replace(line=0) if is_fresh else here
+        self._find("an error", search.for_errors, start, forwards)
 
     def _show_evidence(self, finding: Finding) -> None:
         """Its first line from a log; else the pane of the rank that it blames."""
         quoted = (item for item in finding.evidence if item.source == "log" and item.text)
         item = next(quoted, None)
-        rank = item.rank if item else next(iter(finding.ranks), None)
-        if rank is not None:
-            self._go_to(rank)
+        self._go_to_rank(item.rank if item else next(iter(finding.ranks), None))
         if item:
             # The hook names an exception without its module, and a long line is cut.
-            wanted = one_line(item.text, 120).removesuffix("…")
-            self._find(
-                "its evidence",
-                search.for_text(wanted),
-                self._here(False)._replace(line=_END),
-                False,
-            )
+            match = search.for_text(one_line(item.text, 120).removesuffix("…"))
+            self._find("its evidence", match, self._here(False)._replace(line=_END), False)
 
     def _here(self, forwards: bool) -> Hit:
         sources, source, view = self._sources(), self._selected_source(), self._selected_view()
@@ -298,10 +282,16 @@ class PanesScreen(Screen[None]):
         return Hit(sources.index(source) if source in sources else 0, line)
 
     def _find(self, what: str, match: Matcher, after: Hit, forwards: bool) -> None:
-        sources, folder = self._sources(), self._state.folder
+        sources, logs, folder = self._sources(), self._logs(), self._state.folder
 
-        def show(hit: Hit) -> None:
-            if self._state.folder is folder:
+        def work(is_cancelled: Callable[[], bool]) -> None:
+            hit = search.find(logs, after, forwards, match, is_cancelled)
+            if not is_cancelled():
+                self.app.call_from_thread(show, hit)
+
+        def show(hit: Hit | None) -> None:
+            self._search_note = "" if hit else f"{what} was not found in any log"
+            if hit and self._state.folder is folder:
                 self._paused_sizes = None
                 view = self._view(*sources[hit.log])
                 self._mark(view, hit.line)
@@ -312,11 +302,20 @@ class PanesScreen(Screen[None]):
                 self._go_to(*sources[hit.log])
 
         if sources:
-            logs = [folder.log(*source) for source in sources]
-            self._finder.start(what, match, logs, after, forwards, show)
+            self._start_search(work, f"looking for {what}…")
             self._draw()
 
-    def _mark(self, view: LogPosition | None, line: int | None) -> None:
+    def _start_search(self, work: Callable[[Callable[[], bool]], None], note: str = "") -> None:
+        """In a thread, so that the screen never waits. `work` can ask whether it was cancelled."""
+        self._search_note = note
+        in_thread = partial(work, lambda: get_current_worker().is_cancelled)
+        self.run_worker(in_thread, group="search", description="log", thread=True, exclusive=True)
+
+    def _cancel_search(self) -> None:
+        self.workers.cancel_group(self, "search")
+        self._search_note = ""
+
+    def _mark(self, view: LogPosition | None, line: int | None = None) -> None:
         if self._marked:
             self._marked.mark = None
         self._marked = view

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -15,10 +15,11 @@ from textual.content import Content
 from textual.widgets import Footer
 
 from ...launchers._client import control
-from ...launchers._errors import ContactLost, UserError
+from ...launchers._errors import ContactLost
 from ...launchers._store import records, requests
 from ...launchers._store.folder import AttemptFolder, Request, RunFolder
 from ...launchers._store.state import AttemptState
+from .._dialogs.dialog import errors_shown
 from .._logs.metrics import Training
 from .._render import words
 from .._render.bell import Bell
@@ -29,8 +30,6 @@ from .page import Page
 from .panes import PanesScreen
 
 # The dialogs and pages are imported when they are opened: they would delay the first paint.
-if TYPE_CHECKING:
-    from .findings import FindingsDialog
 
 _REFRESH = 0.2
 # A poll works in steps of a few milliseconds, so that a key never waits for all of it.
@@ -99,11 +98,8 @@ class RunScreen(PanesScreen):
         self._trainings: dict[Path, list[Training]] = {}
         self._possible: object = None
         self._mapped: object = None
-        self._rank_states: tuple[AttemptState | None, int, dict[int, tuple[str, str]]] = (
-            None,
-            0,
-            {},
-        )
+        # Not worked out for each key: there may be 1,024 ranks.
+        self._rank_states = lru_cache(1)(lambda state, _seq: words.rank_states(state))
         self._title = summaries.Strip(id="title")
         self._findings = summaries.Strip(id="findings")
         self._rank_map = summaries.Strip(id="nodes")
@@ -164,23 +160,20 @@ class RunScreen(PanesScreen):
         state, (width, height) = self._state, self.size
         if not width:
             return
-        if self._rank_states[:2] != (state, state.seq):  # Not for each key: there may be 1,024.
-            self._rank_states = (state, state.seq, words.rank_states(state))
-        found, states = state.findings(), self._rank_states[2]
+        found, states = state.findings(), self._rank_states(state, state.seq)
+        room, most = width - 2, max(2, height // 12)
         with self.app.batch_update():
             self._draw_panes(states)
             self._title.show(self._heading(width))
-            self._findings.show(summaries.findings(state, width - 2, most=max(2, height // 12)))
+            self._findings.show(summaries.findings(state, room, most))
             self._findings.set_classes(f"-{found[0].severity}" if found else "")
-            in_view, most = self._ranks_in_view(), max(2, height // 12)
+            in_view = self._ranks_in_view()
             mapped = (states, in_view, self.size, state.plan or state.seq)
             if mapped != self._mapped:
                 self._mapped = mapped
-                self._rank_map.show(
-                    summaries.ranks_by_node(state, states, in_view, width - 2, most)
-                )
+                self._rank_map.show(summaries.ranks_by_node(state, states, in_view, room, most))
             notes, training = self._notes(), self._training()
-            line = training_line(training, width - 2) if training else Content()
+            line = training_line(training, room) if training else Content()
             self._progress.show(text("; ".join(notes), "bold $text-warning") if notes else line)
         possible = (self._shown, len(self._states), self._states[-1].phase, bool(found))
         if possible != self._possible:
@@ -196,25 +189,23 @@ class RunScreen(PanesScreen):
         return max(known, key=lambda one: (bool(one.losses), one.step is not None), default=None)
 
     def _read_training(self) -> None:
-        if self._ranks and self._state.folder.path not in self._trainings:
+        folder = self._state.folder
+        if self._ranks and folder.path not in self._trainings:
             ends = dict.fromkeys((min(self._ranks), max(self._ranks)))
-            self._trainings[self._state.folder.path] = [
-                Training(self._state.folder.log(r, 0)) for r in ends
-            ]
-        for training in self._trainings.get(self._state.folder.path, ()):
+            self._trainings[folder.path] = [Training(folder.log(rank, 0)) for rank in ends]
+        for training in self._trainings.get(folder.path, ()):
             training.catch_up()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        last = self._states[-1]
         if action == "attempt":
             return self._shown + (1 if parameters == (1,) else -1) in range(len(self._states))
         if action == "stop":
-            return self._states[-1].phase in ("queued", "starting", "running")
+            return last.phase in ("queued", "starting", "running")
         if action == "canary":
-            last = self._states[-1]
             has_cause = last.findings() or last.canary or last.phase == "failed"
             return self._state is last and bool(has_cause)
         if action == "retry":
-            last = self._states[-1]
             return last.phase not in ("queued", "starting") or bool(last.folder.wait_left())
         if action == "stacks":
             return bool(self._ranks)
@@ -225,20 +216,19 @@ class RunScreen(PanesScreen):
         self._draw()
 
     def action_findings(self) -> None:
-        def follow_up(wanted: str | None) -> None:
-            if wanted == "canary":
-                self.action_canary()
-            elif wanted == "stacks":
-                self.action_stacks()
-            elif wanted == "evidence" and (found := self._state.findings()):
-                self._show_evidence(found[0])
-
-        self.app.push_screen(self._findings_dialog(), follow_up)
-
-    def _findings_dialog(self) -> FindingsDialog:
         from .findings import FindingsDialog
 
-        return FindingsDialog(self._state, self.check_action("canary", ()))
+        dialog = FindingsDialog(self._state, self.check_action("canary", ()))
+        self.app.push_screen(dialog, self._follow_up)
+
+    async def _follow_up(self, action: str | None) -> None:
+        """A dialog's result may name the action that comes next."""
+        if action:
+            await self.run_action(action)
+
+    def action_evidence(self) -> None:
+        if found := self._state.findings():
+            self._show_evidence(found[0])
 
     def action_stacks(self) -> None:
         from .stacks import StacksPage
@@ -264,7 +254,8 @@ class RunScreen(PanesScreen):
 
         def start(confirmed: bool | None) -> None:
             if confirmed:
-                self._request(lambda: requests.send_canary(last.folder))
+                with errors_shown(self):
+                    requests.send_canary(last.folder)
                 if requests.waiting(last.folder, requests.RunCanary):
                     self._show_canary()
 
@@ -276,11 +267,7 @@ class RunScreen(PanesScreen):
     def _show_canary(self) -> None:
         from .canary import CanaryDialog
 
-        async def follow_up(action: str | None) -> None:
-            if action:
-                await self.run_action(action)
-
-        self.app.push_screen(CanaryDialog(self._states[-1]), follow_up)
+        self.app.push_screen(CanaryDialog(self._states[-1]), self._follow_up)
 
     def action_attempts(self) -> None:
         from .attempts import AttemptsDialog
@@ -300,7 +287,8 @@ class RunScreen(PanesScreen):
         def start(request: Request | None) -> None:
             if request:
                 self._user_has_chosen = False
-                self._request(lambda: control.submit(last.folder, request))
+                with errors_shown(self):
+                    control.submit(last.folder, request)
 
         self.app.push_screen(RetryDialog(last), start)
 
@@ -310,12 +298,7 @@ class RunScreen(PanesScreen):
         def stop(confirmed: bool | None) -> None:
             if confirmed:
                 requests.send_stop_options(self._run, requests.StopOptions(is_interrupt=True))
-                self._request(lambda: control.stop(self._run))
+                with errors_shown(self):
+                    control.stop(self._run)
 
         self.app.push_screen(StopDialog(self._states[-1]), stop)
-
-    def _request(self, request: Callable[[], object]) -> None:
-        try:
-            request()
-        except (UserError, OSError) as error:
-            self.notify(str(error), severity="error", markup=False)

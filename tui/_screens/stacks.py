@@ -6,21 +6,20 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.content import Content
-from textual.widgets import Static
 
 from ...launchers._store.requests import present_stacks
 from ...launchers._store.state import AttemptState
-from .._dialogs.dialog import WAYS_OUT, Body, copy
+from .._dialogs.dialog import WAYS_OUT, copy
 from .._widgets.marks import MUTED, text
-from .page import Page, tabs
+from .page import TextPage, tabs
 
 _TABS = ("now", "latest hang")
-_REFRESH = 0.25
 _MOST_LINES = 600
 
 
-class StacksPage(Page[None]):
-    DEFAULT_CSS = "StacksPage Body { height: 1fr; padding: 0 1; scrollbar-size-vertical: 1; }"
+class StacksPage(TextPage):
+    NAME = "stacks"
+    REFRESH = 0.25
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("tab,shift+tab", "turn", "now or hang", key_display="tab", priority=True),
         Binding("space", "pause", "pause"),
@@ -31,31 +30,21 @@ class StacksPage(Page[None]):
     ]
 
     def __init__(self, state: AttemptState) -> None:
-        self._text = Static()
-        super().__init__(state, Body(self._text))
+        super().__init__(state)
         self._wants_hang = False
         self._only_own = False
         self._is_paused = False
         self._stacks: list[str] = []
-        self._shown: list[str] | None = None
         self._can: object = None
-
-    def on_mount(self) -> None:
-        self.set_interval(_REFRESH, self._draw)
-        self.call_after_refresh(self._draw)
 
     @property
     def _shows_hang(self) -> bool:
         return self._wants_hang or bool(self.state.end)
 
-    def _read(self) -> list[str]:
-        folder = self.state.folder
-        return folder.saved_stacks() if self._shows_hang else present_stacks(folder)
-
     def _draw(self) -> None:
-        self.show_heading("stacks")
         if not self._is_paused:
-            self._stacks = self._read()
+            folder = self.state.folder
+            self._stacks = folder.saved_stacks() if self._shows_hang else present_stacks(folder)
         can = (self.check_action("turn", ()), self._shows_hang)
         if can != self._can:
             self._can = can
@@ -64,12 +53,7 @@ class StacksPage(Page[None]):
         note = "paused; space resumes" if self._is_paused else "innermost first; > is your code"
         self.status.show(Content.assemble(which, text(f"  {note}", MUTED)))
         lines = _own(self._stacks) if self._only_own else self._stacks
-        if len(lines) > _MOST_LINES:
-            lines = [*lines[:_MOST_LINES], "", f"and {len(lines) - _MOST_LINES} more; y copies all"]
-        lines = lines or [self._why_none()]
-        if lines != self._shown:
-            self._shown = lines
-            self._text.update(Content("\n").join(map(_styled, lines)))
+        self.show_lines(list(map(_styled, lines or [self._why_none()])), _MOST_LINES)
 
     def _why_none(self) -> str:
         if self._shows_hang:

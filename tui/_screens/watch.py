@@ -15,7 +15,6 @@ from .._render import words
 from .._widgets.log_view import LogPosition
 from .._widgets.marks import MUTED, mark, text
 from .._widgets.pane import PaneContent
-from .findings import FindingsDialog
 from .run import RunScreen, key
 
 _LEFT_OUT = ("attempt", "canary", "retry", "stop", "help", "app.quit")
@@ -90,9 +89,6 @@ class WatchScreen(RunScreen, inherit_bindings=False):
         is_own = self._state.folder.log(number, 0).exists()
         note = "" if is_own else " · shared log" if rank and rank.logs else " · no log file"
         return pane._replace(name=pane.name + note)
-
-    def _findings_dialog(self) -> FindingsDialog:
-        return FindingsDialog(self._state, offers_canary=False)
 
     def action_attempt(self, step: int) -> None:
         self._user_has_chosen, self._grid.selected = False, 0

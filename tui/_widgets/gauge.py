@@ -62,8 +62,7 @@ def _last_gauge(state: AttemptState, rank: records.Rank) -> Gauge:
     last = state.last_load(rank.rank)
     if not last:
         return Gauge((), "")
-    host = rank.host
-    if last.gpus and (gpu := state.get(records.Gpu, host, last.gpus[0])):
+    if gpu := state.gpu_of(rank.rank):
         return _of_gpu(state, gpu, _condition(gpu))
     if gpu := _gpu_by_local_rank(state, rank):
         # In a container NVML reports the host's pids, and the hook may not have seen a choice.
@@ -73,7 +72,9 @@ def _last_gauge(state: AttemptState, rank: records.Rank) -> Gauge:
         Series("CPU", cpu, max(100, *(value or 0 for value in cpu)), _percent(last.cpu)),
         Series("mem", memory, 1.5 * max(1, *(value or 0 for value in memory)), _size(last.memory)),
     )
-    reason = ((load := state.get(records.Load, host)) and load.no_gpu) or "none is visible to it"
+    reason = (
+        (load := state.get(records.Load, rank.host)) and load.no_gpu
+    ) or "none is visible to it"
     return Gauge(series, f"no GPU: {reason}")
 
 
@@ -87,13 +88,9 @@ def _gpu_by_local_rank(state: AttemptState, rank: records.Rank) -> records.Gpu |
 def _of_gpu(state: AttemptState, gpu: records.Gpu, note: str) -> Gauge:
     where, total = (gpu.host, gpu.index), gpu.memory_total
     used = _size(gpu.memory_used) + (f"/{size(total)}" if total else "")
+    busy = state.history("utilization", *where)
     series = (
-        Series(
-            f"GPU{gpu.index}",
-            state.history("utilization", *where),
-            100,
-            _percent(gpu.utilization),
-        ),
+        Series(f"GPU{gpu.index}", busy, 100, _percent(gpu.utilization)),
         Series("mem", state.history("memory_used", *where), total or 1, used),
     )
     missing = [f"{name}: {why}" for name, why in gpu.unknown.items() if name in _SHOWN]

@@ -89,11 +89,8 @@ class LogView:
             yield from ((Place(line.start, row), rows[row]) for row in range(first, len(rows)))
 
     def _rows_of(self, raw: str, is_found: bool = False) -> list[Row]:
-        left, width, plain = (
-            0 if self._wrap else self._view.left,
-            self.size.width,
-            self._styles["plain"],
-        )
+        left = 0 if self._wrap else self._view.left
+        width, plain = self.size.width, self._styles["plain"]
         key = (raw, self._wrap, left, is_found)
         if (rows := self._cache.get(key)) is not None:
             return rows

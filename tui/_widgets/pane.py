@@ -38,6 +38,9 @@ class Pane:
         self._gauge = content.gauge
         self._drawn: object = None
 
+    def is_for(self, content: PaneContent) -> bool:
+        return self.content.view is content.view and self.content.name == content.name
+
     def catch_up(self) -> None:
         self._gauge = self.content.gauge
         self.content.view.catch_up()

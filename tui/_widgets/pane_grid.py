@@ -88,11 +88,7 @@ class PaneGrid(Widget):
             top, bottom = (height * edge // rows for edge in (row, row + 1))
             region = Region.from_corners(left, top, right, bottom)
             pane = before.pop(region, None)
-            if (
-                not pane
-                or pane.content.view is not content.view
-                or pane.content.name != content.name
-            ):
+            if not pane or not pane.is_for(content):
                 content.view.catch_up()
                 pane = Pane(region, self._pane_styles, content)
             pane.content = content

@@ -43,23 +43,19 @@ class Strip(Static):
 def title(state: AttemptState, attempts: int, now: float, width: int) -> Content:
     number = state.folder.number
     place = f"attempt {number}" + (f" of {attempts}" if number < attempts else "")
+    phase = "blocked by a check" if state.end and state.end.held_back else state.phase
     left = Content.assemble(
         text(" ranktop ", "bold $text-primary"),
         text(f"{state.folder.run.id} › {place}  "),
-        mark(
-            state.phase,
-            " blocked by a check" if state.end and state.end.held_back else f" {state.phase}",
-        ),
+        mark(state.phase, f" {phase}"),
         text(f" {words.duration(state.elapsed(now))}  "),
     )
     plan, began = state.plan, state.start
     shape = words.shape(plan) if plan else ""
     command = words.command_line(began.command) if began else ""
     room = width - left.cell_length - 1
-    details = text(
-        f"{command} · {shape}" if command and len(command) + len(shape) + 3 <= room else shape,
-        MUTED,
-    )
+    has_room = command and len(command) + len(shape) + 3 <= room
+    details = text(f"{command} · {shape}" if has_room else shape, MUTED)
     if details.cell_length > room:
         return left
     return Content.assemble(left, " " * (room - details.cell_length), details)
@@ -127,10 +123,8 @@ def ranks_by_node(
     """Every rank with its number if that fits; else glyphs alone; else the nodes worth a look."""
     plan = state.plan
     if not plan:
-        waits: tuple[Record, ...] = (
-            *state.all(records.Allocation)[-1:],
-            *state.all(records.Sync)[:most_lines],
-        )
+        waits: list[Record] = [*state.all(records.Allocation)[-1:]]
+        waits += state.all(records.Sync)[:most_lines]
         if waits and not state.end:
             return Content("\n").join(text(words.preparation(record) or "") for record in waits)
         if state.folder.wait_left():
@@ -141,8 +135,7 @@ def ranks_by_node(
     paged = page and len(page) < len(shown)
     hint = [text(f"showing {ranges(page)}; tab for more, h for the map", MUTED)] if paged else []
     by_host: dict[str, list[int]] = {node.host: [] for node in plan.nodes}
-    for record in state.ranks():
-        by_host[record.host].append(record.rank)
+    by_host |= state.ranks_by_host()
     # Laying out a thousand ranks, only to find that they don't fit, would delay each key.
     for numbered in (True, False) if len(shown) + 4 * len(by_host) <= width * most_lines else ():
         hosts = list(by_host)[: width * most_lines // 4]

@@ -146,6 +146,17 @@ def test_the_merged_log_pages_through_all_parts_in_both_directions(attempt):
         assert all(row.ranks == [0, 1, 2] for row in rows)
 
 
+def test_the_merged_log_goes_on_from_where_it_was_paused_while_its_part_was_thinned(attempt):
+    train(attempt, range(100))
+    merger = Merger(attempt, RANKS)
+    pages = [merger.after(merger.size())]
+    train(attempt, range(100, 400))
+    while (page := merger.after(pages[-1].end)).end > page.start:
+        pages.append(page)
+    rows = [row for page in pages for row in merger.rows(page)]
+    assert [row.text.decode() for row in rows] == printed(range(100, 400))
+
+
 def test_later_lines_are_not_taken_for_thinned_ones_that_were_removed(attempt):
     train(attempt, range(300))
     attempt.log(0, 0).write_bytes(b"")

@@ -10,7 +10,7 @@ import msgspec
 
 from ....launchers._client import comparison, control
 from ....launchers._client.control import find_run
-from ....launchers._config import save_fix as keeping
+from ....launchers._config import save_fix
 from ....launchers._errors import UserError
 from ....launchers._retry import known_fixes
 from ....launchers._store.state import AttemptState
@@ -39,7 +39,10 @@ def fixes(options: Namespace) -> int:
     chosen = chosen or [a.fix for a in last.request.fixes if a.fix.class_ != "diagnostic"]
     if not chosen:
         raise UserError(f"{last.run.id} has no fix applied. Name one that it offers with --fix")
-    lines = keeping.export_lines(last, chosen) if options.export else keeping.save(last.job, chosen)
+    if options.export:
+        lines = save_fix.export_lines(last, chosen)
+    else:
+        lines = save_fix.save(last.job, chosen)
     print("\n".join(map(visible, lines)))
     return 0
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
 import time
@@ -74,12 +73,8 @@ def _state_in_brief(state: AttemptState) -> str:
 
 def _present_gpus(state: AttemptState) -> list[records.Gpu]:
     """Leaves out the nodes that are unreachable, or whose readings are old."""
-    unreachable = state.unreachable_hosts()
-    return [
-        g
-        for g in state.all(records.Gpu)
-        if g.host not in unreachable and not state.old_since(g.host)
-    ]
+    gpus, unreachable = state.all(records.Gpu), state.unreachable_hosts()
+    return [gpu for gpu in gpus if gpu.host not in unreachable and not state.old_since(gpu.host)]
 
 
 def ls(options: Namespace) -> int:
@@ -177,7 +172,7 @@ def logs(options: Namespace) -> int:
     if missing := outdated.missing_output(state, options.rank):
         print(f"ranktop: rank {options.rank}'s log has a {missing}", file=sys.stderr)
     path = attempt.log(options.rank, 0)
-    if os.path.exists(path):
+    if path.exists():
         with open(path, "rb") as log:
             shutil.copyfileobj(log, sys.stdout.buffer)
     return 0
