@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from ._bounds import Float, Int, Items, Name, Text
+from ._bounds import MAX_GPUS, Float, Int, Items, Name, Text
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -27,14 +27,14 @@ class GpuProcess(Struct, frozen=True):
 class Device(Struct, frozen=True):
     """A GPU as it was before the launch. Among those that a rank sees, it may be a MIG instance."""
 
-    index: int
-    uuid: str | None
-    instances: tuple[str, ...] = ()
-    processes: tuple[GpuProcess, ...] = field(default=(), name="holders")  # As plans store it.
-    memory_total: int | None = None
-    ecc_errors: int | None = None
-    memory_used: int | None = None
-    lost: str | None = None
+    index: Int
+    uuid: Name | None
+    instances: Items[Name] = ()
+    processes: Items[GpuProcess] = field(default=(), name="holders")  # As plans store it.
+    memory_total: Int | None = None
+    ecc_errors: Int | None = None
+    memory_used: Int | None = None
+    lost: Name | None = None
 
 
 class Instance(Struct, frozen=True):
@@ -96,17 +96,17 @@ class DeviceUse(Struct, frozen=True):
 class Chose(Struct, frozen=True, tag_field="type", tag="chose"):
     """Sent at once, because a wrong choice may end the rank before its next reading."""
 
-    at: float
-    rank: int
+    at: Float
+    rank: Int
     use: DeviceUse
 
 
 class Xid(Struct, frozen=True, tag_field="type", tag="xid"):
     """The driver reported an error on a GPU."""
 
-    at: float
-    gpu: int
-    code: int
+    at: Float
+    gpu: Annotated[int, Meta(ge=0, le=MAX_GPUS - 1)]
+    code: Annotated[int, Meta(ge=0, le=1023)]
 
 
 def visible_devices(value: str | None, gpus: Sequence[Device]) -> tuple[Device, ...]:

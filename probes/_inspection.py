@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from ._bounds import MAX_ITEMS, ByName, Float, Int, Items, Name
 
 
 class Packages(Struct, frozen=True):
-    torch: str | None = None
-    cuda: str | None = None  # That torch was built with.
+    torch: Name | None = None
+    cuda: Name | None = None  # That torch was built with.
     is_rocm: bool = False
-    nccl: str | None = None  # Of the wheel beside torch.
+    nccl: Name | None = None  # Of the wheel beside torch.
 
 
 class Driver(Struct, frozen=True):
-    version: str
-    cuda: int | None = None  # The newest major version that it runs.
+    version: Name
+    cuda: Int | None = None  # The newest major version that it runs.
 
 
 class Script(Struct, frozen=True):
-    digest: str
-    signs: frozenset[str] = frozenset()  # Features that it and its own modules mention.
-    backend: str | None = None  # Of an init_process_group call that is certain to run.
-    line: int | None = None
+    digest: Name
+    # Features that it and its own modules mention.
+    signs: Annotated[frozenset[Name], Meta(max_length=MAX_ITEMS)] = frozenset()
+    backend: Name | None = None  # Of an init_process_group call that is certain to run.
+    line: Int | None = None
 
 
 class Leftover(Struct, frozen=True):
-    pid: int
-    born: float
-    command: str
+    pid: Int
+    born: Float
+    command: Name
     is_certain: bool = True  # False if it may have been started by hand, with no launcher.
 
 
 class Space(Struct, frozen=True):
-    free: int
-    total: int
+    free: Int
+    total: Int
     has_inodes: bool = True
     is_writable: bool = True
 
@@ -43,27 +46,27 @@ class Space(Struct, frozen=True):
 class Limits(Struct, frozen=True):
     """None is unlimited."""
 
-    locked: int | None
-    files: int | None
+    locked: Int | None
+    files: Int | None
 
 
 class Logout(Struct, frozen=True):
     kills: bool
-    file: str
+    file: Name
 
 
 class Address(Struct, frozen=True):
-    interface: str
-    ip: str
+    interface: Name
+    ip: Name
     is_running: bool = True
 
 
 class Network(Struct, frozen=True):
-    addresses: tuple[Address, ...]  # In getifaddrs order.
-    env: Mapping[str, str] = {}
-    named_conf: Mapping[str, str] | None = None  # The file that NCCL_CONF_FILE names.
-    user_conf: Mapping[str, str] = {}
-    system_conf: Mapping[str, str] = {}
+    addresses: Items[Address]  # In getifaddrs order.
+    env: ByName[Name] = {}
+    named_conf: ByName[Name] | None = None  # The file that NCCL_CONF_FILE names.
+    user_conf: ByName[Name] = {}
+    system_conf: ByName[Name] = {}
     in_container: bool = False
 
 
@@ -74,16 +77,16 @@ class Inspection(Struct, frozen=True):
     driver: Driver | None = None
     mpi_is_configured: bool = True
     script: Script | None = None
-    leftovers: tuple[Leftover, ...] | None = None
+    leftovers: Items[Leftover] | None = None
     shm: Space | None = None
     folder: Space | None = None
     spool: Space | None = None
     limits: Limits | None = None
-    infiniband: Mapping[str, str] | None = None  # Each port's state.
+    infiniband: ByName[Name] | None = None  # Each port's state.
     logout: Logout | None = None
     network: Network | None = None
-    own_address: str | None = None  # The address that its hostname resolves to.
-    unknown: Mapping[str, str] = {}
+    own_address: Name | None = None  # The address that its hostname resolves to.
+    unknown: ByName[Name] = {}
 
 
 class Call(Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from ._bounds import MAX_RANKS, Float, Int, Items, Name
+from ._bounds import MAX_RANKS, ByName, Float, Gpus, Int, Items, ManyItems, Name, Text
 from ._devices import Chose, Device, DeviceUse, GpuReading, Xid
 
 
@@ -27,52 +27,52 @@ Stack = Items[Frame]  # Outermost first.
 
 
 class Tool(Struct, frozen=True):
-    path: str
-    version: str = ""
-    mode: str = ""  # accelerate's distributed_type. The rest are from its config too.
-    num_processes: int | None = None
-    num_machines: int | None = None
-    gpu_ids: str = "all"
+    path: Text
+    version: Name = ""
+    mode: Name = ""  # accelerate's distributed_type. The rest are from its config too.
+    num_processes: Int | None = None
+    num_machines: Int | None = None
+    gpu_ids: Name = "all"
 
 
 class OwnLauncher(Struct, frozen=True):
     """A line of the job's script that is certain to start ranks."""
 
-    file: str
-    line: int
-    name: str
+    file: Name
+    line: Int
+    name: Name
     spans_nodes: bool = False  # The script asks which node it is on.
 
 
 class NodeFacts(Struct, frozen=True):
-    python: str
-    cwd: str
-    spool: str
-    env: Mapping[str, str] = {}
-    interfaces: Mapping[str, tuple[str, ...]] = {}
+    python: Text
+    cwd: Text
+    spool: Text
+    env: ByName[Text] = {}
+    interfaces: ByName[Items[Name]] = {}
     in_container: bool = False
-    login_address: str | None = None
-    gpus: tuple[Device, ...] = ()
-    no_gpu: str | None = None
-    nvml_blocks_on: str | None = None  # The NVML call that has not returned.
+    login_address: Name | None = None
+    gpus: Gpus[Device] = ()
+    no_gpu: Name | None = None
+    nvml_blocks_on: Name | None = None  # The NVML call that has not returned.
     gpus_are_counted: bool = True
     # The files, programs and modules that were asked about and exist.
-    files: tuple[str, ...] = ()
-    programs: tuple[str, ...] = ()
-    modules: tuple[str, ...] = ()
+    files: Items[Text] = ()
+    programs: Items[Text] = ()
+    modules: Items[Text] = ()
     tool: Tool | None = None  # The launcher's program.
-    hostname: str = ""
+    hostname: Name = ""
     is_root: bool = False
-    python_version: str = ""
-    library_path: str | None = None  # LD_LIBRARY_PATH, as `--setup` left it.
-    master_interface: str | None = None
-    address: str | None = None  # The node's address on that interface.
+    python_version: Name = ""
+    library_path: Text | None = None  # LD_LIBRARY_PATH, as `--setup` left it.
+    master_interface: Name | None = None
+    address: Name | None = None  # The node's address on that interface.
     is_bridged: bool = False  # It is in a container, and the master is beyond the bridge.
-    peer_name: str | None = None  # The name by which `ssh` on the first node reaches it.
-    secrets: tuple[str, ...] = ()  # Fingerprints of the secrets in the node's environment.
+    peer_name: Name | None = None  # The name by which `ssh` on the first node reaches it.
+    secrets: Items[Name] = ()  # Fingerprints of the secrets in the node's environment.
     own_launcher: OwnLauncher | None = None
-    time: float = 0  # The node's wall clock when these facts were read.
-    clock_ahead: float = 0  # Seconds ahead of our clock, including the network's delay.
+    time: Float = 0  # The node's wall clock when these facts were read.
+    clock_ahead: Float = 0  # Seconds ahead of our clock, including the network's delay.
 
 
 class _Event(Struct, frozen=True, tag_field="type"):
@@ -81,7 +81,7 @@ class _Event(Struct, frozen=True, tag_field="type"):
     Tags and field names are stored in `node-I.events`, so they must not change.
     """
 
-    at: float
+    at: Float
 
 
 class Launched(_Event, frozen=True, tag="launched"):
@@ -93,23 +93,23 @@ class Stopping(_Event, frozen=True, tag="stopping"):
 
 
 class Started(_Event, frozen=True, tag="started"):
-    rank: int | None  # None is the launcher, here as below.
-    pid: int
-    restart: int = 0
+    rank: Annotated[int, Meta(ge=0, le=MAX_RANKS - 1)] | None  # None is the launcher, as below.
+    pid: Int
+    restart: Int = 0
 
 
 class Hooked(_Event, frozen=True, tag="hooked"):
     """The hook is in the rank's own process, and will report an exception that ends it."""
 
-    rank: int
+    rank: Int
 
 
 class Raised(_Event, frozen=True, tag="raised"):
     """An exception reached the top of a rank."""
 
-    rank: int
-    name: str
-    message: str
+    rank: Int
+    name: Name
+    message: Text
     stack: Stack = ()
     fatal: bool = True  # False under a shell script, which may carry on.
     is_whole: bool = True  # False if the full message would need the job's own code to run.
@@ -118,11 +118,11 @@ class Raised(_Event, frozen=True, tag="raised"):
 class Exited(_Event, frozen=True, tag="exited"):
     """With no code and no signal, the process is gone and nobody saw how it ended."""
 
-    rank: int | None
-    exit_code: int | None = None
-    signal: str | None = None
-    asked_by: str | None = None  # The signal by which it had been asked to end.
-    tail: str = ""
+    rank: Int | None
+    exit_code: Int | None = None
+    signal: Name | None = None
+    asked_by: Name | None = None  # The signal by which it had been asked to end.
+    tail: Text = ""
 
     @property
     def was_seen(self) -> bool:
@@ -136,65 +136,65 @@ class Exited(_Event, frozen=True, tag="exited"):
 class MpiSingleton(_Event, frozen=True, tag="lonempi"):
     """A rank has loaded mpi4py, although no MPI launcher started it."""
 
-    rank: int
-    world_size: int | None = None  # Of the torch group that it then formed, if any.
+    rank: Int
+    world_size: Int | None = None  # Of the torch group that it then formed, if any.
     stack: Stack = ()
 
 
 class Dropped(_Event, frozen=True, tag="dropped"):
     """The node's disk was full, so this much of a rank's output was lost."""
 
-    rank: int | None
-    bytes: int
+    rank: Int | None
+    bytes: Int
 
 
 class Saving(_Event, frozen=True, tag="saving"):
     """A rank that is being stopped has started or finished writing a file."""
 
-    rank: int | None
+    rank: Int | None
     is_writing: bool
-    file: str | None = None
+    file: Name | None = None
 
 
 class Killed(_Event, frozen=True, tag="killed"):
     """A rank was still running when its time to stop was up."""
 
-    rank: int | None
+    rank: Int | None
 
 
 class Command(Struct, frozen=True):
-    pid: int
-    command: str
+    pid: Int
+    command: Name
 
 
 class LeftRunning(_Event, frozen=True, tag="leftrunning"):
     """The node's ranks have succeeded, and these of the job's processes run on."""
 
-    processes: tuple[Command, ...]
+    processes: Items[Command]
 
 
 class NestedLaunch(_Event, frozen=True, tag="nested"):
     """A rank has begun to start the same ranks as another, and is held there."""
 
-    rank: int
-    launcher: str | None = None
+    rank: Int
+    launcher: Name | None = None
     stack: Stack = ()
 
 
 class TrainingSeen(_Event, frozen=True, tag="trains"):
     """A process has an optimizer, and is rank 0 of a group or has ended without one."""
 
-    rank: int | None
-    world_size: int | None = None
+    rank: Int | None
+    world_size: Int | None = None
     stack: Stack = ()
 
 
 class CheckpointMoved(_Event, frozen=True, tag="setaside"):
     """The job was about to destroy an earlier attempt's checkpoint, which it had not loaded."""
 
-    path: str
-    kept: str | None = None
-    problem: str | None = None
+    path: Text
+    kept: Name | None = None
+    problem: Text | None = None
 
 
 NodeEvent = (
@@ -222,7 +222,7 @@ class Arguments(Struct, frozen=True):
 
     group: Name | None = None
     peer: Int | None = None  # The other end of a send or a receive, or a collective's root.
-    members: Annotated[tuple[Int, ...], Meta(max_length=MAX_RANKS)] = ()  # Of a new group.
+    members: ManyItems[Int] = ()  # Of a new group.
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -294,7 +294,7 @@ class Arrival(Struct, frozen=True):
 
 class Readings(Struct, frozen=True):
     ranks: Items[RankReading] = ()
-    gpus: Items[GpuReading] = ()
+    gpus: Gpus[GpuReading] = ()
     no_gpu: Name | None = None
     arrivals: Items[Arrival] = ()
     nvml_blocks_on: Name | None = None

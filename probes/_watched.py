@@ -3,58 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from ._devices import GpuReading
-from ._observations import RankReading, Stack
+from ._bounds import ByName, Count, Float, Int, Items, ManyItems, Name, Text
+from ._observations import RankReading, Readings, Stack
 
 
 class FoundProcess(Struct, frozen=True):
     """A rank, or a launcher that has not started its ranks yet."""
 
-    pid: int
-    rank: int | None  # A launcher's `rank` and `world_size` count nodes.
-    world_size: int
-    reading: RankReading  # Its `rank` is the pid, as are the ranks in the GPU readings.
-    master: str = ""
-    job: str = ""  # The job's id in MPI or Slurm.
-    launcher: str = ""
-    script: str = ""
-    born: float = 0
-    age: float = 0
-    network: str = ""  # Its network namespace: each container has its own loopback.
-    launcher_pid: int | None = None
+    rank: Int | None  # A launcher's `rank` and `world_size` count nodes.
+    world_size: Int
+    reading: RankReading
+    master: Name = ""
+    job: Name = ""  # The job's id in MPI or Slurm.
+    launcher: Name = ""
+    script: Name = ""
+    born: Float = 0
+    age: Annotated[float, Meta(ge=0, le=1e9)] = 0
+    network: Name = ""  # Its network namespace: each container has its own loopback.
+    launcher_pid: Int | None = None
     is_launcher: bool = False
     has_torch: bool = True
     has_joined: bool = False
     at_rendezvous: bool = False
-    env: Mapping[str, str] = {}
-    logs: tuple[str, ...] = ()
+    env: ByName[Text] = {}
+    logs: Items[Name] = ()
     owns_logs: bool = True  # Otherwise they are its launcher's.
-    spy_problem: str | None = None
+    spy_problem: Name | None = None
     sampled_stack: Stack = ()  # Of a rank that makes progress, if a viewer asked for it.
-    secrets: tuple[str, ...] = ()  # Fingerprints of the secrets in its variables and arguments.
+    secrets: Items[Name] = ()  # Fingerprints of the secrets in its variables and arguments.
+
+    @property
+    def pid(self) -> int:
+        return self.reading.rank
 
 
 class LogChunk(Struct, frozen=True):
     """What a log file has gained. The bytes of all chunks follow the snapshot in its frame."""
 
-    path: str
-    offset: int
-    size: int
+    path: Text
+    offset: Count
+    size: Count
     is_backlog: bool  # It was written before the first scan, perhaps by an earlier job.
-    silent_for: float
+    silent_for: Float
 
 
-class ProcessSnapshot(Struct, frozen=True):
-    """The result of one scan of a node."""
+class ProcessSnapshot(Readings, frozen=True, kw_only=True):
+    """One scan of a node. Ranks are numbered only across nodes, so here each goes by its pid."""
 
-    machine: str = ""  # Equal for two hosts that see the same processes.
-    names: tuple[str, ...] = ()
-    processes: tuple[FoundProcess, ...] = ()
-    logs: Mapping[str, LogChunk] = {}
-    gpus: tuple[GpuReading, ...] = ()
-    no_gpu: str | None = None
-    nvml_blocks_on: str | None = None
+    machine: Name = ""  # Equal for two hosts that see the same processes.
+    names: ManyItems[Name] = ()
+    processes: Items[FoundProcess] = ()
+    logs: Annotated[Mapping[Name, LogChunk], Meta(max_length=4096)] = {}
     awaits_spy: bool = False

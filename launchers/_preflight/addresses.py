@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...probes._bounds import Int, ManyItems, Name, Text
 from ...probes._diagnosis.failures.network import is_behind_bridge
 from ...probes._diagnosis.rules.fixes import HOST_NETWORK
 from ...probes._observations import NodeFacts
@@ -26,23 +27,23 @@ _IN_CONTAINERS = "It seems to be in a container: start the containers with --net
 
 
 class Listening(Struct):
-    port: int = 0
-    problem: str | None = None
+    port: Int = 0
+    problem: Text | None = None
 
 
 class Reached(Struct):
-    problems: list[str | None]
+    problems: ManyItems[Name | None]
 
 
 class _Route(Struct):
-    source: str | None = None
-    interface: str | None = None
+    source: Name | None = None
+    interface: Name | None = None
     via_gateway: bool = False
-    problem: str | None = None
+    problem: Text | None = None
 
 
 class _Names(Struct):
-    names: list[str | None]
+    names: ManyItems[Name | None]
 
 
 async def choose_master(
@@ -92,7 +93,7 @@ async def peer_names(first: Channel, facts: Sequence[NodeFacts], job: Job) -> li
         for host, known in zip(job.hosts, facts, strict=True)
     ]
     peers[0]["names"] = [facts[0].hostname]  # Under any other name it would log in to itself.
-    return (await first.ask("names", _Names, peers=peers)).names
+    return list((await first.ask("names", _Names, peers=peers)).names)
 
 
 async def _reachable_address(

@@ -9,6 +9,7 @@ from functools import cached_property
 from msgspec import Struct, convert, to_builtins
 from msgspec.structs import replace
 
+from ...probes._bounds import Int, Items
 from ...probes._diagnosis.checks.report import Level, Report
 from ...probes._findings import manual_fix
 from ...probes._inspection import Leftover, Script
@@ -33,7 +34,7 @@ _SUBJECTS = {"gpus": "choice of GPUs", "port": "master's address or port", "pyth
 
 
 class _Cleared(Struct):
-    alive: list[int]
+    alive: Items[Int]
 
 
 def check_nodes(job: Job, ask: Ask, may_clear: Consent) -> Report:

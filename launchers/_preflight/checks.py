@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Mapping
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from ...probes._bounds import MAX_RANKS, Name
 from ...probes._diagnosis import checks
 from ...probes._diagnosis.checks import reachability
 from ...probes._diagnosis.checks.report import Report
@@ -25,7 +27,7 @@ _CALL_TIMEOUT = 1.5  # Enough for a lost SYN to be sent again.
 
 
 class _Logins(Struct):
-    problems: dict[str, str | None]
+    problems: Annotated[dict[Name, Name | None], Meta(max_length=MAX_RANKS)]
 
 
 async def examine(

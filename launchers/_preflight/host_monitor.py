@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...probes._bounds import Gpus, Name, Text
 from ...probes._devices import GpuReading
 from ...probes._diagnosis.checks.report import Report
 from .._errors import NodeError, NoPython, UnansweredLogin
@@ -40,9 +41,9 @@ _LEAVING_LIMIT = 4
 
 class HostStatus(Struct, frozen=True):
     state: Literal["connecting", "connected", "unreachable"] = "connected"
-    gpus: tuple[GpuReading, ...] = ()
-    no_gpu: str | None = None
-    problem: str | None = None
+    gpus: Gpus[GpuReading] = ()
+    no_gpu: Name | None = None
+    problem: Text | None = None
 
 
 class _UnrelatedHosts(Access):

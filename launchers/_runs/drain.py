@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...probes._bounds import Gpus
 from ...probes._devices import Device
 from ...probes._observations import NodeFacts
 from .._spec.plan import NodePlan
@@ -25,7 +26,7 @@ _SLACK = 512 << 20  # What a desktop or the driver itself may have taken since.
 
 
 class _Gpus(Struct):
-    gpus: tuple[Device, ...]
+    gpus: Gpus[Device]
 
 
 async def drain(channel: Channel, facts: NodeFacts, last: NodePlan, journal: Journal) -> NodeFacts:

@@ -151,7 +151,7 @@ class NodeRecord:
     def _take_readings(self, readings: Readings) -> None:
         if not self._gate.has_room_for_readings(time.monotonic()):
             return
-        readings = own_readings(readings, set(filter(self._owns, self._recorder.ranks)))
+        readings = own_readings(readings, {r: r for r in self._recorder.ranks if self._owns(r)})
         self._diagnosis.observe_readings(self.host, readings, time.monotonic())
         if readings.stopped:
             return

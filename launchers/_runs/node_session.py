@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from ...probes._bounds import Count, Items, Name
 from ...probes._diagnosis.engine import Diagnosis
 from ...probes._node.common.requests import REPLIES
 from ...probes._node.common.spool import EVENTS
@@ -34,8 +35,8 @@ _UNANSWERED_BACK_OFF = 900
 
 
 class _Data(msgspec.Struct):
-    name: str
-    offset: int
+    name: Name
+    offset: Count
 
 
 class _Start(msgspec.Struct):
@@ -48,7 +49,7 @@ class _Recovered(msgspec.Struct):
 
 
 class _Probe(msgspec.Struct):
-    silent: set[str]
+    silent: Items[Name]
 
 
 class NodeSession(NodeRecord):
@@ -194,7 +195,7 @@ class NodeSession(NodeRecord):
                 script = f"{self.node.facts.spool}/start-agent_host.sh"
                 (await self._get_transport()).hold(["/bin/sh", script])
         elif message["type"] == "probe":
-            self.silent_peers = channel.check(message, _Probe).silent
+            self.silent_peers = set(channel.check(message, _Probe).silent)
         elif message["type"] == "readings":
             self._take_readings(channel.check(message, Readings))
         elif message["type"] == "data":

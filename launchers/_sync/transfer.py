@@ -8,11 +8,14 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from shlex import quote
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from ...probes._bounds import MAX_RANKS, Float, Listed, Name, Text
 from ...probes._node.common.spool import raw
+from ...probes._node.common.wire import MAX_PART
 from ...probes._node.sync.folder import PIECE
 from ...probes._text import one_line, visible
 from .._errors import NodeError, NoPython, UserError
@@ -34,27 +37,29 @@ _LOADS_ENVIRONMENT = re.compile(
 class FolderUser(Struct):
     """A run that may be live in a node's folder."""
 
-    token: str
-    id: str
-    age: float
-    machine: str = ""
-    path: str = ""  # Of its run folder, on that machine.
+    token: Name
+    id: Name
+    age: Float
+    machine: Name = ""
+    path: Text = ""  # Of its run folder, on that machine.
     has_processes: bool = False
 
 
 class Reply(Struct):
-    problem: str | None = None
+    problem: Text | None = None
     busy: bool = False
     shared: bool = False  # The node's folder is the launching folder itself.
-    path: str = ""
-    runs: list[FolderUser] = []
-    left_out: list[str] = []
-    links: list[str] = []
-    listed: str = ""  # Paths, each ending in NUL.
-    wanted: str = ""  # A 1 or a 0 for each file that was offered.
-    conflicts: list[str] = []
-    kept: list[str] = []
-    digests: list[str] = []
+    path: Text = ""
+    runs: Listed[FolderUser] = []
+    left_out: Listed[Name] = []
+    links: Listed[Name] = []
+    listed: Annotated[str, Meta(max_length=MAX_PART)] = ""  # Paths, each ending in NUL.
+    wanted: Annotated[str, Meta(max_length=MAX_PART)] = (
+        ""  # A 1 or a 0 for each file that was offered.
+    )
+    conflicts: Listed[Name] = []
+    kept: Listed[Name] = []
+    digests: Annotated[list[Name], Meta(max_length=MAX_RANKS)] = []
 
     @property
     def paths(self) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ...probes._bounds import Float, Name
 from ...probes._bundle import bundle, spy_for
 from ...probes._masking import Secrets, mask_by_look
 from ...probes._node.common import wire
@@ -39,17 +40,17 @@ class _TimedOut(NodeError):
 
 class _Hello(msgspec.Struct):
     started: bool
-    now: float
+    now: Float
     has_login: bool
 
 
 class _Pong(msgspec.Struct):
-    sent: float
-    now: float
+    sent: Float
+    now: Float
 
 
 class _SpyWanted(msgspec.Struct):
-    platform: str
+    platform: Name
 
 
 class Channel:

@@ -136,7 +136,7 @@ class Watcher:
 
     def take_snapshot(self, host: str, snapshot: ProcessSnapshot, logs: bytes = b"") -> None:
         read = BytesIO(logs).read
-        self._queue(host, {name: read(max(0, chunk.size)) for name, chunk in snapshot.logs.items()})
+        self._queue(host, {name: read(chunk.size) for name, chunk in snapshot.logs.items()})
         self.unreachable.pop(host, None)
         self._snapshots[host] = snapshot
         self._scans[host] += not snapshot.awaits_spy

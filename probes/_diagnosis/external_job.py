@@ -7,10 +7,11 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from .._devices import VISIBLE, Device, GpuProcess, GpuReading, visible_devices
+from .._devices import VISIBLE, Device, GpuReading, visible_devices
 from .._findings import Evidence, Finding, Fix, Severity, manual_fix
 from .._observations import Arrival, Exited, NodeFacts, NodeSetting, RankReading, Readings, Started
 from .._text import capitalised, count, name_ranks, name_some
+from .._validation import own_readings
 from .._watched import FoundProcess, ProcessSnapshot
 from .engine import Diagnosis
 from .job_grouping import JobMembers
@@ -80,14 +81,13 @@ class ExternalJob:
                 self.diagnosis.observe(host, Exited(0, rank))
         logs = snapshot.logs.keys() & {name for _, process in live for name in process.logs}
         self._silences[host] = [snapshot.logs[name].silent_for for name in logs]
-        ranks = tuple(replace(p.reading, rank=rank) for rank, p in live if rank is not None)
-        gpus = tuple(_with_ranks(gpu, rank_of) for gpu in snapshot.gpus)
-        arrivals = tuple(filter(None, (self._arrival(*each) for each in live)))
-        readings = Readings(ranks, gpus, snapshot.no_gpu, arrivals, snapshot.nvml_blocks_on)
+        ranks = tuple(process.reading for _, process in live)
+        arrivals = tuple(filter(None, (self._arrival(process) for _, process in live)))
+        readings = own_readings(replace(snapshot, ranks=ranks, arrivals=arrivals), rank_of)
         self.diagnosis.observe_readings(host, readings, now)
         return readings
 
-    def _arrival(self, rank: int | None, found: FoundProcess) -> Arrival | None:
+    def _arrival(self, found: FoundProcess) -> Arrival | None:
         progress, seconds = found.reading.progress, found.reading.idle_for
         if found.is_launcher:
             is_waiting = found.rank is not None and found.has_torch and seconds > 0
@@ -97,7 +97,8 @@ class ExternalJob:
             is_waiting = self._has_duplicates and not found.has_joined and seconds > 0
         identity = found.rank, found.world_size, found.master
         stack = progress.stack if progress else ()
-        return Arrival(*identity, seconds, rank, found.is_launcher, stack) if is_waiting else None
+        arrival = Arrival(*identity, seconds, found.pid, found.is_launcher, stack)
+        return arrival if is_waiting else None
 
     def observe_unreachable(self, host: str) -> None:
         self._silences.pop(host, None)
@@ -237,15 +238,6 @@ def _as_device(gpu: GpuReading, pids: set[int]) -> Device:
     processes = tuple(replace(process, rank=None) for process in others)
     instances = tuple(instance.uuid for instance in gpu.instances)
     return Device(gpu.index, gpu.uuid, instances, processes, gpu.memory_total, gpu.ecc_errors)
-
-
-def _with_ranks(gpu: GpuReading, rank_of: Mapping[int, int]) -> GpuReading:
-    def with_rank(process: GpuProcess) -> GpuProcess:
-        rank = rank_of.get(process.rank or 0)
-        return replace(process, rank=rank, is_ours=process.is_ours or rank is not None)
-
-    ranks = gpu.ranks and tuple(sorted(rank_of[pid] for pid in gpu.ranks if pid in rank_of))
-    return replace(gpu, ranks=ranks, processes=tuple(map(with_rank, gpu.processes)))
 
 
 def _as_manual(fix: Fix) -> Fix:

@@ -6,6 +6,7 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from itertools import combinations, count
 from typing import NamedTuple
 
+from .._bounds import MAX_RANKS
 from .._watched import FoundProcess, ProcessSnapshot
 
 _LOOPBACK = ("localhost", "127.", "[::1]", "::1", "0.0.0.0")
@@ -30,7 +31,7 @@ def jobs(snapshots: Mapping[str, ProcessSnapshot]) -> list[list[Member]]:
     parts: dict[Hashable, list[Member]] = {}
     for host, snapshot in snapshots.items():
         if machines.setdefault(snapshot.machine or host, host) == host:
-            for process in snapshot.processes:
+            for process in filter(_is_possible, snapshot.processes):
                 parts.setdefault((host, process.network, _name(process)), []).append(
                     Member(host, process)
                 )
@@ -46,6 +47,12 @@ def jobs(snapshots: Mapping[str, ProcessSnapshot]) -> list[list[Member]]:
     found += _merged(groups, snapshots)
     found = [job for job in found if any(member.process.has_torch for member in job)]
     return sorted(found, key=lambda job: -max(member.process.age for member in job))
+
+
+def _is_possible(process: FoundProcess) -> bool:
+    """A process can set its own variables, so its rank and world size may be anything."""
+    is_in_range = 0 <= (process.rank or 0) < MAX_RANKS and 0 <= process.world_size <= MAX_RANKS
+    return is_in_range and (process.is_launcher or process.rank is not None)
 
 
 def _name(process: FoundProcess) -> Hashable:

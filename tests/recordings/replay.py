@@ -55,7 +55,7 @@ class Replay:
         return found
 
     def _take_readings(self, host, message, now):
-        readings = own_readings(validated(message, Readings), self._ranks[host])
+        readings = own_readings(validated(message, Readings), {r: r for r in self._ranks[host]})
         self.diagnosis.observe_readings(host, readings, now)
         pauses = (rank.progress.counters_still_for for rank in readings.ranks if rank.progress)
         self.longest_pause = max([self.longest_pause, *pauses])

@@ -162,7 +162,7 @@ async def test_a_watched_job(tmp_path, monkeypatch, size):
             process(rank, 4, stack=stack, idle_for=9, age=90, launcher="torchrun", logs=("out",))
             for rank, stack in ranks.items()
         )
-        last = ProcessSnapshot(host, (host,), processes, log, no_gpu="no driver")
+        last = ProcessSnapshot(processes=processes, logs=log, no_gpu="no driver")
         watcher.take_snapshot(host, last, lines)
     await watcher.tick()
     try:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 from ..common.bounded import of_each_process
 from ..common.spool import OWNER, VARIABLE
 from ..system import abandoned
+from ..system.heartbeats import GROUP_THREADS
 from ..system.processes import Process, ProcessTable
 from ..system.resources import text_of
 from . import rank_env
 from .rank_env import Identity
 
-# As torch and gloo name them. A forked child has none of its parent's threads.
-_GROUP_THREADS = {"pt_nccl_": "nccl", "pt_gloo_": "gloo", "gloo_tcp_loop": "gloo"}
 _STORE_THREAD = "pt_tcpstore"
 _SPAWNED = "--multiprocessing-fork"
 _MPI_PROGRAMS = ("mpirun", "mpiexec", "orterun", "prterun", "hydra_pmi_proxy")
@@ -33,7 +32,7 @@ class Python(NamedTuple):
     @property
     def backend(self) -> str | None:
         names = self.threads.values()
-        found = (b for part, b in _GROUP_THREADS.items() if any(n.startswith(part) for n in names))
+        found = (b for part, b in GROUP_THREADS.items() if any(n.startswith(part) for n in names))
         return next(found, None)
 
 

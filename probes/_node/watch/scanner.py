@@ -14,7 +14,7 @@ from typing import Any
 from ..common.fingerprints import fingerprints
 from ..common.secret_names import secrets_in_options, secrets_in_variables
 from ..common.spool import Spool
-from ..system import network, pyspy
+from ..system import network, pyspy, software
 from ..system.gpu_processes import GpuWatch, describe_process
 from ..system.load import Load
 from ..system.processes import Process, ProcessTable
@@ -24,8 +24,6 @@ from .discovery import Finder, Member, namespace
 from .stack_sampler import StackSampler, sample_stack
 from .tails import Tails, stat_of
 
-# Only what the diagnosis reads: the rest of the environment may hold secrets.
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "NCCL_DEBUG")
 _SPIES_AT_ONCE = 8
 
 
@@ -64,10 +62,10 @@ class ProcessScanner:
             seen = list(pool.map(read, keys))
         self._spy.forget_the_rest()
         gpus, held = self._gpus(families) if members else ({}, {})
-        for each in seen:
-            each["reading"]["gpus"] = held[each["pid"]]
+        for pid, each in zip(members, seen):
+            each["reading"]["gpus"] = held[pid]
             each["spy_problem"] = each["spy_problem"] or problem
-            each.update(self._logs(members[each["pid"]]))
+            each.update(self._logs(members[pid]))
         chunks, data = self._tails.read()
         return {
             "machine": text_of("/proc/sys/kernel/random/boot_id") + namespace("self", "pid"),
@@ -106,9 +104,8 @@ class ProcessScanner:
         secrets = (*secrets_in_variables(python.env), *secrets_in_options(python.argv))
         return {
             **member.identity._asdict(),
-            "pid": process.pid,
             "born": process.born,
-            "age": self._table.source.age(process),
+            "age": max(0, self._table.source.age(process)),
             "network": namespace(process.pid, "net"),
             "script": member.script,
             "launcher_pid": next(iter(member.launcher_pids), None),
@@ -118,7 +115,7 @@ class ProcessScanner:
             "has_joined": bool(heartbeat["groups"] if heartbeat else python.backend)
             and not member.is_launcher,
             "at_rendezvous": bool(heartbeat and heartbeat["at_rendezvous"]),
-            "env": {name: python.env[name] for name in _VARIABLES if name in python.env},
+            "env": software.settings(python.env, "CUDA_VISIBLE_DEVICES"),
             "secrets": fingerprints(secrets, self._salt),
             "spy_problem": sampler.problem,
             "reading": {

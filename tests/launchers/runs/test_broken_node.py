@@ -2,13 +2,17 @@
 
 import json
 import random
+import re
 import socket
 from contextlib import closing, suppress
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 from msgspec import inspect
 
+from ranktop import launchers
 from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._preflight.addresses import Listening, Reached, _Names
 from ranktop.launchers._runs.node_record import NodeRecord
@@ -124,7 +128,7 @@ def test_watch_keeps_a_bounded_number_of_jobs(tmp_path, monkeypatch):
     watcher = Watcher(Job(("true",), "/", parse_hosts("a")), None, tmp_path, once=True)
     for first in (10, 20, 30):
         processes = [
-            {"pid": pid, "rank": 0, "world_size": 1, "job": str(pid), "reading": {"rank": pid}}
+            {"rank": 0, "world_size": 1, "job": str(pid), "reading": {"rank": pid}}
             for pid in range(first, first + 5)
         ]
         processes[0]["world_size"] = 10**12
@@ -150,7 +154,7 @@ PEERS = {"peers": [{"names": ["a"]}]}
         ({**FACTS, "spool": "/s\0"}, NodeFacts, {}),
         ({"ranks": [{"rank": ODD_NUMBERS[-1]}]}, Readings, None),
         ({"ranks": [{"rank": 0, "idle_for": float("nan")}]}, Readings, None),
-        ({**FACTS, "more": json.loads("[" * 99 + "]" * 99)}, NodeFacts, None),
+        ({**FACTS, "files": json.loads("[" * 99 + "]" * 99)}, NodeFacts, None),
     ],
 )
 def test_nonsense_is_refused(fields, shape, asked):
@@ -178,9 +182,37 @@ def unbounded(shape, path):
         yield path
 
 
-def test_every_field_of_the_readings_has_a_bound():
-    """Readings are not trimmed unless they break a bound. Use the types in probes/_bounds.py."""
-    assert list(unbounded(described(Readings), "readings")) == []
+def messages():
+    """The types that the source passes to a channel's `ask` and `check`."""
+    passed = re.compile(
+        r'(?:\.ask\(\s*"\w+"|\.check\((?:message|frame\[0\])|"hello"),\s*(_?[A-Z]\w+)'
+    )
+    root = Path(launchers.__file__).parent
+    for path in root.rglob("*.py"):
+        module = ".".join(path.relative_to(root).with_suffix("").parts)
+        for name in passed.findall(path.read_text()):
+            yield getattr(import_module(f"ranktop.launchers.{module}"), name)
+
+
+def test_every_field_that_a_node_sends_has_a_bound():
+    """Nothing else limits it. Use the types in probes/_bounds.py."""
+    shapes = {NodeEvent, *messages()}
+    assert shapes >= {Readings, NodeFacts, ProcessSnapshot, Reached}
+    assert [path for shape in shapes for path in unbounded(described(shape), str(shape))] == []
+
+
+def test_an_event_that_breaks_a_bound_is_trimmed_and_an_impossible_one_is_dropped():
+    def event(**fields):
+        return Gate().event(json.dumps({"at": 1, "rank": 0, "\udce9": 1, **fields}).encode())
+
+    stack = [{"file": "caf\udce9.py", "line": 1, "function": "f"}]
+    raised = event(type="raised", name="E\x1b[2J", message="\n\udce9" * 40_000, stack=stack)
+    assert (raised.name, raised.message) == ("E", "\n\udce9" * 32_768)
+    assert raised.stack == (Frame("caf\ufffd.py", 1, "f"),)
+    assert not event(type="started", pid=1, rank=-1)
+    assert not event(type="xid", gpu=128, code=79)
+    assert not event(type="hooked", at=10**400)
+    assert not event(type=["\udce9"])
 
 
 def test_readings_that_break_a_bound_are_trimmed_and_not_refused():

@@ -57,11 +57,14 @@ def process(rank, size, master="a:1", stack=(), backend="gloo", idle_for=0, **mo
     progress = Progress(9, 9, stack=stack, groups=(Group("0", None),), backend=backend)
     reading = RankReading(100 + rank, idle_for=idle_for, quiet_for=9, progress=progress)
     fields = {"has_joined": True, "age": 9000, "script": "t.py", **more}
-    return FoundProcess(100 + rank, rank, size, reading, master, **fields)
+    return FoundProcess(rank, size, reading, master, **fields)
 
 
 def snapshots(**hosts):
-    return {host: ProcessSnapshot(host, (host,), tuple(found)) for host, found in hosts.items()}
+    return {
+        host: ProcessSnapshot(machine=host, names=(host,), processes=tuple(found))
+        for host, found in hosts.items()
+    }
 
 
 def shapes(found):

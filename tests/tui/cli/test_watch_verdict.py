@@ -25,7 +25,7 @@ async def test_slow_hosts_are_named_and_not_waited_for(
     async def tick():
         clock.now += 1
         if clock.now >= most - 3 or (stall_after and clock.now == 1):
-            watcher.take_snapshot("late", ProcessSnapshot("m", ("late",), waiting))
+            watcher.take_snapshot("late", ProcessSnapshot(processes=waiting))
             watcher._update_jobs()
 
     watcher.tick = tick
