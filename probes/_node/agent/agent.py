@@ -11,7 +11,7 @@ import select
 import time
 
 from ..common import requests, trim
-from ..common.light import suppress
+from ..common.light import Any, signal, suppress
 from ..common.quick_json import loads
 from ..common.restore import GuardedSpool
 from ..common.spool import (
@@ -30,16 +30,12 @@ from ..system.background import keep_running
 from ..system.processes import Process, ProcessTable, RankProcess
 from .agent_host import ignore_ending_signals, wake_on_child_exit
 from .keeper import AS, TAKEN, adopt_orphans
+from .pumping import close_inherited
 from .standby import Standby
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import signal
-    from typing import Any
-
     from .signalling import Signaller
-else:
-    import _signal as signal
 
 _TICK = 0.1
 # Time for a launcher to report, and for a rank's helpers to end by themselves.
@@ -127,8 +123,10 @@ class Agent:
         if self._started_by == "remote":
             self._table.refresh()
             keepers = [started.keeper.pid for started in self._live.values() if started.keeper]
-            detached = [process.pid for process in self._detached if self._table.is_alive(process)]
-            self._detached = set(self._table.family([*keepers, *detached]))
+            self._detached = set(self._table.family([*keepers, *self._detached_pids()]))
+
+    def _detached_pids(self) -> list[int]:
+        return [process.pid for process in self._detached if self._table.is_alive(process)]
 
     def _launch(self) -> None:
         """Also those that a killed agent did not get to."""
@@ -321,8 +319,7 @@ class Agent:
 
     def _job_processes(self) -> list[Process]:
         """Without our own."""
-        detached = [process.pid for process in self._detached if self._table.is_alive(process)]
-        ours = {(p.pid, p.born) for p in self._pumps}
+        ours, detached = {(p.pid, p.born) for p in self._pumps}, self._detached_pids()
         found = self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid(), detached)
         return [p for p in found if (p.pid, p.born) not in ours and not self._is_helper(p)]
 
@@ -375,8 +372,7 @@ def _start(command: list[str], environment: dict[str, str], output: int) -> int:
             os.setsid()
             os.dup2(output, 1)
             os.dup2(output, 2)
-            for descriptor in map(int, os.listdir("/dev/fd")):
-                os.closerange(max(3, descriptor), descriptor + 1)
+            close_inherited()
             os.execve(command[0], command, environment)
         finally:
             os._exit(127)

@@ -10,18 +10,15 @@ import os
 import time
 
 from ..common import saved_env
-from ..common.light import suppress
+from ..common.light import signal, suppress
 from ..common.restore import GuardedSpool
 from ..common.spool import DONE, EVENTS, SPEC, Spool, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import signal
     from subprocess import Popen
 
     from ..system.processes import Process
-else:
-    import _signal as signal  # The same, without the time that `enum` takes to load.
 
 # Of the agent's silence. Only our own checks count, for the whole job may have been suspended.
 _WAKE_AFTER = 2.0

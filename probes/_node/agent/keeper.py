@@ -12,7 +12,7 @@ import sys
 import time
 
 from ..common import output, saved_env
-from ..common.light import suppress
+from ..common.light import Any, NoReturn, signal, suppress
 from ..common.requests import post_stop
 from ..common.restore import GuardedSpool
 from ..common.spool import (
@@ -31,13 +31,6 @@ from ..common.spool import (
 from .agent_host import wake_on_child_exit
 from .pumping import close_inherited, pump_to_the_end, pump_until
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from typing import Any, NoReturn
-else:
-    import _signal as signal  # The same, without the time that `enum` takes to load.
-
 AS = "--ranktop-as"  # How the agent names the role. A launcher names it in a variable.
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -53,8 +46,9 @@ class Keeper:
         by_agent = arguments[:1] == [AS]
         role = arguments[1] if by_agent else os.environ[self._spec["rank_variable"]]
         self._rank = None if role == LAUNCHER else int(role)
-        if by_agent:
-            _claim(spool, role)
+        # An agent that takes over can't know which keepers the killed one had just started.
+        if by_agent and not spool.note(f"{CLAIMS}/keeper-{role}", os.getpid()):
+            os._exit(TAKEN)
         self._process = self._find_process()
         self._added = [] if by_agent else arguments
         self._child = 0
@@ -202,17 +196,10 @@ def may_ask(spool: Spool, rank: int | None, pid: int, number: int) -> bool:
     return is_first
 
 
-def _claim(spool: Spool, role: str) -> None:
-    """An agent that takes over can't know which keepers the killed one had just started."""
-    if not spool.note(f"{CLAIMS}/keeper-{role}", os.getpid()):
-        os._exit(TAKEN)
-
-
 def _await_spec(spool: Spool) -> Any:
     """Another node's launcher can be quicker than the plan's way to this one."""
     for _ in range(_SPEC_TIMEOUT * 20):
-        spec = spool.read(SPEC)
-        if spec:
+        if spec := spool.read(SPEC):
             return spec
         time.sleep(0.05)
     sys.exit("ranktop: the plan never reached this node")

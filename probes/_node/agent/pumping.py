@@ -6,15 +6,11 @@ import os
 import select
 import sys
 
-from ..common.light import suppress
+from ..common.light import Callable, NoReturn, suppress
 from ..common.output import Pump
 from ..common.restore import GuardedSpool
 from ..common.spool import now
 from .agent_host import AgentHost, ignore_ending_signals
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Callable, NoReturn
 
 _CHECK_EVERY = 2.0
 

@@ -127,11 +127,7 @@ class Signaller:
                 self.kill(rank, family)
             return
         for process in left:
-            was_signalled = process.group in self._asked_groups
-            if (
-                not was_signalled
-                and process.pid not in self._asked
-                and not self.rules.must_wait(None, [process])
-            ):
+            was_signalled = process.group in self._asked_groups or process.pid in self._asked
+            if not was_signalled and not self.rules.must_wait(None, [process]):
                 self._asked.add(process.pid)
                 self._table.send(process, signal.SIGTERM)

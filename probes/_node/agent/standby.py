@@ -7,29 +7,16 @@ import select
 from collections import deque
 
 from ..common import trim
-from ..common.light import suppress
+from ..common.light import Any, signal, suppress
 from ..common.output import Pump
 from ..common.restore import GrowingFile, GuardedSpool
 from ..common.spool import EVENTS, HEARTBEATS, SPEC, VARIABLE, log_name, now
 from ..system.processes import Process, ProcessTable
 from .agent_host import lock_for_agent
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-    from typing import Any
-else:
-    import _signal as signal
-
 _CHECK_EVERY = 0.5
 _FULL_CHECK_EVERY = 5.0  # At every file, for a cleaner that takes only some.
 _TOUCH_EVERY = 3600.0
-
-
-class _Pipe:
-    def __init__(self, pump: Pump, process: Process | None) -> None:
-        self.pump = pump
-        self.process = process  # The one that pumps it.
 
 
 class Standby:
@@ -38,7 +25,8 @@ class Standby:
         self._spool = spool
         self._reserve = (ranks + 4) * (64 << 10)
         self._table = ProcessTable()
-        self._pipes: dict[int, _Pipe] = {}
+        # By the pipe's inode: our own pump, and the process that should be doing the work.
+        self._pipes: dict[int, tuple[Pump, Process | None]] = {}
         self._logs: dict[str, GrowingFile] = {}
         self._lock = os.open(spool.root, os.O_RDONLY)
         self._full_check_at = now() + _FULL_CHECK_EVERY
@@ -60,8 +48,8 @@ class Standby:
                     self._check_pumps()
                 self._pump_for(check_at - now())
         self._adopt(may_search=False)
-        for pipe in self._pipes.values():
-            pipe.pump.move_the_rest()
+        for pump, _ in self._pipes.values():
+            pump.move_the_rest()
         self.guard_spool()
 
     def _pump_for(self, seconds: float) -> None:
@@ -77,11 +65,13 @@ class Standby:
 
     def add_pump(self, event: dict[str, Any], process: Process | None) -> None:
         self._announced.append((event, process))
-        with suppress(BlockingIOError):
-            os.write(self._waker, b"!")
+        self._wake()
 
     def finish(self) -> None:
         self._is_last_round = True
+        self._wake()
+
+    def _wake(self) -> None:
         with suppress(BlockingIOError):
             os.write(self._waker, b"!")
 
@@ -111,11 +101,6 @@ class Standby:
                 self._touch_at = now() + _TOUCH_EVERY
                 self._touch()
 
-    def _keep_log(self, name: str) -> None:
-        if name not in self._logs:
-            with suppress(OSError):
-                self._logs[name] = GrowingFile(self._spool, name)
-
     def _touch(self) -> None:
         """So that a cleaner which goes by age has nothing to take."""
         for folder, _, names in os.walk(self._spool.root):
@@ -126,29 +111,31 @@ class Standby:
     def _check_pumps(self) -> None:
         self._adopt(may_search=True)
         self._unattended = []
-        for inode, pipe in list(self._pipes.items()):
-            present = pipe.process and self._table.source.process(pipe.process.pid)
-            if pipe.process and present and present.born == pipe.process.born:
+        for inode, (pump, process) in list(self._pipes.items()):
+            if present := self._table.current(process):
                 if not present.stopped:
                     continue
                 self._table.send(present, signal.SIGCONT)
-            if pipe.pump.is_finished():
-                pipe.pump.move_the_rest()
-                os.close(pipe.pump.pipe)
-                os.close(pipe.pump.log.descriptor)
+            if pump.is_finished():
+                pump.move_the_rest()
+                os.close(pump.pipe)
+                os.close(pump.log.descriptor)
                 del self._pipes[inode]
             else:
-                self._unattended.append(pipe.pump)
+                self._unattended.append(pump)
 
     def _adopt(self, may_search: bool) -> None:
         lost = self._unopened
         while self._announced:
             event, process = self._announced.popleft()
-            self._keep_log(log_name(event["rank"]))
-            if event["inode"] in self._pipes:
-                self._pipes[event["inode"]].process = process
+            name, inode = log_name(event["rank"]), event["inode"]
+            if name not in self._logs:
+                with suppress(OSError):
+                    self._logs[name] = GrowingFile(self._spool, name)
+            if inode in self._pipes:
+                self._pipes[inode] = (self._pipes[inode][0], process)
             elif not self._open(f"/proc/{event['pid']}/fd/{event['descriptor']}", event, process):
-                lost[f"pipe:[{event['inode']}]"] = (event, process)
+                lost[f"pipe:[{inode}]"] = (event, process)
         if lost and may_search:  # Its pump ended before we came. The rank may still have the pipe.
             for process in self._table.marked_or_below(VARIABLE, self._spool.root, os.getpid()):
                 for path, target in self._table.source.open_files(process.pid).items():
@@ -160,6 +147,6 @@ class Standby:
         with suppress(OSError):
             if os.readlink(path) == f"pipe:[{event['inode']}]":
                 pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                self._pipes[event["inode"]] = _Pipe(Pump(self._spool, event["rank"], pipe), process)
+                self._pipes[event["inode"]] = (Pump(self._spool, event["rank"], pipe), process)
                 return True
         return False

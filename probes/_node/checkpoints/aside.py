@@ -9,14 +9,12 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from contextlib import suppress
 from itertools import count
+
+from ..common.light import Callable, Iterator, suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Callable
-
     Way = Callable[[str, os.stat_result, str], None]
 
 FOLDER = ".ranktop-kept"

@@ -7,10 +7,7 @@ import os
 import shlex
 from itertools import groupby
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
+from ..common.light import Any, Iterator
 
 _SHELLS = ("sh", "bash")
 

@@ -10,17 +10,12 @@ from __future__ import annotations
 import _thread
 import os
 import sys
-from contextlib import suppress
 from itertools import groupby
 
+from ..common.light import Any, Callable, suppress
 from ..common.quick_json import dumps, loads
+from ..common.spool import Spool
 from .formats import records_progress
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable
-
-    from ..common.spool import Spool
 
 _LOADS = "loads"
 _KEY = "ranktop/loads"

@@ -7,12 +7,9 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import Any
+from typing import Any
 
 _LARGEST = 200_000
 _SHELLS = ("sh", "bash", "zsh", "dash")
@@ -66,7 +63,7 @@ def _script_of(cwd: str, command: list[str]) -> str | None:
     is_python = re.fullmatch(r"python[\d.]*", os.path.basename(first))
     if is_python and rest:
         first, *rest = rest
-    if first == "-m":
+    if first == "-m" and rest:
         stem = rest[0].replace(".", "/")
         names = [f"{stem}.py", f"{stem}/__main__.py"]
     elif os.path.basename(first) in _SHELLS:

@@ -1,12 +1,16 @@
-"""In place of `contextlib` and `typing`, which would be a third of an agent's start."""
+"""In place of `contextlib`, `signal` and `typing`, which would be a third of an agent's start."""
 
 from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import signal
     from contextlib import suppress
-    from typing import NamedTuple
+    from typing import Any, Callable, Container, Iterable, Iterator, NamedTuple, NoReturn
 else:
+    import _signal as signal  # The same, without the time that `enum` takes to load.
+
+    Any = Callable = Container = Iterable = Iterator = NoReturn = None  # Only for annotations.
 
     class suppress:
         def __init__(self, *kinds):
@@ -30,4 +34,7 @@ else:
         """With neither defaults nor methods."""
 
 
-__all__ = ["NamedTuple", "suppress"]
+__all__ = [
+    "Any", "Callable", "Container", "Iterable", "Iterator", "NamedTuple", "NoReturn", "signal",
+    "suppress",
+]  # fmt: skip

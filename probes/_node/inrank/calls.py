@@ -7,14 +7,11 @@ frames are never read: that would keep their tensors alive.
 from __future__ import annotations
 
 import os
+from types import FrameType
 
 from ..common.frame_patterns import C10D_FILE
+from ..common.light import Any
 from .collectives import LISTED_MEMBERS, table
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
 
 _LAUNCHER_FILE = "/torch/distributed/elastic/agent/server/api.py"
 

@@ -9,18 +9,14 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from contextlib import suppress
 from functools import partial
 
 from ..checkpoints import aside
 from ..checkpoints.formats import is_checkpoint
 from ..checkpoints.resuming import Loads
+from ..common.light import Any, Callable, suppress
 from ..common.spool import VARIABLE, Spool
-from .wrapping import C10D, after_import, listen, on_joining
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable
+from .wrapping import C10D, after_import, listen, listen_in, on_joining
 
 # Their files are none of the job's, or are known from another event.
 _PASSED_OVER = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen importlib")
@@ -40,7 +36,7 @@ class Guard:
     def install(self) -> None:
         handlers: dict[str, Callable[..., None]] = {
             "open": self._on_open,
-            "os.rename": self._on_rename,
+            "os.rename": lambda _, target, __, folder: self._on_remove(target, folder),
             "os.remove": self._on_remove,
             "os.truncate": lambda path, _: self._before_write(path, aside.copy),
             "shutil.rmtree": self._on_rmtree,
@@ -57,16 +53,13 @@ class Guard:
                     return
 
         sys.addaudithook(on_event)
-        after_import("torch.serialization", self._watch_torch)
-        after_import("torch.jit._script", self._watch_scripts)
+        listen_in("torch.serialization", "_open_zipfile_writer", self._before_write)
+        listen_in("torch.jit._script", "RecursiveScriptModule.save", self._before_save)
         after_import("safetensors", self._watch_safetensors)
         after_import(C10D, lambda c10d: on_joining(c10d, self._loads.joined))
 
-    def _watch_torch(self, module: Any) -> None:
-        listen(module, "_open_zipfile_writer", self._before_write)
-
-    def _watch_scripts(self, module: Any) -> None:
-        listen(module.RecursiveScriptModule, "save", lambda _, f, **__: self._before_write(f))
+    def _before_save(self, _: object, f: Any, **__: object) -> None:
+        self._before_write(f)
 
     def _watch_safetensors(self, module: Any) -> None:
         def before_save(_: object, filename: Any, *__: object, **___: object) -> None:
@@ -102,9 +95,6 @@ class Guard:
             self._loads.note_write(path)
             if os.access(path, os.W_OK) and self._is_unread(path):
                 self._keep(path, how)
-
-    def _on_rename(self, _: object, target: Any, __: object, folder: int | None) -> None:
-        self._on_remove(target, folder)
 
     def _on_remove(self, name: Any, folder: int | None = None) -> None:
         path = _entry(name, folder)

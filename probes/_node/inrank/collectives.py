@@ -6,14 +6,10 @@ All of it is torch's private state, so every part may be absent.
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 
+from ..common.light import Any, suppress
 from ..common.quick_json import loads
 from .wrapping import C10D
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _LIBRARY = "torch._C._distributed_c10d"
 _GLOO_RECORDER, _NCCL_RECORDER = "_dump_fr_trace_json", "_dump_nccl_trace_json"

@@ -10,16 +10,11 @@ from __future__ import annotations
 import os
 import sys
 import time
-from contextlib import suppress
 
 from ..common.frames import describe, places_up_from
+from ..common.light import Any, suppress
 from ..common.spool import SPEC, now
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from .registration import Registration
+from .registration import Registration
 
 _ENTRIES = "copies"
 _TIMEOUT = 10.0  # For the node's other copies, which may never launch anything.

@@ -9,16 +9,11 @@ from __future__ import annotations
 import _thread
 import os
 import sys
-from contextlib import suppress
-from functools import partial
 
 from ..common.frames import describe, places_up_from
+from ..common.light import Any, suppress
 from ..common.spool import RANK, VARIABLE, Spool
-from .wrapping import C10D, after_import, listen
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .wrapping import C10D, listen, listen_in
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _SETTERS = {"torch.cuda": "set_device", "torch.accelerator": "set_device_index"}
@@ -40,7 +35,7 @@ class DeviceWatch:
         with suppress(Exception):
             self._watch_environment()
             for module, name in _SETTERS.items():
-                after_import(module, partial(listen, name=name, listener=self._on_device))
+                listen_in(module, name, self._on_device)
 
     def read(self) -> dict[str, Any]:
         environ = os.environ

@@ -5,7 +5,6 @@ It never imports torch, never calls CUDA, runs none of the script's code and nev
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` would load `enum` and more.
 import _thread
 import atexit
 import gc
@@ -13,24 +12,20 @@ import os
 import re
 import sys
 import time
-from contextlib import suppress
 from gc import get_threshold as _get_threshold
 
 from ..common import requests
+from ..common.light import Any, Callable, signal, suppress
 from ..common.spool import HEARTBEATS, Spool, now
 from .device_use import DeviceWatch
 from .position import Position
-from .wrapping import after_import, listen
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable
+from .wrapping import listen, listen_in
 
 _PERIOD = 1.0
 _SAMPLE_EVERY = 0.1
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 _NEED_ONE_THREAD = ("unshare", "setns")
-_FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _MORE_OBJECTS = 100_003  # Odd, so that a threshold of ours is not taken for the job's.
 
 
@@ -50,7 +45,7 @@ class Heartbeat:
             os.register_at_fork(before=self._mute_warning_of_our_thread)
         for name in _NEED_ONE_THREAD:
             listen(os, name, lambda *_, **__: self._stop_thread())
-        after_import("ctypes", lambda ctypes: listen(ctypes.CDLL, "__getitem__", self._on_symbol))
+        listen_in("ctypes", "CDLL.__getitem__", self._on_symbol)
 
     def start(self) -> None:
         if self._leave:
@@ -58,13 +53,13 @@ class Heartbeat:
         leave = _thread.allocate_lock()
         leave.acquire()
         # A signal that the script blocks, to take it later, would reach this thread and kill it.
-        before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
         try:
             # A bare thread: `threading` neither lists it nor waits for it.
             _thread.start_new_thread(self._run, (leave.acquire,))
             self._leave = leave
         finally:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def _run(self, wait: Callable[..., bool]) -> None:
         due = 0.0
@@ -122,9 +117,8 @@ class Heartbeat:
             filters[:] = [f for f in filters if getattr(f[1], "pattern", None) != _FORK_WARNING]
             if self._is_only_other_thread():
                 # Not `filterwarnings`, after which every warning that is shown once comes again.
-                filters.insert(
-                    0, ("ignore", re.compile(_FORK_WARNING), DeprecationWarning, None, 0)
-                )
+                ignoring = ("ignore", re.compile(_FORK_WARNING), DeprecationWarning, None, 0)
+                filters.insert(0, ignoring)
 
     def _on_exit(self) -> None:
         # A thread that is inside torch's C++ when the interpreter ends would abort the process.

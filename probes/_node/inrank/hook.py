@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
 from functools import partial, wraps
 
+from ..common.light import Any, suppress
 from ..common.spool import VARIABLE, Spool
 from .registration import Registration, record_exits
-from .wrapping import C10D, after_import, listen, on_joining
+from .wrapping import C10D, after_import, listen, listen_in, on_joining
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from .heartbeat import Heartbeat
     from .uncaught import ExceptionWatch
 
@@ -51,8 +49,7 @@ class Hook:
                     self._own.register_local(int(local_rank))
         elif self._own.by_keeper:
             for module, (function, name) in _LAUNCHERS.items():
-                listener = partial(self._on_launcher, name)
-                after_import(module, partial(listen, name=function, listener=listener))
+                listen_in(module, function, partial(self._on_launcher, name))
         after_import(C10D, self._on_torch)
         if self._is_first and self._own.rank is not None:
             self._watch()

@@ -27,9 +27,8 @@ def redirect(spool: Spool, rank: int, ranks: int) -> None:
         nowhere = [(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_WRONLY, 0) for n in (1, 2)]
         actions = [(os.POSIX_SPAWN_DUP2, readable, 0), *nowhere]
         try:
-            failed = os.waitpid(
-                os.posix_spawn(command[0], command, os.environ, file_actions=actions), 0
-            )[1]
+            pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions)
+            failed = os.waitpid(pid, 0)[1]
         except ChildProcessError:  # The job ignores SIGCHLD.
             failed = 0
         if not failed:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import sys
 from _thread import get_ident  # gevent and its like replace it later.
-from contextlib import suppress
+from types import FrameType
 
 from ..common import frame_patterns
 from ..common.frames import describe, is_own, polling_loop
+from ..common.light import Any, suppress
 from ..common.spool import now
 from . import calls, collectives, threads
-from .wait_share import WaitShare, looks_waiting
+from .wait_share import WaitShare, communicates, looks_waiting
 from .wrapping import C10D
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-    from typing import Any
-
     from ..common.frames import Places
 
 _OTHER_THREADS = 4
@@ -155,20 +153,14 @@ def _seen(*_: object) -> None:
 
 def _frames_in_torch(thread: int, places: Places) -> list[FrameType]:
     """Frames are taken only from a thread that is in a call which they can tell more of."""
-    files = ((code.co_filename, code.co_name) for code, _ in places)
-    is_in_call = any(
-        "/torch/distributed/" in f or frame_patterns.is_backward(f, n) for f, n in files
-    )
+    is_in_call = any("/torch/distributed/" in c.co_filename or communicates(c) for c, _ in places)
     return threads.frames(thread) if is_in_call else []
 
 
 def _is_new_call(frames: list[FrameType]) -> bool:
     """Where torch counts nothing: tells one long call from many short ones at the same line."""
     for frame in frames:
-        file = frame.f_code.co_filename
-        if file.endswith(frame_patterns.C10D_FILE) or frame_patterns.is_backward(
-            file, frame.f_code.co_name
-        ):
+        if communicates(frame.f_code):
             is_new = frame.f_trace is None
             if is_new:
                 frame.f_trace = _seen

@@ -6,11 +6,10 @@ for itself, and its parent records how it ends.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # `signal` would load `enum` and more.
 import os
 import time
-from contextlib import suppress
 
+from ..common.light import signal, suppress
 from ..common.spool import FIRST_PYTHON, RANK, SPEC, Spool, rank_note
 
 _USUAL_RANKS = 8
@@ -61,10 +60,10 @@ def record_exits(spool: Spool) -> None:
             rank = spool.noted(rank_note(found)) if ended else None
             if rank is not None:
                 # That is how a parent ends the siblings of a rank that failed.
-                asked = os.WIFSIGNALED(status) and os.WTERMSIG(status) == _signal.SIGTERM
+                asked = os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGTERM
                 asked_by = spool.asked_by(found)
                 time.sleep(_PUMP_TIME * bool(status))  # Its last words go into the record.
-                spool.emit_exit(rank, status, asked_by or (_signal.SIGTERM if asked else None))
+                spool.emit_exit(rank, status, asked_by or (signal.SIGTERM if asked else None))
         return found, status
 
     # Where pickle will look for it.

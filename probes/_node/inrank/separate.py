@@ -5,18 +5,17 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from types import TracebackType
 
 from ..common.frames import describe, frames_of, places_of, places_up_from
+from ..common.light import Any
 from . import calls
-from .wrapping import C10D, after_import, listen
+from .registration import Registration
+from .wrapping import C10D, listen_in
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import TracebackType
-    from typing import Any
-
     from ..common.frames import Places
-    from .registration import Registration
 
 # These join ranks without a process group.
 _OTHER_WAYS = ("mpi4py.MPI", "horovod", "torch_xla", "hivemind", "ray", "flwr")
@@ -31,16 +30,13 @@ class TrainingWatch:
         self._own = own
         self._stack: list[dict[str, Any]] | None = None  # Where the optimizer was made.
         self._group: tuple[int, int] | None = None  # Its rank there, and the size.
-        after_import("torch.optim.optimizer", self._watch_optimizers)
+        listen_in("torch.optim.optimizer", "Optimizer.add_param_group", self._on_optimizer)
         if needs_group:
             atexit.register(self._on_exit, os.getpid())
 
     def joined(self, group: Any) -> None:
         self._group = (group.rank(), group.size())
         self._report()
-
-    def _watch_optimizers(self, module: Any) -> None:
-        listen(module.Optimizer, "add_param_group", self._on_optimizer)
 
     def _on_optimizer(self, *_: object, **__: object) -> None:
         if self._stack is None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import sys
 from itertools import accumulate, chain, repeat, starmap, takewhile
 from operator import attrgetter
+from types import FrameType
+
+from ..common.light import Any, Iterator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from types import FrameType
-    from typing import Any
-
     from ..common.frames import Places
 
 # Without the GIL, CPython calls it unsafe to read a running thread's frames in 3.13, and their

@@ -6,17 +6,13 @@ import atexit
 import os
 import sys
 from contextlib import suppress
+from types import TracebackType
 
 from ..common.frames import describe, places_of
 from . import collectives
+from .registration import Registration
+from .separate import MpiWatch
 from .wrapping import listen
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import TracebackType
-
-    from .registration import Registration
-    from .separate import MpiWatch
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _OUTERMOST = (("__main__", "<module>"), ("runpy", "_run_module_as_main"))

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections import deque
+from types import CodeType
 
 from ..common import frame_patterns
 from ..common.frames import is_own, polling_loop, source
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from types import CodeType
-    from typing import Any
+from ..common.light import Any
 
 _SPAN = 1.9
 _SPANS_KEPT = 15
 _LONGEST_STEP = 4.5  # A longer one is a pause, which is judged by itself.
 
 
+def communicates(code: CodeType) -> bool:
+    """Whether it is a torch.distributed call, or a backward pass, in which DDP makes its own."""
+    file = code.co_filename
+    return file.endswith(frame_patterns.C10D_FILE) or frame_patterns.is_backward(file, code.co_name)
+
+
 def looks_waiting(code: CodeType, line: int) -> bool:
     """Backward passes and waits for the GPU count too: they are alike on ranks that keep step."""
     file = code.co_filename
-    if file.endswith(frame_patterns.C10D_FILE) or frame_patterns.is_backward(file, code.co_name):
+    if communicates(code):
         return True
     if not is_own(file) and "/torch/distributed/" not in file and "/torch/cuda/" not in file:
         return False

@@ -36,6 +36,12 @@ def listen(owner: Any, name: str, listener: Callable[..., None], after: bool = F
     setattr(owner, name, announced)
 
 
+def listen_in(module: str, path: str, listener: Callable[..., None]) -> None:
+    """Listens to a module's `function` or `Class.method`, once the job has imported it."""
+    owner, _, name = path.rpartition(".")
+    after_import(module, lambda m: listen(getattr(m, owner) if owner else m, name, listener))
+
+
 def on_joining(c10d: Any, callback: Callable[[Any], None]) -> None:
     """Calls back with each new default process group."""
     listen(c10d, "_update_default_pg", lambda pg: callback(pg) if pg else None, after=True)

@@ -5,12 +5,8 @@ from __future__ import annotations
 import threading
 import time
 
-from ..common.light import suppress
+from ..common.light import Callable, suppress
 from ..common.spool import Spool, log_name
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Callable
 
 _RETRY_AFTER = 1.0
 
@@ -19,7 +15,7 @@ def keep_running(spool: Spool, purpose: str, work: Callable[[], object]) -> thre
     """Calls `work` until it returns. Each new kind of exception gets a line in the node's log."""
 
     def run() -> None:
-        reported = set()
+        name, reported = log_name(None), set()
         while True:
             try:
                 work()
@@ -27,9 +23,7 @@ def keep_running(spool: Spool, purpose: str, work: Callable[[], object]) -> thre
             except Exception as error:
                 line = f"ranktop: {purpose} failed, and is tried again: {error!r}\n"
                 if type(error) not in reported:
-                    with suppress(OSError), open(
-                        spool.open_for_append(log_name(None)), "wb"
-                    ) as log:
+                    with suppress(OSError), open(spool.open_for_append(name), "wb") as log:
                         log.write(line.encode())
                         reported.add(type(error))
             time.sleep(_RETRY_AFTER)

@@ -99,12 +99,11 @@ class Nvml:
     def condition(self) -> dict[str, Any]:
         unanswered = self._question.overdue()
         is_named = not unanswered or all(gpu.uuid for gpu in self._each)
+        is_listed = bool(self._each or self._absent)
         return {
             "no_gpu": self._why_none(),
             "nvml_blocks_on": unanswered,
-            "gpus_are_counted": self._is_countable
-            and is_named
-            and bool(self._each or self._absent),
+            "gpus_are_counted": self._is_countable and is_named and is_listed,
         }
 
     def driver(self) -> dict[str, Any] | None:
@@ -205,18 +204,19 @@ class _Gpu:
 
     def identify(self) -> None:
         self._unknown, self._lost = {}, None
-        self._constant("uuid", self.nvml.nvmlDeviceGetUUID)
-        self._constant("instances", self._find_instances)
-        self._constant("name", self.nvml.nvmlDeviceGetName)
+        for field, query in (
+            ("uuid", self.nvml.nvmlDeviceGetUUID),
+            ("instances", self._find_instances),
+            ("name", self.nvml.nvmlDeviceGetName),
+        ):
+            if self._constants.get(field) is None:
+                self._constants[field] = self._ask(field, query)
 
     def read(self) -> None:
-        self._latest = (now(), self._measure())
-
-    def _measure(self) -> dict[str, Any]:
-        nvml, ask = self.nvml, self._ask
+        nvml, ask, began = self.nvml, self._ask, now()
         uuid, instances = self.uuid, self._constants["instances"] or {}
         memory = ask("memory", nvml.nvmlDeviceGetMemoryInfo)
-        return {
+        reading = {
             **self._identity(),
             "utilization": ask("utilization", lambda h: nvml.nvmlDeviceGetUtilizationRates(h).gpu),
             "memory_used": None if memory is None else memory.used,
@@ -230,6 +230,7 @@ class _Gpu:
             "unknown": self._unknown,
             "lost": self._lost,
         }
+        self._latest = (began, reading)
 
     def _ask(self, field: str, query: Callable[[Any], Any]) -> Any:
         if field in self._never:
@@ -249,10 +250,6 @@ class _Gpu:
             elif code == nvml.NVML_ERROR_UNKNOWN and self._handle is None:
                 self._lost = f"no handle: {error}"  # One that fell off the bus before we came.
             return None
-
-    def _constant(self, field: str, query: Callable[[Any], Any]) -> None:
-        if self._constants.get(field) is None:
-            self._constants[field] = self._ask(field, query)
 
     def _call(self, newer: str, older: str, *arguments: Any) -> Any:
         """pynvml has no fallback to the names that older drivers know."""

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-from _signal import SIGKILL, SIGTERM  # type: ignore[import-not-found]  # `signal` loads `enum`.
 
 from ..common.bounded import PROC_LIMIT, of_each_process, within
-from ..common.light import NamedTuple, suppress
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Container, Iterable
-    from typing import Callable
+from ..common.light import Callable, Container, Iterable, NamedTuple, signal, suppress
 
 _MASKS = (b"SigCgt", b"SigBlk", b"SigIgn")
 
@@ -227,13 +221,17 @@ class ProcessTable:
         marked = [pid for pid in marks if marks[pid]]
         return [process for process in self.family([root, *marked, *others]) if process.pid != root]
 
-    def is_alive(self, process: Process | None) -> bool:
+    def current(self, process: Process | None) -> Process | None:
+        """Its present state, or None if it has ended."""
         present = process and self.source.process(process.pid)
-        return bool(process and present and present.born == process.born)
+        return present if process and present and present.born == process.born else None
+
+    def is_alive(self, process: Process | None) -> bool:
+        return self.current(process) is not None
 
     def end(self, find: Callable[[], list[Process]], grace: float) -> None:
         """Sends SIGTERM to those that `find` returns, and SIGKILL to those that it finds then."""
-        for number in (SIGTERM, SIGKILL):
+        for number in (signal.SIGTERM, signal.SIGKILL):
             found, deadline = find(), time.monotonic() + grace
             if not found:
                 return

@@ -24,6 +24,7 @@ _REFUSED = "py-spy-refused"
 _TIME_LIMIT = 10
 _SEARCH_LIMIT = 2
 _TRIES = 3  # The memory of a running process can change under the reader.
+_Reader = Callable[[Any, int], "dict[str, Any]"]
 
 
 def platform() -> str:
@@ -90,22 +91,18 @@ class Spy:
         self._asked = set()
 
 
-def dump(
-    program: str, pid: int, read: Callable[[Any, int], dict[str, Any]] | None = None
-) -> dict[str, Any]:
+def dump(program: str, pid: int, read: _Reader | None = None) -> dict[str, Any]:
     """`read` makes something else than one `stack` of py-spy's threads."""
     # A timeout on py-spy is not enough: it may outlast a kill, and source files may hang too.
     try:
-        return within(_TIME_LIMIT, ("py-spy", pid), lambda: _dump(program, pid, read))
+        return within(_TIME_LIMIT, ("py-spy", pid), lambda: _dump(program, pid, read or _stack))
     except (TimeoutError, subprocess.TimeoutExpired):
         return {"problem": f"py-spy gave no answer in {_TIME_LIMIT} s"}
     except Exception as error:  # It would end its thread unseen.
         return {"problem": f"py-spy's answer could not be read: {error!r}"}
 
 
-def _dump(
-    program: str, pid: int, read: Callable[[Any, int], dict[str, Any]] | None
-) -> dict[str, Any]:
+def _dump(program: str, pid: int, read: _Reader) -> dict[str, Any]:
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
     for _ in range(_TRIES):
         try:
@@ -114,15 +111,14 @@ def _dump(
             return {"problem": f"py-spy can't run on the node: {error.strerror}"}
         # Not by its exit status, which the agent's own reaping can take away.
         with suppress(ValueError, LookupError, TypeError):
-            threads = json.loads(done.stdout)
-            return read(threads, pid) if read else {"stack": _stack(threads, pid)}
+            return read(json.loads(done.stdout), pid)
         said = done.stderr.decode("utf-8", "replace").strip()
         if any(words in said.lower() for words in ("permission denied", "not permitted")):
             return {"problem": "ptrace is denied on the node, so py-spy can't read it"}
     return {"problem": "py-spy failed: " + (said.split("\n")[0][:200] or "it found no stack")}
 
 
-def _stack(threads: list[dict[str, Any]], pid: int) -> list[dict[str, Any]]:
+def _stack(threads: list[dict[str, Any]], pid: int) -> dict[str, Any]:
     """Of the thread that holds the GIL, else of the main one."""
     thread = min(
         (thread for thread in threads if thread["frames"]),
@@ -135,4 +131,4 @@ def _stack(threads: list[dict[str, Any]], pid: int) -> list[dict[str, Any]]:
     lines = [
         (f["filename"], f["line"], f["name"].rpartition(".")[2]) for f in reversed(thread["frames"])
     ]
-    return describe_lines(lines, with_source=True)
+    return {"stack": describe_lines(lines, with_source=True)}

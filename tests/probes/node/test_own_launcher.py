@@ -78,3 +78,7 @@ def test_in_python(tmp_path, line, expected):
 def test_a_program_is_read_only_if_it_is_a_shell_script(tmp_path):
     assert found(tmp_path, "go", "#!/usr/bin/env bash\ntorchrun t.py", "./go") == ("torchrun", 2)
     assert found(tmp_path, "go", "#!/usr/bin/perl\ntorchrun t.py", "./go") is None
+
+
+def test_a_module_option_without_a_name_starts_no_ranks(tmp_path):
+    assert own_launcher.find(str(tmp_path), ["python", "-m"]) is None
