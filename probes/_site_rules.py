@@ -82,7 +82,7 @@ def _validated(given: object, source: str, known: Sequence[LogRule]) -> LogRule:
         pattern_of(message)  # Refuses a field that occurs twice.
     summary, fixes = rule.summary, tuple(rule.fixes)
     result = LogRule(
-        name, kind, rule.role, messages, rule.example, source, summary, fixes, Weight.LOGGED
+        rule.role, name, kind, messages, rule.example, source, summary, fixes, Weight.LOGGED
     )
     if not Scanner([result]).match_line(rule.example):
         raise ValueError(f"{name} doesn't match its own example")

@@ -34,10 +34,9 @@ def explain(segments: Sequence[Segment]) -> list[Finding]:
             has_recovered = number == len(runs) and run[-1].end != runs[number - 2][-1].end
         elif causes.has_error(found) or (has_recovered and run[-1].was_restarted):
             earlier = replace(findings[0], id=f"{findings[0].id}-run-{number}", status="resolved")
-            # The launcher restarted the ranks, and they went on.
-            found.append(
-                earlier if causes.has_error(found) else replace(earlier, severity="warning")
-            )
+            if not causes.has_error(found):  # The launcher restarted the ranks, and they went on.
+                earlier = replace(earlier, severity="warning")
+            found.append(earlier)
         else:
             found = findings
         if sum(finding.status == "resolved" for finding in found) >= _MOST_EARLIER_RUNS:
@@ -106,18 +105,13 @@ class _Run:
 
 def _one_error_each(entries: list[Entry]) -> list[Entry]:
     """An exception without a traceback is only a repeat, if another of its class has one."""
-    traced = {r.exception.name for r in entries if r.exception and r.exception.stack}
-    return [
-        entry
-        for entry in entries
-        if entry.match
-        or not entry.exception
-        or entry.exception.stack
-        or entry.exception.name not in traced
-    ]
+    raised = [(entry, entry.exception) for entry in entries if entry.exception]
+    traced = {exception.name for _, exception in raised if exception.stack}
+    bare = {entry for entry, one in raised if not one.stack and one.name in traced}
+    return [entry for entry in entries if entry.match or entry not in bare]
 
 
 def _got_further(segment: Segment) -> bool:
-    offers = [r for r in segment.entries if r.match and r.match.rule.name == "nccl-bootstrap"]
+    offers = [entry for entry in segment.entries if entry.is_of("nccl-bootstrap")]
     since = segment.end.since(offers[-1].mark) if offers else None
     return bool(since and (since.steps or since.finishes or since.lines >= _LINES_OF_A_LIVE_JOB))

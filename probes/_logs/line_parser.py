@@ -25,11 +25,6 @@ _HEADING = 120  # A logger's level is at most this far from the start of a line.
 _STEPS_OF_A_NEW_RUN = 20
 _MOST_SEGMENTS = 5000
 _MOST_SOURCES = 20_000
-_BY_WEIGHT = {
-    Weight.FATAL: Strength.FATAL,
-    Weight.LOGGED: Strength.LOGGED,
-    Weight.RAISED: Strength.BARE,
-}
 
 
 class LineParser:
@@ -44,11 +39,12 @@ class LineParser:
         self._subjects: dict[Source, Source] = {}
         self._tentative: list[Entry] = []
 
-    def note_time(self, text: str) -> None:
-        self._segments[-1].note_time(text)
+    @property
+    def segment(self) -> Segment:
+        return self._segments[-1]
 
     def finish(self) -> list[Segment]:
-        self._segments[-1].end = self.progress.mark
+        self.segment.end = self.progress.mark
         return self._segments
 
     def parse(self, source: Source, tags: str, text: str, place: Place) -> bool:
@@ -59,14 +55,14 @@ class LineParser:
         if collector.take(text):
             return True
         if closed := collector.close(text):
-            self._parse_exception(source, "[rank" in tags, place, *closed)
+            self._parse_exception(source, tags, place, *closed)
             return True
         match = self._scanner.match_line(text)
         if match and match.rule.role is Role.CAUSE and self._goes_on(source, match, place):
             return False
         if match and match.rule.role is not Role.NOISE:
             self._parse_match(source, match._replace(place=place))
-            self.note_time(tags + text)
+            self.segment.note_time(tags + text)
         elif not match:
             self.progress.count(text.encode())
         return False
@@ -80,13 +76,9 @@ class LineParser:
         return True
 
     def _parse_exception(
-        self,
-        source: Source,
-        is_from_excepthook: bool,
-        place: Place,
-        exception: Raised,
-        traceback: Traceback,
+        self, source: Source, tags: str, place: Place, exception: Raised, traceback: Traceback
     ) -> None:
+        is_from_excepthook = "[rank" in tags
         own = self._scanner.match_line(text_of(exception), frames_of(exception))
         if traceback.is_harmless or (own and own.rule.role is Role.NOISE):
             return
@@ -96,15 +88,13 @@ class LineParser:
         strength = _strength_of_exception(traceback, is_from_excepthook)
         if match and match.rule.weight is Weight.FATAL and strength is not Strength.BACKGROUND:
             strength = Strength.FATAL
-        earlier = self._chains.pop(source, None)
+        subject, earlier = source, self._chains.get(source)
         if traceback.is_chained and earlier:
             if own and own.rule.role is Role.ENDING and not most_specific(traceback.earlier):
                 match = own  # A launcher's wrapper around the exception that matters.
             else:
-                self._segments[-1].discard([earlier])
-            strength = min(strength, earlier.strength, key=lambda one: one.value)
-        subject = source
-        if traceback.is_chained and earlier:
+                self.segment.discard([earlier])
+            strength = min(strength, earlier.strength)
             subject = source._replace(spawned=earlier.source.spawned)
         if not (match and match.rule.role is Role.ENDING):
             parent_named = self._subjects.get(source, source)
@@ -117,7 +107,7 @@ class LineParser:
             self._subjects.pop(source, None)
         self._chains[source] = self._add(subject, place, strength, match, exception, key)
         if is_from_excepthook and strength is Strength.FATAL and not traceback.is_chained:
-            self._segments[-1].dead.add(("raised", source.rank))
+            self.segment.dead.add(("raised", source.rank))
 
     def _parse_match(self, source: Source, match: LogMatch) -> None:
         assert match.place
@@ -125,9 +115,8 @@ class LineParser:
         if name in ("job-began", "job-restarted"):
             self._parse_start(is_restart=name == "job-restarted")
         elif name == "barrier-passed" or (name == "nccl-init" and "COMPLETE" in match.line):
-            if self._tentative:
-                self._segments[-1].discard(self._tentative)
-                self._tentative = []
+            self.segment.discard(self._tentative)
+            self._tentative = []
         elif name in ("failure-table", "spawned-raised"):
             known = self._subjects.get(source, source) if "rank" in match.fields else source
             named = {"host": source.host} if source.host else {}  # One name for each host.
@@ -141,13 +130,11 @@ class LineParser:
         if strength is None:
             return
         subject = self._subject_of(subject, match)
-        fields = tuple(
-            text for name, text in match.fields.items() if name not in ("detail", "peer")
-        )
+        fields = tuple(text for key, text in match.fields.items() if key not in ("detail", "peer"))
         key = (match.rule, fields, "peer" in match.fields, name == "nccl-init" and match.line[-5:])
         entry = self._add(subject, match.place, strength, match, None, key)
         if is_row and subject.host:
-            self._segments[-1].dead.add(("launcher", (subject.host, subject.rank)))
+            self.segment.dead.add(("launcher", (subject.host, subject.rank)))
         if strength is Strength.LOGGED and _INFORMED.search(match.line[:_HEADING]):
             self._tentative = [*self._tentative[-_MOST_SOURCES:], entry]
 
@@ -163,16 +150,15 @@ class LineParser:
         return source._replace(rank=rank)
 
     def _parse_start(self, is_restart: bool) -> None:
-        segment = self._segments[-1]
-        segment.was_restarted |= is_restart
+        self.segment.was_restarted |= is_restart
         self._subjects.clear()
-        if segment.failed_at or is_restart:
+        if self.segment.failed_at or is_restart:
             self._begin_segment()
-        self._segments[-1].has_a_start = True
+        self.segment.has_a_start = True
 
     def _begin_segment(self) -> None:
-        self._segments[-1].end = self.progress.mark
-        self._segments.append(Segment(self._segments[-1].file))
+        self.segment.end = self.progress.mark
+        self._segments.append(Segment(self.segment.file))
         del self._segments[1:-_MOST_SEGMENTS]
         self._tentative = []
 
@@ -185,20 +171,18 @@ class LineParser:
         exception: Raised | None,
         key: object,
     ) -> Entry:
-        segment, mark = self._segments[-1], self.progress.mark
-        at = next(self._order)
+        at, mark, failed_at = next(self._order), self.progress.mark, self.segment.failed_at
         entry = Entry(source, place, at, mark, strength, match, exception, (source, key))
         is_ending = entry.role in (Role.ENDING, Role.VERDICT)
-        went_on = segment.failed_at and mark.since(segment.failed_at).steps >= _STEPS_OF_A_NEW_RUN
-        if went_on or (segment.has_exit_report and not is_ending):
+        went_on = failed_at and mark.since(failed_at).steps >= _STEPS_OF_A_NEW_RUN
+        if went_on or (self.segment.has_exit_report and not is_ending):
             self._begin_segment()
-            segment = self._segments[-1]
-        segment.add(entry)
+        self.segment.add(entry)
         if strength is Strength.FATAL:
-            segment.failed_at = mark
-        if match and match.rule.name == "rank-ended":
-            segment.has_exit_report = True
-        if entry.role is not Role.FACT or (match and match.rule.name == "nccl-bootstrap"):
+            self.segment.failed_at = mark
+        if entry.is_of("rank-ended"):
+            self.segment.has_exit_report = True
+        if entry.role is not Role.FACT or entry.is_of("nccl-bootstrap"):
             self.progress.watch()
         return entry
 
@@ -224,7 +208,7 @@ def _strength_of_match(match: LogMatch) -> Strength | None:
     if _OPEN_QUOTE.search(heading) and match.rule.name != "rank-ended":
         return Strength.BACKGROUND  # A record in JSON, or text that a model wrote.
     if match.rule.weight is not Weight.RAISED or "NCCL WARN" in match.line:
-        return _BY_WEIGHT[Weight.FATAL if match.rule.weight is Weight.FATAL else Weight.LOGGED]
+        return Strength.FATAL if match.rule.weight is Weight.FATAL else Strength.LOGGED
     if _INFORMED.search(heading[:_HEADING]):
         return None
     return Strength.BACKGROUND if _WARNED.search(heading[:_HEADING]) else Strength.BARE

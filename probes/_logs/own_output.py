@@ -22,7 +22,7 @@ _FINDING = re.compile(
 )
 _BLAMED = re.compile(r"Ranks? ((?:[0-9]{1,5}(?:-[0-9]{1,5})?(?:, )?)+)")
 # In a finding of these kinds, the first ranks that are named may only have waited for another.
-_NAMES_VICTIMS = ("collective-hang", "collective-timeout", "node-lost", "rendezvous-failure")
+_NAMES_VICTIMS = ("collective-hang", "collective-timeout", "node-lost")
 
 
 class OwnVerdict:
@@ -78,7 +78,9 @@ class OwnVerdict:
 def _blamed(shown: re.Match[str]) -> tuple[int, ...]:
     """The ranks with which a summary begins, if its `[kind]` says that they are at fault."""
     named = _BLAMED.match(shown["summary"])
-    if not named or shown["kind"] in _NAMES_VICTIMS or shown["doubt"] == "possible":
+    # At this confidence, a summary may begin with the ranks that gave up waiting or lost a peer.
+    of_victims = "likely" if shown["kind"] == "rendezvous-failure" else "possible"
+    if not named or shown["kind"] in _NAMES_VICTIMS or shown["doubt"] == of_victims:
         return ()
     ends = ([int(n) for n in part.split("-")] for part in named[1].rstrip(", ").split(", "))
     return tuple(sorted({rank for pair in ends for rank in range(pair[0], pair[-1] + 1)}))

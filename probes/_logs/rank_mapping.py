@@ -27,22 +27,18 @@ def _is_launchers(entry: Entry) -> bool:
 
 class RankMapping:
     def __init__(self, entries: Sequence[Entry]) -> None:
-        self._rows = [entry.source for entry in entries if _is_row(entry)]
         self._by_pid: dict[int | None, dict[str, int]] = {}
         self._by_local: dict[int | None, dict[str, int]] = {}
         self._hosts: dict[int, str] = {}
-        inits = [r for r in entries if r.match and r.match.rule.name == "nccl-init"]
+        inits = [(e.source, e.match) for e in entries if e.match and e.is_of("nccl-init")]
         # A rank's number in a communicator is its own only in the one that holds them all.
-        largest = max((r.match.number("size") or 0 for r in inits if r.match), default=0)
-        for entry in inits:
-            if entry.match and entry.match.number("size") == largest > 1:
-                self._learn(entry.source._replace(rank=entry.match.number("member")))
-        for source in (*(entry.source for entry in entries), *self._rows):
-            self._learn(source)
-        self._is_nested = any(
-            r.source.local is not None or (r.match and r.match.rule.name == "job-began")
-            for r in entries
-        )
+        largest = max((match.number("size") or 0 for _, match in inits), default=0)
+        for source, match in inits:
+            if match.number("size") == largest > 1:
+                self._learn(source._replace(rank=match.number("member")))
+        for entry in sorted(entries, key=_is_row):  # A launcher's table has the last word.
+            self._learn(entry.source)
+        self._is_nested = any(e.source.local is not None or e.is_of("job-began") for e in entries)
         self._is_one_node = len({_short(r.source.host) for r in entries} - {""}) <= 1
 
     def _learn(self, source: Source) -> None:

@@ -32,7 +32,7 @@ class Reader:
 
     def feed(self, chunk: bytes) -> None:
         if not self.lines and not self._is_mid_line:
-            self._parser.note_time(chunk[:8192].decode("utf-8", "replace"))
+            self._parser.segment.note_time(chunk[:8192].decode("utf-8", "replace"))
         self._own_verdict.feed(chunk, self.lines)
         offsets, position = iter(self._scanner.offsets(chunk)), 0
         while position < len(chunk):
@@ -52,9 +52,8 @@ class Reader:
 
     def finish(self) -> list[Segment]:
         self.lines += self._is_mid_line
-        segments = self._parser.finish()
-        segments[-1].verdict = self._own_verdict.latest
-        return segments
+        self._parser.segment.verdict = self._own_verdict.latest
+        return self._parser.finish()
 
     def _read(self, line: bytes) -> None:
         self._to_read = max(0, self._to_read - 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 from .._diagnosis.failures import logged_exits
 from .._diagnosis.rules import Role
@@ -26,8 +26,8 @@ _REPEAT_GAP = 3  # Steps, or lines.
 _LINES_OF_A_START = 10
 
 
-class Strength(Enum):
-    """What a log entry shows, taken alone."""
+class Strength(IntEnum):
+    """What a log entry shows, taken alone. The strongest comes first."""
 
     FATAL = auto()
     UNCAUGHT = auto()  # A whole traceback, though perhaps a helper process's.
@@ -53,15 +53,15 @@ class Entry:
     def role(self) -> Role | None:
         return self.match.rule.role if self.match else None
 
+    def is_of(self, rule: str) -> bool:
+        return self.match is not None and self.match.rule.name == rule
+
     @property
     def is_a_cause(self) -> bool:
         if self.match and self.role is Role.ENDING:
             return logged_exits.is_a_cause(self.match) and "ABRT" not in self.match.line
-        return self.strength is not Strength.BACKGROUND and self.role in (
-            None,
-            Role.CAUSE,
-            Role.VERDICT,
-        )
+        says_why = self.role in (None, Role.CAUSE, Role.VERDICT)
+        return says_why and self.strength is not Strength.BACKGROUND
 
 
 @dataclass(eq=False)
@@ -86,25 +86,15 @@ class Segment:
 
     def add(self, entry: Entry) -> None:
         """Of those with one key, the first is kept, unless the job has gone on since."""
-        key = entry.key
-        known = self._entries.get(key)
-        if known and entry.strength is not Strength.NONE:
-            since = entry.mark.since(known.mark)
-            is_stale = since.steps >= _REPEAT_GAP or (
-                known.strength is not Strength.FATAL
-                and (since.lines >= _REPEAT_GAP or since.finishes)
-            )
-            if is_stale or entry.strength.value < known.strength.value:
-                self._entries[key] = entry
-        elif not known:
-            if len(self._entries) >= _MOST_ENTRIES:
-                self._forget_middle()
-            self._entries[key] = entry
-
-    def _forget_middle(self) -> None:
-        keys = list(self._entries)
-        for key in keys[_MOST_ENTRIES // 2 : -_MOST_ENTRIES // 4]:
-            del self._entries[key]
+        known = self._entries.setdefault(entry.key, entry)
+        since = entry.mark.since(known.mark)
+        is_stale = since.steps >= _REPEAT_GAP or (
+            known.strength is not Strength.FATAL and (since.lines >= _REPEAT_GAP or since.finishes)
+        )
+        if entry.strength is not Strength.NONE and (is_stale or entry.strength < known.strength):
+            self._entries[entry.key] = entry
+        if len(self._entries) > _MOST_ENTRIES:  # The first and the latest say the most.
+            self.discard(list(self._entries.values())[_MOST_ENTRIES // 2 : -_MOST_ENTRIES // 4])
 
     def discard(self, unwanted: Iterable[Entry]) -> None:
         for entry in unwanted:
@@ -154,13 +144,9 @@ def _continues(run: list[Segment], later: Segment) -> bool:
     has_output = between.steps or between.lines >= _LINES_OF_A_START
     if not (later.has_a_start or later.has_exit_report or has_output):
         return True
-    hosts, later_hosts = _hosts(earlier), _hosts(later)
+    hosts, later_hosts = ({e.source.host for e in s.entries} - {""} for s in (earlier, later))
     return gap is None and bool(hosts and later_hosts) and not hosts & later_hosts
 
 
 def _has_cause(segments: Iterable[Segment]) -> bool:
     return any(entry.is_a_cause for segment in segments for entry in segment.entries)
-
-
-def _hosts(segment: Segment) -> set[str]:
-    return {entry.source.host for entry in segment.entries if entry.source.host}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._diagnosis.facts.stacks import is_own_elsewhere
 from .._diagnosis.rules.scan import LogMatch
@@ -40,9 +40,8 @@ class Traceback:
     heading: str = ""  # What a logger puts before each of its lines.
     is_ignored: bool = False
     is_in_thread: bool = False
-    earlier: list[LogMatch | None] = field(
-        default_factory=list
-    )  # Of the exceptions that it chains to.
+    # Of the exceptions that it chains to.
+    earlier: list[LogMatch | None] = field(default_factory=list)
     is_chained: bool = False
     name: str = ""  # Of its exception.
 
@@ -60,43 +59,35 @@ class Traceback:
 class Collector:
     def __init__(self) -> None:
         self._open: Traceback | None = None
-        self._last: Traceback | None = None
+        self._last = Traceback()
         self._since_frame = 0
 
     def take(self, text: str) -> bool:
         """True if the line is part of a traceback, short of its exception."""
         if match := _FRAME.search(text) or _BOXED_FRAME.search(text):
+            if text[match.end() :].startswith(" in "):
+                return True  # A dump of a stack, with no exception to come.
             self._add_frame(match, text)
         elif any(words in text for words in _CHAINED) or f"Original {HEADER}" in text:
-            self._open = Traceback(is_chained=True)
-            if self._last:
-                self._open.is_ignored, self._open.earlier = (
-                    self._last.is_ignored,
-                    self._last.earlier,
-                )
-                self._open.is_in_thread = self._last.is_in_thread
-            self._since_frame = 0
-        elif any(words in text for words in (*_IGNORED, *_IN_THREAD)):
-            ignored = any(words in text for words in _IGNORED)
-            self._open, self._since_frame = Traceback([], "", ignored, not ignored), 0
-        elif HEADER in text:
-            if not self._open or self._open.frames:
-                self._open = Traceback()
-            self._since_frame = 0
-        else:
-            return self._take_source(self.without_heading(text))
+            self._open = replace(self._last, frames=[], heading="", is_chained=True)
+        elif any(words in text for words in _IGNORED):
+            self._open = Traceback(is_ignored=True)
+        elif any(words in text for words in _IN_THREAD):
+            self._open = Traceback(is_in_thread=True)
+        elif HEADER not in text:
+            return self._take_source(self._without_heading(text))
+        elif not self._open or self._open.frames:
+            self._open = Traceback()
+        self._since_frame = 0
         return True
 
     def _add_frame(self, match: re.Match[str], text: str) -> None:
-        if text[match.end() :].startswith(" in "):
-            return  # A dump of a stack, with no exception to come.
         self._open = self._open or Traceback()
         own = is_own_elsewhere(match["file"])
         frame = Frame(match["file"], int(match["line"]), match["function"] or "<module>", own)
         self._open.frames.append(frame)
         del self._open.frames[1:-_MOST_FRAMES]
         self._open.heading = text[: max(0, match.start() - 1)] if match.re is _FRAME else ""
-        self._since_frame = 0
 
     def _take_source(self, text: str) -> bool:
         if not self._open:
@@ -113,18 +104,15 @@ class Collector:
             self._open = None
         return False
 
-    def without_heading(self, text: str) -> str:
+    def _without_heading(self, text: str) -> str:
         """The heading holds a time, so only its shape is compared."""
         heading = self._open.heading if self._open else ""
-        return (
-            text[len(heading) :]
-            if heading and _shape(text[: len(heading)]) == _shape(heading)
-            else text
-        )
+        has_heading = heading and _shape(text[: len(heading)]) == _shape(heading)
+        return text[len(heading) :] if has_heading else text
 
     def close(self, text: str) -> tuple[Raised, Traceback] | None:
         """If the line is an exception's. One without a traceback has no frames."""
-        text = self.without_heading(text).rstrip()
+        text = self._without_heading(text).rstrip()
         is_next = self._open and self._open.frames and self._since_frame <= 3
         match = _NAMED.fullmatch(text) or (_ANY_CLASS.fullmatch(text) if is_next else None)
         if not match or (match["name"] == "Error" and not is_next):
@@ -132,7 +120,7 @@ class Collector:
         traceback = self._open or Traceback()
         name, message = _once(match["name"]), _once((match["message"] or "").lstrip(": "))
         # Where ranks share a tag, their headings come together, and then their exceptions.
-        if self._last and self._last.name == name and not traceback.is_whole:
+        if self._last.name == name and not traceback.is_whole:
             traceback.is_ignored |= self._last.is_harmless
             traceback.is_in_thread |= self._last.is_in_thread
         traceback.name, self._last, self._open = name, traceback, None

@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import combinations
 from typing import TypeVar
 
-from ..._findings import Fix
 from .settings import Candidate, candidates
 from .trials import Outcome, Trial
 from .verdicts import Verdict, Verdicts
@@ -155,9 +154,6 @@ def _compatible(tried: Sequence[Candidate]) -> list[Candidate]:
     """Of several values for one variable, the first."""
     by_variables: dict[frozenset[str], Candidate] = {}
     for each in tried:
-        by_variables.setdefault(_names(each.fix), each)
+        names = frozenset(name for own in (each.fix.env or {}).values() for name in own)
+        by_variables.setdefault(names, each)
     return list(by_variables.values())
-
-
-def _names(fix: Fix) -> frozenset[str]:
-    return frozenset(name for variables in (fix.env or {}).values() for name in variables)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..._devices import VISIBLE, Device, GpuProcess
 from ..._findings import Fix, manual_fix
 from ..._observations import NodeSetting
-from ..._text import capitalised, count, has, name_some, one_line
+from ..._text import count, has, name_some, one_line
 from ..failures import unreadable
 from ..gpus.reassignment import assign_gpus, device_names
 from ..gpus.sharing_causes import fewer_ranks
@@ -91,7 +91,7 @@ def _too_few(site: Site, report: Report) -> None:
         for network in networks
     )
     # Slurm may show the ranks' step other GPUs than ours.
-    if site.may_set("devices") or may_share or site.in_slurm or _is_placed_by_rank(site):
+    if site.may_set("devices") or may_share or site.in_slurm or site.sets_by_rank(VISIBLE):
         level = max(level, Level.DOUBT)
     # gloo lets ranks share a GPU.
     if site.level_for("nccl") == Level.UNRELATED and "gloo" in (site.signs or ()):
@@ -110,10 +110,6 @@ def _too_few(site: Site, report: Report) -> None:
     report.fault("gpus", level, "duplicate-device", hosts, summary, [fix], evidence)
 
 
-def _is_placed_by_rank(site: Site) -> bool:
-    return any(VISIBLE in own for node in site.nodes for own in node.rank_env.values())
-
-
 def _uneven(site: Site, report: Report) -> None:
     """A GPU that has dropped out is simply missing from the list."""
     counts = {node.host: len(node.facts.gpus) for node in site.nodes if node.facts.gpus}
@@ -130,10 +126,12 @@ def _uneven(site: Site, report: Report) -> None:
 
 
 def _other_processes(gpus: tuple[Device, ...]) -> Iterator[tuple[Device, GpuProcess, float]]:
+    """Those that hold a notable share of a GPU's memory, with that share."""
     for gpu in gpus:
         for process in gpu.processes:
-            if process.memory and gpu.memory_total and not process.is_ours and not process.instance:
-                yield gpu, process, process.memory / gpu.memory_total
+            share = (process.memory or 0) / gpu.memory_total if gpu.memory_total else 0
+            if share >= _NOTABLE and not process.is_ours and not process.instance:
+                yield gpu, process, share
 
 
 def _in_use(node: NodeSetting) -> tuple[Device, ...]:
@@ -145,7 +143,6 @@ def _busy(site: Site, report: Report) -> None:
         (share, node.host, gpu, process)
         for node in site.nodes
         for gpu, process, share in _other_processes(_in_use(node))
-        if share >= _NOTABLE
     ]
     if not held:
         return
@@ -173,14 +170,10 @@ def _name(process: GpuProcess) -> str:
 
 
 def _free_gpus(site: Site) -> list[Fix]:
-    busy = {
-        gpu.uuid or str(gpu.index)
-        for node in site.nodes
-        for gpu, _, share in _other_processes(node.gpus)
-        if share >= _NOTABLE
-    }
+    held = (gpu for node in site.nodes for gpu, _, _ in _other_processes(node.gpus))
+    busy = {gpu.uuid or str(gpu.index) for gpu in held}
     free = assign_gpus(site.nodes, busy)
-    if not free or free.nproc or site.may_set("devices") or _is_placed_by_rank(site):
+    if not free or free.nproc or site.may_set("devices") or site.sets_by_rank(VISIBLE):
         return []
     moved = {node.host for node in site.nodes if not busy.isdisjoint(device_names(node))}
     env = {host: own for host, own in free.by_host().items() if host in moved}
@@ -201,12 +194,7 @@ def _leftovers(site: Site, report: Report) -> None:
     is_in_the_way = any((h, r.pid) in holding or script in r.command.split()[1:] for h, r in each)
     verb = "runs" if len(each) == 1 else "run"
     summary = f"{count(len(each), 'rank')} of yours still {verb} on {name_some(left)}"
-    report.fault(
-        "leftovers",
-        Level.DOUBT if is_in_the_way else Level.UNLIKELY,
-        "leftover-ranks",
-        left,
-        capitalised(f"{summary}, without a launcher"),
-        [_CLEAR],
-        ((host, f"pid {rank.pid}: {one_line(rank.command)}") for host, rank in each),
-    )
+    summary += ", without a launcher"
+    level = Level.DOUBT if is_in_the_way else Level.UNLIKELY
+    evidence = ((host, f"pid {rank.pid}: {one_line(rank.command)}") for host, rank in each)
+    report.fault("leftovers", level, "leftover-ranks", left, summary, [_CLEAR], evidence)

@@ -45,8 +45,7 @@ def _likely_calls(site: Site) -> list[Call]:
 
 
 def _last_calls(site: Site) -> list[Call]:
-    working = _working_interfaces(site, _calls_by_address(site))
-    is_done = len(working) == len(site.nodes)
+    is_done = len(_working_interfaces(site)) == len(site.nodes)
     return [] if is_done else _search(site, lambda host, name: True)
 
 
@@ -62,13 +61,6 @@ def _search(site: Site, is_tried: Callable[[str, str], bool]) -> list[Call]:
     made = {Call(call.caller, call.host, call.ip) for call in site.calls}
     calls = _ring(site, lambda h: (a for a in _candidates(site, h) if is_tried(h, a.interface)))
     return [call for call in calls if call not in made]
-
-
-def _calls_by_address(site: Site) -> dict[tuple[str, str], list[Call]]:
-    results: dict[tuple[str, str], list[Call]] = {}
-    for call in site.calls:
-        results.setdefault((call.host, call.ip), []).append(call)
-    return results
 
 
 def _ring(site: Site, addresses: Callable[[str], Iterable[Address]]) -> list[Call]:
@@ -96,7 +88,6 @@ def _candidates(site: Site, host: str) -> list[Address]:
 
 
 def judge(site: Site, report: Report) -> None:
-    results = _calls_by_address(site)
     choices = {
         library: {host: choose(library, found) for host, found in site.found.items()}
         for library in _VARIABLE
@@ -106,12 +97,14 @@ def judge(site: Site, report: Report) -> None:
         for host, choice in chosen.items():
             _note(site, report, f"{library}-address", host, choice)
         lacking[library] = [h for h, c in chosen.items() if c.is_known and not c.addresses]
-        offers = ((host, a.ip) for host, choice in chosen.items() for a in choice.addresses)
-        failed[library] = [call for key in offers for call in results.get(key, ()) if call.problem]
+        offers = [(host, a.ip) for host, choice in chosen.items() for a in choice.addresses]
+        order = {offer: position for position, offer in enumerate(offers)}
+        calls = (call for call in site.calls if call.problem and (call.host, call.ip) in order)
+        failed[library] = sorted(calls, key=lambda call: order[call.host, call.ip])
     broken = [library for library in _VARIABLE if lacking[library] or failed[library]]
     if not broken:
         return
-    working = _working_interfaces(site, results)
+    working = _working_interfaces(site)
     offered = _fixes_for(site, broken, working)
     for library in broken:
         chosen = choices[library]
@@ -133,26 +126,19 @@ def _note(site: Site, report: Report, name: str, host: str, choice: Choice) -> N
         report.note(host, name, shown or "no such interface")
 
 
-def _working_interfaces(
-    site: Site, results: Mapping[tuple[str, str], list[Call]]
-) -> dict[str, Address]:
+def _working_interfaces(site: Site) -> dict[str, Address]:
     """Of those that both neighbours reach: InfiniBand's, else the one that leads to the master."""
     working = {}
+    failed = {(call.host, call.ip) for call in site.calls if call.problem}
+    answered = {(call.host, call.ip) for call in site.calls} - failed
     for node in site.nodes:
-        reached = [
-            address
-            for address in _candidates(site, node.host)
-            if len(site.nodes) == 1
-            or all(not call.problem for call in results.get((node.host, address.ip), [_UNTRIED]))
-        ]
+        own = _candidates(site, node.host)
+        reached = [a for a in own if len(site.nodes) == 1 or (node.host, a.ip) in answered]
         usual = node.facts.master_interface
         reached.sort(key=lambda a: (not a.interface.startswith("ib"), a.interface != usual))
         if reached:
             working[node.host] = reached[0]
     return working
-
-
-_UNTRIED = Call("", "", "", "not tried")
 
 
 def _fixes_for(site: Site, broken: list[str], working: Mapping[str, Address]) -> list[Fix]:
@@ -177,7 +163,7 @@ def _fixes_for(site: Site, broken: list[str], working: Mapping[str, Address]) ->
 
 def _level(site: Site, library: str) -> Level:
     level = site.level_for(library)
-    by_rank = any(_VARIABLE[library] in own for n in site.nodes for own in n.rank_env.values())
+    by_rank = site.sets_by_rank(_VARIABLE[library])
     if by_rank or "interface" in (site.signs or ()) or "_IFNAME" in " ".join(site.command):
         return Level.UNRELATED
     return max(level, Level.LIKELY) if site.may_set("interface") else level

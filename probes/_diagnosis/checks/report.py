@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from ..._findings import Confidence, Evidence, Finding, Fix, Severity
 
-PREFIX = "check-"
 NAMES = (
     "login", "folder", "python", "script", "launcher", "torch", "nccl", "driver", "gpus",
     "leftovers", "port", "nccl-address", "gloo-address", "infiniband", "shm", "memlock",
@@ -70,7 +69,7 @@ class Report:
         severity, hosts = self._severities[level], tuple(hosts)
         earlier = sum(position == NAMES.index(name) for _, position, _ in self._faults)
         finding = Finding(
-            id=PREFIX + name + (f"-{earlier + 1}" if earlier else ""),
+            id=f"check-{name}" + (f"-{earlier + 1}" if earlier else ""),
             kind=kind,
             severity=severity,
             confidence=_CONFIDENCE[level],

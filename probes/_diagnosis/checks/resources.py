@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._findings import manual_fix
+from ..._findings import Fix, manual_fix
 from ..._text import has, name_some
 from ..rules import fixes
 from .addresses import nccl_settings
@@ -105,31 +105,27 @@ def _limits(site: Site, report: Report, with_infiniband: set[str]) -> None:
 
 
 def _disk(site: Site, report: Report) -> None:
-    short: list[tuple[int, str, str]] = []
-    of_spools = []
+    short: list[tuple[int, str, str, Fix]] = []
     facts = {node.host: node.facts for node in site.nodes}
     for host, folder in site.each("folder", "disk", report):
-        report.note(
-            host, "disk", f"{size(folder.free)} free" if folder.is_writable else "read-only"
-        )
+        shown = f"{size(folder.free)} free" if folder.is_writable else "read-only"
+        report.note(host, "disk", shown)
         spools = facts[host].spool.rpartition("/")[0]
         for path, space, least in (
             (facts[host].cwd, folder, _LITTLE_DISK),
             (spools, site.found[host].spool, _NO_DISK),
         ):
-            known = len(short)
+            fix = _MOVE_SPOOL if path == spools else fixes.MORE_DISK
             if space and space.is_writable and not space.has_inodes:
-                short.append((0, host, f"no inode is free for {path}"))
+                short.append((0, host, f"no inode is free for {path}", fix))
             elif space and space.is_writable and space.free < least:
-                short.append((space.free, host, f"{size(space.free)} are free for {path}"))
-            of_spools += short[known:] if path == spools else []
+                short.append((space.free, host, f"{size(space.free)} are free for {path}", fix))
     if short:
-        free, _, worst = min(short)
-        hosts = dict.fromkeys(host for _, host, _ in short)
+        free, _, worst, fix = min(short, key=lambda item: item[:3])
+        hosts = dict.fromkeys(host for _, host, _, _ in short)
         summary = f"The disk on {name_some(hosts)} is nearly full: {worst}"
         level = Level.DOUBT if free < _NO_DISK else Level.UNLIKELY
-        evidence = (item[1:] for item in short)
-        fix = _MOVE_SPOOL if min(short) in of_spools else fixes.MORE_DISK
+        evidence = (item[1:3] for item in short)
         report.fault("disk", level, "resource-limit", hosts, summary, [fix], evidence)
 
 

@@ -45,6 +45,9 @@ class Site:
         """Whether the job may change the variables that a check goes by."""
         return not {sign, "variables"}.isdisjoint(self.signs or ())
 
+    def sets_by_rank(self, variable: str) -> bool:
+        return any(variable in own for node in self.nodes for own in node.rank_env.values())
+
     def is_certain_of(self, library: str) -> bool:
         is_direct = bool(self.command) and (self.command[0] == "-m" or ".py" in self.command[0])
         asks_for_help = not {"-h", "--help"}.isdisjoint(self.command)

@@ -33,15 +33,13 @@ def explain(
     """`died` is earliest first. `existing` is what is known to have been wrong all along."""
     died = [*_logged_causes(facts, died), *died]
     timed = [
-        *((same[0].at, _from_rule(same, facts)) for same in _grouped(died, Role.CAUSE)),
+        *_from_rules(_with_role(died, Role.CAUSE), facts),
         *exits.explain([death for death in died if death.match is None], facts),
         *logged_exits.causes(_with_role(died, Role.ENDING), facts),
     ]
-    found = [
-        *(_from_rule(same, facts) for same in _grouped(died, Role.VERDICT)),
-        *(finding for _, finding in sorted(timed, key=lambda pair: pair[0])),
-    ]
-    found = _with_oom_victims(found)
+    timed.sort(key=lambda pair: pair[0])
+    verdicts = _from_rules(_with_role(died, Role.VERDICT), facts)
+    found = _with_oom_victims([finding for _, finding in verdicts + timed])
     if not has_error(existing) and all(finding.kind == "wrong-interface" for finding in found):
         found = _from_nccl_startup(facts, died) or found
     known = {finding.kind for finding in existing if finding.severity == "error"}
@@ -86,10 +84,6 @@ def _with_role(died: Iterable[Death], role: Role) -> list[Death]:
     return [death for death in died if death.role is role]
 
 
-def _grouped(died: Iterable[Death], role: Role) -> list[list[Death]]:
-    return log_findings.by_rule(_with_role(died, role))
-
-
 def _logged_causes(facts: AttemptFacts, died: Sequence[Death]) -> list[Death]:
     """In a live run, an error that a library logged counts if the ranks die of no clearer one."""
     if not facts.nodes:
@@ -98,6 +92,10 @@ def _logged_causes(facts: AttemptFacts, died: Sequence[Death]) -> list[Death]:
     weights = (Weight.FATAL, Weight.LOGGED) if vague else (Weight.FATAL,)
     logged = facts.matches(None, Role.VERDICT, Role.CAUSE)
     return log_findings.as_deaths(pair for pair in logged if pair[1].rule.weight in weights)
+
+
+def _from_rules(died: Sequence[Death], facts: AttemptFacts) -> list[tuple[float, Finding]]:
+    return [(same[0].at, _from_rule(same, facts)) for same in log_findings.by_rule(died)]
 
 
 def _from_rule(same: Sequence[Death], facts: AttemptFacts) -> Finding:
@@ -133,8 +131,7 @@ def _weaker_cause(facts: AttemptFacts, died: Sequence[Death]) -> Finding | None:
     first = min((*symptoms, *timeouts), key=lambda death: death.at, default=None)
     if symptoms and first not in timeouts:
         # A precise symptom says more than the NCCL error that carries it.
-        precise = [death for death in symptoms if death.rule.kind != "nccl-error"]
-        if precise:
+        if precise := [death for death in symptoms if death.rule.kind != "nccl-error"]:
             return _from_rule(log_findings.by_rule(precise)[0], facts)
         return network.nccl_error(facts, symptoms)
     if not facts.ended:  # A culprit may yet say why it left.

@@ -72,23 +72,21 @@ def death_of(process: Process, facts: AttemptFacts) -> Death | None:
     exited, exception = process.exited, process.raised
     if (exited and exited.exit_code == 0) or (not exited and exception and not exception.fatal):
         return None
-    if exception and exception.at >= facts.stopping_at.get(process.host, float("inf")):
+    stopping_at = facts.stopping_at.get(process.host, float("inf"))
+    if exception and exception.at >= stopping_at:
         exception = None
     if exited and exited.asked_by and not exception:
         # Without the hook, a rank can be caught between its traceback and its exit.
-        printed = None if process.hook_seen else _printed_exception(process)
-        if not printed or not printed.message or exited.signal != exited.asked_by:
+        is_caught = not process.hook_seen and exited.signal == exited.asked_by
+        exception = _printed_exception(process) if is_caught and exited.at < stopping_at else None
+        if not exception or not exception.message:
             return None
-        if exited.at >= facts.stopping_at.get(process.host, float("inf")):
-            return None
-        exception = printed
+    elif exited and exited.was_seen and not exited.signal:
+        exception = exception or _printed_exception(process)
     if exception:
         return Death(process, exception.at, exception, facts.scanner.match_exception(exception))
     if not exited or not exited.was_seen:
         return None
-    exception = None if exited.signal else _printed_exception(process)
-    if exception:
-        return Death(process, exited.at, exception, facts.scanner.match_exception(exception))
     # NCCL's watchdog and gloo's threads abort the process; any other signal came from outside.
     tail = exited.tail[-12000:] if exited.signal in (None, "SIGABRT") else ""
     matches = facts.scanner.scan(tail.encode("utf-8", "replace"))
@@ -149,14 +147,11 @@ def _signature(death: Death) -> str:
 
 
 def _finding(signature: str, deaths: list[Death], facts: AttemptFacts) -> Finding:
-    first = next(
-        (death.process for death in deaths if death.process.rank is not None), deaths[0].process
-    )
+    earliest = next((death for death in deaths if death.process.rank is not None), deaths[0])
+    first, exception = earliest.process, earliest.exception
     ranks = ranks_of(death.process for death in deaths)
     others = [rank for rank in ranks if rank != first.rank]
     then = f" (then {name_ranks(others)})" if others else ""
-    earliest = next(death for death in deaths if death.process is first)
-    exception = earliest.exception
     described = _exception(first, exception, earliest.place) if exception else _exit(first)
     errno = exception and _ERRNO.search(exception.message)
     return Finding(
@@ -233,24 +228,19 @@ def _exit(process: Process) -> _Description:
     ended = process.evidence("process", f"ended by {status}, which ranktop did not send")
     confidence: Confidence = "certain" if exited.signal else "likely"
     offered = signals.fixes_for(name, process.host)
-    if name in signals.CRASHES:
-        stack = stacks.crash_stack(exited.tail)
-        shown = (process.evidence("stack", stacks.show(stack)),) if stack else last_lines
-        predicate = f"crashed with {name}{stacks.at_place(stack)}"
-        return _Description("killed", predicate, (ended, *shown), offered, confidence, name)
-    return _Description(
-        "killed", f"was killed by {name}", (ended, *last_lines), offered, confidence, name
-    )
+    stack = stacks.crash_stack(exited.tail) if name in signals.CRASHES else ()
+    shown = (process.evidence("stack", stacks.show(stack)),) if stack else last_lines
+    predicate = signals.predicate(name) + stacks.at_place(stack)
+    return _Description("killed", predicate, (ended, *shown), offered, confidence, name)
 
 
 def ended_from_outside(facts: AttemptFacts) -> Finding | None:
     """For an attempt that failed although no rank did."""
-    asked = [a for a in facts.ranks.values() if a.exited and a.exited.asked_by]
+    asked = [(p, p.exited) for p in facts.ranks.values() if p.exited and p.exited.asked_by]
     if not asked or facts.stopped_by_user:
         return None
-    first = min(asked, key=lambda process: process.exited.at if process.exited else 0)
-    assert first.exited
-    name = first.exited.asked_by
+    first, exited = min(asked, key=lambda pair: pair[1].at)
+    name = exited.asked_by
     return Finding(
         id="killed-from-outside",
         kind="killed",

@@ -10,7 +10,7 @@ from ..facts.attempt import AttemptFacts, ranks_of
 from ..rules import fixes
 from .exits import Death
 
-_READINGS_BEFORE_HOOK_IS_MISSED = 8
+_READINGS_WITHOUT_HOOK = 8  # After so many, it is missing.
 
 
 def overriding_cause(facts: AttemptFacts, died: list[Death]) -> Finding | None:
@@ -70,12 +70,8 @@ def lost_nodes(facts: AttemptFacts) -> Iterator[Finding]:
 
 
 def missing_hook(facts: AttemptFacts) -> Finding | None:
-    ranks = ranks_of(
-        process
-        for process in facts.ranks.values()
-        if not process.hook_seen
-        and process.readings_without_hook >= _READINGS_BEFORE_HOOK_IS_MISSED
-    )
+    unseen = (process for process in facts.ranks.values() if not process.hook_seen)
+    ranks = ranks_of(p for p in unseen if p.readings_without_hook >= _READINGS_WITHOUT_HOOK)
     if not ranks:
         return None
     text = "not Python 3.8 or newer, or run with -I, -E or -S, or with PYTHONPATH replaced"

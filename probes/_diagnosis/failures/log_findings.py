@@ -12,9 +12,7 @@ from ..facts import nccl_facts, stacks
 from ..facts.attempt import AttemptFacts, Process, quote, ranks_of, who
 from ..rules import fixes
 from ..rules.scan import LogMatch
-from .exits import Death, matches_of
-
-PREFIX = "log-"
+from .exits import Death, hosts_of, matches_of
 
 
 def by_rule(deaths: Iterable[Death]) -> list[list[Death]]:
@@ -33,25 +31,23 @@ def finding(deaths: Sequence[Death], facts: AttemptFacts, severity: Severity = "
     names_ranks = "{who}" in rule.summary
     ranks = named or (ranks_of(printers) if names_ranks else ())
     summary = rule.summary.replace("{who}", name_ranks(named) if named else who(printers))
-    raised = next((death for death in deaths if death.exception and death.exception.stack), None)
-    if raised and raised.exception and rule.summary.startswith("{who}"):
-        place = stacks.at_place(raised.exception.stack, own_only=True)
-        summary += f",{place}" if place else ""
+    stack = next((d.exception.stack for d in deaths if d.exception and d.exception.stack), ())
+    if rule.summary.startswith("{who}") and (place := stacks.at_place(stack, own_only=True)):
+        summary += f",{place}"
+    details = [match.fields["detail"] for _, match in logged if "detail" in match.fields]
     if named and not names_ranks:
         summary += f": {name_ranks(named)} differ{'s' if len(named) == 1 else ''}"
-    elif detail := next(
-        (match.fields["detail"] for _, match in logged if "detail" in match.fields), ""
-    ):
-        summary += f": {one_line(detail, 100)}"
+    elif details and details[0]:
+        summary += f": {one_line(details[0], 100)}"
     lost = [match.fields["host"] for _, match in logged if "host" in match.fields]
     return Finding(
-        id=PREFIX + rule.name,
+        id=f"log-{rule.name}",
         kind=rule.kind,
         severity=severity,
         confidence=rule.confidence,
         ranks=ranks,
         affected_ranks=tuple(rank for rank in ranks_of(printers) if rank not in ranks),
-        hosts=tuple(dict.fromkeys(lost or (a.host for a in printers if a.host))),
+        hosts=tuple(dict.fromkeys(lost)) or hosts_of(printers),
         summary=capitalised(summary),
         evidence=(*quote(logged, most=2), *first_stack(deaths)),
         fixes=usable(rule.fixes, facts),

@@ -34,13 +34,8 @@ def causes(ended: Sequence[Death], facts: AttemptFacts) -> list[tuple[float, Fin
 def came_first(ended: Sequence[Death], victims: Sequence[Death]) -> bool:
     """Whether a rank failed silently before any other lost a peer."""
     return any(
-        _status(death)
-        and death.process.rank is not None
-        and all(
-            v.at > death.at and v.file == death.file and v.process is not death.process
-            for v in victims
-        )
-        for death in ended[:16]
+        all(v.at > d.at and v.file == d.file and v.process is not d.process for v in victims)
+        for d in _failed_ranks(ended[:16])
     )
 
 
@@ -52,11 +47,11 @@ def exited_silently(ended: Sequence[Death], died: Sequence[Death]) -> list[Death
     reported = {d.process.rank for d in died if d.role is not Role.ENDING}
     if None in reported:
         return []
-    return [
-        d
-        for d in ended
-        if _status(d) and d.process.rank is not None and d.process.rank not in reported
-    ]
+    return [d for d in _failed_ranks(ended) if d.process.rank not in reported]
+
+
+def _failed_ranks(ended: Sequence[Death]) -> list[Death]:
+    return [death for death in ended if _status(death) and death.process.rank is not None]
 
 
 def without_cause(ended: Sequence[Death], facts: AttemptFacts) -> Finding:
@@ -64,9 +59,9 @@ def without_cause(ended: Sequence[Death], facts: AttemptFacts) -> Finding:
     asked = [
         d for d in ended if d.match and (is_from_outside(d.match) or signals.named_in(d.match))
     ]
-    if asked and (asked[0] is ended[0] or not any(_status(death) for death in ended)):
-        return _finding(asked, facts)
     failed = [death for death in ended if _status(death)]
+    if asked and (asked[0] is ended[0] or not failed):
+        return _finding(asked, facts)
     processes = [death.process for death in failed or ended]
     how = f"exited with status {_status(failed[0])}" if failed else "failed"
     return Finding(
@@ -92,13 +87,9 @@ def _finding(same: Sequence[Death], facts: AttemptFacts) -> Finding:
         return log_findings.finding(same, facts)
     name = signals.named_in(first) or "SIGTERM"
     processes = [process for process, _ in logged]
-    summary = (
-        f"{who(processes)} {'crashed with' if name in signals.CRASHES else 'was killed by'} {name}"
-    )
+    summary = f"{who(processes)} {signals.predicate(name, len(ranks_of(processes)) > 1)}"
     if is_from_outside(first):
         summary, processes = f"The job was ended from outside, by {name}", []
-    elif len(ranks_of(processes)) > 1:
-        summary = summary.replace(" was killed", " were killed")
     hosts = hosts_of(processes)
     return Finding(
         id=f"log-{name.lower().replace(' ', '-')}",

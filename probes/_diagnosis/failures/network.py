@@ -42,34 +42,21 @@ def is_behind_bridge(in_container: bool, interfaces: Iterable[str]) -> bool:
 
 def wrong_interfaces(facts: AttemptFacts) -> Iterator[Finding]:
     matches = facts.matches("wrong-interface", Role.CAUSE)
-    lacking = {
-        variable: [
-            node
-            for node in facts.nodes.values()
-            if node.facts.interfaces
-            and not is_usable(variable, node.env.get(variable, ""), node.facts.interfaces)
-        ]
-        for variable in (GLOO, NCCL)
-    }
     for variable, library in _LIBRARY.items():
         logged = [(p, m) for p, m in matches if m.rule.name.startswith(library.lower())]
-        if lacking[variable]:
-            # People set both, and one retry should fix both.
-            variables = [name for name in (GLOO, NCCL) if lacking[name]]
-            yield _missing(
-                variable, lacking[variable], logged, _set_interface(facts, variables), facts
-            )
+        if _lacking(variable, facts):
+            yield _missing(variable, logged, facts)
         elif logged:
             yield _from_log(variable, logged, facts)
 
 
-def _missing(
-    variable: str,
-    nodes: list[NodeSetting],
-    logged: list[tuple[Process, LogMatch]],
-    fix: Fix,
-    facts: AttemptFacts,
-) -> Finding:
+def _lacking(variable: str, facts: AttemptFacts) -> list[NodeSetting]:
+    read = (node for node in facts.nodes.values() if node.facts.interfaces)
+    return [n for n in read if not is_usable(variable, n.env.get(variable, ""), n.facts.interfaces)]
+
+
+def _missing(variable: str, logged: list[tuple[Process, LogMatch]], facts: AttemptFacts) -> Finding:
+    nodes = _lacking(variable, facts)
     hosts = tuple(node.host for node in nodes)
     # Until the library logs an error, the job may not be using it at all.
     failed = bool(logged) or (variable == NCCL and bool(facts.matches("nccl-error", Role.SYMPTOM)))
@@ -84,7 +71,8 @@ def _missing(
         hosts=hosts,
         summary=summary + ("" if failed else f"; {_LIBRARY[variable]} will fail if it is used"),
         evidence=(*quote(logged, most=1), *map(_interfaces_of, nodes[:4])),
-        fixes=(fix,),
+        # People set both, and one retry should fix both.
+        fixes=(_set_interface(facts, [name for name in _LIBRARY if _lacking(name, facts)]),),
     )
 
 

@@ -67,9 +67,8 @@ class OwnRanks:
 
     def remarks(self, facts: AttemptFacts, found: list[Finding]) -> list[Finding]:
         is_told = any(finding.kind == "launcher-mismatch" for finding in found)
-        return [
-            f for f in (None if is_told else self._separate_trainings(facts), _run_once(facts)) if f
-        ]
+        separate = None if is_told else self._separate_trainings(facts)
+        return [finding for finding in (separate, _run_once(facts)) if finding]
 
     def _separate_trainings(self, facts: AttemptFacts) -> Finding | None:
         seen = self._trainings

@@ -42,6 +42,11 @@ def named_in(match: LogMatch) -> str | None:
     return next((name for _, name, words in _SIGNALS if name in text or words in text), None)
 
 
+def predicate(name: str, is_plural: bool = False) -> str:
+    killed = "were killed by" if is_plural else "was killed by"
+    return f"{'crashed with' if name in CRASHES else killed} {name}"
+
+
 def fixes_for(name: str, host: str) -> tuple[Fix, ...]:
     if name in CRASHES:
         # A write to shared memory that has no room behind it.

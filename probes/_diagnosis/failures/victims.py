@@ -38,19 +38,19 @@ def explain(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     return _lost_peer(victims, facts)
 
 
-def _base(victims: Sequence[Death], kind: str, summary: str) -> Finding:
+def _finding(
+    victims: Sequence[Death], kind: str, summary: str, ranks: tuple[int, ...], facts: AttemptFacts
+) -> Finding:
     return Finding(
         id=ID,
         detector="log",
         kind=kind,
-        confidence="possible",
+        confidence="likely",
+        ranks=ranks,
+        hosts=facts.hosts_of(ranks),
         summary=capitalised(summary),
         evidence=(*quote(matches_of(victims), most=2), *log_findings.first_stack(victims)),
     )
-
-
-def _blaming(finding: Finding, ranks: tuple[int, ...], facts: AttemptFacts) -> Finding:
-    return replace(finding, ranks=ranks, hosts=facts.hosts_of(ranks))
 
 
 def left_early(victims: Sequence[Death], facts: AttemptFacts) -> Finding | None:
@@ -64,10 +64,10 @@ def left_early(victims: Sequence[Death], facts: AttemptFacts) -> Finding | None:
         return None
     affected = name_ranks(ranks_of(death.process for death in victims))
     summary = f"{name_ranks(left)} finished while {affected} still had collectives to do"
-    finding = _blaming(_base(victims, "rank-stalled", summary), left, facts)
+    finding = _finding(victims, "rank-stalled", summary, left, facts)
     last_lines = (exits.caught_exception(facts.ranks[rank]) for rank in left[:_LOGS_SEARCHED])
     evidence = (*filter(None, last_lines), *finding.evidence)
-    return replace(finding, confidence="likely", evidence=evidence, fixes=(fixes.SAME_COLLECTIVES,))
+    return replace(finding, evidence=evidence, fixes=(fixes.SAME_COLLECTIVES,))
 
 
 def _timeout(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
@@ -81,26 +81,20 @@ def _timeout(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
     late, sure = _late(victims, waits, facts)
     waiting = [process for process in waiting if process.rank not in late]
     waited = f"{who(waiting) if waiting else 'the others'} timed out in {where}"
-    offered = (fixes.LONGER_TIMEOUT, *victims[0].rule.fixes)
+    usual = victims[0].rule.fixes
     if late:
         summary = f"{waited}, {'waiting' if sure else 'perhaps waiting'} for {name_ranks(late)}"
-        offered += (fixes.SAME_COLLECTIVES,)
-        offered = (
-            (offered[0], fixes.DISABLE_P2P, *offered[1:]) if is_early and not sure else offered
-        )
+        p2p = (fixes.DISABLE_P2P,) if is_early and not sure else ()
+        offered = (fixes.LONGER_TIMEOUT, *p2p, *usual, fixes.SAME_COLLECTIVES)
     elif is_early:
         summary = f"{waited}, so transfers between the GPUs may never have worked"
-        offered = (fixes.DISABLE_P2P, fixes.NCCL_DEBUG, *offered)
+        offered = (fixes.DISABLE_P2P, fixes.NCCL_DEBUG, fixes.LONGER_TIMEOUT, *usual)
     else:
         summary = f"{waited}, and nothing shows which rank they waited for"
-        offered = (*offered[1:], fixes.SAME_COLLECTIVES, fixes.NCCL_DEBUG)
-    unique = {fix.id: fix for fix in offered}.values()
-    finding = _blaming(_base(victims, "collective-timeout", summary), late, facts)
-    return replace(
-        finding,
-        confidence="likely" if sure else "possible",
-        fixes=log_findings.usable(unique, facts),
-    )
+        offered = (*usual, fixes.SAME_COLLECTIVES, fixes.NCCL_DEBUG)
+    offered = log_findings.usable({fix.id: fix for fix in offered}.values(), facts)
+    finding = _finding(victims, "collective-timeout", summary, late, facts)
+    return replace(finding, confidence="likely" if sure else "possible", fixes=offered)
 
 
 def _late(
@@ -129,9 +123,8 @@ def _mismatch(waits: list[tuple[Process, LogMatch]], facts: AttemptFacts) -> Fin
         operation = match.fields["operation"]
         if operation not in _PAIRED and process.rank in (None, match.number("rank")):
             call = (operation, match.fields.get("size", "") if operation in _EVEN else "")
-            by_number.setdefault(match.fields["number"], {}).setdefault(call, []).append(
-                (process, match)
-            )
+            calls = by_number.setdefault(match.fields["number"], {})
+            calls.setdefault(call, []).append((process, match))
     number, calls = next(((n, c) for n, c in by_number.items() if len(c) > 1), ("", {}))
     if not calls:
         return None
@@ -142,16 +135,12 @@ def _mismatch(waits: list[tuple[Process, LogMatch]], facts: AttemptFacts) -> Fin
         f"{who(groups[call])} called {call[0]}" + (f" on {call[1]} elements" if call[1] else "")
         for call in order[:3]
     )
-    finding = Finding(
-        id=ID,
-        detector="log",
-        kind="collective-mismatch",
-        confidence="likely",
-        summary=f"As collective number {number}, {'; '.join(parts)}",
+    summary = f"As collective number {number}, {'; '.join(parts)}"
+    return replace(
+        _finding([], "collective-mismatch", summary, ranks_of(odd), facts),
         evidence=tuple(process.quote(match) for process, match in (calls[c][0] for c in order[:3])),
         fixes=log_findings.usable((fixes.SAME_COLLECTIVES, fixes.DEBUG_DETAIL), facts),
     )
-    return _blaming(finding, ranks_of(odd), facts)
 
 
 def _rendezvous(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
@@ -170,8 +159,8 @@ def _rendezvous(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
         waiting = who([death.process for death in victims])
         master = f" at {fields['peer']}" if "peer" in fields else ""
         summary = f"{waiting} gave up on the rendezvous: the master{master} or a node never joined"
-    finding = _blaming(_base(victims, "rendezvous-failure", summary), missing, facts)
-    return replace(finding, confidence="likely", fixes=(fixes.CHECK_RENDEZVOUS,))
+    finding = _finding(victims, "rendezvous-failure", summary, missing, facts)
+    return replace(finding, fixes=(fixes.CHECK_RENDEZVOUS,))
 
 
 def _lost_peer(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
@@ -186,15 +175,13 @@ def _lost_peer(victims: Sequence[Death], facts: AttemptFacts) -> Finding:
         host = min(peers, key=lambda peer: (peer in alive, -peers[peer]))
         summary = f"{affected} lost the connection to {host}, whose own log is not here"
         ranks = ranks_of(process for process in facts.ranks.values() if process.host == host)
-        finding = _base(victims, "node-lost", summary)
-        ranks = () if host in alive else ranks
-        return replace(finding, ranks=ranks, hosts=(host,), fixes=(fixes.CHECK_NODE,))
+        finding = _finding(victims, "node-lost", summary, () if host in alive else ranks, facts)
+        return replace(finding, confidence="possible", hosts=(host,), fixes=(fixes.CHECK_NODE,))
     summary = f"{affected} lost the connection to a peer, and no rank shows why"
     by_kind = {"nccl-error": [fixes.NCCL_DEBUG], "node-lost": [fixes.CHECK_NODE]}
-    offered = log_findings.usable(by_kind.get(kind, []), facts) + (
-        () if facts.nodes else (fixes.SHOW_MORE,)
-    )
-    return replace(_base(victims, kind, summary), fixes=offered)
+    offered = log_findings.usable(by_kind.get(kind, []), facts)
+    finding = replace(_finding(victims, kind, summary, (), facts), confidence="possible")
+    return replace(finding, fixes=offered if facts.nodes else (*offered, fixes.SHOW_MORE))
 
 
 def _remote_peers(logged: Sequence[tuple[Process, LogMatch]], facts: AttemptFacts) -> Counter[str]:

@@ -7,20 +7,9 @@ from .base import LogRule, Role, Weight
 
 __all__ = ["RULES", "LogRule", "Role", "Weight"]
 
-# One line often holds a vague message around a precise one, so the precise roles go first.
-_ORDER = (
-    Role.NOISE,
-    Role.VERDICT,
-    Role.CAUSE,
-    Role.VICTIM,
-    Role.SYMPTOM,
-    Role.ENDING,
-    Role.WARNING,
-    Role.FACT,
-)
 RULES = tuple(
     sorted(
         (rule for part in (noise, nccl, cuda, c10d, system, launch) for rule in part.RULES),
-        key=lambda rule: (not rule.goes_first, _ORDER.index(rule.role)),
+        key=lambda rule: (not rule.goes_first, rule.role.value),
     )
 )

@@ -14,7 +14,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 
 from ..._findings import Confidence, Fix
 
@@ -23,14 +23,16 @@ _WORD = r"""[^\s,;'"<>()\[\]]+"""
 
 
 class Role(Enum):
+    """A line often holds a vague message around a precise one, so rules are tried in this order."""
+
+    NOISE = auto()  # Looks like an error, but is harmless.
     VERDICT = auto()  # Comes last, from the scheduler or the kernel, and explains the rest.
     CAUSE = auto()  # Says what went wrong.
-    SYMPTOM = auto()  # An error that a cause, where one is known, explains.
     VICTIM = auto()  # Says that another rank went away or never came.
+    SYMPTOM = auto()  # An error that a cause, where one is known, explains.
     ENDING = auto()  # Says that a process failed or was told to end, and not why.
     WARNING = auto()  # Evidence, but a healthy job may print it.
     FACT = auto()  # Not an error: a version, an address, a step of the start-up.
-    NOISE = auto()  # Looks like an error, but is harmless.
 
 
 class Weight(Enum):
@@ -43,9 +45,9 @@ class Weight(Enum):
 
 @dataclass(frozen=True, eq=False)
 class LogRule:
+    role: Role
     name: str
     kind: str
-    role: Role
     messages: tuple[str, ...]
     example: str
     source: str
@@ -56,6 +58,17 @@ class LogRule:
     # If given, the rule is only for exceptions with one of these in a frame's "file:function".
     within: tuple[str, ...] = ()
     goes_first: bool = False  # It is a special case of a rule whose role is tried earlier.
+
+
+# The tables of rules are written with these.
+verdict = partial(LogRule, Role.VERDICT)
+cause = partial(LogRule, Role.CAUSE)
+symptom = partial(LogRule, Role.SYMPTOM)
+victim = partial(LogRule, Role.VICTIM)
+ending = partial(LogRule, Role.ENDING)
+warning = partial(LogRule, Role.WARNING)
+fact = partial(LogRule, Role.FACT)
+noise = partial(LogRule, Role.NOISE)
 
 
 def needle_of(message: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import LogRule, Role, Weight
+from .base import Weight, cause, fact, symptom, victim
 
 _WORK = "WorkNCCL(SeqNum={number:d}, OpType={operation}, "
 _COUNTS = "world_size={size:d}, {}={joined:d}"
@@ -17,10 +17,9 @@ _MEETING = (
 )
 
 _NETWORK = (
-    LogRule(
+    cause(
         "gloo-no-interface",
         "wrong-interface",
-        Role.CAUSE,
         ("Unable to find address for: {interface}", "Unable to find interface for"),
         "RuntimeError: [enforce fail at device.cc:84] ifa != nullptr. "
         "Unable to find address for: ib9",
@@ -28,10 +27,9 @@ _NETWORK = (
         "{who} did not have the network interface that gloo was told to use",
         (fixes.NAME_GLOO_INTERFACE,),
     ),
-    LogRule(
+    cause(
         "gloo-unreachable",
         "wrong-interface",
-        Role.CAUSE,
         (
             "Gloo connectFullMesh failed{}Network is unreachable",
             "Gloo connectFullMesh failed{}No route to host",
@@ -49,10 +47,9 @@ _NETWORK = (
         (fixes.NAME_GLOO_INTERFACE,),
         confidence="likely",
     ),
-    LogRule(
+    symptom(
         "gloo-connect",
         "wrong-interface",
-        Role.SYMPTOM,
         ("Gloo connectFullMesh failed", "gloo/transport/{}Connect timeout"),
         "RuntimeError: Gloo connectFullMesh failed with [pair.cc:144] no error",
         "torch: ProcessGroupGloo.cpp",
@@ -60,10 +57,9 @@ _NETWORK = (
         (fixes.NAME_GLOO_INTERFACE,),
         confidence="possible",
     ),
-    LogRule(
+    cause(
         "port-taken",
         "port-in-use",
-        Role.CAUSE,
         (
             "Address already in use",
             "address already in use",
@@ -76,10 +72,9 @@ _NETWORK = (
         "{who} could not listen on a port, because it was taken",
         (fixes.FREE_PORT,),
     ),
-    LogRule(
+    cause(
         "master-name",
         "rendezvous-failure",
-        Role.CAUSE,
         ("Name or service not known", "Temporary failure in name resolution", "host not found"),
         "ValueError: host not found: Name or service not known",
         "torch: c10d/Utils.cpp, elastic/rendezvous/utils.py",
@@ -90,10 +85,9 @@ _NETWORK = (
 )
 
 _DISAGREEMENTS = (
-    LogRule(
+    symptom(  # An all-gather that was aborted leaves zeros.
         "models-unheard",
         "collective-mismatch",
-        Role.SYMPTOM,  # An all-gather that was aborted leaves zeros.
         ("DDP expects same model across all ranks{}has inconsistent 0 params",),
         "RuntimeError: DDP expects same model across all ranks, but Rank 1 has 8 params, while "
         "rank 0 has inconsistent 0 params.",
@@ -103,10 +97,9 @@ _DISAGREEMENTS = (
         confidence="possible",
         goes_first=True,
     ),
-    LogRule(
+    cause(
         "collectives-differ",
         "collective-mismatch",
-        Role.CAUSE,
         (
             "DDP expects same model across all ranks{}while {culprits:*} has inconsistent",
             "disagreement {}between rank0 and {culprits}:",
@@ -125,10 +118,9 @@ _DISAGREEMENTS = (
         "The ranks disagree on their collective calls, or on the model",
         (fixes.SAME_COLLECTIVES, fixes.DEBUG_DETAIL),
     ),
-    LogRule(
+    cause(
         "unused-parameters",
         "unused-parameters",
-        Role.CAUSE,
         (
             "Expected to have finished reduction in the prior iteration",
             "has parameters that were not used in producing the loss",
@@ -140,10 +132,9 @@ _DISAGREEMENTS = (
         "{who} had parameters that were not used in the loss, so DDP could not finish the step",
         (fixes.FIND_UNUSED, fixes.DEBUG_DETAIL),
     ),
-    LogRule(
+    cause(
         "ready-twice",
         "unused-parameters",
-        Role.CAUSE,
         ("Expected to mark a variable ready only once",),
         "RuntimeError: Expected to mark a variable ready only once.",
         "torch: c10d/reducer.cpp",
@@ -153,10 +144,9 @@ _DISAGREEMENTS = (
 )
 
 _TIMEOUTS = (
-    LogRule(
+    victim(
         "late-rank",
         "collective-timeout",
-        Role.VICTIM,
         (
             "Rank {culprits:d} failed to pass monitoredBarrier",
             "Ranks {culprits:*} failed to pass monitoredBarrier",
@@ -171,10 +161,9 @@ _TIMEOUTS = (
         "The others gave up waiting for a rank that the message names",
         (fixes.LONGER_TIMEOUT,),
     ),
-    LogRule(
+    victim(
         "nccl-timeout",
         "collective-timeout",
-        Role.VICTIM,
         (
             "[Rank {rank:d}] Watchdog caught collective operation timeout: "
             + _WORK
@@ -191,10 +180,9 @@ _TIMEOUTS = (
         (fixes.DESYNC_DEBUG, fixes.LONGER_TIMEOUT),
         Weight.FATAL,
     ),
-    LogRule(
+    symptom(
         "watchdog-stuck",
         "collective-timeout",
-        Role.SYMPTOM,
         ("watchdog got stuck for", "Heartbeat monitor timed out! Process will be"),
         "[PG ID 0 Rank 1] ProcessGroupNCCL's watchdog got stuck for 480 seconds without making "
         "progress in monitoring enqueued collectives.",
@@ -203,10 +191,9 @@ _TIMEOUTS = (
         (fixes.LONGER_HEARTBEAT, fixes.NCCL_DEBUG),
         Weight.FATAL,
     ),
-    LogRule(
+    victim(
         "gloo-timeout",
         "collective-timeout",
-        Role.VICTIM,
         (
             "Timed out waiting {:d}ms for ",
             "Application timeout caused pair closure",
@@ -219,10 +206,9 @@ _TIMEOUTS = (
         "A rank waited in a gloo collective until the timeout. The fault is elsewhere",
         (fixes.DEBUG_DETAIL, fixes.LONGER_TIMEOUT),
     ),
-    LogRule(
+    victim(
         "store-timeout",
         "rendezvous-failure",
-        Role.VICTIM,
         (
             "{joined:d}/{size:d} clients joined",
             "Timed out initializing process group in store based barrier{}" + _COUNTS,
@@ -243,19 +229,17 @@ _TIMEOUTS = (
 )
 
 _LOST_PEERS = (
-    LogRule(
+    victim(
         "master-gone",
         "node-lost",
-        Role.VICTIM,
         ("Error: ",),
         "RendezvousConnectionError: The connection to the C10d store has failed.",
         "torch: elastic/agent/server/api.py, which polls the store while the job runs",
         within=(":num_nodes_waiting", ":_keep_alive"),
     ),
-    LogRule(
+    victim(
         "rendezvous-broken",
         "rendezvous-failure",
-        Role.VICTIM,
         (
             "Connection reset by peer",
             "Connection refused",
@@ -275,10 +259,9 @@ _LOST_PEERS = (
         (fixes.CHECK_RENDEZVOUS,),
         within=_MEETING,
     ),
-    LogRule(
+    victim(
         "gloo-peer-closed",
         "unknown",
-        Role.VICTIM,
         (
             "Connection closed by peer [{peer}]",
             "gloo/transport/{}error [{peer}]",
@@ -292,10 +275,9 @@ _LOST_PEERS = (
         "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:4151",
         "gloo: transport/tcp/pair.cc",
     ),
-    LogRule(
+    victim(
         "store-closed",
         "node-lost",
-        Role.VICTIM,
         (
             "Error: {}ailed to recv, got 0 bytes",
             "retrieving ncclUniqueId from [",
@@ -311,10 +293,9 @@ _LOST_PEERS = (
         "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.",
         "torch: c10d/Utils.hpp, ProcessGroupNCCL.cpp, elastic/rendezvous",
     ),
-    LogRule(
+    victim(
         "told-of-timeout",
         "collective-timeout",
-        Role.VICTIM,
         (
             "Received a dump signal{}Last enqueued NCCL work: {enqueued:d}",
             "Received a global dump signal{}Last enqueued NCCL work: {enqueued:d}",
@@ -329,18 +310,16 @@ _LOST_PEERS = (
 )
 
 _FACTS = (
-    LogRule(
+    fact(
         "joined-barrier",
         "rendezvous-failure",
-        Role.FACT,
         ("Added key: store_based_barrier_key:1 to store for rank: {rank:d}",),
         "INFO:root:Added key: store_based_barrier_key:1 to store for rank: 3",
         "torch 1.8 to 2.0: distributed_c10d.py",
     ),
-    LogRule(
+    victim(
         "barrier-waits",
         "rendezvous-failure",
-        Role.VICTIM,
         ("Waiting in store based barrier to initialize{}" + _COUNTS,),
         "INFO:root:Waiting in store based barrier to initialize process group for rank: 3, key: "
         "store_based_barrier_key:1 (world_size=4, worker_count=3, timeout=0:30:00)",
@@ -349,10 +328,9 @@ _FACTS = (
         (fixes.CHECK_RENDEZVOUS,),
         Weight.LOGGED,
     ),
-    LogRule(
+    fact(
         "barrier-passed",
         "rendezvous-failure",
-        Role.FACT,
         ("Completed store-based barrier",),
         "INFO:root:Rank 3: Completed store-based barrier for key:store_based_barrier_key:1",
         "torch 1.9 to 2.0: distributed_c10d.py",

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import LogRule, Role, Weight
+from .base import Weight, cause, verdict
 
 RULES = (
-    LogRule(
+    cause(
         "gpu-memory",
         "gpu-out-of-memory",
-        Role.CAUSE,
         (
             "CUDA out of memory",
             "HIP out of memory",
@@ -29,10 +28,9 @@ RULES = (
         "{who} ran out of GPU memory",
         (fixes.LESS_GPU_MEMORY, fixes.EXPANDABLE_SEGMENTS),
     ),
-    LogRule(
+    cause(
         "device-index",
         "bad-device-index",
-        Role.CAUSE,
         (
             "invalid device ordinal",
             "Invalid device id",
@@ -48,10 +46,9 @@ RULES = (
         "{who} asked for a GPU index that the node doesn't have",
         (fixes.LOCAL_RANK,),
     ),
-    LogRule(
+    cause(
         "device-list-index",
         "bad-device-index",
-        Role.CAUSE,
         ("IndexError: ",),
         "IndexError: list index out of range",
         "torch: nn/parallel/_functions.py, distributed/utils.py, cuda/random.py",
@@ -59,10 +56,9 @@ RULES = (
         (fixes.LOCAL_RANK,),
         within=(":_get_stream", "/torch/cuda/random.py:"),
     ),
-    LogRule(
+    cause(
         "gpu-hardware",
         "gpu-fault",
-        Role.CAUSE,
         (
             "uncorrectable ECC error",
             "uncorrectable NVLink error",
@@ -80,10 +76,9 @@ RULES = (
         (fixes.REPLACE_GPU,),
         Weight.LOGGED,
     ),
-    LogRule(
+    verdict(
         "xid-hardware",
         "gpu-fault",
-        Role.VERDICT,
         tuple(f"NVRM: Xid ({{}}): {code}," for code in (48, 64, 74, 79, 94, 95, 119, 120)),
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=71, GPU has fallen off the bus.",
         "NVIDIA's kernel modules: nverror.h",
@@ -91,10 +86,9 @@ RULES = (
         (fixes.REPLACE_GPU,),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "fabric-not-ready",
         "gpu-fault",
-        Role.CAUSE,
         ("system not yet initialized",),
         "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet "
         "initialized",
@@ -103,10 +97,9 @@ RULES = (
         (fixes.RESTART_FABRIC,),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "gpu-busy",
         "gpu-occupied",
-        Role.CAUSE,
         (
             "busy or unavailable",
             "exclusive-thread device already in use",
@@ -119,10 +112,9 @@ RULES = (
         (fixes.FREE_GPU,),
         confidence="likely",
     ),
-    LogRule(
+    cause(
         "driver-version",
         "version-mismatch",
-        Role.CAUSE,
         (
             "CUDA driver version is insufficient for CUDA runtime version",
             "The NVIDIA driver on your system is too old",
@@ -142,10 +134,9 @@ RULES = (
         (fixes.MATCHING_DRIVER,),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "library-version",
         "version-mismatch",
-        Role.CAUSE,
         (
             "Error: {}undefined symbol: {detail}",
             "symbol lookup error: {}undefined symbol: {detail}",
@@ -163,10 +154,9 @@ RULES = (
         "{who} loaded libraries that were not built for each other",
         (fixes.MATCHING_LIBRARIES,),
     ),
-    LogRule(
+    cause(
         "toolkit-version",
         "version-mismatch",
-        Role.CAUSE,
         (
             "does not match the version torch was compiled with {}unable to compile",
             "mismatches the version that was used to compile",
@@ -177,10 +167,9 @@ RULES = (
         "{who} could not build an extension, because the CUDA toolkit doesn't match torch",
         (fixes.MATCHING_TOOLKIT,),
     ),
-    LogRule(
+    cause(
         "no-gpu",
         "cuda-error",
-        Role.CAUSE,
         (
             "No CUDA GPUs are available",
             "rror: no CUDA-capable device is detected",
@@ -193,10 +182,9 @@ RULES = (
         "{who} could see no GPU",
         (fixes.FIND_GPUS,),
     ),
-    LogRule(
+    cause(
         "device-assert",
         "cuda-error",
-        Role.CAUSE,
         ("device-side assert triggered", ", thread: [{}] Assertion `{detail:*}` failed"),
         "Indexing.cu:1290: indexSelect: block: [1,0,0], thread: [9,0,0] Assertion `i < n` failed.",
         "CUDA's error strings; torch's kernels",
@@ -204,10 +192,9 @@ RULES = (
         (fixes.CHECK_INDICES, fixes.LAUNCH_BLOCKING),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "cuda-error",
         "cuda-error",
-        Role.CAUSE,
         (
             "CUDA error: {detail:*}",
             "CUDA driver error: {detail:*}",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Literal
 
 from ..._findings import Fix, manual_fix
@@ -13,33 +14,34 @@ Version = tuple[int, ...]
 
 
 def _setting(
+    class_: Literal["fix", "workaround", "diagnostic"],
     id: str,
     title: str,
-    class_: Literal["fix", "workaround", "diagnostic"],
     cost: str,
     **variables: str | None,
 ) -> Fix:
     return Fix(id, title, class_, cost, True, env={"*": variables})
 
 
-NCCL_DEBUG = _setting(
+_fix = partial(_setting, "fix")
+_workaround = partial(_setting, "workaround")
+_diagnostic = partial(_setting, "diagnostic")
+
+NCCL_DEBUG = _diagnostic(
     "nccl-debug",
     "Turn on NCCL's debug log",
-    "diagnostic",
     "more output at the start; it fixes nothing",
     NCCL_DEBUG="INFO",
 )
-DISABLE_P2P = _setting(
+DISABLE_P2P = _workaround(
     "disable-p2p",
     "Turn off direct transfers between GPUs",
-    "workaround",
     "slower collectives within a node: NVLink is lost too",
     NCCL_P2P_DISABLE="1",
 )
-P2P_ON_NVLINK = _setting(
+P2P_ON_NVLINK = _workaround(
     "p2p-nvlink-only",
     "Allow direct transfers only over NVLink",
-    "workaround",
     "slower collectives between GPUs that have no NVLink",
     NCCL_P2P_LEVEL="NVL",
 )
@@ -49,10 +51,9 @@ REPAIR_P2P = manual_fix(
     "Ask the admin to check PCIe ACS and the IOMMU; `nvidia-smi topo -p2p r` shows what works. "
     "Let each rank see all of its node's GPUs.",
 )
-DISABLE_NVLS = _setting(
+DISABLE_NVLS = _workaround(
     "disable-nvls",
     "Turn off NVLink SHARP",
-    "workaround",
     "no offload of reductions to the NVSwitch; NCCL 2.17 or newer",
     NCCL_NVLS_ENABLE="0",
 )
@@ -61,17 +62,15 @@ RESTART_FABRIC = manual_fix(
     "Have the NVSwitch fabric checked",
     "Ask the admin to restart nvidia-fabricmanager, in the driver's version, and reset the GPUs.",
 )
-DISABLE_CUMEM_HOST = _setting(
+DISABLE_CUMEM_HOST = _workaround(
     "disable-cumem-host",
     "Turn off NCCL's cuMem host allocations",
-    "workaround",
     "it uses /dev/shm instead; for NCCL 2.24 to 2.26.3 in containers without NUMA",
     NCCL_CUMEM_HOST_ENABLE="0",
 )
-DISABLE_RAS = _setting(
+DISABLE_RAS = _workaround(
     "disable-ras",
     "Turn off NCCL's RAS threads",
-    "workaround",
     "no RAS reports; NCCL 2.24 or newer",
     NCCL_RAS_ENABLE="0",
 )
@@ -81,10 +80,9 @@ LARGER_SHM = manual_fix(
     "Start the container with --shm-size=1g or more and --ulimit memlock=-1, or with --ipc=host. "
     "On Kubernetes, mount an emptyDir of medium Memory on /dev/shm. On a host, see what fills it.",
 )
-DISABLE_SHM = _setting(
+DISABLE_SHM = _workaround(
     "disable-shm",
     "Keep NCCL out of /dev/shm",
-    "workaround",
     "slower collectives within a node",
     NCCL_SHM_DISABLE="1",
 )
@@ -106,17 +104,15 @@ MORE_MEMLOCK = manual_fix(
     "`ulimit -l` must say unlimited inside the job: set memlock in /etc/security/limits.conf, "
     "LimitMEMLOCK for slurmd, or --ulimit memlock=-1 for a container.",
 )
-DISABLE_IB = _setting(
+DISABLE_IB = _workaround(
     "disable-ib",
     "Use TCP instead of InfiniBand",
-    "workaround",
     "far slower between nodes",
     NCCL_IB_DISABLE="1",
 )
-LONGER_IB_TIMEOUT = _setting(
+LONGER_IB_TIMEOUT = _workaround(
     "ib-timeout",
     "Wait longer for InfiniBand's acknowledgements",
-    "workaround",
     "a dead peer is noticed later: 17 s a try",
     NCCL_IB_TIMEOUT="22",
 )
@@ -126,20 +122,15 @@ CHECK_FABRIC = manual_fix(
     "Run `ibstat` on both and `ib_write_bw` between them, and see whether the peer was alive. "
     "Name the adapters that work in NCCL_IB_HCA, as in NCCL_IB_HCA==mlx5_0:1.",
 )
-UNSET_GID = _setting(
+UNSET_GID = _fix(
     "unset-gid-index",
     "Let NCCL choose the RoCE GID",
-    "fix",
     "none; NCCL 2.21 or newer",
     NCCL_IB_GID_INDEX=None,
 )
 _OWN_CHOICE = "NCCL's choice may be a slower one"
-UNSET_HCA = _setting(
-    "unset-ib-hca", "Let NCCL choose the adapters", "fix", _OWN_CHOICE, NCCL_IB_HCA=None
-)
-UNSET_NET = _setting(
-    "unset-nccl-net", "Let NCCL choose its network", "fix", _OWN_CHOICE, NCCL_NET=None
-)
+UNSET_HCA = _fix("unset-ib-hca", "Let NCCL choose the adapters", _OWN_CHOICE, NCCL_IB_HCA=None)
+UNSET_NET = _fix("unset-nccl-net", "Let NCCL choose its network", _OWN_CHOICE, NCCL_NET=None)
 CHOOSE_GID = manual_fix(
     "choose-gid-index",
     "Set the RoCE GID index",
@@ -168,9 +159,7 @@ HOST_NETWORK = manual_fix(
     "Start them with --network=host. Mapping the master's port is not enough: NCCL and gloo "
     "listen on ports of their own, at an address inside the container.",
 )
-IPV4_ONLY = _setting(
-    "ipv4-only", "Have NCCL use IPv4", "fix", "no IPv6", NCCL_SOCKET_FAMILY="AF_INET"
-)
+IPV4_ONLY = _fix("ipv4-only", "Have NCCL use IPv4", "no IPv6", NCCL_SOCKET_FAMILY="AF_INET")
 SAME_VERSIONS = manual_fix(
     "same-versions",
     "Run the same version on every node",
@@ -221,10 +210,9 @@ LESS_GPU_MEMORY = manual_fix(
     "Lower the batch size or the sequence length, turn on activation checkpointing, or shard or "
     "offload the model. `nvidia-smi` shows whether another process holds part of the GPU.",
 )
-EXPANDABLE_SEGMENTS = _setting(
+EXPANDABLE_SEGMENTS = _workaround(
     "expandable-segments",
     "Let torch's allocator grow its segments",
-    "workaround",
     "it helps only where much memory is reserved but unallocated; torch 2.1 or newer",
     PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
 )
@@ -240,10 +228,9 @@ REPLACE_GPU = manual_fix(
     "Exclude the node and retry. Its admin should read `nvidia-smi -q` and the Xid lines of "
     "`dmesg -T`, then reset the GPU or reboot, and replace it if the fault returns.",
 )
-LAUNCH_BLOCKING = _setting(
+LAUNCH_BLOCKING = _diagnostic(
     "launch-blocking",
     "Make the failing CUDA call raise at the right line",
-    "diagnostic",
     "much slower; it fixes nothing",
     CUDA_LAUNCH_BLOCKING="1",
 )
@@ -264,17 +251,15 @@ SAME_COLLECTIVES = manual_fix(
     "Every rank must make the same calls in the same order, on tensors of one shape. Look for one "
     "under `if rank == 0`, a skipped batch, loaders of unequal length, or a model that differs.",
 )
-DEBUG_DETAIL = _setting(
+DEBUG_DETAIL = _diagnostic(
     "debug-detail",
     "Have torch compare each collective across the ranks",
-    "diagnostic",
     "slow; it fixes nothing; torch 1.9 or newer",
     TORCH_DISTRIBUTED_DEBUG="DETAIL",
 )
-DESYNC_DEBUG = _setting(
+DESYNC_DEBUG = _diagnostic(
     "desync-debug",
     "Have the next timeout name the rank that is behind",
-    "diagnostic",
     "it times every collective, and fixes nothing",
     TORCH_NCCL_DESYNC_DEBUG="1",
     NCCL_DESYNC_DEBUG="1",  # Its name before torch 2.2.
@@ -286,10 +271,9 @@ LONGER_TIMEOUT = manual_fix(
     "on every rank, or pass timeout= to init_process_group: ddp_timeout in Transformers, "
     "DEEPSPEED_TIMEOUT in minutes under DeepSpeed. NCCL_TIMEOUT does nothing.",
 )
-LONGER_HEARTBEAT = _setting(
+LONGER_HEARTBEAT = _workaround(
     "longer-heartbeat",
     "Give torch's watchdog more time",
-    "workaround",
     "a real hang is ended later; this is not the collectives' timeout; torch 2.2 or newer",
     TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC="1800",
 )
@@ -431,10 +415,9 @@ SHOW_MORE = manual_fix(
     "Keep each rank's standard error (torchrun --tee 3 --log-dir DIR, or `ranktop run`), and set "
     "PYTHONFAULTHANDLER=1, PYTHONUNBUFFERED=1 and NCCL_DEBUG=INFO.",
 )
-SKIP_BREAKPOINTS = _setting(
+SKIP_BREAKPOINTS = _workaround(
     "skip-breakpoints",
     "Ignore breakpoint()",
-    "workaround",
     "no debugger opens",
     PYTHONBREAKPOINT="0",
 )

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import LogRule, Role, Weight
+from .base import Weight, cause, ending, fact, symptom, verdict, victim
 
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 _MISMATCHES = (
-    LogRule(
+    cause(
         "no-rank-variable",
         "launcher-mismatch",
-        Role.CAUSE,
         (
             "environment variable {detail} expected, but not set",
             *(f"KeyError: '{name}'" for name in _VARIABLES),
@@ -26,10 +25,9 @@ _MISMATCHES = (
         "The script needs a variable that only a launcher sets",
         (fixes.USE_LAUNCHER,),
     ),
-    LogRule(
+    cause(
         "local-rank-argument",
         "launcher-mismatch",
-        Role.CAUSE,
         (
             "unrecognized arguments: {}--local-rank",
             "unrecognized arguments: {}--local_rank",
@@ -47,10 +45,9 @@ _MISMATCHES = (
         (fixes.READ_LOCAL_RANK,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "no-process-group",
         "launcher-mismatch",
-        Role.CAUSE,
         ("Default process group has not been initialized", "Default process group is not init"),
         "ValueError: Default process group has not been initialized, please make sure to call "
         "init_process_group.",
@@ -59,10 +56,9 @@ _MISMATCHES = (
         (fixes.INIT_GROUP,),
         confidence="likely",
     ),
-    LogRule(
+    cause(
         "task-counts",
         "launcher-mismatch",
-        Role.CAUSE,
         (
             "in your SLURM bash script, but this variable is not supported",
             "in Lightning, but the number of",
@@ -79,10 +75,9 @@ _MISMATCHES = (
         (fixes.MATCH_TASKS,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "launcher-options",
         "launcher-mismatch",
-        Role.CAUSE,
         (
             "of the rendezvous endpoint '",
             "torchrun: error: ",
@@ -97,10 +92,9 @@ _MISMATCHES = (
         (fixes.LAUNCHER_OPTIONS,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "launcher-missing",
         "launcher-mismatch",
-        Role.CAUSE,
         (
             *(
                 f"{program}: {missing}"
@@ -115,10 +109,9 @@ _MISMATCHES = (
         (fixes.INSTALL_LAUNCHER,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "mpi-under-srun",
         "launcher-mismatch",
-        Role.CAUSE,
         ("appears to have been direct launched using", "An error occurred in MPI_Init"),
         'The application appears to have been direct launched using "srun",',
         "Open MPI: help-ess-base.txt",
@@ -127,10 +120,9 @@ _MISMATCHES = (
         Weight.FATAL,
         "likely",
     ),
-    LogRule(
+    cause(
         "ssh-refused",
         "ssh-failure",
-        Role.CAUSE,
         (
             "ssh: connect to host {detail:*}",
             "ssh: Could not resolve hostname {detail:*}",
@@ -152,10 +144,9 @@ _MISMATCHES = (
         "The launcher could not log in to a node",
         (fixes.NODE_KEYS,),
     ),
-    LogRule(
+    symptom(
         "no-daemon",
         "ssh-failure",
-        Role.SYMPTOM,
         ("was unable to reliably start one or more daemons", "ssh exited with exit code 255"),
         "ORTE was unable to reliably start one or more daemons.",
         "Open MPI: help-errmgr-base.txt; pdsh",
@@ -164,10 +155,9 @@ _MISMATCHES = (
         Weight.FATAL,
         "likely",
     ),
-    LogRule(
+    cause(
         "script-refused",
         "user-exception",
-        Role.CAUSE,
         (
             ".py: error: {detail:*}",
             "error: unrecognized arguments: {detail:*}",
@@ -182,10 +172,9 @@ _MISMATCHES = (
 )
 
 _FROM_OUTSIDE = (
-    LogRule(
+    verdict(
         "node-failed",
         "node-lost",
-        Role.VERDICT,
         (
             "Node failure on {host}",
             "DUE TO NODE FAILURE",
@@ -197,10 +186,9 @@ _FROM_OUTSIDE = (
         (fixes.CHECK_NODE,),
         Weight.FATAL,
     ),
-    LogRule(
+    victim(
         "mpi-peer-gone",
         "node-lost",
-        Role.VICTIM,
         (
             "An MPI communication peer process has unexpectedly disconnected",
             "has lost communication with a remote daemon",
@@ -213,10 +201,9 @@ _FROM_OUTSIDE = (
         "An MPI communication peer process has unexpectedly disconnected.  This",
         "Open MPI: help-mpi-btl-tcp.txt, help-errmgr-base.txt; OpenSSH; Horovod",
     ),
-    LogRule(
+    ending(
         "time-limit",
         "killed",
-        Role.ENDING,
         ("DUE TO TIME LIMIT", "PBS: job killed: walltime", "TERM_RUNLIMIT"),
         "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-05T10:00:00 DUE TO TIME LIMIT ***",
         "Slurm: slurmstepd; PBS; LSF",
@@ -224,10 +211,9 @@ _FROM_OUTSIDE = (
         (fixes.MORE_TIME,),
         Weight.FATAL,
     ),
-    LogRule(
+    ending(
         "preempted",
         "killed",
-        Role.ENDING,
         ("DUE TO PREEMPTION", "DUE TO JOB REQUEUE"),
         "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-05T10:00:00 DUE TO PREEMPTION ***",
         "Slurm: slurmstepd",
@@ -235,10 +221,9 @@ _FROM_OUTSIDE = (
         (fixes.EXPECT_PREEMPTION,),
         Weight.FATAL,
     ),
-    LogRule(
+    ending(
         "signalled",
         "killed",
-        Role.ENDING,
         (
             "Received {signal} death signal",
             "SignalException: Process {:d} got signal: {signal:d}",
@@ -252,10 +237,9 @@ _FROM_OUTSIDE = (
 )
 
 _EXITS = (
-    LogRule(
+    ending(
         "rank-ended",
         "unknown",
-        Role.ENDING,
         (
             "failed (exitcode: {code:d}) local_rank: {local:d} (pid: {pid:d})",
             "  exitcode  : {code:d} (pid: {pid:d})",
@@ -279,10 +263,9 @@ _EXITS = (
         "torch: elastic/, multiprocessing/spawn.py; DeepSpeed; Lightning; Open MPI; Hydra; srun",
         weight=Weight.FATAL,
     ),
-    LogRule(
+    ending(
         "child-ended",
         "unknown",
-        Role.ENDING,
         tuple(
             f"CalledProcessError: Command {{}}{program}{{}}{outcome}"
             for program in ("python", "torchrun", "deepspeed", "accelerate", "mpirun", "srun")
@@ -294,10 +277,9 @@ _EXITS = (
         "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGKILL: 9>.",
         "torch 1.8: distributed/launch.py; accelerate; scripts that start a launcher",
     ),
-    LogRule(
+    ending(
         "job-failed",
         "unknown",
-        Role.ENDING,
         (
             "ChildFailedError",
             "ProcessRaisedException",
@@ -321,10 +303,9 @@ _EXITS = (
 )
 
 _FACTS = (
-    LogRule(
+    fact(
         "failure-table",
         "unknown",
-        Role.FACT,
         (
             "  host      : {host}",
             "  rank      : {rank:d} (local_rank: {local:d})",
@@ -334,18 +315,16 @@ _FACTS = (
         "  rank      : 9 (local_rank: 1)",
         "torch: elastic/multiprocessing/errors; Hydra",
     ),
-    LogRule(
+    fact(
         "spawned-raised",
         "unknown",
-        Role.FACT,
         ("-- Process {spawned:d} terminated with the following error",),
         "-- Process 1 terminated with the following error:",
         "torch: multiprocessing/spawn.py",
     ),
-    LogRule(
+    fact(
         "job-began",
         "unknown",
-        Role.FACT,
         (
             "Setting OMP_NUM_THREADS environment variable for each process",
             "Starting elastic_operator with launch configs",
@@ -359,10 +338,9 @@ _FACTS = (
         "nohup: ignoring input",
         "torch: run.py, launcher/api.py; accelerate; DeepSpeed; Lightning",
     ),
-    LogRule(
+    fact(
         "job-restarted",
         "unknown",
-        Role.FACT,
         ("will restart worker group",),
         "[default] Worker group FAILED. 2/3 attempts left; will restart worker group",
         "torch: elastic/agent/server/api.py",

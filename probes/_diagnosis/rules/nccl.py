@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import LogRule, Role, Weight
+from .base import Weight, cause, fact, symptom, victim, warning
 
 _WARN = "[2026-01-05 10:00:00] n1:71:90 [0] {} NCCL WARN {}".format
 _INFO = "n1:71:90 [0] NCCL INFO {}".format
 
 _DEVICES = (
-    LogRule(
+    cause(
         "nccl-duplicate",
         "duplicate-device",
-        Role.CAUSE,
         (
             "Duplicate GPU detected : {culprits:*} both on CUDA device",
             "Detected {culprits:*} sharing GPU with bus",
@@ -25,10 +24,9 @@ _DEVICES = (
         (fixes.OWN_DEVICE,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "nccl-duplicate-unnamed",
         "duplicate-device",
-        Role.CAUSE,
         (
             "Multiple ranks detected using the same GPU",
             "Multiple Ranks are using the same GPU/Partition",
@@ -39,10 +37,9 @@ _DEVICES = (
         (fixes.OWN_DEVICE,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "nccl-p2p",
         "p2p-failure",
-        Role.CAUSE,
         (
             "failed to open CUDA IPC handle",
             "failed to get CUDA IPC handle",
@@ -61,10 +58,9 @@ _DEVICES = (
         (fixes.DISABLE_P2P, fixes.P2P_ON_NVLINK, fixes.REPAIR_P2P),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "nccl-nvls",
         "p2p-failure",
-        Role.CAUSE,
         ("Failed to bind NVLink SHARP", "transport/nvls.cc:{:d} {}NCCL WARN Cuda failure"),
         _WARN("transport/nvls.cc:157", "Cuda failure 1 'invalid argument'"),
         "NCCL: transport/nvls.cc",
@@ -72,10 +68,9 @@ _DEVICES = (
         (fixes.DISABLE_NVLS, fixes.RESTART_FABRIC),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "nccl-gpu-memory",
         "gpu-out-of-memory",
-        Role.CAUSE,
         ("Cuda failure {}out of memory", "Failed to CUDA calloc", "Failed to CUDA malloc"),
         _WARN("include/alloc.h:179", "Cuda failure 2 'out of memory'"),
         "NCCL: include/alloc.h",
@@ -84,10 +79,9 @@ _DEVICES = (
         Weight.LOGGED,
         "likely",
     ),
-    LogRule(
+    cause(
         "nccl-shm-full",
         "shm-exhausted",
-        Role.CAUSE,
         (
             "Call to posix_fallocate failed",
             "Error: failed to extend /dev/shm",
@@ -100,10 +94,9 @@ _DEVICES = (
         (fixes.LARGER_SHM, fixes.DISABLE_SHM),
         Weight.LOGGED,
     ),
-    LogRule(
+    symptom(
         "nccl-shm-gone",
         "shm-exhausted",
-        Role.SYMPTOM,
         ("Error while attaching to shared memory segment", "unlink shared memory {} failed"),
         _WARN("misc/shmutils.cc:103", "unlink shared memory /dev/shm/nccl-x1 failed, error: 2"),
         "NCCL: misc/shmutils.cc",
@@ -115,10 +108,9 @@ _DEVICES = (
 )
 
 _INFINIBAND = (
-    LogRule(
+    cause(
         "ib-memlock",
         "infiniband-failure",
-        Role.CAUSE,
         (
             "Call to ibv_reg_{}Cannot allocate memory",
             "Call to ibv_create_{}Cannot allocate memory",
@@ -133,10 +125,9 @@ _INFINIBAND = (
         Weight.LOGGED,
         "likely",
     ),
-    LogRule(
+    cause(
         "ib-queue-pair",
         "infiniband-failure",
-        Role.CAUSE,
         ("Call to ibv_modify_qp failed",),
         _WARN("misc/ibvwrap.cc:252", "Call to ibv_modify_qp failed with error Invalid argument"),
         "NCCL: misc/ibvwrap.cc",
@@ -145,10 +136,9 @@ _INFINIBAND = (
         Weight.LOGGED,
         "likely",
     ),
-    LogRule(
+    symptom(  # A peer that has died doesn't answer either.
         "ib-no-answer",
         "infiniband-failure",
-        Role.SYMPTOM,  # A peer that has died doesn't answer either.
         (
             "Got completion from peer {peer}<{} status=12 ",
             "Got completion from peer {peer}<{} status=IBV_WC_RETRY_EXC_ERR",
@@ -165,10 +155,9 @@ _INFINIBAND = (
         (fixes.CHECK_FABRIC, fixes.LONGER_IB_TIMEOUT, fixes.DISABLE_IB),
         Weight.LOGGED,
     ),
-    LogRule(
+    symptom(
         "ib-transfer",
         "infiniband-failure",
-        Role.SYMPTOM,
         (
             "Got completion from peer {peer}",
             "Got completion with error",
@@ -182,10 +171,9 @@ _INFINIBAND = (
         (fixes.CHECK_FABRIC, fixes.DISABLE_IB),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "ib-port-down",
         "infiniband-failure",
-        Role.CAUSE,
         ("event: port error", "event : port error"),
         _WARN("transport/net_ib.cc:85", "NET/IB : mlx5_1:1 Got non-fatal async event: port error"),
         "NCCL: transport/net_ib.cc",
@@ -194,10 +182,9 @@ _INFINIBAND = (
         Weight.LOGGED,
         goes_first=True,
     ),
-    LogRule(
+    cause(
         "ib-adapter",
         "infiniband-failure",
-        Role.CAUSE,
         (
             "NET/IB {}async fatal event",
             "NET/IB {}Got async {}catastrophic error",
@@ -217,10 +204,9 @@ _INFINIBAND = (
 )
 
 _SOCKETS = (
-    LogRule(
+    cause(
         "nccl-no-interface",
         "wrong-interface",
-        Role.CAUSE,
         (
             "no socket interface found",
             "NET/Socket : no interface found",
@@ -234,10 +220,9 @@ _SOCKETS = (
         (fixes.NAME_NCCL_INTERFACE,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "nccl-unreachable",
         "wrong-interface",
-        Role.CAUSE,
         tuple(
             f"onnect to {{peer}}<{{:d}}> {{}}{reason}"
             for reason in ("No route to host", "Network is unreachable", "Connection timed out")
@@ -249,10 +234,9 @@ _SOCKETS = (
         Weight.LOGGED,
         "likely",
     ),
-    LogRule(
+    symptom(  # A peer that has died refuses too.
         "nccl-connect",
         "wrong-interface",
-        Role.SYMPTOM,  # A peer that has died refuses too.
         (
             "onnect to {peer}<{:d}> failed",
             "onnect to {peer}<{:d}> returned {}exceeded error retry count",
@@ -267,10 +251,9 @@ _SOCKETS = (
         Weight.LOGGED,
         "possible",
     ),
-    LogRule(
+    symptom(
         "nccl-no-address",
         "wrong-interface",
-        Role.SYMPTOM,
         ("is neither AF_INET",),
         _WARN("misc/socket.cc:667", "connecting to address  with family 0 is neither AF_INET(2)"),
         "NCCL: misc/socket.cc",
@@ -279,10 +262,9 @@ _SOCKETS = (
         Weight.LOGGED,
         "possible",
     ),
-    LogRule(
+    cause(
         "nccl-no-network",
         "nccl-error",
-        Role.CAUSE,
         ("Error: network {detail} not found", "Failed to initialize any NET plugin"),
         _WARN("net.cc:579", "Error: network IB not found."),
         "NCCL: net.cc",
@@ -290,10 +272,9 @@ _SOCKETS = (
         (fixes.CHOOSE_NETWORK,),
         Weight.LOGGED,
     ),
-    LogRule(
+    victim(
         "nccl-peer-closed",
         "nccl-error",
-        Role.VICTIM,
         (
             "Connection closed by remote peer {peer}",
             "Connection closed by remote peer",
@@ -307,10 +288,9 @@ _SOCKETS = (
         "NCCL: misc/socket.cc, os/linux.cc",
         weight=Weight.LOGGED,
     ),
-    LogRule(
+    victim(
         "nccl-remote-error",
         "nccl-error",
-        Role.VICTIM,
         ("ncclRemoteError: ", "remote process exited or there was a network error"),
         "ncclRemoteError: A call failed possibly due to a network error or a remote process "
         "exiting prematurely.",
@@ -319,10 +299,9 @@ _SOCKETS = (
 )
 
 _DISAGREEMENTS = (
-    LogRule(
+    cause(
         "nccl-size-mismatch",
         "collective-mismatch",
-        Role.CAUSE,
         (
             "collective mismatch error",
             "message truncated : receiving",
@@ -339,10 +318,9 @@ _DISAGREEMENTS = (
         Weight.LOGGED,
         "likely",
     ),
-    LogRule(
+    cause(
         "nccl-versions",
         "version-mismatch",
-        Role.CAUSE,
         ("Mismatched NCCL version detected", "NCCL version mismatch with remote peer"),
         _WARN("init.cc:741", "Mismatched NCCL version detected : rank 0 version 22304 rank 8 ..."),
         "NCCL 2.23 and newer: init.cc, ras/",
@@ -350,10 +328,9 @@ _DISAGREEMENTS = (
         (fixes.SAME_VERSIONS,),
         Weight.LOGGED,
     ),
-    LogRule(
+    symptom(
         "nccl-garbled",
         "version-mismatch",
-        Role.SYMPTOM,
         ("Message truncated : received", "socketFinalizeAccept{}wrong type"),
         _WARN("bootstrap.cc:77", "Message truncated : received 1024 bytes instead of 256"),
         "NCCL: bootstrap.cc, misc/socket.cc",
@@ -362,10 +339,9 @@ _DISAGREEMENTS = (
         Weight.LOGGED,
         "possible",
     ),
-    LogRule(
+    cause(
         "nccl-numbering",
         "launcher-mismatch",
-        Role.CAUSE,
         (
             "ranks has already checked in",
             "Bootstrap Root : mismatch in",
@@ -380,10 +356,9 @@ _DISAGREEMENTS = (
 )
 
 _VAGUE = (
-    LogRule(
+    symptom(
         "nccl-result",
         "nccl-error",
-        Role.SYMPTOM,
         (
             "ncclUnhandledCudaError: ",
             "ncclSystemError: ",
@@ -397,10 +372,9 @@ _VAGUE = (
         "NCCL returned an error without its cause",
         (fixes.NCCL_DEBUG,),
     ),
-    LogRule(
+    symptom(
         "nccl-exception",
         "nccl-error",
-        Role.SYMPTOM,
         (
             "NCCL error in: ",
             "NCCL error: ",
@@ -418,10 +392,9 @@ _VAGUE = (
         "A call to NCCL failed",
         (fixes.NCCL_DEBUG,),
     ),
-    LogRule(
+    warning(
         "nccl-warning",
         "nccl-error",
-        Role.WARNING,
         (" NCCL WARN ",),
         _WARN("graph/topo.cc:250", "Could not find real path of /sys/class/pci_bus/ff"),
         "NCCL: debug.cc",
@@ -431,10 +404,9 @@ _VAGUE = (
 )
 
 _FACTS = (
-    LogRule(
+    fact(
         "nccl-bootstrap",
         "wrong-interface",
-        Role.FACT,
         tuple(
             f"NCCL INFO {part}: Using {index}{{interface:*}}:{{address}}<"
             for part, index in (
@@ -447,18 +419,16 @@ _FACTS = (
         _INFO("Bootstrap : Using eth0:10.0.0.1<0>"),
         "NCCL: bootstrap.cc, transport/net_socket.cc",
     ),
-    LogRule(
+    fact(
         "nccl-version",
         "version-mismatch",
-        Role.FACT,
         ("NCCL version {version}+cuda",),
         "NCCL version 2.27.3+cuda12.9",
         "NCCL: init.cc",
     ),
-    LogRule(
+    fact(
         "nccl-init",
         "nccl-error",
-        Role.FACT,
         tuple(
             f" rank {{member:d}} nranks {{size:d}} cudaDev {{}}- Init {stage}"
             for stage in ("COMPLETE", "START")
@@ -466,10 +436,9 @@ _FACTS = (
         _INFO("comm 0x1 rank 1 nranks 2 cudaDev 1 nvmlDev 1 busId 3b000 - Init COMPLETE"),
         "NCCL: init.cc",
     ),
-    LogRule(
+    fact(
         "nccl-setting",
         "nccl-error",
-        Role.FACT,
         ("NCCL INFO {variable} set by environment to {value}",),
         _INFO("NCCL_IB_DISABLE set by environment to 1."),
         "NCCL: misc/param.cc",

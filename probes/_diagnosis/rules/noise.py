@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from .base import LogRule, Role
+from .base import noise
 
 RULES = (
-    LogRule(
+    noise(
         "nccl-optional-part",
         "nccl-error",
-        Role.NOISE,
         (
             "Failed to open libibverbs",
             "NET/IB : Unable to open device",
@@ -29,10 +28,9 @@ RULES = (
         "NCCL: misc/ibvwrap.cc, transport/net_ib.cc, init.cc; aws-ofi-nccl",
         "NCCL continues without an optional component",
     ),
-    LogRule(
+    noise(
         "nccl-passing-event",
         "nccl-error",
-        Role.NOISE,
         (
             "socketFinalizeAccept: wrong magic",
             "Got non-fatal async event",
@@ -49,10 +47,9 @@ RULES = (
         "NCCL: misc/socket.cc, transport/net_ib.cc, proxy.cc",
         "A port scan, or a change in the fabric, that NCCL recovers from",
     ),
-    LogRule(
+    noise(
         "store-aside",
         "rendezvous-failure",
-        Role.NOISE,
         (
             "The client socket has failed to connect to [",
             "The client socket cannot be initialized to connect to",
@@ -68,10 +65,9 @@ RULES = (
         "torch: c10d/socket.cpp, ProcessGroupNCCL.cpp, elastic/rendezvous",
         "The store tries one address of several, or closes before its last client",
     ),
-    LogRule(
+    noise(
         "harmless-exception",
         "user-exception",
-        Role.NOISE,
         (
             "AttributeError: _ARRAY_API not found",
             "object has no attribute 'GetPrototype'",

@@ -19,7 +19,7 @@ REACH = 1500  # Of a longer line, only this much on each side of a needle is rea
 # Of a needle that repeats in one chunk, only this many hits at each end are read.
 _FLOOD = 150
 _SOURCE_CODE = re.compile(r"\s*(?:\[rank\d+\]:)?\s+(?:raise|except|warnings\.warn)\b")
-_PRECEDENCE = (Role.VERDICT, Role.CAUSE, Role.VICTIM, Role.SYMPTOM)
+_ERRORS = (Role.VERDICT, Role.CAUSE, Role.VICTIM, Role.SYMPTOM)
 
 
 class Place(NamedTuple):
@@ -117,5 +117,5 @@ def frames_of(exception: Raised) -> str:
 
 def most_specific(matches: Iterable[LogMatch | None]) -> LogMatch | None:
     """Of the errors that one process printed before it ended."""
-    known = [match for match in matches if match and match.rule.role in _PRECEDENCE]
-    return min(known, key=lambda match: _PRECEDENCE.index(match.rule.role), default=None)
+    known = [match for match in matches if match and match.rule.role in _ERRORS]
+    return min(known, key=lambda match: match.rule.role.value, default=None)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from . import fixes
-from .base import LogRule, Role, Weight
+from .base import Weight, cause, ending, symptom, verdict
 
 RULES = (
-    LogRule(
+    verdict(
         "oom-killer",
         "host-out-of-memory",
-        Role.VERDICT,
         (
             "oom-kill event",
             "oom_kill event",
@@ -32,10 +31,9 @@ RULES = (
         (fixes.MORE_RAM,),
         Weight.FATAL,
     ),
-    LogRule(
+    cause(
         "loader-shm",
         "shm-exhausted",
-        Role.CAUSE,
         (
             "Unexpected bus error encountered in worker",
             "is killed by signal: Bus error",
@@ -50,10 +48,9 @@ RULES = (
         (fixes.LARGER_SHM, fixes.FEWER_WORKERS),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "python-shm",
         "shm-exhausted",
-        Role.CAUSE,
         ("No space left on device",),
         "OSError: [Errno 28] No space left on device",
         "Python: multiprocessing, whose locks and shared memory are files in /dev/shm",
@@ -66,10 +63,9 @@ RULES = (
             ":_new_shared",
         ),
     ),
-    LogRule(
+    cause(
         "open-files",
         "resource-limit",
-        Role.CAUSE,
         ("Too many open files", "received 0 items of ancdata"),
         "OSError: [Errno 24] Too many open files",
         "EMFILE; Python: multiprocessing/reduction.py",
@@ -77,10 +73,9 @@ RULES = (
         (fixes.MORE_FILES,),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "threads",
         "resource-limit",
-        Role.CAUSE,
         (
             "can't start new thread",
             "Thread creation failed",
@@ -97,10 +92,9 @@ RULES = (
         (fixes.MORE_THREADS,),
         Weight.LOGGED,
     ),
-    LogRule(
+    cause(
         "fork-refused",
         "resource-limit",
-        Role.CAUSE,
         ("Resource temporarily unavailable",),
         "BlockingIOError: [Errno 11] Resource temporarily unavailable",
         "EAGAIN from fork",
@@ -108,10 +102,9 @@ RULES = (
         (fixes.MORE_THREADS,),
         within=("/multiprocessing/popen_", "/subprocess.py:_execute_child"),
     ),
-    LogRule(
+    cause(
         "disk-full",
         "resource-limit",
-        Role.CAUSE,
         (
             "No space left on device",
             "Disk quota exceeded",
@@ -123,10 +116,9 @@ RULES = (
         "{who} could not write a file: the disk or the quota is full",
         (fixes.MORE_DISK,),
     ),
-    LogRule(
+    cause(
         "host-memory",
         "host-out-of-memory",
-        Role.CAUSE,
         (
             "DefaultCPUAllocator: ",
             "[Errno 12] Cannot allocate memory",
@@ -145,10 +137,9 @@ RULES = (
         "{who} could not get host memory",
         (fixes.MORE_RAM,),
     ),
-    LogRule(
+    cause(
         "worker-killed",
         "host-out-of-memory",
-        Role.CAUSE,
         ("is killed by signal: Killed",),
         "RuntimeError: DataLoader worker (pid 71) is killed by signal: Killed.",
         "torch: DataLoader.cpp",
@@ -156,10 +147,9 @@ RULES = (
         (fixes.MORE_RAM,),
         confidence="likely",
     ),
-    LogRule(
+    cause(
         "worker-crashed",
         "killed",
-        Role.CAUSE,
         (
             "is killed by signal: Segmentation fault",
             "is killed by signal: Floating point exception",
@@ -171,10 +161,9 @@ RULES = (
         "{who} lost a DataLoader worker to a crash in native code",
         (fixes.FEWER_WORKERS, fixes.DEBUG_CRASH),
     ),
-    LogRule(
+    symptom(
         "worker-gone",
         "killed",
-        Role.SYMPTOM,
         (
             "DataLoader worker (pid",
             "One of the subprocesses has abruptly died",
@@ -187,10 +176,9 @@ RULES = (
         (fixes.FEWER_WORKERS, fixes.MORE_RAM),
         confidence="possible",
     ),
-    LogRule(
+    symptom(
         "pipe-to-worker",
         "killed",
-        Role.SYMPTOM,
         (
             "ConnectionResetError",
             "ConnectionRefusedError",
@@ -205,10 +193,9 @@ RULES = (
         confidence="possible",
         within=("/multiprocessing/connection.py:", "/multiprocessing/spawn.py:_main"),
     ),
-    LogRule(
+    cause(
         "ras-crash",
         "killed",
-        Role.CAUSE,
         ("rasThreadMain",),
         "#5 0x00007f1 in rasThreadMain (arg=0x0) at ras/ras.cc:600",
         "NCCL: ras/ras.cc, in a crash's backtrace",
@@ -216,10 +203,9 @@ RULES = (
         (fixes.DISABLE_RAS,),
         confidence="possible",
     ),
-    LogRule(
+    ending(
         "crashed",
         "killed",
-        Role.ENDING,
         (
             "Fatal Python error: {signal:*}",
             "Caught signal {signal:d} (",
@@ -236,10 +222,9 @@ RULES = (
         "Python: faulthandler.c; UCX; Open MPI; bash",
         weight=Weight.FATAL,
     ),
-    LogRule(
+    symptom(
         "thread-at-exit",
         "killed",
-        Role.SYMPTOM,
         ("terminate called without an active exception",),
         "terminate called without an active exception",
         "libstdc++, when a thread outlives its owner; gloo's do at exit",

@@ -167,6 +167,12 @@ STALLED = "Ranks 1-2 on n1 do nothing at data.py:4; rank 0 waits in barrier [ran
             "  Cause:    Rank 0 raised E: timed out in x [user-exception]\n",
             ("user-exception", (0,)),
         ),
+        ("  Cause:    Rank 1 looks elsewhere [rendezvous-failure]\n", ("rendezvous-failure", (1,))),
+        (
+            "  Cause:    Rank 2 is late [rendezvous-failure, possible]\n",
+            ("rendezvous-failure", (2,)),
+        ),
+        ("  Cause:    Rank 0 gave up [rendezvous-failure, likely]\n", ("rendezvous-failure", ())),
         ("  Cause:    Rank 0 lost a file [s3-outage]\n", ("s3-outage", (0,))),
         (f"[n1:0] ranktop: error: {STALLED}\n", None),
     ],

@@ -28,8 +28,7 @@ _MOST_FIXES = 3
 def explain(options: argparse.Namespace) -> int:
     first, *more = options.logs
     unread: list[str] = []
-    attempt = _attempt_at(first) if not more and is_folder(first) else None
-    if attempt:
+    if not more and is_folder(first) and (attempt := _attempt_at(first)):
         findings = without_secrets(_recorded(attempt), options.logs)
         extent = f"attempt {attempt.number} of {attempt.run.id}"
         report = _report(findings, extent, run=attempt.run.id)
@@ -88,10 +87,8 @@ def _report(
     if failed:
         report = _account(findings[0], with_files, run)
     elif unread:
-        problem = f"{name_some(unread)} could not be read to the end"
-        report = [
-            visible(f"? Unknown: {problem}, so there may be an error after the {extent} read")
-        ]
+        problem = visible(f"{name_some(unread)} could not be read to the end")
+        report = [f"? Unknown: {problem}, so there may be an error after the {extent} read"]
     else:
         report = [f"✓ No error in {extent}"]
     for finding in rest:
