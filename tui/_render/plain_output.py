@@ -87,9 +87,12 @@ class PlainOutput:
         self._printed = {old for old in self._printed if old[0] != finding.id} | {key}
         label = finding.severity if finding.status == "open" else "resolved"
         self.note(f"{label}: {finding.summary} [{finding.kind}]")
+        if finding.status == "open":
+            self._explain(finding, state)
+
+    def _explain(self, finding: Finding, state: AttemptState) -> None:
         # The verdict, which has the evidence and the fix, may be half an hour away.
-        is_urgent = kind_of(finding.kind).urgent and not state.end
-        if finding.status == "open" and (is_urgent or finding.check):
+        if finding.check or (kind_of(finding.kind).urgent and not state.end):
             print("\n".join(_advice(finding, state)))
 
 

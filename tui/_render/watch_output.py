@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 
 from msgspec.structs import replace
@@ -16,23 +15,22 @@ from ...probes._text import name_some, visible
 from . import words
 from .finding import as_text, headline, sections
 from .json_output import print_json
-from .plain_output import prefixed
+from .plain_output import PlainOutput
 
-_HAS_ENDED = "has ended. Only its launcher knows its exit status"
+_HAS_ENDED = "The job has ended. Only its launcher knows its exit status"
 
 
-def describe(state: AttemptState) -> str:
+def _describe(state: AttemptState) -> str:
     began, plan = state.start, state.plan
     assert began and plan
     shape = words.shape(plan) if plan.world_size else f"no rank yet, {plan.launcher}"
     age = words.duration(state.elapsed(time.time()))
     where = name_some(began.hosts)
-    return visible(f"{state.folder.run.id}: {began.command[0]}, {shape}; {where}; {age} old")
+    return f"{began.command[0]}, {shape}; {where}; {age} old"
 
 
-def _explained(finding: Finding) -> list[str]:
-    head = f"{words.GLYPHS[finding.severity]} {finding.severity}: {headline(finding)}"
-    return [head, *as_text(sections(finding, finding.fixes[:1]))]
+def _advice(finding: Finding) -> list[str]:
+    return as_text(sections(finding, finding.fixes[:1]))
 
 
 def _table(state: AttemptState) -> list[str]:
@@ -50,12 +48,13 @@ def _table(state: AttemptState) -> list[str]:
 
 
 def verdict(state: AttemptState, is_moving: bool) -> list[str]:
-    lines = [describe(state), *_table(state)]
+    lines = [visible(f"{state.folder.run.id}: {_describe(state)}"), *_table(state)]
     found = [finding for finding in state.findings() if not finding.caused_by]
     for finding in found:
-        lines += ["", *_explained(finding)]
+        head = f"{words.GLYPHS[finding.severity]} {finding.severity}: {headline(finding)}"
+        lines += ["", head, *_advice(finding)]
     if state.end:
-        lines += ["", f"{words.GLYPHS['unknown']} The job {_HAS_ENDED}"]
+        lines += ["", f"{words.GLYPHS['unknown']} {_HAS_ENDED}"]
     elif not is_moving and all(finding.kind == "ranks-unseen" for finding in found):
         told = "No fault found, but no progress either. The job may be idle or still starting"
         lines += ["", f"{words.GLYPHS['unknown']} {told}"]
@@ -80,43 +79,41 @@ def _print_json(record: Record, state: AttemptState) -> None:
     print_json({**fields, "job": state.folder.run.id})
 
 
-class Follower:
-    """Prints what is new in one job."""
+class Follower(PlainOutput):
+    """Prints what is new in one job. It has no launch, outcome or retry to report."""
 
     def __init__(self, feed: Feed, as_json: bool) -> None:
+        super().__init__()
         self._feed = feed
         self._job = feed.state.folder.run.id
         self._as_json = as_json
-        self._told: dict[str, tuple[str, str]] = {}  # Each finding's severity and status.
 
     def print_new(self, names_job: bool) -> None:
+        state = self._feed.state
         for record in self._feed.read_new():
             if isinstance(record, records.Output) and self._as_json:
                 for text in log_texts(self._feed.lines(record)):
                     print_json({**log_head(record), "text": text, "job": self._job})
             elif isinstance(record, records.Output):
                 host = f"{self._job} " * names_job + record.host
-                sys.stdout.write(prefixed(replace(record, host=host), self._feed.lines(record)))
-            elif self._as_json and not isinstance(record, records.Run | records.Node):
-                _print_json(record, self._feed.state)
-            elif not self._as_json and (lines := self._as_lines(record)):
-                print("ranktop:", "\n".join(map(visible, lines)))
+                self.lines(replace(record, host=host), self._feed.lines(record), state)
+            elif not isinstance(record, records.Run | records.Node):
+                (_print_json if self._as_json else self.event)(record, state)
 
-    def _as_lines(self, record: Record) -> list[str]:
-        job = self._job
+    def note(self, text: str) -> None:
+        super().note(f"{self._job}: {text}")
+
+    def event(self, record: Record, state: AttemptState) -> None:
         match record:
             case records.Plan():
-                return [describe(self._feed.state)]
+                self.note(_describe(state))
             case records.End():
-                return [f"{job} {_HAS_ENDED}"]
-            case records.Gap():
-                return [f"{job}: {words.size(record.bytes)} of a log was skipped"]
+                self.note(_HAS_ENDED)
             case records.Rank(state="unknown"):
-                return [f"{job}: rank {record.rank} on {record.host} has ended"]
-            case records.FindingRecord(severity=severity, status=status):
-                if self._told.get(record.id) != (severity, status):
-                    self._told[record.id] = severity, status
-                    is_open = status == "open"
-                    head, *rest = _explained(record) if is_open else [f"resolved: {record.summary}"]
-                    return [f"{job}: {head}", *rest]
-        return []
+                self.note(f"rank {record.rank} on {record.host} has ended")
+            case _:
+                super().event(record, state)
+
+    def _explain(self, finding: Finding, state: AttemptState) -> None:
+        for line in _advice(finding):
+            print(line)

@@ -24,6 +24,7 @@ from .discovery import Finder, Member, namespace
 from .stack_sampler import StackSampler, sample_stack
 from .tails import Tails, stat_of
 
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _SPIES_AT_ONCE = 8
 
 
@@ -68,7 +69,7 @@ class ProcessScanner:
             each.update(self._logs(members[pid]))
         chunks, data = self._tails.read()
         return {
-            "machine": text_of("/proc/sys/kernel/random/boot_id") + namespace("self", "pid"),
+            "machine": text_of(_BOOT_ID).strip() + namespace("self", "pid"),
             "names": [os.uname().nodename, *(a for i in network.interfaces().values() for a in i)],
             "processes": [each for each in seen if not each.pop("is_leaving")],
             "logs": chunks,

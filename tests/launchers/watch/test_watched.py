@@ -12,6 +12,7 @@ from ranktop.launchers._watch.watcher import Watcher
 from ranktop.probes._devices import GpuReading
 from ranktop.probes._observations import Frame
 from ranktop.probes._watched import LogChunk, ProcessSnapshot
+from ranktop.tui._render.watch_output import Follower
 from tests.probes.diagnosis.test_external_job import IN_ALL_REDUCE, process
 
 WARNING = b"NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000\n"
@@ -84,3 +85,14 @@ def test_a_secret_in_a_line_of_a_stack_is_masked(watcher, monkeypatch):
     stuck = (Frame("/w/t.py", 5, "main", True, f"log_in('{secret}')"),)
     ranks = [process(0, 2, stack=IN_ALL_REDUCE), process(1, 2, stack=stuck, idle_for=9)]
     assert "log_in('***')" in scan(watcher, ranks).folder.stacks.read_text()
+
+
+def test_plain_output_explains_a_finding_once_and_marks_old_readings(watcher, monkeypatch, capsys):
+    monkeypatch.setattr("ranktop.launchers._store.recorder._STALE_AFTER", 0)
+    ranks = [process(rank, 4, stack=IN_ALL_REDUCE) for rank in range(2)]
+    follower = Follower(Feed(scan(watcher, ranks).folder), as_json=False)
+    scan(watcher, ranks).check_readings()
+    follower.print_new(names_job=False)
+    told = capsys.readouterr().out
+    assert told.count("[rank-stalled]") == 1 and "Find the rest of the job" in told
+    assert "t-100: a sends no readings" in told and "ranktop retry" not in told
