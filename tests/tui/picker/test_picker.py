@@ -8,6 +8,7 @@ import socket
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from textual import events
 
 from ranktop.launchers._config import trust
 from ranktop.launchers._errors import UserError
@@ -158,6 +159,16 @@ async def test_hosts_are_typed_in_filtered_and_forgotten_and_a_saved_job_is_chos
         await press(pilot, MENU, "down", "enter")
         await sees(pilot, "$ ranktop run -H x2:4 -j '[b]'", "--exec-prefix gave no shell")
     assert app.choices.typed == ("x2:4",)
+
+
+async def test_enter_does_not_overtake_the_letters_before_it():
+    app = PickerApp(Choices())
+    async with app.run_test() as pilot:
+        await press(pilot, HOSTS, "slash")
+        await press(pilot, PROMPT, "l")
+        for key in (*"ocal", "enter"):  # In one burst, as from a terminal.
+            app.post_message(events.Key(key, None))
+        assert "Where: /local " in await sees(pilot, "Where: /")
 
 
 async def test_a_projects_file_is_obeyed_only_after_a_y(home):
