@@ -162,7 +162,7 @@ def find_fix(run: RunFolder, fix_id: str) -> Fix:
         if fix.id == fix_id:
             raise UserError(f"a retry can't apply {fix_id}. {fix.instructions or ''}")
     usable = ", ".join(dict.fromkeys(fix.id for fix in offered if fix.applicable))
-    advice = f"It has: {usable}" if usable else "Leave out --fix to run it again unchanged"
+    advice = f"It has: {usable}" if usable else "Retry without a fix to run it unchanged"
     raise UserError(f"{run.id} has no fix {fix_id!r}. {advice}")
 
 

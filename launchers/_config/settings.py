@@ -122,7 +122,8 @@ def _named(known: dict[str, Options], kind: str, name: str) -> Options:
 
 
 def _near(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word.lower()[:100], list(known), n=1)
+    word, known = word.lower()[:100], list(known)
+    close = difflib.get_close_matches(word, known, n=1) or [k for k in known if k.startswith(word)]
     return f"Did you mean {close[0]}?" if close else ""
 
 

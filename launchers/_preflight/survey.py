@@ -155,7 +155,7 @@ def _missing_script(host: str, facts: NodeFacts, job: Job) -> NodeError | None:
         problem, advice = f"{facts.python} finds no module {module} from {facts.cwd}", "Check --cwd"
     elif job.is_script and not module and first not in facts.files:
         problem = f"there is no {first} in {facts.cwd}"
-        advice = "Send it with --sync, or change --cwd"
+        advice = "Check its name and --cwd. If the node lacks your files, send them with --sync"
     elif job.is_script or first in facts.programs:
         return None
     elif first in facts.files:

@@ -90,3 +90,17 @@ def test_a_master_port_that_is_taken(alone):
 )
 def test_bad_options(alone, line, message):
     assert_refused(alone, alone(line), message)
+
+
+def test_a_mistyped_option_points_to_the_commands_own_help(alone):
+    assert "See `ranktop run --help`" in alone("run --bogus=2 count.py").err
+    alone.write("ranktop.toml", "[defaults]\nnproc = 2")
+    assert "Did you mean nproc_per_node?" in alone("run count.py").err
+
+
+def test_arguments_that_the_script_rejects_are_not_offered_again(alone):
+    alone.write("job.py", "import argparse; argparse.ArgumentParser().parse_args()")
+    result = alone("run job.py --lr abc")
+    assert "start a new run" in result.out and "Retry:" not in result.out, result
+    cause = alone("attach --json").end["cause"]
+    assert (cause["ranks"], cause["affected_ranks"]) == ([0], [])

@@ -46,7 +46,7 @@ def test_story_d_check_names_the_interface_that_works(user, story_d):
 def test_story_d_is_blocked_and_its_fix_trains(user, story_d):
     held = user("run -H n1,n2 train.py --steps 2")
     assert held.status == 1, held
-    assert "Use eth0" in held.out
+    assert "Use the interface eth0" in held.out
     assert "--no-check" in held.out
     assert not user("status --json").events("rank")
     again = user("retry --json --auto-fix 1")

@@ -164,7 +164,16 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if arguments[:1] == ["retry"]:
         return _parse_retry(arguments)
     takes_job = arguments[:1] in (["run"], ["check"])
-    return build_parser().parse_args(_prepared(arguments) if takes_job else arguments)
+    return _parsed(_prepared(arguments) if takes_job else arguments)
+
+
+def _parsed(arguments: list[str]) -> argparse.Namespace:
+    """argparse would point to the main help, which doesn't list a command's options."""
+    options, unknown = build_parser().parse_known_args(arguments)
+    if unknown:
+        command = " ".join(filter(None, ["ranktop", options.command]))
+        raise UserError(f"unrecognized arguments: {' '.join(unknown)}. See `{command} --help`")
+    return options
 
 
 def job_options(typed: argparse.Namespace) -> dict[str, Any]:
@@ -187,7 +196,7 @@ def _parse_retry(arguments: list[str]) -> argparse.Namespace:
         if word == "--":
             break
         ours.append(f"{word}={next(words, '')}" if word == "--retry-args" else word)
-    options = build_parser().parse_args(ours)
+    options = _parsed(ours)
     options.words = ["--", *words]
     return options
 

@@ -49,7 +49,9 @@ class PlainOutput:
         run_id = state.folder.run.id
         match record:
             case records.Plan():
-                self.note(f"{run_id}, attempt {state.folder.number}: {words.shape(record)}")
+                self.note(
+                    f"{run_id}, attempt {state.folder.number}: {words.shape(record)} launcher"
+                )
                 for change in state.start.changes if state.start else ():
                     self.note(f"changed: {change}")
             case records.Node() if state.plan:
@@ -141,6 +143,8 @@ def _advice(finding: Finding, state: AttemptState) -> list[str]:
         [best] if best else [],
         lambda _: describe_changes(state.folder.job, next_job(state.folder, best)),
     )
+    if best and best.id == "correct-command":  # A retry would repeat the mistake.
+        return as_text(shown)
     retry = words.retry_command(state, best if best and best.applicable else None)
     return as_text([*shown, Section("Retry", [retry])])
 
@@ -150,7 +154,7 @@ def _field(label: str, lines: list[str]) -> list[str]:
 
 
 def plan_lines(plan: records.Plan) -> list[str]:
-    lines = [words.shape(plan)]
+    lines = [f"{words.shape(plan)} launcher"]
     if plan.client:
         lines += ["", f"here: {' '.join(map(_quoted, plan.client))}"]
     for node in plan.nodes:

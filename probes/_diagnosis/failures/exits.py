@@ -199,7 +199,7 @@ def _exception(process: Process, exception: Raised, logged_at: Place | None) -> 
     if exception.name == "EOFError" and "when reading a line" in exception.message:
         predicate = f"called input(){place}, but ranks have no input"
         return _Description("user-exception", predicate, evidence, (fixes.REMOVE_PROMPT,))
-    advice = f"No setting fixes this. Correct the code{place}, or its input. Then retry."
+    advice = "No setting fixes this. Correct the code or its input, and then retry."
     fix = manual_fix("edit-script", f"Fix the {exception.name}{place}", advice)
     if exception is process.raised or logged_at:
         return _Description("user-exception", predicate, evidence, (fix,))

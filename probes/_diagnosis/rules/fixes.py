@@ -344,7 +344,8 @@ LAUNCHER_OPTIONS = manual_fix(
 CORRECT_COMMAND = manual_fix(
     "correct-command",
     "Correct the command line",
-    "Check the script's path on every node, and its arguments against its --help.",
+    "Check the script's path on every node, and its arguments against its --help. Then start a "
+    "new run, because a retry keeps the old arguments.",
 )
 INSTALL_LAUNCHER = manual_fix(
     "install-launcher",
@@ -447,7 +448,14 @@ def set_interface(by_host: Mapping[str, str], variables: Iterable[str], why: str
         for host, name in by_host.items()
     }
     cost = "none, unless the nodes also have a faster network"
-    return Fix("set-interface", f"Use {name_some(by_host.values())}{why}", "fix", cost, True, env)
+    return Fix(
+        "set-interface",
+        f"Use the interface {name_some(by_host.values())}{why}",
+        "fix",
+        cost,
+        True,
+        env,
+    )
 
 
 def node_keys(host: str) -> Fix:

@@ -23,17 +23,17 @@ def finding(
     sides: dict[Hashable, list[int]] = {}
     for rank, wait in sorted(inside.items()):
         sides.setdefault(_side(wait), []).append(rank)
-    is_first = all(each.is_first for each in progress)
+    is_first_collective = all(each.is_first for each in progress)
     # NCCL's calls return at once, so each rank stops at whichever line next needs the GPU.
     is_unnamed = all(w.type is WaitType.COLLECTIVE and not w.call for w in inside.values())
     in_one_group = len({_groups(wait) for wait in inside.values()}) == 1
-    pairs = [wait for wait in inside.values() if wait.type is WaitType.SEND_RECV]
-    if len(pairs) == len(inside):
+    send_recvs = [wait for wait in inside.values() if wait.type is WaitType.SEND_RECV]
+    if len(send_recvs) == len(inside):
         is_hang = all(_is_matched(rank, inside) for rank in inside)
     else:
-        is_hang = len(sides) == 1 or (is_first and is_unnamed and in_one_group)
+        is_hang = len(sides) == 1 or (is_first_collective and is_unnamed and in_one_group)
     if is_hang or all(w.all_have_begun for w in deadlock):
-        return _hang(inside, waits, progress, is_first and not pairs, facts)
+        return _hang(inside, waits, progress, is_first_collective and not send_recvs, facts)
     return _mismatch(list(sides.values()), waits, facts)
 
 
@@ -43,7 +43,7 @@ def _groups(wait: Wait) -> Hashable:
 
 def _side(wait: Wait) -> Hashable:
     if wait.type is WaitType.SEND_RECV:
-        return wait.call, stack_groups.own_places(wait.stack)
+        return wait.call, stack_groups.user_code_lines(wait.stack)
     return wait.type, call_key(wait), _groups(wait), wait.peer
 
 
@@ -60,7 +60,7 @@ def _hang(
     inside: Mapping[int, Wait],
     waits: Mapping[int, Wait],
     progress: Sequence[Progress],
-    is_first: bool,
+    is_first_collective: bool,
     facts: AttemptFacts,
 ) -> Finding:
     _, wait = stack_groups.grouped(inside)[0]
@@ -69,13 +69,15 @@ def _hang(
     what = {WaitType.COLLECTIVE: "collective", WaitType.SEND_RECV: "transfer"}.get(
         wait.type, "call"
     )
-    is_first = is_first and wait.type is WaitType.COLLECTIVE
+    is_first_collective = is_first_collective and wait.type is WaitType.COLLECTIVE
     summary = f"{who} {'are' if len(ranks) > 1 else 'is'} inside the same "
-    summary += f"{'first ' if is_first else ''}{what}, which doesn't finish: "
+    summary += f"{'first ' if is_first_collective else ''}{what}, which doesn't finish: "
     summary += f"{wait.call or 'a call'}{stacks.at_place(wait.stack)}"
     hosts = facts.hosts_of(ranks)
     nccl = any(map(on_nccl, progress)) and wait.type is not WaitType.MPI
-    is_sure = all(each.is_sure and each.type is not WaitType.UNKNOWN for each in inside.values())
+    is_sure = all(
+        each.is_surely_waiting and each.type is not WaitType.UNKNOWN for each in inside.values()
+    )
     return Finding(
         id="collective-hang",
         kind="collective-hang",
@@ -88,16 +90,16 @@ def _hang(
             facts.ranks[min(inside)].evidence("stack", stacks.show(inside[min(inside)].stack)),
             *stack_groups.evidence(waits, _details(waits)),
         ),
-        fixes=_for_hang(hosts, nccl, is_first, wait, facts),
+        fixes=_for_hang(hosts, nccl, is_first_collective, wait, facts),
     )
 
 
 def _for_hang(
-    hosts: Sequence[str], nccl: bool, is_first: bool, wait: Wait, facts: AttemptFacts
+    hosts: Sequence[str], nccl: bool, is_first_collective: bool, wait: Wait, facts: AttemptFacts
 ) -> tuple[Fix, ...]:
     nodes = [facts.nodes[host] for host in hosts]
     # P2P transfers are between the GPUs of one node. If one has worked, P2P is not at fault.
-    may_be_p2p = is_first and any(
+    may_be_p2p = is_first_collective and any(
         len(node.ranks) > 1 and node.env.get("NCCL_P2P_DISABLE") != "1" for node in nodes
     )
     advice = "No rank is missing. Check that the calls agree in sizes, types and tags"
@@ -124,9 +126,9 @@ def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], facts: AttemptF
     others = {rank: wait for rank, wait in waits.items() if rank not in blamed}
     details = _details(waits)
     groups = [*stack_groups.grouped(blamed)[:2], *stack_groups.grouped(others)[:1]][: 3 - (not odd)]
-    is_subtle = len({wait.where for _, wait in groups}) < len(groups) or len(sides) == 1
+    needs_details = len({wait.where for _, wait in groups}) < len(groups) or len(sides) == 1
     clauses = [
-        stack_groups.sentence(same, wait) + (details.get(same[0], "") if is_subtle else "")
+        stack_groups.sentence(same, wait) + (details.get(same[0], "") if needs_details else "")
         for same, wait in groups
     ]
     if rest := blamed.keys() - {rank for same, _ in groups for rank in same}:

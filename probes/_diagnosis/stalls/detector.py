@@ -16,21 +16,22 @@ from . import blockers, deadlocks, mpi_singletons, stragglers
 from .activity import State, activity_of, at_prompt, has_just_moved, is_starting
 from .blockers import Blocker
 from .rendezvous import Rendezvous
-from .stack_groups import grouped, own_places
+from .stack_groups import grouped, user_code_lines
 from .usual_pauses import UsualPauses
 from .wait_graph import WaitGraph, WaitGroup
 from .waits import WAIT_AFTER, Wait, WaitType, find_waits, is_asleep
 
 _WARN_AFTER = 5.0
-_BUSY_AFTER = 6.0
-_UNSURE_AFTER = 15.0
+_REPORT_BUSY_AFTER = 6.0
+_WARN_UNSURE_AFTER = 15.0
 _STARTUP_AFTER = 30.0
 _ERROR_AFTER = 60.0
 _READINGS_EXPIRE = 6.0
 _REWORD_AFTER = 30.0
 _LARGE_JOB = 256
-_INTERVAL_PER_RANK = 0.0005  # Seconds between examinations of a large job, which take a fifth.
-_JOB = "job"  # Owns the pauses that are identified by where the other ranks wait.
+# Seconds between two looks at a large job. One look takes about a fifth of that time.
+_INTERVAL_PER_RANK = 0.0005
+_JOB = "job"  # Stands in for a rank in `UsualPauses` when the whole job pauses.
 
 
 class _Pause(NamedTuple):
@@ -119,7 +120,9 @@ class StallDetector:
             if reading.suspended or at_prompt(progress):
                 self._usual.drop(rank)
             elif progress and progress.stack and rank not in waits:
-                self._usual.record(rank, own_places(progress.stack), progress.counters_still_for)
+                self._usual.record(
+                    rank, user_code_lines(progress.stack), progress.counters_still_for
+                )
             else:
                 self._usual.end(rank)
         if not waits:
@@ -171,8 +174,10 @@ class StallDetector:
         if finding.kind == "collective-hang" or any(w.is_guessed for w in deadlock):
             # Calls that match and move data are only slow.
             seconds = min(seconds, *(_quiet_for(readings[rank]) + WAIT_AFTER for rank in ranks))
-        is_sure = all(waits[rank].is_sure for rank in ranks)
-        pause = self._job_pause(finding, waits, seconds, _WARN_AFTER if is_sure else _UNSURE_AFTER)
+        is_sure = all(waits[rank].is_surely_waiting for rank in ranks)
+        pause = self._job_pause(
+            finding, waits, seconds, _WARN_AFTER if is_sure else _WARN_UNSURE_AFTER
+        )
         # A rank that has just begun the collective counts as present, and may soon finish it.
         just_moved = any(has_just_moved(a) for r, a in facts.ranks.items() if r not in waits)
         return pause._replace(needs_confirming=just_moved)
@@ -199,25 +204,27 @@ class StallDetector:
         just_moved = all(has_just_moved(b.process) for b in blocking)
         if state is State.HALTED:
             return _Pause(finding, seconds, needs_confirming=just_moved)
-        threshold = _BUSY_AFTER if state is State.WORKING else _WARN_AFTER
+        threshold = _REPORT_BUSY_AFTER if state is State.WORKING else _WARN_AFTER
         if all(is_starting(s.process, (w.wait.stack for w in direct)) for s in blocking):
             threshold = _STARTUP_AFTER
-        elif not any(w.wait.is_sure for w in direct) and not all(
+        elif not any(w.wait.is_surely_waiting for w in direct) and not all(
             b.process.reading and is_asleep(b.process.reading) for b in blocking
         ):
-            threshold = _UNSURE_AFTER
+            threshold = _WARN_UNSURE_AFTER
         if state is State.WORKING:
             pause = self._job_pause(finding, waits, seconds, threshold)
             return pause._replace(needs_confirming=just_moved)
-        usual = min(self._usual.usual(b.rank) for b in blocking)
+        usual = min(self._usual.longest_before(b.rank) for b in blocking)
         is_usual = all(self._usual.is_usual(b.rank) for b in blocking)
         return _Pause(finding, seconds, threshold, usual, is_usual)
 
     def _job_pause(
         self, finding: Finding, waits: Mapping[int, Wait], seconds: float, threshold: float
     ) -> _Pause:
-        self._usual.record(_JOB, (finding.kind, own_places(grouped(waits)[0][1].stack)), seconds)
-        usual, is_usual = self._usual.usual(_JOB), self._usual.is_usual(_JOB)
+        self._usual.record(
+            _JOB, (finding.kind, user_code_lines(grouped(waits)[0][1].stack)), seconds
+        )
+        usual, is_usual = self._usual.longest_before(_JOB), self._usual.is_usual(_JOB)
         return _Pause(finding, seconds, threshold, usual, is_usual)
 
     def _with_severity(self, pause: _Pause) -> Finding | None:

@@ -14,7 +14,7 @@ from .waits import Wait
 _GROUPS_SHOWN = 6
 
 
-def own_places(stack: Stack) -> Hashable:
+def user_code_lines(stack: Stack) -> Hashable:
     frames = [frame for frame in stack if frame.own] or stack
     # By the file's name alone: its folder may differ between nodes.
     return tuple(frame.place for frame in frames)
@@ -24,7 +24,7 @@ def grouped(waits: Mapping[int, Wait]) -> list[tuple[list[int], Wait]]:
     """The largest group first."""
     groups: dict[Hashable, list[int]] = {}
     for rank, wait in sorted(waits.items()):
-        groups.setdefault((wait.where, wait.peer, own_places(wait.stack)), []).append(rank)
+        groups.setdefault((wait.where, wait.peer, user_code_lines(wait.stack)), []).append(rank)
     return [(ranks, waits[ranks[0]]) for ranks in sorted(groups.values(), key=len, reverse=True)]
 
 
@@ -70,7 +70,7 @@ def _describe(process: Process, sample: Stack | None) -> str:
     if not progress:
         return ": no stack, because it has no hook, has not started or is unreachable"
     if not progress.stack and sample:
-        return _in_full(sample, ", in passing")
+        return _in_full(sample, ", sampled while running")
     if not progress.stack:
         return ": its script has ended" if progress.is_leaving else ": still moving"
     return _in_full(progress.stack, _age(progress)) + "".join(

@@ -13,7 +13,7 @@ from ..facts.attempt import AttemptFacts
 _WINDOWS = (15, 6, 3)  # In spans. The longest that shows it gives the best figure.
 _RECENT = 3
 _LEAST_GAP = 0.2
-_GAP_TO_STAY = 0.1
+_GAP_TO_KEEP_FINDING = 0.1
 # The gap between two shares of n samples has a standard error of at most sqrt(0.5 / n).
 _STANDARD_ERRORS = 4.5
 
@@ -34,26 +34,30 @@ def finding(
     lately = [median_high(_share([p[-age]]) for p in spans_of.values()) for age in (1, 2, 3)]
     for window in _WINDOWS:
         shares = {rank: _share(spans[-window:]) for rank, spans in spans_of.items()}
-        usual = median_high(shares.values())
+        median_share = median_high(shares.values())
         slow = []
         for rank, spans in sorted(spans_of.items()):
             gaps = [share - _share([spans[-age]]) for age, share in enumerate(lately, 1)]
             samples = max(1, sum(span.samples for span in spans[-window:]))
             needed = max(_LEAST_GAP, _STANDARD_ERRORS * (0.5 / samples) ** 0.5)
             stays = (
-                rank in known and max(gaps) >= _GAP_TO_STAY and usual - shares[rank] >= _GAP_TO_STAY
+                rank in known
+                and max(gaps) >= _GAP_TO_KEEP_FINDING
+                and median_share - shares[rank] >= _GAP_TO_KEEP_FINDING
             )
-            if stays or (usual - shares[rank] >= needed and min(gaps) >= _GAP_TO_STAY):
+            if stays or (
+                median_share - shares[rank] >= needed and min(gaps) >= _GAP_TO_KEEP_FINDING
+            ):
                 slow.append(rank)
         if slow:
-            return _finding(slow, shares, usual, spans_of[slow[0]][-window:], facts)
+            return _finding(slow, shares, median_share, spans_of[slow[0]][-window:], facts)
     return None
 
 
 def _finding(
     slow: list[int],
     shares: Mapping[int, float],
-    usual: float,
+    median_share: float,
     spans: Sequence[Span],
     facts: AttemptFacts,
 ) -> Finding:
@@ -61,12 +65,13 @@ def _finding(
     seconds, operations = sum(s.seconds for s in spans), sum(s.operations for s in spans)
     hosts, several = facts.hosts_of(slow), len(slow) > 1
     summary = f"{name_ranks(slow)} on {name_some(hosts)} {'are' if several else 'is'} slow: the "
-    summary += (
-        f"others lose {usual - own:.0%} of their time waiting for {'them' if several else 'it'}"
-    )
+    lost = median_share - own
+    summary += f"others lose {lost:.0%} of their time waiting for {'them' if several else 'it'}"
     if operations:
-        summary += f", {1000 * (usual - own) * seconds / operations:.0f} ms a collective"
-    measured = f"over {seconds:.0f} s it waited {own:.0%} of the time, and the others {usual:.0%}"
+        summary += f", {1000 * lost * seconds / operations:.0f} ms a collective"
+    measured = (
+        f"over {seconds:.0f} s it waited {own:.0%} of the time, and the others {median_share:.0%}"
+    )
     advice = f"Compare its share of the data, and the load, disk and GPU clocks on {hosts[0]}."
     return Finding(
         id=f"straggler-{slow[0]}",

@@ -38,17 +38,17 @@ class UsualPauses:
     def drop_all(self) -> None:
         self._pauses.clear()
 
-    def usual(self, owner: Hashable) -> float:
+    def longest_before(self, owner: Hashable) -> float:
         """The longest that any rank has paused before at the owner's present place."""
-        return self._longest.get(self._present(owner)[0], 0)
+        return self._longest.get(self._current_pause(owner)[0], 0)
 
     def is_usual(self, owner: Hashable) -> bool:
-        return self._present(owner)[1] < 2 * self.usual(owner)
+        return self._current_pause(owner)[1] < 2 * self.longest_before(owner)
 
     def _length(self, owner: Hashable) -> float:
         return self._lengths[owner] if owner in self._pauses else 0
 
-    def _present(self, owner: Hashable) -> tuple[Hashable, float]:
+    def _current_pause(self, owner: Hashable) -> tuple[Hashable, float]:
         """The latest place, unless it is only passing through, as a loop that polls does."""
         latest_first = reversed(self._pauses.get(owner, {}).items())
         return next((entry for entry in latest_first if entry[1] >= _MIN_SECONDS), (None, 0))

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ..._observations import Group, RankReading
-from .stack_groups import own_places
+from .stack_groups import user_code_lines
 from .waits import Wait, WaitType, on_nccl
 
 # For these, every rank must bring the same tensors.
@@ -29,7 +29,7 @@ def call_key(wait: Wait) -> Hashable:
     operation = next((group.unfinished for group in wait.groups if group.unfinished), None)
     if operation:
         return operation.name, operation.tensors if operation.name in _SAME_TENSORS else ""
-    return wait.call or own_places(wait.stack)
+    return wait.call or user_code_lines(wait.stack)
 
 
 class WaitGraph:
@@ -49,10 +49,16 @@ class WaitGraph:
                 self._group_views.setdefault((group.name, group.ranks), {})[rank] = group
         alike: dict[Hashable, list[int]] = {}
         for rank, wait in sorted(waits.items()):
-            key = (wait.type, self._call_keys[rank], wait.groups, wait.peer, own_places(wait.stack))
+            key = (
+                wait.type,
+                self._call_keys[rank],
+                wait.groups,
+                wait.peer,
+                user_code_lines(wait.stack),
+            )
             alike.setdefault(key, []).append(rank)
         self._absent = cache(self._absent_from)
-        self._level = cache(self._waiting_and_not_ahead)
+        self._waiting_not_ahead = cache(self._waiting_and_not_ahead)
         self.wait_groups = [self._wait_group(ranks) for ranks in alike.values()]
 
     def blockers(self) -> frozenset[int]:
@@ -61,9 +67,9 @@ class WaitGraph:
         named = frozenset().union(*(p.awaited for p in self.wait_groups if not p.is_guessed)) & free
         if named:
             return named
-        meant = frozenset().union(*(w.awaited for w in self.wait_groups)) & free
+        possibly_awaited = frozenset().union(*(w.awaited for w in self.wait_groups)) & free
         # A rank that has exited may have finished its sends and receives, so it comes last.
-        return meant & self._readings.keys() or meant
+        return possibly_awaited & self._readings.keys() or possibly_awaited
 
     def deadlock(self) -> list[WaitGroup]:
         """The groups that no free rank can release, without those that only wait behind them."""
@@ -128,7 +134,9 @@ class WaitGraph:
         return frozenset(absent)
 
     def _waiting_peers(self, rank: int, wait: Wait) -> frozenset[int]:
-        return frozenset().union(*(self._level(self._members(g, rank), g) for g in wait.groups))
+        return frozenset().union(
+            *(self._waiting_not_ahead(self._members(g, rank), g) for g in wait.groups)
+        )
 
     def _waiting_and_not_ahead(self, members: frozenset[int], group: Group) -> frozenset[int]:
         return frozenset(r for r in members if r in self._waits and self._lead(r, group) <= 0)

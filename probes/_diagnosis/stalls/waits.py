@@ -17,7 +17,7 @@ WAIT_AFTER = 2.0
 _SEND_RECV = ("send", "recv", "isend", "irecv")
 # Where a rank is while a collective that it began earlier is unfinished.
 _SYNCHRONISES = ("/torch/cuda/", "/torch/nn/parallel/", "/torch/distributed/")
-_OWN_WORK = ("/torch/distributed/checkpoint/", "/torch/distributed/elastic/")
+_NON_COLLECTIVE_PATHS = ("/torch/distributed/checkpoint/", "/torch/distributed/elastic/")
 _DEBUGGERS = ("/pdb.py", "/bdb.py", "/pydevd.py", "/debugpy/server/api.py", "/pudb/debugger.py")
 
 
@@ -36,7 +36,7 @@ class Wait(NamedTuple):
     stack: Stack
     groups: tuple[Group, ...] = ()  # The process groups in which it may be waiting.
     peer: int | None = None
-    is_sure: bool = True  # Otherwise a long computation on the GPU looks the same.
+    is_surely_waiting: bool = True  # Otherwise a long computation on the GPU looks the same.
 
     @property
     def where(self) -> str:
@@ -143,11 +143,11 @@ def _after_call(reading: RankReading, progress: Progress, leads: bool, lags: boo
             return _in_collective(progress, still)
         return Wait(WaitType.UNKNOWN, None, still, stack)
     in_library = any(part in last.file for part in _SYNCHRONISES) and not any(
-        part in last.file for part in _OWN_WORK
+        part in last.file for part in _NON_COLLECTIVE_PATHS
     )
     if progress.pending is False:  # NCCL counts a collective, then connects, then records it.
         return _in_collective(progress, still) if nccl and in_library and leads else None
-    # From here on torch has no Flight Recorder.
+    # The rest is for a torch without a Flight Recorder.
     at_sync = in_library or frame_patterns.is_backward(last.file, last.function)
     if not nccl:
         return _in_collective(progress, still) if at_sync and is_passive else None
@@ -158,7 +158,9 @@ def _after_call(reading: RankReading, progress: Progress, leads: bool, lags: boo
     if leads and (at_sync or spins):
         return _in_collective(progress, still)
     if not lags and (at_sync or (spins and "/torch/" in last.file)):
-        return _in_collective(progress, still)._replace(is_sure=at_sync and progress.is_first)
+        return _in_collective(progress, still)._replace(
+            is_surely_waiting=at_sync and progress.is_first
+        )
     return None
 
 

@@ -347,4 +347,4 @@ def test_an_endless_pause_keeps_only_the_places_that_held_it():
     assert len(pauses._pauses[0]) < 100
     pauses.end(0)
     pauses.record(1, "checkpoint", 5)
-    assert pauses.usual(1) == 30
+    assert pauses.longest_before(1) == 30

@@ -97,7 +97,7 @@ def ls(options: Namespace) -> int:
             )
         )
     if rows:
-        head = ("RUN", "STATE", "TRY", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND")
+        head = ("RUN", "STATE", "ATTEMPT", "STARTED", "TIME", "RANKS", "HOSTS", "COMMAND")
         print(*words.table([head, *rows]), sep="\n")
     elif not options.json:
         print("No runs yet. Start one with `ranktop run`, or try `ranktop demo`.")
