@@ -32,7 +32,7 @@ from .requests import RequestServer, stop_options
 _TICK = 0.2
 # Time for ranks that fail for the same reason to say so before they are stopped.
 _PEER_FAILURE_WAIT = 1.0
-# How long an ending attempt waits for a node that is out of reach.
+# How long an ending attempt waits for a node that is unreachable.
 _UNREACHABLE_TIMEOUT = 20.0
 _OTHER_VERSION = Finding(
     id="other-version",

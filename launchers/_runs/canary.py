@@ -83,7 +83,7 @@ class Canary:
         folder = journal.state.folder
         job = folder.job
         if hosts := await settle(since_last_force(folder.run.attempts()), self._access):
-            raise UserError(f"{name_some(hosts)}: out of reach, so the job may still run there")
+            raise UserError(f"{name_some(hosts)}: unreachable, so the job may still run there")
         if folder.plan():  # The nodes have the files, and no other nodes would do.
             job = replace(job, sync=False, slurm=job.slurm and replace(job.slurm, hosts_given=True))
         return await self._allocation.place(job, journal)

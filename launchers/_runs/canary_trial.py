@@ -83,7 +83,7 @@ class Trials:
             finally:
                 timer.cancel()
         if hosts := folder.unsettled_hosts():
-            raise UserError(f"{name_some(hosts)} went out of reach. Its ranks end by themselves")
+            raise UserError(f"{name_some(hosts)} became unreachable. Its ranks end by themselves")
         return _outcome(journal.state, plan)
 
     async def _prepare(self, journal: Journal, job: Job) -> tuple[list[Channel], Plan, float]:

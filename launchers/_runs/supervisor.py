@@ -229,7 +229,7 @@ class Supervisor:
         # A rank that is left over would join the next attempt's rendezvous, or write its files.
         if hosts := await settle(since_last_force([*earlier, folder])[:-1], self._access):
             raise UserError(
-                f"{name_some(hosts)}: out of reach, so the last attempt may still run there. "
+                f"{name_some(hosts)}: unreachable, so the last attempt may still run there. "
                 f"If you know that it isn't, use `ranktop retry {self._run.id} --force`"
             )
         job = await self._allocation.place(folder.request.job, journal)

@@ -209,7 +209,7 @@ class Diagnosis:
             ]
         findings = check_warnings.with_warnings(findings, self._warnings, facts)
         findings += filter(None, [from_scratch.finding(self._set_aside)])
-        findings += self._own_ranks.remarks(facts, findings)
+        findings += self._own_ranks.warnings(facts, findings)
         if self._hook:
             findings += filter(None, [infrastructure.missing_hook(facts)])
         for detector in self.detectors:

@@ -133,7 +133,7 @@ def test_a_shell_script_that_calls_python_is_seen_through(alone):
 def test_where_the_hook_cannot_load_output_shows_and_the_loss_is_named(alone):
     alone.start("python3 -I count.py")
     (finding,) = alone.await_status(lambda status: status.findings).findings
-    assert (finding["kind"], "stacks and stalls" in finding["summary"]) == ("hook-missing", True)
+    assert (finding["kind"], finding["ranks"]) == ("hook-missing", [0])
     alone.await_log(0, "line 1")
 
 

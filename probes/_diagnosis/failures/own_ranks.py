@@ -65,7 +65,7 @@ class OwnRanks:
             fixes=(_RUN_ONCE, _NO_LAUNCHER),
         )
 
-    def remarks(self, facts: AttemptFacts, found: list[Finding]) -> list[Finding]:
+    def warnings(self, facts: AttemptFacts, found: list[Finding]) -> list[Finding]:
         is_told = any(finding.kind == "launcher-mismatch" for finding in found)
         separate = None if is_told else self._separate_trainings(facts)
         return [finding for finding in (separate, _run_once(facts)) if finding]

@@ -35,6 +35,13 @@ else:
 
 
 __all__ = [
-    "Any", "Callable", "Container", "Iterable", "Iterator", "NamedTuple", "NoReturn", "signal",
+    "Any",
+    "Callable",
+    "Container",
+    "Iterable",
+    "Iterator",
+    "NamedTuple",
+    "NoReturn",
+    "signal",
     "suppress",
-]  # fmt: skip
+]

@@ -62,7 +62,7 @@ def stop(options: Namespace) -> int:
         )
 
     grace = next(g for g in (options.grace, state.folder.job.grace, LONGEST_GRACE) if g is not None)
-    # An attempt that is under way ends by itself when a node stays out of reach.
+    # An attempt that is under way ends by itself when a node stays unreachable.
     _wait(state, (min(grace, GRACE) if had_ended else grace) + _WAIT_FOR_LATE_NODES, is_done)
     if options.json and state.end:
         print_json(state.end, state)
