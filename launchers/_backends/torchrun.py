@@ -102,14 +102,11 @@ class Accelerate(Torchrun):
         hosts = [_with_configured_gpus(job, *node) for node in zip(job.hosts, facts, strict=True)]
         config, nodes = facts[0].tool, len(hosts)
         if config and config.num_processes and not any(map(job.ranks_on, job.hosts)):
-            has = f"the job has {count(nodes, 'host')}. Name the hosts with -H, or give -n"
-            if (config.num_machines or 1) > nodes:
-                problem = f"accelerate's config has num_machines: {config.num_machines}, but {has}"
-                raise NodeError(hosts[0].name, problem)
-            if config.num_processes % nodes:
-                problem = (
-                    f"accelerate's config has num_processes: {config.num_processes}, but {has}"
-                )
+            needs_more = (config.num_machines or 1) > nodes
+            if needs_more or config.num_processes % nodes:
+                key = "num_machines" if needs_more else "num_processes"
+                has = f"the job has {count(nodes, 'host')}. Name the hosts with -H, or give -n"
+                problem = f"accelerate's config has {key}: {getattr(config, key)}, but {has}"
                 raise NodeError(hosts[0].name, problem)
             hosts = [replace(host, slots=config.num_processes // nodes) for host in hosts]
         return replace(job, hosts=tuple(hosts))

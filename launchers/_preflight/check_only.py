@@ -71,6 +71,8 @@ class NodeCheck:
         for own in error.errors if isinstance(error, NodesError) else [error]:
             self._errors.setdefault((check, own.message), []).append(own)
             self._report.note(own.host, check, "no")
+            if check == "login":  # The others are checked without it.
+                self._survey.inspections.pop(own.host, None)
 
     def _add_finding(self, check: str, errors: list[NodeError]) -> None:
         error, hosts = errors[0], sorted((e.host for e in errors), key=self._report.hosts.index)
@@ -145,7 +147,6 @@ class NodeCheck:
                 await survey.channels[host].ask("clear", _Cleared, leftovers=ranks)
                 await self._check_alone(host)
             except NodeError as error:
-                del found[host]
                 self._fail("login", error)
 
         await asyncio.gather(*map(clear, agreed))

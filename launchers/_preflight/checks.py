@@ -69,20 +69,18 @@ async def _try_addresses(site: Site, channels: Mapping[str, Channel]) -> None:
         host: listener.problem for host, listener in listeners.items() if listener.problem
     }
 
-    async def make(caller: str, calls: list[Call]) -> None:
+    async def make(caller: str, calls: list[Call]) -> list[Call]:
         asked = [(call.ip, listeners[call.host].port, tokens[call.host]) for call in calls]
         reached = await channels[caller].ask("reach", Reached, calls=asked, timeout=_CALL_TIMEOUT)
-        answered[caller] = [
-            replace(call, problem=problem)
-            for call, problem in zip(calls, reached.problems, strict=True)
-        ]
+        answers = zip(calls, reached.problems, strict=True)
+        return [replace(call, problem=problem) for call, problem in answers]
 
     for wanted in reachability.ROUNDS:
-        answered: dict[str, list[Call]] = {host: [] for host in channels}
+        by_caller: dict[str, list[Call]] = {host: [] for host in channels}
         for call in wanted(site):
-            answered[call.caller].append(call)
-        await on_all_nodes([make(caller, calls) for caller, calls in answered.items() if calls])
-        site.calls += (call for calls in answered.values() for call in calls)
+            by_caller[call.caller].append(call)
+        made = await on_all_nodes(make(host, calls) for host, calls in by_caller.items() if calls)
+        site.calls += (call for calls in made for call in calls)
     for channel in channels.values():
         channel.send("unlisten")
 
@@ -94,6 +92,5 @@ async def _try_logins(site: Site, first: Channel, report: Report) -> None:
         if name in problems:
             site.logins[host] = problems[name]
         else:
-            report.note(
-                host, "launcher", f"ssh from {first.host} did not answer in time", "unknown"
-            )
+            why = f"ssh from {first.host} did not answer in time"
+            report.note(host, "launcher", why, "unknown")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,12 @@ from msgspec.structs import replace
 
 from ...probes._observations import NodeFacts
 from .._backends.planner import needs_facts
-from .._errors import UserError
+from .._errors import NodeError, UserError
 from .._spec.hosts import Host, share_out
 from .._spec.job import Job
 from .._spec.plan import NO_COMMAND, Master, Plan
-from .._sync import transfer
-from .._sync.preview import changes
-from .._transports.all_nodes import on_all_nodes
+from .._sync import code_snapshot, live_runs, transfer
+from .._transports.all_nodes import in_background, on_all_nodes
 from .._transports.connections import Access
 from .survey import Ask, Survey, with_logins
 
@@ -26,7 +26,7 @@ def preview(job: Job, ask: Ask, on_sync: Callable[[dict[str, Any]], None]) -> Pl
     """`on_sync` is told what --sync would do on each node."""
 
     async def work(access: Access) -> Plan:
-        for record in await changes(access, job) if job.sync else ():
+        for record in await _sync_changes(access, job) if job.sync else ():
             on_sync(record)
         return await preview_plan(access, job)
 
@@ -64,3 +64,36 @@ async def preview_plan(access: Access, job: Job) -> Plan:
     address = "127.0.0.1" if len(job.hosts) == 1 else "<address of the first host>"
     master = Master(job.master_addr or address, str(job.master_port or "<free port>"))
     return survey.plan(master, "<run>")
+
+
+async def _sync_changes(access: Access, job: Job) -> list[dict[str, Any]]:
+    """A `sync_plan` record for each node. It writes nothing there."""
+    code, hashing = await asyncio.to_thread(code_snapshot.look, job), asyncio.Lock()
+    all_files = {"type": "sync_plan", "send": list(code.files), "skipped": code.skipped}
+    if job.asks_for_nodes:
+        why = "Slurm is yet to name the nodes"
+        return [{**all_files, "host": "each node", "folder": job.cwd, "unknown": why}]
+
+    async def compare(node: transfer.Transfer, cwd: str) -> dict[str, Any]:
+        seen = await node.look(cwd)
+        if seen.shared:
+            return {"type": "sync_plan", "shared": True}
+        async with hashing:
+            await in_background(code_snapshot.hash_files, code, code.files)
+        await node.offer()
+        wanted, reply = await node.plan(job.sync_exclude, dry=True)
+        more = {"remove": reply.paths, "kept": reply.kept, "conflicts": reply.conflicts}
+        if live := live_runs.in_folder([seen], job).live:
+            await node.ask("move", label="<run>", age=0, dry=True)
+            more = {"beside": live}
+        return {**all_files, "send": wanted, "folder": node.folder, **more}
+
+    async def on_node(host: Host) -> dict[str, Any]:
+        cwd = job.on(host.name).cwd
+        try:
+            async with transfer.connected(access, job, host, code) as node:
+                return {**await compare(node, cwd), "host": host.name}
+        except NodeError as error:
+            return {**all_files, "host": host.name, "folder": cwd, "unknown": error.message}
+
+    return await asyncio.gather(*map(on_node, job.hosts))

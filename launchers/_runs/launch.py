@@ -132,9 +132,8 @@ async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job
 
     try:
         await on_all_nodes(map(connect, job.hosts))
-        return await delivery.Delivery(journal, job, code).carry_out(
-            survey.in_order(survey.channels)
-        )
+        channels = survey.in_order(survey.channels)
+        return await delivery.Delivery(journal, job, code).carry_out(channels)
     finally:
         await survey.discard()
         if not journal.state.start:  # A canary's trial, which needs none of the files.

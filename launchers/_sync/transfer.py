@@ -32,6 +32,8 @@ _LOADS_ENVIRONMENT = re.compile(
     r"\s*(module|ml|export|spack load|(conda|mamba|micromamba|source) activate"
     r"|(source|\.) \S*(activate|conda\.sh|profile\S*|bashrc|init/\w+))(\s[^`(<>|&]*)?$"
 )
+_PerFile = Annotated[list[Name], Meta(max_length=MAX_RANKS)]
+_LongText = Annotated[str, Meta(max_length=MAX_PART)]
 
 
 class FolderUser(Struct):
@@ -53,13 +55,11 @@ class Reply(Struct):
     runs: Listed[FolderUser] = []
     left_out: Listed[Name] = []
     links: Listed[Name] = []
-    listed: Annotated[str, Meta(max_length=MAX_PART)] = ""  # Paths, each ending in NUL.
-    wanted: Annotated[str, Meta(max_length=MAX_PART)] = (
-        ""  # A 1 or a 0 for each file that was offered.
-    )
-    conflicts: Listed[Name] = []
-    kept: Listed[Name] = []
-    digests: Annotated[list[Name], Meta(max_length=MAX_RANKS)] = []
+    listed: _LongText = ""  # Paths, each ending in NUL.
+    wanted: _LongText = ""  # A 1 or a 0 for each file that was offered.
+    conflicts: _PerFile = []
+    kept: _PerFile = []
+    digests: _PerFile = []
 
     @property
     def paths(self) -> list[str]:

@@ -12,6 +12,7 @@ from ranktop.launchers._spec.job import Job
 from ranktop.launchers._sync import code_snapshot
 from ranktop.launchers._sync.project_files import list_files
 from ranktop.launchers._sync.transfer import Transfer
+from ranktop.probes._bounds import MAX_ITEMS
 from ranktop.probes._node.common import wire
 from ranktop.probes._node.sync import folder as sync_folder
 from ranktop.probes._node.sync import receiver as node
@@ -255,6 +256,14 @@ async def test_a_conflict_is_named_before_anything_is_written(here, there, tmp_p
     assert await send(here, there) == ["edited.py", "out", "theirs"]
     assert held(there) == {"edited.py": "2", "gone": "1", "theirs": "2"}
     assert not (tmp_path / "x").exists()
+
+
+async def test_every_conflict_is_named(here, there):
+    """One that was left out would be moved aside unasked, in a restart that allows the others."""
+    names = sorted(f"{number}.py" for number in range(MAX_ITEMS + 1))
+    put(here, dict.fromkeys(names, "1"))
+    put(there, dict.fromkeys(names, "2"))
+    assert await send(here, there) == names
 
 
 async def test_nothing_is_removed_through_a_symlink(here, there, tmp_path):
