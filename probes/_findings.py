@@ -79,5 +79,9 @@ class Finding(Struct, frozen=True, kw_only=True):
         return fields
 
 
+def distinct_fixes(*fixes: Fix) -> tuple[Fix, ...]:
+    return tuple({fix.id: fix for fix in fixes}.values())
+
+
 def manual_fix(id: str, title: str, instructions: str) -> Fix:
     return Fix(id, title, "manual", "none", False, instructions=instructions)

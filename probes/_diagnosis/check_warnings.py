@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from .._findings import Finding
+from .._findings import Finding, distinct_fixes
 from .facts.attempt import AttemptFacts
 
 # By check, the vaguer kinds of failure that its warning can explain.
@@ -35,7 +35,7 @@ def with_warnings(
             confidence="likely" if cause.kind == "wrong-interface" else "possible",
             ranks=tuple(rank for host in cause.hosts for rank in facts.nodes[host].ranks),
             evidence=(*cause.evidence, *root.evidence),
-            fixes=tuple({fix.id: fix for fix in (*cause.fixes, *root.fixes)}.values()),
+            fixes=distinct_fixes(*cause.fixes, *root.fixes),
         )
         found = [leading, replace(root, caused_by=cause.id), *found[1:]]
     kinds = {finding.kind for finding in found}
@@ -48,8 +48,9 @@ def _is_same(warning: Finding, root: Finding) -> bool:
         return False
     if warning.kind == "wrong-interface":
         # A variable that names no interface needs no check to explain it.
-        is_of_library = warning.check == f"{root.library}-address"
-        return is_of_library and root.confidence != "certain" and _trusts_environment(root)
+        if root.confidence == "certain" or any(fix.id == "edit-interface" for fix in root.fixes):
+            return False
+        return warning.check == f"{root.library}-address"
     if root.hosts and set(root.hosts).isdisjoint(warning.hosts):
         return False
     if warning.kind == "killed":
@@ -57,21 +58,13 @@ def _is_same(warning: Finding, root: Finding) -> bool:
     return any(a.id == b.id for a in root.fixes for b in warning.fixes)
 
 
-def _trusts_environment(root: Finding) -> bool:
-    return all(fix.id != "edit-interface" for fix in root.fixes)
-
-
 def _joined(root: Finding, warning: Finding) -> Finding:
     """The check has tried the addresses, so it knows better than the log which would work."""
+    root = replace(root, evidence=(*root.evidence, *warning.evidence))
     if warning.kind == "wrong-interface":
-        root = replace(root, summary=warning.summary, fixes=warning.fixes)
-        return replace(root, evidence=(*root.evidence, *warning.evidence))
-    return replace(
-        root,
-        summary=f"{root.summary}. Before the launch: {warning.summary}",
-        evidence=(*root.evidence, *warning.evidence),
-        fixes=tuple({fix.id: fix for fix in (*root.fixes, *warning.fixes)}.values()),
-    )
+        return replace(root, summary=warning.summary, fixes=warning.fixes)
+    summary = f"{root.summary}. Before the launch: {warning.summary}"
+    return replace(root, summary=summary, fixes=distinct_fixes(*root.fixes, *warning.fixes))
 
 
 def _explains(warning: Finding, root: Finding, facts: AttemptFacts) -> bool:

@@ -60,7 +60,8 @@ class Diagnosis:
         self._hook = hook
         self._warnings = tuple(warnings)
         self._spawns = spawns
-        self.detectors: list[Detector] = [GpuDetector(), StallDetector(stall_after, max_threshold)]
+        stalls = StallDetector(stall_after, max_threshold)
+        self.detectors: list[Detector] = [GpuDetector(self.facts), stalls]
         self._own_ranks = OwnRanks()
         self._set_aside: dict[tuple[str, str], CheckpointMoved] = {}
         self._findings = {finding.id: finding for finding in known}
@@ -87,8 +88,7 @@ class Diagnosis:
             else:
                 process.exited = event
                 process.raised = exits.with_printed_message(process)
-            death = exits.death_of(process, facts)
-            if death:
+            if death := exits.death_of(process, facts):
                 self._deaths[host, event.rank] = death
                 if death.match:  # The script may have sent its own errors to a file.
                     process.note(death.match)
@@ -140,7 +140,8 @@ class Diagnosis:
     def observe_silence(self, host: str, reason: str | None) -> None:
         """`reason` says why a node's peers can't reach it either. None means that it is back."""
         self.facts.silent.pop(host, None)
-        self.facts.silent.update({host: reason} if reason else {})
+        if reason:
+            self.facts.silent[host] = reason
 
     def observe_stop_request(self) -> None:
         self.facts.stopped_by_user = True
@@ -196,9 +197,8 @@ class Diagnosis:
         ]
         overriding = self._own_ranks.cause(facts) or infrastructure.overriding_cause(facts, died)
         if overriding:
-            findings = causes.explain(facts, [], [overriding, *ongoing])
-        else:
-            findings = causes.explain(facts, died, ongoing)
+            died, ongoing = [], [overriding, *ongoing]
+        findings = causes.explain(facts, died, ongoing)
         if facts.ended and not causes.has_error(findings):
             findings = [*filter(None, [exits.ended_from_outside(facts)]), *findings]
         if self._has_succeeded():
@@ -233,16 +233,14 @@ class Diagnosis:
         died = [death for death in self._deaths.values() if not self._follows_from_stop(death)]
         # A launcher's own failure only repeats that of its ranks, where there is one.
         ranks_ended = any(a.exited and a.exited.ends_the_job for a in facts.ranks.values())
-        if (ranks_ended and not self._spawns) or facts.lost or self._has_dead_rank():
+        has_dead_rank = any(rank is not None for _, rank in self._deaths)
+        if (ranks_ended and not self._spawns) or facts.lost or has_dead_rank:
             died = [death for death in died if death.process.rank is not None]
         return sorted(died, key=lambda death: death.at)
 
     def _follows_from_stop(self, death: Death) -> bool:
         """A stop reaches one node first, and the ranks of the others lose their peers."""
         return self.facts.stopped_by_user and death.is_victim
-
-    def _has_dead_rank(self) -> bool:
-        return any(rank is not None for _, rank in self._deaths)
 
     def _is_ending(self) -> bool:
         # A command that starts its own ranks may outlive one of them.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,6 +17,8 @@ from ..rules.scan import LogMatch, Place, scanner
 _MATCHES_PER_RULE = 3
 _QUOTED = 500
 _ALIKE = 24  # Lines that end in this many equal letters count as one, whatever their prefixes.
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -130,6 +133,14 @@ def quote(matches: Iterable[tuple[Process, LogMatch]], most: int = 3) -> tuple[E
         if said not in distinct and len(distinct) < most:
             distinct[said] = process.quote(match)
     return tuple(distinct.values())
+
+
+def group_by(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:
+    """The items that have the same key, in the order in which each key first appears."""
+    groups: dict[Hashable, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
 def ranks_of(processes: Iterable[Process]) -> tuple[int, ...]:

@@ -68,21 +68,21 @@ def version_mismatch(facts: AttemptFacts, severity: Severity) -> Finding | None:
     if len(versions) < 2 or len({host for names in hosts.values() for host in names}) < 2:
         return None
     fewest_first = sorted(versions, key=lambda version: (len(set(hosts[version])), version))
-    odd = [process for process, _ in versions[fewest_first[0]]]
-    is_clear = len(set(hosts[fewest_first[0]])) < len(set(hosts[fewest_first[1]]))
+    rarest, next_rarest = fewest_first[:2]
+    odd = [process for process, _ in versions[rarest]]
+    odd += [process for process in facts.ranks.values() if process.host in hosts[rarest]]
+    is_clear = len(set(hosts[rarest])) < len(set(hosts[next_rarest]))
     parts = (f"{'.'.join(map(str, v))} on {name_some(hosts[v])}" for v in fewest_first[:3])
-    on_odd_hosts = (a for a in facts.ranks.values() if a.host in hosts[fewest_first[0]])
+    examples = (versions[version][0] for version in fewest_first)
     return Finding(
         id="log-nccl-versions",
         kind="version-mismatch",
         severity=severity,
         confidence="likely",
-        ranks=ranks_of([*odd, *on_odd_hosts]) if is_clear else (),
-        hosts=tuple(dict.fromkeys(hosts[fewest_first[0]])),
+        ranks=ranks_of(odd) if is_clear else (),
+        hosts=tuple(dict.fromkeys(hosts[rarest])),
         summary=f"The nodes run different versions of NCCL: {'; '.join(parts)}",
-        evidence=tuple(
-            process.quote(match) for process, match in (versions[v][0] for v in fewest_first)
-        ),
+        evidence=tuple(process.quote(match) for process, match in examples),
         fixes=(fixes.SAME_VERSIONS,),
         detector="log",
     )

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 
 from ..._devices import DeviceUse, GpuReading
 from ..._observations import NodeSetting, Readings
+from ..facts.attempt import AttemptFacts
 from .bindings import Binding, binding_at, chosen_binding, locate, visible_to
 
 
 class BindingHistory:
-    def __init__(self) -> None:
+    def __init__(self, facts: AttemptFacts) -> None:
+        self._facts = facts
         self.bindings: dict[int, Binding] = {}  # Where each rank was last found.
-        self.present: dict[
-            str, dict[int, Binding]
-        ] = {}  # By host: those found in its last reading.
+        self.present: dict[str, dict[int, Binding]] = {}  # Those in each host's last reading.
         self.readings: dict[str, Readings] = {}
         self.on_nccl: set[int] = set()
         self._uses: dict[int, DeviceUse] = {}
@@ -49,30 +49,44 @@ class BindingHistory:
     def use(self, rank: int) -> DeviceUse:
         return self._uses.get(rank) or DeviceUse()
 
-    def likely_binding(self, node: NodeSetting, rank: int) -> Binding | None:
-        """For a rank that is known to be on some GPU."""
-        return self.bindings.get(rank) or chosen_binding(node, rank, self.use(rank))
+    def node_of(self, rank: int) -> NodeSetting:
+        return self._facts.nodes[self._facts.ranks[rank].host]
 
-    def expected_binding(self, node: NodeSetting, rank: int) -> Binding | None:
-        """If nothing else is known, it is the GPU of the rank's local rank."""
-        by_local_rank = binding_at(node, rank, self.use(rank), node.ranks.index(rank))
-        return self.likely_binding(node, rank) or by_local_rank
+    def visible(self, rank: int) -> list[int]:
+        """The GPUs that the rank sees, in CUDA's order and by nvidia-smi's numbers."""
+        return [gpu.index for gpu in visible_to(self.node_of(rank), rank, self.use(rank))]
 
-    def ranks_on(self, node: NodeSetting, gpu: int) -> tuple[int, ...]:
-        bindings = filter(None, (self.expected_binding(node, rank) for rank in node.ranks))
-        return tuple(b.rank for b in bindings if gpu == b.gpu)
+    def is_hidden(self, binding: Binding) -> bool:
+        """Whether the rank's CUDA_VISIBLE_DEVICES leaves out the GPU that it is on."""
+        visible = self.visible(binding.rank)
+        return bool(visible) and binding.gpu not in visible
 
-    def cuda_index(self, node: NodeSetting, binding: Binding) -> int:
+    def cuda_index(self, binding: Binding) -> int:
         """The number by which the rank knows its GPU."""
-        indices = [gpu.index for gpu in visible_to(node, binding.rank, self.use(binding.rank))]
-        return indices.index(binding.gpu) if binding.gpu in indices else 0
+        visible = self.visible(binding.rank)
+        return visible.index(binding.gpu) if binding.gpu in visible else 0
+
+    def binding_at(self, rank: int, index: int) -> Binding | None:
+        return binding_at(self.node_of(rank), rank, self.use(rank), index)
+
+    def likely_binding(self, rank: int) -> Binding | None:
+        """For a rank that is known to be on some GPU."""
+        return self.bindings.get(rank) or chosen_binding(self.node_of(rank), rank, self.use(rank))
+
+    def expected_binding(self, rank: int) -> Binding | None:
+        """If nothing else is known, it is the GPU of the rank's local rank."""
+        local_rank = self.node_of(rank).ranks.index(rank)
+        return self.likely_binding(rank) or self.binding_at(rank, local_rank)
+
+    def ranks_on(self, host: str, gpu: int) -> tuple[int, ...]:
+        bindings = map(self.expected_binding, self._facts.nodes[host].ranks)
+        return tuple(b.rank for b in bindings if b and b.gpu == gpu)
 
     def last_reading(self, binding: Binding) -> GpuReading | None:
         """The last reading of the rank's GPU while the rank still used it."""
         readings = self._last_alive.get(binding.rank) or self.readings.get(binding.host)
-        return (
-            next((g for g in readings.gpus if g.index == binding.gpu), None) if readings else None
-        )
+        gpus = readings.gpus if readings else ()
+        return next((gpu for gpu in gpus if gpu.index == binding.gpu), None)
 
 
 def shared(bindings: Iterable[Binding]) -> dict[str, list[Binding]]:

@@ -18,8 +18,8 @@ from .sharing import SharingCheck
 class GpuDetector:
     name = "gpus"
 
-    def __init__(self) -> None:
-        self._history = BindingHistory()
+    def __init__(self, facts: AttemptFacts) -> None:
+        self._history = BindingHistory(facts)
         self._sharing = SharingCheck(self._history)
         self._health = Health(self._history)
         self._has_new_readings = False
@@ -72,4 +72,4 @@ class GpuDetector:
             return memory.with_processes(finding, facts, self._history, self._sharing_findings)
         if finding.kind in ("user-exception", "cuda-error", BAD_INDEX):
             finding = as_bad_index(finding, facts, self._history)
-        return self._health.with_xids(finding, facts) if finding.kind == "cuda-error" else finding
+        return self._health.with_xids(finding) if finding.kind == "cuda-error" else finding

@@ -13,7 +13,7 @@ from ..._text import capitalised, count, name_ranks, one_line
 from ..facts import stacks
 from ..facts.attempt import AttemptFacts, Process
 from .binding_history import BindingHistory
-from .bindings import all_gpus, visible_to
+from .bindings import all_gpus
 from .reassignment import is_overwritten
 from .sharing_causes import fewer_ranks, keep_devices, start_fewer_ranks
 
@@ -30,24 +30,23 @@ _ABOUT_DEVICES = re.compile(r"device|cuda|gpu|_get_stream", re.IGNORECASE)
 def as_bad_index(finding: Finding, facts: AttemptFacts, history: BindingHistory) -> Finding:
     """Takes an exception or a CUDA error, and leaves it alone unless the GPU count explains it."""
     failed = set(finding.ranks)
-    if not failed or not all(_visible_count(facts, history, rank) for rank in failed):
+    if not failed or not all(map(history.visible, failed)):
         return finding
     process = facts.ranks[first := min(failed)]
     raised = _exception_of(process)
-    is_named = finding.kind == BAD_INDEX or bool(
-        raised and _BAD_INDEX_MESSAGE.search(raised.message)
-    )
+    message = raised.message if raised else ""
+    is_named = finding.kind == BAD_INDEX or bool(_BAD_INDEX_MESSAGE.search(message))
     # The ranks beyond the count are also all of the later nodes, which may only lack a file.
     if not is_named and not (raised and _looks_up_a_device(raised)):
         return finding
-    gpus, chosen = _visible_count(facts, history, first), history.use(first).chosen
+    gpus, chosen = len(history.visible(first)), history.use(first).chosen
     asked = chosen if chosen is not None and chosen >= gpus else None
     seen = f"sees {count(gpus, 'GPU')}" + ("" if asked is None else f", and chose cuda:{asked}")
     evidence = (*finding.evidence, process.evidence("gpu", seen))
-    for kind, number in _numberings(facts):
-        beyond = {
-            rank for rank in facts.ranks if 0 < _visible_count(facts, history, rank) <= number[rank]
-        }
+    local = {rank: place for node in facts.nodes.values() for place, rank in enumerate(node.ranks)}
+    # The local rank is first: on a single node the two are the same, and the script is right.
+    for kind, number in (("local", local), ("global", {rank: rank for rank in local})):
+        beyond = {rank for rank in facts.ranks if 0 < len(history.visible(rank)) <= number[rank]}
         if not failed <= beyond or asked not in (None, number[first]):
             continue
         # The stop may reach a rank before it gets to the line.
@@ -59,27 +58,16 @@ def as_bad_index(finding: Finding, facts: AttemptFacts, history: BindingHistory)
         )
         which = "Exactly the" if failed == beyond else "Only"
         pattern = f"{which} ranks whose {kind} rank is beyond the GPU count have failed"
+        summary = f"{name_ranks(failed)} asked{at} for a GPU that doesn't exist: {why}"
         return replace(
             finding,
             kind=BAD_INDEX,
             confidence="certain" if is_named and failed == beyond else "likely",
-            summary=capitalised(
-                f"{name_ranks(failed)} asked{at} for a GPU that doesn't exist: {why}"
-            ),
+            summary=capitalised(summary),
             evidence=(*evidence, Evidence("gpu", None, None, pattern)),
             fixes=fixes,
         )
     return replace(finding, evidence=evidence) if is_named else finding
-
-
-def _numberings(facts: AttemptFacts) -> list[tuple[str, dict[int, int]]]:
-    """The local one is first: on a single node the two are the same, and the script is right."""
-    local = {rank: place for node in facts.nodes.values() for place, rank in enumerate(node.ranks)}
-    return [("local", local), ("global", {rank: rank for rank in local})]
-
-
-def _visible_count(facts: AttemptFacts, history: BindingHistory, rank: int) -> int:
-    return len(visible_to(facts.nodes[facts.ranks[rank].host], rank, history.use(rank)))
 
 
 def _exception_of(process: Process) -> Raised | None:
@@ -113,14 +101,14 @@ def _use_local(at: str) -> tuple[str, tuple[Fix, ...]]:
 def _too_few_gpus(
     facts: AttemptFacts, history: BindingHistory, rank: int, gpus: int
 ) -> tuple[str, tuple[Fix, ...]]:
-    node, use = facts.nodes[facts.ranks[rank].host], history.use(rank)
+    node, use = history.node_of(rank), history.use(rank)
     sees = f"each sees {count(gpus, 'GPU')}"
     if use.confined:
         advice = "Use cuda:0, or ask Slurm for --gpus-per-node in place of GPUs for each task."
         fix = manual_fix("use-own-gpu", "Use the GPU that Slurm gave the task", advice)
         return f"{sees}, as Slurm gives each task its own", (fix,)
     can_count = node.launcher != "none"
-    if is_overwritten(node, rank, history):
+    if is_overwritten(rank, history):
         who = use.changed_at.place if use.changed_at else "a script"
         by_hand = keep_devices(use.changed_at, "or use only the GPUs that it leaves")
         fewer = (fewer_ranks(gpus),) if gpus > 1 and can_count else ()
@@ -132,13 +120,10 @@ def _too_few_gpus(
             for rank in other.ranks
         }
         title = "Show each rank all of its node's GPUs"
-        return f"{sees}, its own", (
-            Fix("show-all-gpus", title, "fix", "none", True, rank_env=rank_env),
-        )
+        fix = Fix("show-all-gpus", title, "fix", "none", True, rank_env=rank_env)
+        return f"{sees}, its own", (fix,)
     why = f"{node.host} has {len(node.ranks)} ranks for {count(gpus, 'GPU')}"
     if gpus < len(all_gpus(node)):
         why += f" ({VISIBLE}={one_line(use.visible or node.env.get(VISIBLE, ''), 40)})"
-    fewest = (
-        min(len(other.gpus) for other in facts.nodes.values() if other.gpus) if node.gpus else gpus
-    )
-    return why, (fewer_ranks(min(fewest, gpus)) if can_count else start_fewer_ranks(gpus),)
+    counts = [len(other.gpus) for other in facts.nodes.values() if other.gpus and node.gpus]
+    return why, (fewer_ranks(min([gpus, *counts])) if can_count else start_fewer_ranks(gpus),)

@@ -57,12 +57,6 @@ class _Fault:
     fatal_at: float | None = None
     survived: bool = False
 
-    def note(self, symptom: str, fatal: bool) -> None:
-        if symptom not in self.symptoms:
-            self.symptoms[symptom] = fatal
-            if fatal:
-                self.fatal_at, self.survived = None, False
-
 
 @dataclass
 class _Slowdown:
@@ -88,7 +82,10 @@ class Health:
             self._note((host, gpu), symptom, code in _FATAL_XIDS)
 
     def _note(self, gpu: _Gpu, symptom: str, fatal: bool) -> None:
-        self._faults.setdefault(gpu, _Fault()).note(symptom, fatal)
+        fault = self._faults.setdefault(gpu, _Fault())
+        if fatal and symptom not in fault.symptoms:
+            fault.fatal_at, fault.survived = None, False
+        fault.symptoms.setdefault(symptom, fatal)
 
     def update(self, facts: AttemptFacts, host: str, now: float) -> None:
         node = facts.nodes[host]
@@ -117,7 +114,7 @@ class Health:
         fault = self._faults[gpu]
         fault.fatal_at = now if fault.fatal_at is None else fault.fatal_at
         if now - fault.fatal_at >= _SURVIVED_AFTER and not fault.survived:
-            ranks = self._history.ranks_on(facts.nodes[gpu[0]], gpu[1])
+            ranks = self._history.ranks_on(*gpu)
             reports = (facts.ranks[rank].progress for rank in ranks)
             fault.survived = bool(ranks) and all(
                 p and p.counters_still_for < _RECENT and not p.silent_for for p in reports
@@ -136,21 +133,17 @@ class Health:
     def faults(self, facts: AttemptFacts) -> Iterator[Finding]:
         for (host, index), fault in self._faults.items():
             node = facts.nodes[host]
-            ranks = self._history.ranks_on(node, index)
+            ranks = self._history.ranks_on(host, index)
             if not ranks and all(gpu.index != index for gpu in node.gpus):
                 continue  # It is not the job's GPU.
             exits = [facts.ranks[rank].exited for rank in ranks]
-            finished = all(
-                exited and exited.was_seen and not exited.ends_the_job for exited in exits
-            )
+            finished = all(end and end.was_seen and not end.ends_the_job for end in exits)
             fatal = [symptom for symptom, is_fatal in fault.symptoms.items() if is_fatal]
             whose = f"for {name_ranks(ranks)}" if ranks else "which no rank uses"
             verb = "has failed" if fatal else "shows signs of failing"
-            name = (
-                next((g.uuid for g in all_gpus(node) if g.index == index), None) or f"GPU {index}"
-            )
+            uuid = next((g.uuid for g in all_gpus(node) if g.index == index), None)
             worst = (fatal or [*fault.symptoms])[0]
-            texts = [f"{name}: {symptom}" for symptom in fault.symptoms]
+            texts = [f"{uuid or f'GPU {index}'}: {symptom}" for symptom in fault.symptoms]
             is_placed = all(rank in self._history.bindings for rank in ranks)
             yield Finding(
                 id=f"{FAULT}-on-{host}-{index}",
@@ -187,7 +180,7 @@ class Health:
             gpu: (slowdown.first, ranks)
             for gpu, slowdown in self._slowdowns.items()
             if slowdown.last - slowdown.since >= _THROTTLED_FOR
-            and (ranks := self._history.ranks_on(facts.nodes[gpu[0]], gpu[1]))
+            and (ranks := self._history.ranks_on(*gpu))
         }
         if not slow:
             return None
@@ -211,12 +204,12 @@ class Health:
             fixes=(manual_fix("check-cooling", "Check the cooling and the power", advice),),
         )
 
-    def with_xids(self, finding: Finding, facts: AttemptFacts) -> Finding:
+    def with_xids(self, finding: Finding) -> Finding:
         """For a CUDA error: the Xids that say it was the program's."""
         evidence = tuple(
             Evidence("gpu", None, host, f"Xid {code} on GPU {index}: {_PROGRAM_XIDS[code]}")
             for (host, index), codes in self._program_xids.items()
-            if set(self._history.ranks_on(facts.nodes[host], index)) & set(finding.ranks)
+            if set(self._history.ranks_on(host, index)) & set(finding.ranks)
             for code in dict.fromkeys(codes)
         )
         return replace(finding, evidence=(*finding.evidence, *evidence[:3]))

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..._devices import GpuProcess, GpuReading
-from ..._findings import Evidence, Finding, Fix, manual_fix
+from ..._findings import Evidence, Finding, Fix, distinct_fixes, manual_fix
 from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_ranks, one_line
 from ..facts.attempt import AttemptFacts
 from .binding_history import BindingHistory
-from .bindings import Binding, all_gpus, binding_at, earlier_pids
+from .bindings import Binding, all_gpus, earlier_pids
 from .reassignment import fix_avoiding
 
 OCCUPIED = "gpu-occupied"
@@ -35,10 +35,10 @@ class _Occupancy:
     processes: tuple[GpuProcess, ...]  # The largest first.
     foreign: tuple[GpuProcess, ...]  # Those that are proven not to be the job's.
 
-    def holds(self, process: GpuProcess, share: float) -> bool:
-        if process.memory is None or not self.total:
+    def is_share(self, memory: int | None, share: float) -> bool:
+        if memory is None or not self.total:
             return share < _LARGE_SHARE
-        return process.memory >= share * self.total
+        return memory >= share * self.total
 
     def name(self, process: GpuProcess) -> str:
         if process.rank is not None:
@@ -67,33 +67,24 @@ def _gib(size: int) -> str:
     return f"{size / (1 << 30):.{0 if size >= 10 << 30 else 1}f} GiB"
 
 
-def _occupancy(
-    node: NodeSetting, binding: Binding, gpu: GpuReading, history: BindingHistory
-) -> _Occupancy:
-    is_part = binding.key.startswith("MIG-")
-    processes = [
-        p
-        for p in gpu.processes
-        if not is_part or p.instance == binding.key or p.rank == binding.rank
-    ]
-    processes.sort(key=lambda process: -(process.memory or 0))
+def _occupancy(binding: Binding, gpu: GpuReading, history: BindingHistory) -> _Occupancy:
+    processes = sorted(gpu.processes, key=lambda process: -(process.memory or 0))
+    if binding.key.startswith("MIG-"):
+        processes = [p for p in processes if p.instance == binding.key or p.rank == binding.rank]
     foreign = [p for p in processes if p.rank is None and not p.is_ours]
     if foreign:
-        earlier = earlier_pids(node)
-        foreign = [h for h in foreign if h.pid in earlier or _is_no_rank(node, binding, h, history)]
+        earlier = earlier_pids(history.node_of(binding.rank))
+        foreign = [h for h in foreign if h.pid in earlier or _is_no_rank(binding, h, history)]
     part = next((instance for instance in gpu.instances if instance.uuid == binding.key), gpu)
     return _Occupancy(
         binding, part.memory_total, part.memory_used, tuple(processes), tuple(foreign)
     )
 
 
-def _is_no_rank(
-    node: NodeSetting, binding: Binding, process: GpuProcess, history: BindingHistory
-) -> bool:
+def _is_no_rank(binding: Binding, process: GpuProcess, history: BindingHistory) -> bool:
     """A pid that matches no rank proves nothing, unless the ranks' own pids do match."""
-    matched = [
-        rank in history.bindings and history.bindings[rank].known_by == "pid" for rank in node.ranks
-    ]
+    on_node = map(history.bindings.get, history.node_of(binding.rank).ranks)
+    matched = [b and b.known_by == "pid" for b in on_node]
     if process.command is not None:
         return any(matched)
     in_other_container = any(
@@ -105,24 +96,24 @@ def _is_no_rank(
 def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
     crowded: list[tuple[_Occupancy, GpuProcess]] = []
     for host, readings in history.readings.items():
-        node = facts.nodes[host]
         gpus = {g.index: g for g in readings.gpus if any(not p.is_ours for p in g.processes)}
-        for rank in node.ranks if gpus else ():
-            binding = history.expected_binding(node, rank)
+        for rank in facts.nodes[host].ranks if gpus else ():
+            binding = history.expected_binding(rank)
             if binding and binding.gpu in gpus:
-                found = _occupancy(node, binding, gpus[binding.gpu], history)
+                found = _occupancy(binding, gpus[binding.gpu], history)
                 for process in found.foreign:
                     is_sure = rank in history.bindings and process.command is not None
-                    if found.holds(process, _NOTABLE_SHARE if is_sure else _LARGE_SHARE):
+                    if found.is_share(process.memory, _NOTABLE_SHARE if is_sure else _LARGE_SHARE):
                         crowded.append((found, process))
     if not crowded:
         return None
     first, process = crowded[0]
-    ranks = tuple(sorted({found.binding.rank for found, _ in crowded}))
-    there = name_ranks(
-        found.binding.rank for found, _ in crowded if found.binding.key == first.binding.key
-    )
-    more = len({found.binding.key for found, _ in crowded}) - 1
+    bindings = [found.binding for found, _ in crowded]
+    ranks = tuple(sorted({b.rank for b in bindings}))
+    there = name_ranks(b.rank for b in bindings if b.key == first.binding.key)
+    summary = f"{first.binding.where}, for {there}, is in use by {first.name(process)}"
+    if more := len({b.key for b in bindings}) - 1:
+        summary += f", and {count(more, 'more GPU')} {'is' if more == 1 else 'are'} too"
     is_sure = first.binding.rank in history.bindings and process.command is not None
     lines = (Evidence("gpu", None, found.binding.host, found.share_of(h)) for found, h in crowded)
     return Finding(
@@ -132,10 +123,7 @@ def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
         confidence="certain" if is_sure else "likely",
         ranks=ranks,
         hosts=facts.hosts_of(ranks),
-        summary=capitalised(
-            f"{first.binding.where}, for {there}, is in use by {first.name(process)}"
-        )
-        + (f", and {count(more, 'more GPU')} {'is' if more == 1 else 'are'} too" if more else ""),
+        summary=capitalised(summary),
         evidence=tuple(dict.fromkeys(lines))[:8],
         fixes=_fixes_for_occupied(facts, history, crowded),
     )
@@ -160,8 +148,8 @@ def _busy_elsewhere(facts: AttemptFacts, history: BindingHistory) -> set[str]:
     own = {b.key for b in history.bindings.values()}
     keys = {
         p.instance or gpu.uuid or str(gpu.index)
-        for host in facts.nodes
-        for gpu in _gpus_now(facts.nodes[host], history)
+        for node in facts.nodes.values()
+        for gpu in _gpus_now(node, history)
         for p in gpu.processes
         if p.rank is None
         and not p.is_ours
@@ -184,52 +172,40 @@ def with_processes(
     finding: Finding, facts: AttemptFacts, history: BindingHistory, sharing: Iterable[Finding]
 ) -> Finding:
     """For a rank that ran out of memory, or was refused a GPU. `sharing` may have the fix."""
-    places = [
-        found for rank in finding.ranks if (found := _at_failure(finding, facts, history, rank))
-    ]
+    places = [at for rank in finding.ranks if (at := _at_failure(finding, facts, history, rank))]
     if not places:
         return finding
     first, summary, fixes = places[0], finding.summary, finding.fixes
-    crowded = [(p, h) for p in places for h in p.foreign if p.holds(h, _NOTABLE_SHARE)]
+    crowded = [(p, h) for p in places for h in p.foreign if p.is_share(h.memory, _NOTABLE_SHARE)]
     peers = [p for p in first.processes if p.rank not in (None, first.binding.rank)]
+    sizes = [p.memory for p in peers if p.memory is not None]
     if crowded:
         summary += f"; {crowded[0][0].share_of(crowded[0][1])}"
         fixes = (*_fixes_for_occupied(facts, history, crowded), *fixes)
-    elif peers and first.holds(replace(peers[0], memory=_sum(peers)), _NOTABLE_SHARE):
+    elif peers and first.is_share(sum(sizes) if sizes else None, _NOTABLE_SHARE):
         others = name_ranks(h.rank for h in peers if h.rank is not None)
         summary += f"; {first.binding.where} also holds {others}"
         fixes = (*(fix for placement in sharing for fix in placement.fixes), *fixes)
     shown = dict.fromkeys(item for found in places[:2] for item in found.evidence())
-    return replace(
-        finding,
-        summary=summary,
-        evidence=(*finding.evidence, *shown),
-        fixes=tuple({fix.id: fix for fix in fixes}.values()),
-    )
-
-
-def _sum(processes: Sequence[GpuProcess]) -> int | None:
-    sizes = [p.memory for p in processes if p.memory is not None]
-    return sum(sizes) if sizes else None
+    evidence = (*finding.evidence, *shown)
+    return replace(finding, summary=summary, evidence=evidence, fixes=distinct_fixes(*fixes))
 
 
 def _at_failure(
     finding: Finding, facts: AttemptFacts, history: BindingHistory, rank: int
 ) -> _Occupancy | None:
     process = facts.ranks[rank]
-    node = facts.nodes[process.host]
     logged = [process.raised.message] if process.raised else []
     logged += [item.text for item in finding.evidence if item.rank == rank and item.source == "log"]
     named = _NAMED_GPU.search("\n".join(logged))
     binding = history.bindings.get(rank)
     # torch names the GPU, which need not be the rank's own.
-    by_name = binding_at(node, rank, history.use(rank), int(named[1])) if named else None
+    by_name = history.binding_at(rank, int(named[1])) if named else None
     if by_name and (not binding or by_name.gpu in binding.others):
         binding = by_name
-    binding = binding or history.expected_binding(node, rank)
+    binding = binding or history.expected_binding(rank)
     if not binding:
         return None
-    gpu = history.last_reading(binding) or {g.index: g for g in _gpus_now(node, history)}.get(
-        binding.gpu
-    )
-    return _occupancy(node, binding, gpu, history) if gpu else None
+    gpus = {gpu.index: gpu for gpu in _gpus_now(history.node_of(rank), history)}
+    gpu = history.last_reading(binding) or gpus.get(binding.gpu)
+    return _occupancy(binding, gpu, history) if gpu else None

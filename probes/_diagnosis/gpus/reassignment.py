@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ..._devices import VISIBLE
@@ -11,7 +11,7 @@ from ..._observations import NodeSetting
 from ..._text import count
 from ..facts.attempt import AttemptFacts
 from .binding_history import BindingHistory
-from .bindings import given_to, visible_to
+from .bindings import given_to
 
 SMALLER_WORLD = "a smaller world size, and so a smaller global batch"
 # These set CUDA_VISIBLE_DEVICES themselves, unless the job's own settings do.
@@ -50,12 +50,13 @@ def assign_gpus(nodes: Sequence[NodeSetting], without: Collection[str] = ()) -> 
 def _assign(
     nodes: Sequence[NodeSetting], nproc: int | None, without: Collection[str]
 ) -> Assignment | None:
-    numbers = dict(_numbered(nodes, nproc))
+    places = {node.host: place for place, node in enumerate(nodes)}
     taken = set(without)
     devices = {}
     # Containers on one machine may see the same GPUs: the one with the least choice goes first.
     for node in sorted((node for node in nodes if node.gpus), key=lambda node: len(node.gpus)):
-        ranks = numbers[node.host]
+        place = places[node.host]
+        ranks = range(place * nproc, (place + 1) * nproc) if nproc else node.ranks
         free = [name for name in device_names(node) if name not in taken][: len(ranks)]
         if len(free) < len(ranks):
             return None
@@ -64,22 +65,13 @@ def _assign(
     return Assignment(nproc, devices) if devices else None
 
 
-def _numbered(
-    nodes: Sequence[NodeSetting], nproc: int | None
-) -> Iterator[tuple[str, Sequence[int]]]:
-    for place, node in enumerate(nodes):
-        yield node.host, range(place * nproc, (place + 1) * nproc) if nproc else node.ranks
-
-
-def is_overwritten(node: NodeSetting, rank: int, history: BindingHistory) -> bool:
+def is_overwritten(rank: int, history: BindingHistory) -> bool:
     """Whether the script, or a shell script above it, undoes what a fix would set."""
-    use = history.use(rank)
+    node, use = history.node_of(rank), history.use(rank)
     if use.visible_devices_changed and not use.changed_by_default and not use.changed_late:
         return True
     if not use.pid:  # Without the hook it shows only in a rank on a GPU that was hidden from it.
-        binding = history.bindings.get(rank)
-        shown = [gpu.index for gpu in visible_to(node, rank, use)]
-        return bool(binding and shown and binding.gpu not in shown)
+        return rank in history.bindings and history.is_hidden(history.bindings[rank])
     given = given_to(node, rank)
     is_ours = given != node.facts.env.get(VISIBLE)
     by_launcher = (node.launcher in _SETTING_LAUNCHERS or use.confined) and not is_ours
@@ -92,11 +84,8 @@ def fix_avoiding(
     """The workaround that keeps the ranks off these devices, where a setting can."""
     nodes = list(facts.nodes.values())
     assignment = assign_gpus(nodes, bad)
-    if not assignment or any(
-        is_overwritten(node, rank, history) or history.use(rank).confined
-        for node in nodes
-        for rank in node.ranks
-    ):
+    is_fixed = (is_overwritten(rank, history) or history.use(rank).confined for rank in facts.ranks)
+    if not assignment or any(is_fixed):
         return ()
     nproc = assignment.nproc
     if nproc and nodes[0].launcher == "none":

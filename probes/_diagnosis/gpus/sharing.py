@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from ..._devices import VISIBLE
 from ..._findings import Evidence, Finding, Severity, manual_fix
-from ..._observations import NodeSetting
 from ..._text import capitalised, count, name_ranks
 from ..facts.attempt import AttemptFacts, quote, ranks_of
 from ..rules import Role
 from .binding_history import BindingHistory, shared
-from .bindings import Binding, binding_at, unmatched_processes
+from .bindings import Binding, unmatched_processes
 from .reassignment import device_names, is_overwritten
 from .sharing_causes import SET_DEVICE, SharedGpus
 
@@ -54,7 +53,8 @@ class SharingCheck:
         history = self._history
         logged = facts.matches(DUPLICATE, Role.CAUSE)
         refused = bool(logged) or _died_of_invalid_usage(facts)
-        if not (self._confirmed or refused) or not (history.readings or _lists_gpus(facts)):
+        has_gpus = history.readings or any(node.gpus for node in facts.nodes.values())
+        if not (self._confirmed or refused) or not has_gpus:
             return None
         bindings = self._after_refusal(facts, guess=bool(logged)) if refused else history.bindings
         groups = {
@@ -97,11 +97,10 @@ class SharingCheck:
     def _after_refusal(self, facts: AttemptFacts, guess: bool) -> dict[int, Binding]:
         """NCCL may end the ranks before any reading shows them on a GPU."""
         history = self._history
-        ranks = [(node, rank) for node in facts.nodes.values() for rank in node.ranks]
-        likely = {rank: b for node, rank in ranks if (b := history.likely_binding(node, rank))}
+        likely = {rank: b for rank in facts.ranks if (b := history.likely_binding(rank))}
         if not guess or shared(likely.values()):
             return likely
-        on_0 = (binding_at(node, r, history.use(r), 0) for node, r in ranks if r not in likely)
+        on_0 = (history.binding_at(rank, 0) for rank in facts.ranks if rank not in likely)
         return likely | {b.rank: replace(b, known_by="guess") for b in on_0 if b}
 
     def _is_permitted(self, group: list[Binding]) -> bool:
@@ -110,10 +109,11 @@ class SharingCheck:
     def _was_requested(self, facts: AttemptFacts, group: list[Binding]) -> bool:
         """The user named the GPUs, and more ranks than that; and the ranks spread evenly."""
         history, node = self._history, facts.nodes[group[0].host]
-        if any(s.host != node.host or is_overwritten(node, s.rank, history) for s in group):
+        if any(s.host != node.host or is_overwritten(s.rank, history) for s in group):
             return False
         is_even = (len(group) - 1) * len(device_names(node)) < len(node.ranks)
-        return _names_its_gpus(node) and is_even
+        # A value that the node's login happens to set is not the user's.
+        return is_even and node.env.get(VISIBLE) not in (None, node.facts.env.get(VISIBLE))
 
     def _strays(self) -> dict[int, list[Binding]]:
         """For each rank, the other ranks' GPUs on which it also has a context."""
@@ -125,11 +125,9 @@ class SharingCheck:
         return {rank: found for rank, found in strays.items() if found}
 
     def stray_context(self, facts: AttemptFacts, now: float) -> Finding | None:
-        ranks = tuple(
-            sorted(r for r, at in self._stray_since.items() if now - at >= _MIN_SHARED_SECONDS)
-        )
-        strays = self._strays() if ranks else {}
-        ranks = tuple(rank for rank in ranks if rank in strays)
+        lasting = {r for r, at in self._stray_since.items() if now - at >= _MIN_SHARED_SECONDS}
+        strays = self._strays() if lasting else {}
+        ranks = tuple(sorted(lasting & strays.keys()))
         if not ranks:
             return None
         strays_by_owner: dict[Binding, list[int]] = {}
@@ -156,15 +154,6 @@ class SharingCheck:
             )[:_MOST_SHOWN],
             fixes=(manual_fix("set-device-first", "Keep each rank to its own GPU", advice),),
         )
-
-
-def _lists_gpus(facts: AttemptFacts) -> bool:
-    return any(node.gpus for node in facts.nodes.values())
-
-
-def _names_its_gpus(node: NodeSetting) -> bool:
-    """With --gpus or -e, and not by what the node's login happens to set."""
-    return node.env.get(VISIBLE) not in (None, node.facts.env.get(VISIBLE))
 
 
 def _died_of_invalid_usage(facts: AttemptFacts) -> bool:

@@ -10,7 +10,7 @@ from ..._findings import Evidence, Fix, Variables, manual_fix
 from ..._text import count, name_some, one_line
 from ..facts.attempt import AttemptFacts
 from .binding_history import BindingHistory
-from .bindings import Binding, all_gpus, visible_to
+from .bindings import Binding, all_gpus
 from .reassignment import SMALLER_WORLD, Assignment, assign_gpus, device_names, is_overwritten
 
 _CALL = "torch.cuda.set_device(int(os.environ['LOCAL_RANK']))"
@@ -37,7 +37,7 @@ class SharedGpus:
             return self._not_in_readings()
         nodes = self.facts.nodes
         sharing = [b for group in self.groups for b in group]
-        fixed = [s for s in sharing if is_overwritten(nodes[s.host], s.rank, self.history)]
+        fixed = [s for s in sharing if is_overwritten(s.rank, self.history)]
         fixed = [] if self._is_late() else fixed
         assignment = None if fixed else assign_gpus(list(nodes.values()))
         if across := next((g for g in self.groups if len({s.host for s in g}) > 1), None):
@@ -48,14 +48,8 @@ class SharedGpus:
             return self._too_many(assignment)
         return self._same_index(sharing[0], assignment)
 
-    def _use(self, binding: Binding) -> DeviceUse:
-        return self.history.use(binding.rank)
-
-    def _index(self, binding: Binding) -> int:
-        return self.history.cuda_index(self.facts.nodes[binding.host], binding)
-
     def _all_use_index_0(self) -> bool:
-        return not any(map(self._index, self.bindings.values()))
+        return not any(map(self.history.cuda_index, self.bindings.values()))
 
     def _starts_own_ranks(self) -> bool:
         """If so, ranktop sets neither the number of ranks nor their variables."""
@@ -63,14 +57,9 @@ class SharedGpus:
 
     def _is_late(self) -> bool:
         """A rank that is on a GPU which it has hidden started CUDA before it hid it."""
-        for binding in (b for group in self.groups for b in group):
-            use = self._use(binding)
-            shown = [
-                gpu.index for gpu in visible_to(self.facts.nodes[binding.host], binding.rank, use)
-            ]
-            if use.changed_late or (
-                use.visible_devices_changed and shown and binding.gpu not in shown
-            ):
+        for b in (b for group in self.groups for b in group):
+            use = self.history.use(b.rank)
+            if use.changed_late or (use.visible_devices_changed and self.history.is_hidden(b)):
                 return True
         return False
 
@@ -86,14 +75,16 @@ class SharedGpus:
         return Cause("", (manual_fix(_IN_SCRIPT.id, _IN_SCRIPT.title, advice),))
 
     def _overwritten(self, binding: Binding) -> Cause:
-        use = self._use(binding)
+        use = self.history.use(binding.rank)
         line = use.changed_at
         who = line.place if line else "the script"
         if use.pid and not use.visible_devices_changed:
             who = "a script that starts the rank"
         value = "unset" if use.visible is None else repr(one_line(use.visible, 80))
-        became = (_about(binding, f"{VISIBLE} became {value}"),) if use.pid else ()
-        evidence = (*_quoted(binding, line), *became)
+        became = f"{VISIBLE} became {value}"
+        evidence = _quoted(binding, line)
+        if use.pid:
+            evidence += (Evidence("process", binding.rank, binding.host, became),)
         by_hand = keep_devices(line, f"and call {_CALL}")
         fewer = self._fewer_ranks()
         # One rank per node ends the fault, but is rarely what the user wants.
@@ -119,9 +110,7 @@ class SharedGpus:
         return [Fix("fewer-ranks", title, "workaround", cost, True, nproc_per_node=nproc)]
 
     def _across_hosts(self, group: list[Binding], assignment: Assignment | None) -> Cause:
-        words = (
-            f"{name_some(binding.host for binding in group)} see the same GPU, as containers may"
-        )
+        words = f"{name_some(b.host for b in group)} see the same GPU, as containers may"
         advice = "Give each container GPUs of its own, as with docker run --gpus device=UUID."
         by_hand = manual_fix("separate-gpus", "Give each host its own GPUs", advice)
         if not assignment or (assignment.nproc and self._starts_own_ranks()):
@@ -131,9 +120,8 @@ class SharedGpus:
         nproc = assignment.nproc
         title = "Show each host its own GPUs" + (f", for {count(nproc, 'rank')}" if nproc else "")
         cost = SMALLER_WORLD if nproc else "none"
-        fix = Fix(
-            "split-gpus", title, "fix", cost, True, assignment.by_host(), nproc_per_node=nproc
-        )
+        env = assignment.by_host()
+        fix = Fix("split-gpus", title, "fix", cost, True, env, nproc_per_node=nproc)
         return Cause(words, (fix, by_hand))
 
     def _too_many(self, assignment: Assignment) -> Cause:
@@ -156,7 +144,7 @@ class SharedGpus:
         return Cause(f"there are {len(node.ranks)} ranks for {gpus}", (fix,), evidence)
 
     def _same_index(self, binding: Binding, assignment: Assignment | None) -> Cause:
-        use = self._use(binding)
+        use = self.history.use(binding.rank)
         words, line = self._why_same_index(binding)
         fixes: list[Fix] = []
         if assignment and not self._starts_own_ranks():
@@ -170,7 +158,7 @@ class SharedGpus:
         return Cause(words, (*fixes, _IN_SCRIPT), _quoted(binding, line))
 
     def _why_same_index(self, binding: Binding) -> tuple[str, Line | None]:
-        use = self._use(binding)
+        use = self.history.use(binding.rank)
         if use.visible_devices_changed:
             who = use.changed_at.place if use.changed_at else "the script"
             how = f"sets {VISIBLE} after CUDA has read it"
@@ -183,7 +171,7 @@ class SharedGpus:
             who = use.chosen_at.place if use.chosen_at else "the script"
             return f"{who} chooses cuda:{use.chosen} for each of them", use.chosen_at
         # Under a command that starts its own ranks, the hook may have come after the call.
-        if use.pid and not self._index(binding) and not self._starts_own_ranks():
+        if use.pid and not self.history.cuda_index(binding) and not self._starts_own_ranks():
             return "no call of torch.cuda.set_device was seen, so each uses cuda:0", None
         return "", None
 
@@ -193,9 +181,8 @@ class SharedGpus:
         for host, devices in assignment.devices.items():
             for place, (rank, own) in enumerate(devices.items()):
                 names = [name for name in device_names(self.facts.nodes[host]) if name != own]
-                names.insert(
-                    self._index(self.bindings[rank]) if rank in self.bindings else place, own
-                )
+                binding = self.bindings.get(rank)
+                names.insert(self.history.cuda_index(binding) if binding else place, own)
                 rank_env[str(rank)] = {VISIBLE: ",".join(names)}
         title = "Put each rank's own GPU at the index that it uses"
         cost = "it works only while the script picks the same indices"
@@ -243,10 +230,6 @@ def _other_launcher(present: str, use: DeviceUse) -> list[Fix]:
     costs += ["a script that takes its rank from MPI stops working"] * (present == "mpirun")
     fix = Fix("other-launcher", title, "fix", "; ".join(costs) or "none", True, launcher=launcher)
     return [fix] if launcher != present else []
-
-
-def _about(binding: Binding, text: str) -> Evidence:
-    return Evidence("process", binding.rank, binding.host, text)
 
 
 def _quoted(binding: Binding, line: Line | None) -> tuple[Evidence, ...]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..._findings import Evidence, Finding, manual_fix
 from ..._text import capitalised, name_ranks, name_some
 from ..facts import stacks
-from ..facts.attempt import AttemptFacts, Process
+from ..facts.attempt import AttemptFacts, Process, group_by
 from . import stack_groups
 from .activity import Activity, State
 from .wait_graph import WaitGroup
-from .waits import Wait
+from .waits import Waits
 
 _STACKS_SHOWN = 3
 
@@ -24,26 +24,17 @@ class Blocker(NamedTuple):
 
 
 def finding(
-    blocking: Sequence[Blocker],
-    waits: Mapping[int, Wait],
-    wait_groups: Sequence[WaitGroup],
-    facts: AttemptFacts,
+    blocking: Sequence[Blocker], waits: Waits, wait_groups: Sequence[WaitGroup], facts: AttemptFacts
 ) -> Finding:
     first = blocking[0]
     is_busy = first.activity.state is State.WORKING
     kind = "rank-busy" if is_busy else "rank-stalled"
     ranks = tuple(b.rank for b in blocking)
-    alike: dict[Hashable, list[Blocker]] = {}
-    for blocker in blocking:
-        alike.setdefault(blocker.activity.words, []).append(blocker)
-    clauses = [_clause(same, facts) for same in list(alike.values())[:2]]
+    alike = group_by(blocking, lambda blocker: blocker.activity.words)
+    clauses = [_clause(same, facts) for same in alike[:2]]
     clauses += [stack_groups.sentence(*group) for group in stack_groups.grouped(waits)[:1]]
-    shown = [same[0] for same in alike.values()][:_STACKS_SHOWN]
-    is_certain = (
-        len(ranks) == 1
-        and first.activity.is_certain
-        and not all(p.is_guessed for p in wait_groups or ())
-    )
+    is_guessed = all(w.is_guessed for w in wait_groups)
+    is_certain = len(ranks) == 1 and first.activity.is_certain and not is_guessed
     fix = manual_fix("unblock-rank", f"Unblock rank {first.rank}", first.activity.advice)
     return Finding(
         id=f"{kind}-{ranks[0]}",
@@ -55,7 +46,7 @@ def finding(
         hosts=facts.hosts_of(ranks),
         summary=capitalised("; ".join(clauses)),
         evidence=(
-            *(item for b in shown for item in _stacks(b.process)),
+            *(item for same in alike[:_STACKS_SHOWN] for item in _stacks(same[0].process)),
             *stack_groups.evidence(waits, _for_whom(wait_groups)),
         ),
         fixes=() if is_busy else (fix,),
@@ -81,9 +72,8 @@ def _stacks(process: Process) -> Iterator[Evidence]:
     if not progress:
         return
     if progress.stack:
-        yield process.evidence(
-            "py-spy" if progress.is_spied else "stack", stacks.show(progress.stack)
-        )
+        source = "py-spy" if progress.is_spied else "stack"
+        yield process.evidence(source, stacks.show(progress.stack))
     if progress.spy_problem:
         whose = "its present stack" if progress.silent_for else "the worker's stack"
         yield process.evidence("py-spy", f"{whose} is unknown: {progress.spy_problem}")

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
 from ..._observations import Progress
 from ..._text import capitalised, name_ranks, name_some
 from ..facts import stacks
-from ..facts.attempt import AttemptFacts
+from ..facts.attempt import AttemptFacts, group_by
 from ..rules import fixes
 from . import stack_groups
 from .wait_graph import WaitGroup, call_key
-from .waits import Wait, WaitType, on_nccl
+from .waits import Wait, Waits, WaitType, group_key, on_nccl
 
 
-def finding(
-    deadlock: Sequence[WaitGroup], waits: Mapping[int, Wait], facts: AttemptFacts
-) -> Finding:
+def finding(deadlock: Sequence[WaitGroup], waits: Waits, facts: AttemptFacts) -> Finding:
     inside = {rank: waits[rank] for w in deadlock for rank in w.ranks}
     progress = [own for rank in inside if (own := facts.ranks[rank].progress)]
-    sides: dict[Hashable, list[int]] = {}
-    for rank, wait in sorted(inside.items()):
-        sides.setdefault(_side(wait), []).append(rank)
+    sides = group_by(sorted(inside), lambda rank: _side(waits[rank]))
     is_first_collective = all(each.is_first for each in progress)
     # NCCL's calls return at once, so each rank stops at whichever line next needs the GPU.
     is_unnamed = all(w.type is WaitType.COLLECTIVE and not w.call for w in inside.values())
@@ -34,11 +30,11 @@ def finding(
         is_hang = len(sides) == 1 or (is_first_collective and is_unnamed and in_one_group)
     if is_hang or all(w.all_have_begun for w in deadlock):
         return _hang(inside, waits, progress, is_first_collective and not send_recvs, facts)
-    return _mismatch(list(sides.values()), waits, facts)
+    return _mismatch(sides, waits, facts)
 
 
 def _groups(wait: Wait) -> Hashable:
-    return tuple((group.name, group.ranks) for group in wait.groups)
+    return tuple(map(group_key, wait.groups))
 
 
 def _side(wait: Wait) -> Hashable:
@@ -47,7 +43,7 @@ def _side(wait: Wait) -> Hashable:
     return wait.type, call_key(wait), _groups(wait), wait.peer
 
 
-def _is_matched(rank: int, inside: Mapping[int, Wait]) -> bool:
+def _is_matched(rank: int, inside: Waits) -> bool:
     """Whether a send has its matching receive, so that only the transfer can be at fault."""
     wait = inside[rank]
     other = None if wait.peer is None else inside.get(wait.peer)
@@ -57,8 +53,8 @@ def _is_matched(rank: int, inside: Mapping[int, Wait]) -> bool:
 
 
 def _hang(
-    inside: Mapping[int, Wait],
-    waits: Mapping[int, Wait],
+    inside: Waits,
+    waits: Waits,
     progress: Sequence[Progress],
     is_first_collective: bool,
     facts: AttemptFacts,
@@ -66,9 +62,8 @@ def _hang(
     _, wait = stack_groups.grouped(inside)[0]
     ranks = [rank for rank, other in waits.items() if rank in inside or other.where == wait.where]
     who = f"all {len(ranks)} ranks" if len(ranks) == len(facts.ranks) > 1 else name_ranks(ranks)
-    what = {WaitType.COLLECTIVE: "collective", WaitType.SEND_RECV: "transfer"}.get(
-        wait.type, "call"
-    )
+    nouns = {WaitType.COLLECTIVE: "collective", WaitType.SEND_RECV: "transfer"}
+    what = nouns.get(wait.type, "call")
     is_first_collective = is_first_collective and wait.type is WaitType.COLLECTIVE
     summary = f"{who} {'are' if len(ranks) > 1 else 'is'} inside the same "
     summary += f"{'first ' if is_first_collective else ''}{what}, which doesn't finish: "
@@ -86,10 +81,7 @@ def _hang(
         affected_ranks=tuple(sorted(waits)),
         hosts=hosts,
         summary=capitalised(summary),
-        evidence=(
-            facts.ranks[min(inside)].evidence("stack", stacks.show(inside[min(inside)].stack)),
-            *stack_groups.evidence(waits, _details(waits)),
-        ),
+        evidence=_evidence([min(inside)], waits, facts),
         fixes=_for_hang(hosts, nccl, is_first_collective, wait, facts),
     )
 
@@ -112,7 +104,7 @@ def _for_hang(
     return (*((fixes.DISABLE_P2P,) if may_be_p2p else ()), fixes.NCCL_DEBUG, *checks, by_hand)
 
 
-def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], facts: AttemptFacts) -> Finding:
+def _mismatch(sides: list[list[int]], waits: Waits, facts: AttemptFacts) -> Finding:
     def votes(side: list[int]) -> tuple[int, bool, bool]:
         """Ranks outside the deadlock vote too. In a tie, torch's own calls win."""
         wait = waits[side[0]]
@@ -152,7 +144,7 @@ def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], facts: AttemptF
         affected_ranks=tuple(sorted(others)),
         hosts=facts.hosts_of(ranks),
         summary=f"The ranks' calls don't match: {'; '.join(clauses)}",
-        evidence=(*_stacks(shown, waits, facts), *stack_groups.evidence(waits, details)),
+        evidence=_evidence(shown, waits, facts),
         fixes=(
             manual_fix(fixes.SAME_COLLECTIVES.id, fixes.SAME_COLLECTIVES.title, advice),
             *(() if is_named else (fixes.DEBUG_DETAIL,)),
@@ -160,11 +152,12 @@ def _mismatch(sides: list[list[int]], waits: Mapping[int, Wait], facts: AttemptF
     )
 
 
-def _stacks(ranks: Sequence[int], waits: Mapping[int, Wait], facts: AttemptFacts) -> list[Evidence]:
-    return [facts.ranks[rank].evidence("stack", stacks.show(waits[rank].stack)) for rank in ranks]
+def _evidence(shown: Sequence[int], waits: Waits, facts: AttemptFacts) -> tuple[Evidence, ...]:
+    own = (facts.ranks[rank].evidence("stack", stacks.show(waits[rank].stack)) for rank in shown)
+    return (*own, *stack_groups.evidence(waits, _details(waits)))
 
 
-def _details(waits: Mapping[int, Wait]) -> dict[int, str]:
+def _details(waits: Waits) -> dict[int, str]:
     """What tells apart calls that are at the same line."""
     several_groups = len({_groups(wait) for wait in waits.values() if wait.groups}) > 1
     details = {}
@@ -174,13 +167,10 @@ def _details(waits: Mapping[int, Wait]) -> dict[int, str]:
         if group and group.unfinished and group.unfinished.name != "barrier":
             parts.append(f"{group.unfinished.name} of {group.unfinished.tensors}")
         if wait.peer is not None:
-            parts.append(
-                f"{'with' if wait.type is WaitType.SEND_RECV else 'root'} rank {wait.peer}"
-            )
+            role = "with" if wait.type is WaitType.SEND_RECV else "root"
+            parts.append(f"{role} rank {wait.peer}")
         if group and several_groups:
-            members = f" of {name_ranks(group.ranks)}" if group.ranks else ""
-            parts.append(
-                "the default group" if group.name == "0" else f"group {group.name}{members}"
-            )
+            name = f"group {group.name}" + (f" of {name_ranks(group.ranks)}" if group.ranks else "")
+            parts.append("the default group" if group.name == "0" else name)
         details[rank] = f" ({', '.join(parts)})" if parts else ""
     return details

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..._findings import Finding
 from ..._kinds import kind_of
-from ..._observations import MpiSingleton, NodeEvent, RankReading, Readings, Started
+from ..._observations import MpiSingleton, NodeEvent, Readings, Started
 from ..facts.attempt import AttemptFacts
 from ..rules import Role
 from . import blockers, deadlocks, mpi_singletons, stragglers
@@ -19,7 +19,7 @@ from .rendezvous import Rendezvous
 from .stack_groups import grouped, user_code_lines
 from .usual_pauses import UsualPauses
 from .wait_graph import WaitGraph, WaitGroup
-from .waits import WAIT_AFTER, Wait, WaitType, find_waits, is_asleep
+from .waits import WAIT_AFTER, RankReadings, Waits, WaitType, find_waits, is_asleep
 
 _WARN_AFTER = 5.0
 _REPORT_BUSY_AFTER = 6.0
@@ -112,28 +112,21 @@ class StallDetector:
     def enrich(self, facts: AttemptFacts, finding: Finding) -> Finding:
         return finding
 
-    def _record_pauses(
-        self, readings: Mapping[int, RankReading], waits: Mapping[int, Wait]
-    ) -> None:
+    def _record_pauses(self, readings: RankReadings, waits: Waits) -> None:
         for rank, reading in readings.items():
             progress = reading.progress
             if reading.suspended or at_prompt(progress):
                 self._usual.drop(rank)
             elif progress and progress.stack and rank not in waits:
-                self._usual.record(
-                    rank, user_code_lines(progress.stack), progress.counters_still_for
-                )
+                place = user_code_lines(progress.stack)
+                self._usual.record(rank, place, progress.counters_still_for)
             else:
                 self._usual.end(rank)
         if not waits:
             self._usual.end(_JOB)
 
     def _find_pause(
-        self,
-        facts: AttemptFacts,
-        nodes: dict[str, Readings],
-        readings: Mapping[int, RankReading],
-        waits: Mapping[int, Wait],
+        self, facts: AttemptFacts, nodes: dict[str, Readings], readings: RankReadings, waits: Waits
     ) -> _Pause | None:
         rendezvous = Rendezvous(nodes, facts)
         if contradiction := rendezvous.contradiction():
@@ -164,8 +157,8 @@ class StallDetector:
     def _deadlock_pause(
         self,
         deadlock: Sequence[WaitGroup],
-        readings: Mapping[int, RankReading],
-        waits: Mapping[int, Wait],
+        readings: RankReadings,
+        waits: Waits,
         facts: AttemptFacts,
     ) -> _Pause | None:
         ranks = [rank for w in deadlock for rank in w.ranks]
@@ -173,19 +166,18 @@ class StallDetector:
         seconds = min(waits[rank].seconds for rank in ranks)
         if finding.kind == "collective-hang" or any(w.is_guessed for w in deadlock):
             # Calls that match and move data are only slow.
-            seconds = min(seconds, *(_quiet_for(readings[rank]) + WAIT_AFTER for rank in ranks))
+            quiet_for = min(max(readings[r].quiet_for, readings[r].idle_for) for r in ranks)
+            seconds = min(seconds, quiet_for + WAIT_AFTER)
         is_sure = all(waits[rank].is_surely_waiting for rank in ranks)
-        pause = self._job_pause(
-            finding, waits, seconds, _WARN_AFTER if is_sure else _WARN_UNSURE_AFTER
-        )
+        threshold = _WARN_AFTER if is_sure else _WARN_UNSURE_AFTER
         # A rank that has just begun the collective counts as present, and may soon finish it.
         just_moved = any(has_just_moved(a) for r, a in facts.ranks.items() if r not in waits)
-        return pause._replace(needs_confirming=just_moved)
+        return self._job_pause(finding, waits, seconds, threshold, just_moved)
 
     def _blocked_pause(
         self,
         ranks: Sequence[int],
-        waits: Mapping[int, Wait],
+        waits: Waits,
         wait_groups: Sequence[WaitGroup],
         facts: AttemptFacts,
     ) -> _Pause:
@@ -212,20 +204,18 @@ class StallDetector:
         ):
             threshold = _WARN_UNSURE_AFTER
         if state is State.WORKING:
-            pause = self._job_pause(finding, waits, seconds, threshold)
-            return pause._replace(needs_confirming=just_moved)
+            return self._job_pause(finding, waits, seconds, threshold, just_moved)
         usual = min(self._usual.longest_before(b.rank) for b in blocking)
         is_usual = all(self._usual.is_usual(b.rank) for b in blocking)
         return _Pause(finding, seconds, threshold, usual, is_usual)
 
     def _job_pause(
-        self, finding: Finding, waits: Mapping[int, Wait], seconds: float, threshold: float
+        self, finding: Finding, waits: Waits, seconds: float, threshold: float, just_moved: bool
     ) -> _Pause:
-        self._usual.record(
-            _JOB, (finding.kind, user_code_lines(grouped(waits)[0][1].stack)), seconds
-        )
+        _, commonest = grouped(waits)[0]
+        self._usual.record(_JOB, (finding.kind, user_code_lines(commonest.stack)), seconds)
         usual, is_usual = self._usual.longest_before(_JOB), self._usual.is_usual(_JOB)
-        return _Pause(finding, seconds, threshold, usual, is_usual)
+        return _Pause(finding, seconds, threshold, usual, is_usual, just_moved)
 
     def _with_severity(self, pause: _Pause) -> Finding | None:
         if self._max_threshold:
@@ -248,7 +238,3 @@ class StallDetector:
                 return reported
         self._reported = (finding, now) if finding else None
         return finding
-
-
-def _quiet_for(reading: RankReading) -> float:
-    return max(reading.quiet_for, reading.idle_for)

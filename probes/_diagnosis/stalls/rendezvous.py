@@ -10,7 +10,7 @@ from ..._findings import Confidence, Evidence, Finding, Fix, manual_fix
 from ..._observations import Arrival, Readings
 from ..._text import capitalised, count, name_ranks, name_some, ranges
 from ..facts import stacks
-from ..facts.attempt import AttemptFacts
+from ..facts.attempt import AttemptFacts, group_by
 
 _SHOWN = 6
 _LISTED_WORLD = 1 << 20
@@ -30,20 +30,17 @@ class Rendezvous:
 
     def contradiction(self) -> Finding | None:
         """A disagreement that waiting longer can't resolve."""
-        return (
-            (self._duplicate_ranks() or self._wrong_target() or self._too_few())
-            if self._all
-            else None
-        )
+        if not self._all:
+            return None
+        return self._duplicate_ranks() or self._wrong_target() or self._too_few()
 
     def unexplained(self) -> Finding | None:
         if not self._all:
             return None
         first = self._all[0].arrival
-        said = {waiter.arrival.rank for waiter in self._all}
-        missing = [n for n in range(min(first.world_size or 0, _LISTED_WORLD)) if n not in said]
-        joined = [r for r, a in self._facts.ranks.items() if a.has_joined]
-        missing = [number for number in missing if number not in joined]
+        came = {waiter.arrival.rank for waiter in self._all}
+        came |= {rank for rank, process in self._facts.ranks.items() if process.has_joined}
+        missing = [n for n in range(min(first.world_size or 0, _LISTED_WORLD)) if n not in came]
         noun = "node" if first.is_launcher else "rank"
         if missing:
             plural = "s" * (len(missing) > 1)
@@ -69,10 +66,8 @@ class Rendezvous:
             summary = f"{every} thinks that it is node 0: {name_some(hosts)} each wait as its "
             summary += f"first {'launcher' if first.is_launcher else 'rank'} for the others"
         else:
-            noun = "node" if first.is_launcher else "rank"
-            summary = (
-                f"several processes on {name_some(hosts)} say that they are {noun} {first.rank}"
-            )
+            claim = f"{'node' if first.is_launcher else 'rank'} {first.rank}"
+            summary = f"several processes on {name_some(hosts)} say that they are {claim}"
         advice = (
             "Give each node its own node rank, and all the same master address. ranktop sets "
             "NODE_RANK, MASTER_ADDR and MASTER_PORT for the command: pass them on."
@@ -108,9 +103,7 @@ class Rendezvous:
             return None
         advice = "Take MASTER_ADDR, MASTER_PORT and WORLD_SIZE from the environment on every rank."
         fix = manual_fix("mend-rendezvous", "Give all ranks the same rendezvous", advice)
-        ranks = [
-            waiter.arrival.known_rank for waiter in lost if waiter.arrival.known_rank is not None
-        ]
+        ranks = [w.arrival.known_rank for w in lost if w.arrival.known_rank is not None]
         hosts = list(dict.fromkeys(waiter.host for waiter in lost))
         who = f"{name_ranks(ranks) if ranks else 'the command'} on {name_some(hosts)}"
         summary = f"{who} look{'s' * (len(ranks) < 2)} {what}"
@@ -119,11 +112,8 @@ class Rendezvous:
     def _minority(self, value: Callable[[Arrival], Hashable]) -> list[_Waiter]:
         """In a tie, the first node's first rank is right."""
         ordered = sorted(self._all, key=lambda waiter: waiter.arrival.rank or 0)
-        known = [
-            w
-            for w in ordered
-            if value(w.arrival) and w.arrival.is_launcher == ordered[0].arrival.is_launcher
-        ]
+        is_launcher = ordered[0].arrival.is_launcher
+        known = [w for w in ordered if value(w.arrival) and w.arrival.is_launcher == is_launcher]
         votes = Counter(value(waiter.arrival) for waiter in known)
         return [w for w in known if value(w.arrival) != votes.most_common(1)[0][0]]
 
@@ -137,9 +127,8 @@ class Rendezvous:
         summary = f"the rendezvous waits for {count(first.world_size or 0, noun)}, "
         summary += f"but the job has {len(planned)}"
         advice = "Take the size from WORLD_SIZE or NNODES, or start as many as the script expects."
-        return self._finding(
-            summary, [], (manual_fix("mend-rendezvous", "Match the sizes", advice),)
-        )
+        fix = manual_fix("mend-rendezvous", "Match the sizes", advice)
+        return self._finding(summary, [], (fix,))
 
     def _finding(
         self,
@@ -165,16 +154,12 @@ class Rendezvous:
         )
 
     def _evidence(self) -> tuple[Evidence, ...]:
-        alike: dict[Hashable, list[_Waiter]] = {}
-        for waiter in self._all:
-            arrival = waiter.arrival
-            alike.setdefault((waiter.host, arrival.world_size, arrival.master), []).append(waiter)
+        alike = group_by(self._all, lambda w: (w.host, w.arrival.world_size, w.arrival.master))
         items = []
-        for same in list(alike.values())[:_SHOWN]:
+        for same in alike[:_SHOWN]:
             host, arrival = same[0]
-            numbers = ", ".join(
-                sorted((str(w.arrival.rank) for w in same), key=lambda n: (len(n), n))
-            )
+            said = [str(waiter.arrival.rank) for waiter in same]
+            numbers = ", ".join(sorted(said, key=lambda number: (len(number), number)))
             who = f"as rank{'s' * (len(same) > 1)} {numbers}"
             place = f"in init_process_group{stacks.at_place(arrival.stack)}"
             if arrival.is_launcher:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 
 from ..._findings import Evidence
-from ..._observations import Progress, Stack
+from ..._observations import Stack
 from ..._text import name_ranks, name_some, visible_lines
 from ..facts import stacks
-from ..facts.attempt import AttemptFacts, Process
-from .waits import Wait
+from ..facts.attempt import AttemptFacts, Process, group_by
+from .waits import Wait, Waits
 
 _GROUPS_SHOWN = 6
 
@@ -20,12 +20,11 @@ def user_code_lines(stack: Stack) -> Hashable:
     return tuple(frame.place for frame in frames)
 
 
-def grouped(waits: Mapping[int, Wait]) -> list[tuple[list[int], Wait]]:
+def grouped(waits: Waits) -> list[tuple[list[int], Wait]]:
     """The largest group first."""
-    groups: dict[Hashable, list[int]] = {}
-    for rank, wait in sorted(waits.items()):
-        groups.setdefault((wait.where, wait.peer, user_code_lines(wait.stack)), []).append(rank)
-    return [(ranks, waits[ranks[0]]) for ranks in sorted(groups.values(), key=len, reverse=True)]
+    places = {rank: (w.where, w.peer, user_code_lines(w.stack)) for rank, w in waits.items()}
+    groups = group_by(sorted(waits), places.get)
+    return [(ranks, waits[ranks[0]]) for ranks in sorted(groups, key=len, reverse=True)]
 
 
 def sentence(ranks: Iterable[int], wait: Wait) -> str:
@@ -33,7 +32,7 @@ def sentence(ranks: Iterable[int], wait: Wait) -> str:
     return f"{name_ranks(distinct)} wait{'s' if len(distinct) == 1 else ''} {wait.where}"
 
 
-def evidence(waits: Mapping[int, Wait], notes: Mapping[int, str]) -> tuple[Evidence, ...]:
+def evidence(waits: Waits, notes: Mapping[int, str]) -> tuple[Evidence, ...]:
     """`notes` has further details of each rank's wait."""
     groups, items = grouped(waits), []
     for ranks, wait in groups[:_GROUPS_SHOWN]:
@@ -64,7 +63,7 @@ def report(facts: AttemptFacts, samples: Mapping[int, Stack] | None = None) -> s
 
 
 def _describe(process: Process, sample: Stack | None) -> str:
-    progress = process.reading.progress if process.reading else None
+    progress = process.progress
     if process.exited:
         return ": exited"
     if not progress:
@@ -73,16 +72,10 @@ def _describe(process: Process, sample: Stack | None) -> str:
         return _in_full(sample, ", sampled while running")
     if not progress.stack:
         return ": its script has ended" if progress.is_leaving else ": still moving"
-    return _in_full(progress.stack, _age(progress)) + "".join(
-        [
-            *(f"\n  another thread{_in_full(stack)}" for stack in progress.threads),
-            *(f"\n  DataLoader worker {w.pid}{_in_full(w.stack)}" for w in progress.workers),
-        ]
-    )
-
-
-def _age(progress: Progress) -> str:
-    return ", as last seen" if progress.silent_for and not progress.is_spied else ""
+    age = ", as last seen" if progress.silent_for and not progress.is_spied else ""
+    threads = (f"another thread{_in_full(stack)}" for stack in progress.threads)
+    workers = (f"DataLoader worker {w.pid}{_in_full(w.stack)}" for w in progress.workers)
+    return "\n  ".join([_in_full(progress.stack, age), *threads, *workers])
 
 
 def _in_full(stack: Stack, note: str = "") -> str:

@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import median_high
 
 from ..._findings import Evidence, Finding, manual_fix
-from ..._observations import RankReading, Span
+from ..._observations import Span
 from ..._text import capitalised, name_ranks, name_some
 from ..facts.attempt import AttemptFacts
+from .waits import RankReadings
 
 _WINDOWS = (15, 6, 3)  # In spans. The longest that shows it gives the best figure.
 _RECENT = 3
@@ -22,9 +23,7 @@ def _share(spans: Sequence[Span]) -> float:
     return sum(span.waiting for span in spans) / max(1, sum(span.samples for span in spans))
 
 
-def finding(
-    readings: Mapping[int, RankReading], known: Collection[int], facts: AttemptFacts
-) -> Finding | None:
+def finding(readings: RankReadings, known: Collection[int], facts: AttemptFacts) -> Finding | None:
     """`known` were stragglers a moment ago, and stay so on less evidence."""
     spans_of = {rank: r.progress.wait_share for rank, r in readings.items() if r.progress}
     spans_of = {rank: spans for rank, spans in spans_of.items() if len(spans) >= _RECENT}
@@ -40,14 +39,9 @@ def finding(
             gaps = [share - _share([spans[-age]]) for age, share in enumerate(lately, 1)]
             samples = max(1, sum(span.samples for span in spans[-window:]))
             needed = max(_LEAST_GAP, _STANDARD_ERRORS * (0.5 / samples) ** 0.5)
-            stays = (
-                rank in known
-                and max(gaps) >= _GAP_TO_KEEP_FINDING
-                and median_share - shares[rank] >= _GAP_TO_KEEP_FINDING
-            )
-            if stays or (
-                median_share - shares[rank] >= needed and min(gaps) >= _GAP_TO_KEEP_FINDING
-            ):
+            gap = median_share - shares[rank]
+            stays = rank in known and min(gap, max(gaps)) >= _GAP_TO_KEEP_FINDING
+            if stays or (gap >= needed and min(gaps) >= _GAP_TO_KEEP_FINDING):
                 slow.append(rank)
         if slow:
             return _finding(slow, shares, median_share, spans_of[slow[0]][-window:], facts)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
-from ..._observations import Group, RankReading
+from ..._observations import Group
+from ..facts.attempt import group_by
 from .stack_groups import user_code_lines
-from .waits import Wait, WaitType, on_nccl
+from .waits import RankReadings, Wait, Waits, WaitType, group_key, on_nccl
 
 # For these, every rank must bring the same tensors.
 _SAME_TENSORS = ("all_reduce", "broadcast", "reduce")
@@ -33,33 +34,23 @@ def call_key(wait: Wait) -> Hashable:
 
 
 class WaitGraph:
-    def __init__(
-        self,
-        all_ranks: frozenset[int],
-        readings: Mapping[int, RankReading],
-        waits: Mapping[int, Wait],
-    ) -> None:
+    def __init__(self, all_ranks: frozenset[int], readings: RankReadings, waits: Waits) -> None:
         self._all_ranks = all_ranks
         self._readings = readings
         self._waits = waits
         self._call_keys = {rank: call_key(wait) for rank, wait in waits.items()}
-        self._group_views: dict[tuple[str, tuple[int, ...]], dict[int, Group]] = {}
+        self._group_views: dict[Hashable, dict[int, Group]] = {}
         for rank, reading in readings.items():
             for group in reading.progress.groups if reading.progress else ():
-                self._group_views.setdefault((group.name, group.ranks), {})[rank] = group
-        alike: dict[Hashable, list[int]] = {}
-        for rank, wait in sorted(waits.items()):
-            key = (
-                wait.type,
-                self._call_keys[rank],
-                wait.groups,
-                wait.peer,
-                user_code_lines(wait.stack),
-            )
-            alike.setdefault(key, []).append(rank)
+                self._group_views.setdefault(group_key(group), {})[rank] = group
         self._absent = cache(self._absent_from)
         self._waiting_not_ahead = cache(self._waiting_and_not_ahead)
-        self.wait_groups = [self._wait_group(ranks) for ranks in alike.values()]
+        self.wait_groups = [self._wait_group(same) for same in group_by(sorted(waits), self._way)]
+
+    def _way(self, rank: int) -> Hashable:
+        """Equal for ranks that wait in the same way."""
+        wait = self._waits[rank]
+        return wait.type, self._call_keys[rank], wait.groups, wait.peer, user_code_lines(wait.stack)
 
     def blockers(self) -> frozenset[int]:
         """The ranks that are waited for, and wait for nobody."""
@@ -114,7 +105,7 @@ class WaitGraph:
     def _members(self, group: Group, rank: int) -> frozenset[int]:
         if rank in group.ranks:
             return self._all_ranks.intersection(group.ranks)
-        views = self._group_views.get((group.name, group.ranks))
+        views = self._group_views.get(group_key(group))
         if group.name == "0" or not views:  # The default group has them all.
             return self._all_ranks
         return frozenset(views).union(self._all_ranks - self._readings.keys())
@@ -143,7 +134,7 @@ class WaitGraph:
 
     def _lead(self, rank: int, group: Group) -> int:
         """How many collectives that rank is ahead of the rank that reported `group`."""
-        theirs = self._group_views.get((group.name, group.ranks), {}).get(rank)
+        theirs = self._group_views.get(group_key(group), {}).get(rank)
         if theirs and theirs.unfinished and group.unfinished:
             return theirs.unfinished.number - group.unfinished.number
         if theirs is None or theirs.count is None or group.count is None:
@@ -158,25 +149,20 @@ class WaitGraph:
         root: int | None,
         exact: bool,
     ) -> frozenset[int]:
-        views = self._group_views.get((group.name, group.ranks), {})
+        key = group_key(group)
+        views = self._group_views.get(key, {})
 
         def has_begun(rank: int) -> bool:
-            reading, theirs, wait = (
-                self._readings.get(rank),
-                views.get(rank),
-                self._waits.get(rank),
-            )
+            reading = self._readings.get(rank)
             if not reading or reading.suspended:
                 return False
+            theirs, wait = views.get(rank), self._waits.get(rank)
             lead = self._lead(rank, group)
             is_ordered = exact or bool(theirs and theirs.unfinished and group.unfinished)
             if is_ordered and lead:
                 return lead > 0
-            if (
-                wait
-                and wait.type is WaitType.COLLECTIVE
-                and any(_is_same(g, group) for g in wait.groups)
-            ):
+            in_group = wait and any(group_key(g) == key for g in wait.groups)
+            if wait and wait.type is WaitType.COLLECTIVE and in_group:
                 return self._call_keys[rank] == call_key and wait.peer == root
             is_current = bool(reading.progress and not reading.progress.silent_for)
             return bool(
@@ -184,7 +170,3 @@ class WaitGraph:
             )
 
         return frozenset(rank for rank in members if not has_begun(rank))
-
-
-def _is_same(one: Group, other: Group) -> bool:
-    return (one.name, one.ranks) == (other.name, other.ranks)

@@ -5,7 +5,7 @@ Load proves nothing here: a rank that waits on NCCL spins a core and shows its G
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -44,14 +44,22 @@ class Wait(NamedTuple):
         return f"in {call}{stacks.at_place(self.stack)}"
 
 
+Waits = Mapping[int, Wait]  # By rank, as is the next.
+RankReadings = Mapping[int, RankReading]
+
+
+def group_key(group: Group) -> Hashable:
+    """Equal in the reports of all the members of a process group."""
+    return group.name, group.ranks
+
+
 def on_nccl(progress: Progress) -> bool:
     return "nccl" in (progress.backend or "")
 
 
 def is_in_debugger(stack: Stack) -> bool:
-    return any(frame.file.endswith(_DEBUGGERS) and not frame.own for frame in stack[-12:]) and (
-        not stack[-1].own
-    )
+    has_debugger = any(frame.file.endswith(_DEBUGGERS) and not frame.own for frame in stack[-12:])
+    return has_debugger and not stack[-1].own
 
 
 def is_in_loader(stack: Stack) -> bool:
@@ -69,23 +77,22 @@ def is_asleep(reading: RankReading) -> bool:
     )
 
 
-def find_waits(readings: Mapping[int, RankReading]) -> dict[int, Wait]:
-    counts: dict[tuple[str, tuple[int, ...]], set[int]] = {}
+def find_waits(readings: RankReadings) -> dict[int, Wait]:
+    counts: dict[Hashable, set[int]] = {}
     for reading in readings.values():
         for group in reading.progress.groups if reading.progress else ():
             if group.count is not None:
-                counts.setdefault((group.name, group.ranks), set()).add(group.count)
+                counts.setdefault(group_key(group), set()).add(group.count)
     waits = {}
     for rank, reading in readings.items():
         progress = reading.progress
         if progress and _could_wait(reading, progress):
             known = [
-                (g.count, counts[g.name, g.ranks]) for g in progress.groups if g.count is not None
+                (g.count, counts[group_key(g)]) for g in progress.groups if g.count is not None
             ]
             leads = any(count > min(all_) for count, all_ in known)
             lags = any(count < max(all_) for count, all_ in known)
-            wait = _in_call(progress) or _after_call(reading, progress, leads, lags)
-            if wait:
+            if wait := _in_call(progress) or _after_call(reading, progress, leads, lags):
                 waits[rank] = wait
     return waits
 
@@ -116,9 +123,8 @@ def _in_call(progress: Progress) -> Wait | None:
         return Wait(WaitType.SEND_RECV, call, seconds, stack, groups, arguments.peer)
     if "new_" in call:
         groups = (Group("new", None, arguments.members),)
-    return Wait(
-        WaitType.COLLECTIVE, call, seconds, stack, groups or _pending(progress), arguments.peer
-    )
+    groups = groups or _pending(progress)
+    return Wait(WaitType.COLLECTIVE, call, seconds, stack, groups, arguments.peer)
 
 
 def _after_call(reading: RankReading, progress: Progress, leads: bool, lags: bool) -> Wait | None:
@@ -158,9 +164,8 @@ def _after_call(reading: RankReading, progress: Progress, leads: bool, lags: boo
     if leads and (at_sync or spins):
         return _in_collective(progress, still)
     if not lags and (at_sync or (spins and "/torch/" in last.file)):
-        return _in_collective(progress, still)._replace(
-            is_surely_waiting=at_sync and progress.is_first
-        )
+        is_sure = at_sync and progress.is_first
+        return _in_collective(progress, still)._replace(is_surely_waiting=is_sure)
     return None
 
 
