@@ -19,7 +19,7 @@ from .._detached import Detached
 from .._retry import known_fixes
 from .._schedulers.slurm_commands import for_ranks
 from .._spec.plan import Plan
-from .._store import records, secrets
+from .._store import records, requests, secrets
 from .._store.folder import AttemptFolder
 from .._store.journal import Journal
 from .._transports.channel import Channel
@@ -80,6 +80,9 @@ class Attempt:
         self._stopping_since: float | None = None
         self._stop_reason = ""
         self._saving_sent_at = 0.0
+        if not self._state.plan or self._state.end:
+            # A rank that is just starting, or is being stopped, could die of an earlier signal.
+            requests.remove_all(self._folder, requests.SendSignal)
         if not self._state.plan:
             journal.add(records.Plan.of(plan))
 

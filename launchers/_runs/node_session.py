@@ -19,11 +19,10 @@ from ...probes._observations import Readings
 from .._errors import NodeError
 from .._preflight.known_runs import home_name
 from .._prompts import viewer_socket
-from .._spec.plan import NodePlan, Plan
+from .._spec.plan import Plan
 from .._store import records
 from .._store.journal import Journal
 from .._transports.base import Transport
-from .._transports.bootstrap import Resumed
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from .node_record import NodeRecord
@@ -84,13 +83,16 @@ class NodeSession(NodeRecord):
         failures = 0
         while not self.is_settled:
             try:
-                self._channel = channel = channel or await self._connect()
+                if not channel and not self.unreachable_since:
+                    self._set_state("connecting")
+                self._channel = channel = channel or await self._open()
                 failures = 0
                 await self._mirror(channel)
             except NodeError as error:
                 await self._note_failure(error)
             finally:
                 self._channel = self.requests.channel = None
+                self.requests.is_connected.clear()
                 if channel:
                     await channel.close()
                 channel = None
@@ -140,16 +142,10 @@ class NodeSession(NodeRecord):
         )
         return self._transport
 
-    async def _connect(self) -> Channel:
-        if not self.unreachable_since:
-            self._set_state("connecting")
-        return await self._open()
-
     async def _open(self) -> Channel:
         job, spool = self._folder.job, self._folder.spool_name(self.index)
-        return await Channel.open(
-            await self._get_transport(), job, self.host, spool, resumed(self.node)
-        )
+        transport = await self._get_transport()
+        return await Channel.open(transport, job, self.host, spool, self.node.facts)
 
     async def _mirror(self, channel: Channel) -> None:
         is_orphaned = False
@@ -190,6 +186,7 @@ class NodeSession(NodeRecord):
         if message["type"] == "start":
             self.is_other_version = channel.check(message, _Start).is_other_version
             self.requests.channel = None if self.is_other_version else channel
+            self.requests.is_connected.set()
             # Only now does the spool have what the agent's step needs.
             if self._plan.in_slurm and not self.is_other_version:
                 script = f"{self.node.facts.spool}/start-agent_host.sh"
@@ -232,7 +229,3 @@ class NodeSession(NodeRecord):
             self._channel.send("stop", options=options, others_are_saving=others_are_saving)
         self._stop = options
         self.has_plan.set()  # Nobody need wait for that any more.
-
-
-def resumed(node: NodePlan) -> Resumed:
-    return Resumed(node.facts.python, node.facts.spool, node.facts.library_path)

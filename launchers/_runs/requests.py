@@ -26,6 +26,7 @@ _T = TypeVar("_T")
 _Target = str | int  # The agent, or the pid of a process with the hook.
 _LONGEST_REPLY = 1 << 20
 _RELEASE_EVERY = 1 << 20
+_CONNECT_TIMEOUT = 10.0
 _AGENT_TIMEOUT = 10.0
 _HOOK_TIMEOUT = 2.0  # It looks for requests once a second, if it can get the GIL.
 
@@ -40,6 +41,7 @@ class NodeRequests:
     def __init__(self, host: str) -> None:
         self.host = host
         self.channel: Channel | None = None  # While the node can take requests.
+        self.is_connected = asyncio.Event()  # Also if it can't, as under another version.
         self.offset = 0  # In the node's file of replies.
         self._released = 0
         self._partial = b""
@@ -118,13 +120,17 @@ class RequestServer:
         requests.remove_all(self._folder, ShowStacks)
 
     async def _send_signal(self, request: SendSignal) -> Reply:
-        nodes, arguments = self._nodes(), [request.signal, request.rank]
-        answers = await asyncio.gather(
-            *(n.ask([AGENT], "signal", arguments, _Result[None], _AGENT_TIMEOUT) for n in nodes)
-        )
-        return Reply(
-            missed_hosts=tuple(n.host for n, a in zip(nodes, answers, strict=True) if not a)
-        )
+        """It waits for a node that is being connected, as by a supervisor that has just started."""
+        arguments = [request.signal, request.rank]
+
+        async def host_if_missed(node: NodeRequests) -> str | None:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(node.is_connected.wait(), _CONNECT_TIMEOUT)
+            answers = await node.ask([AGENT], "signal", arguments, _Result[None], _AGENT_TIMEOUT)
+            return None if answers else node.host
+
+        missed = await asyncio.gather(*map(host_if_missed, self._nodes()))
+        return Reply(missed_hosts=tuple(filter(None, missed)))
 
     async def _show_stacks(self, _request: ShowStacks) -> Reply:
         """The readings already have the stacks of the ranks that make no progress."""

@@ -35,7 +35,6 @@ from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import ending, launch
 from .attempt import Attempt, settle, since_last_force
-from .node_session import resumed
 from .preload import preloading
 from .rebuilding import Essentials
 from .requests import stop_options
@@ -98,7 +97,7 @@ class Supervisor:
         job, spool = folder.job, folder.spool_name(node)
         with suppress(NodeError):
             transport = await self._access.transport(job, job.hosts[node])
-            channel = await Channel.open(transport, job, plan.host, spool, resumed(plan))
+            channel = await Channel.open(transport, job, plan.host, spool, plan.facts)
             try:
                 channel.send("stop", options=stop_options(folder, "request"))
                 return bool(await channel.receive())

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from posixpath import dirname
 from shlex import quote
-from typing import NamedTuple
 
 from ...probes._bundle import STUB
 from ...probes._node.common.saved_env import SET_UP
 from ...probes._node.common.spool import OWNER
 from ...probes._node.common.unpack import CHOSEN_BASE
+from ...probes._observations import NodeFacts
 from .._errors import NodeError, NoFolder, NoPython
 from .._spec.job import Job
 from .base import shell_script
@@ -31,18 +31,13 @@ _FUNCTIONS = {
 }
 
 
-class Resumed(NamedTuple):
-    """What the attempt's first connection found. With it, a later one needs no `--setup`."""
-
-    python: str
-    spool: str
-    library_path: str | None
-
-
 def script(
-    job: Job, host: str, spool: str, marker: str, resumed: Resumed | None, prelude: str = ""
+    job: Job, host: str, spool: str, marker: str, resumed: NodeFacts | None, prelude: str = ""
 ) -> bytes:
-    """On a reconnect the job runs already, so a missing folder is no error."""
+    """`resumed` is what the attempt's first connection found, so a later one needs no `--setup`.
+
+    The job runs already then, so a missing folder is no error.
+    """
     fail = ":" if resumed else "ranktop_fail"
     lines = [
         "{",  # The shell reads all of a group before it runs any, and leaves the rest to Python.

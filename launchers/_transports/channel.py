@@ -15,6 +15,7 @@ from ...probes._bounds import Float, Name
 from ...probes._bundle import bundle, spy_for
 from ...probes._masking import Secrets, mask_by_look
 from ...probes._node.common import wire
+from ...probes._observations import NodeFacts
 from ...probes._text import one_line, visible
 from ...probes._validation import Malformed, validated
 from .._background import background
@@ -22,7 +23,6 @@ from .._errors import NodeError
 from .._spec.job import Job
 from . import bootstrap
 from .base import Pipe, Transport
-from .bootstrap import Resumed
 
 _T = TypeVar("_T")
 _PING_EVERY = 3
@@ -77,7 +77,7 @@ class Channel:
         job: Job,
         host: str,
         spool: str,
-        resumed: Resumed | None = None,
+        resumed: NodeFacts | None = None,
         prelude: str = "",
     ) -> Channel:
         job, marker = job.on(host), f"ranktop-{secrets.token_hex(8)}"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import asyncssh
@@ -145,20 +146,15 @@ class _AsyncSshTransport(Transport):
         async def close() -> None:
             process.close()
 
-        reads = (self._reporting(process.stdout.read), self._reporting(process.stderr.read))
+        reads = (partial(self._read, process.stdout), partial(self._read, process.stderr))
         return Pipe(*reads, process.stdin.write, close)
 
     def error(self, host: str, errors: str) -> NodeError:
         problem = f"the login gave no shell: {errors or 'it said nothing'}"
         return NodeError(host, problem, "ssh-failure")
 
-    def _reporting(
-        self, read: Callable[[int], Awaitable[bytes]]
-    ) -> Callable[[int], Awaitable[bytes]]:
-        async def reporting(size: int) -> bytes:
-            try:
-                return await read(size)
-            except asyncssh.Error as error:
-                raise NodeError(self._label, error.reason, "ssh-failure") from error
-
-        return reporting
+    async def _read(self, stream: asyncssh.SSHReader[bytes], size: int) -> bytes:
+        try:
+            return await stream.read(size)
+        except asyncssh.Error as error:
+            raise NodeError(self._label, error.reason, "ssh-failure") from error

@@ -64,7 +64,9 @@ class _OtherVersion:
             sys.exit("its spool was deleted")
         if self._spool.has(STOP):
             self._stopped_at = self._stopped_at or now()
-            if now() > self._stopped_at + self._grace + _AGENT_MARGIN:
+            options = requests.stop_options(self._spool)
+            asked = options and options[2]  # `stop --grace` may allow more than the launch did.
+            if now() > self._stopped_at + max(self._grace, asked or 0) + _AGENT_MARGIN:
                 return True
         owned = ProcessTable().marked_or_below(OWNER, os.path.basename(self._spool.root), root=0)
         return all(process.pid == os.getpid() for process in owned)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from ranktop.launchers._spec.job import Job
-from ranktop.launchers._store import heartbeat
+from ranktop.launchers._store import heartbeat, requests
 from ranktop.launchers._store.folder import RunFolder
 from tests.cluster.needs import until
 
@@ -52,6 +52,23 @@ def test_status_replaces_a_frozen_supervisor_and_no_line_is_lost(alone, frozen):
     alone.touch("finish")
     *lines, last = alone("attach --json").lines(0)
     assert lines == [f"line {n}" for n in range(int(last.split()[1]))]
+
+
+def test_a_signal_that_waits_for_a_new_supervisor_reaches_the_ranks(alone, frozen):
+    attempt = RunFolder(alone.home / "runs/count-1").latest()
+    request = requests.send_signal(attempt, "SIGCONT")
+    frozen.kill()
+    until(lambda: is_gone(frozen) and alone("status") and requests.reply_to(attempt, request))
+    assert not requests.reply_to(attempt, request).missed_hosts
+
+
+def test_a_signal_from_before_the_launch_does_not_end_the_new_ranks(alone):
+    setup = "touch waiting; until [ -e go ]; do sleep 0.05; done"
+    launch = alone.spawn("run --plain -n 1 --setup", setup, "sleep", "2")
+    until(lambda: (alone.project / "waiting").exists())
+    requests.send_signal(RunFolder(alone.home / "runs/sleep-1").latest(), "SIGUSR1")
+    alone.touch("go")
+    assert alone.finish(launch).status == 0
 
 
 def test_one_on_another_machine_is_shown_as_old(alone, frozen):

@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+import subprocess
 
 import pytest
 
 from ranktop.launchers._runs.requests import NodeRequests, _Result
 from ranktop.launchers._transports.channel import Channel
+from ranktop.probes._node import link
 from ranktop.probes._node.common import requests
-from ranktop.probes._node.common.spool import STOP, Spool
+from ranktop.probes._node.common.spool import OWNER, SPEC, STOP, Spool
 
 
 @pytest.fixture
@@ -60,3 +62,16 @@ def test_a_stop_is_a_plain_file_and_its_options_stay_and_take_no_disk_block(spoo
     assert os.path.isfile(spool.path(STOP)) and requests.stop_options(spool) == options
     (note,) = os.scandir(spool.path(requests.REQUESTS))
     assert note.is_symlink() and note.stat(follow_symlinks=False).st_size < 60
+
+
+def test_an_agent_of_another_version_gets_the_grace_that_the_stop_asks_for(spool, monkeypatch):
+    spool.mark(SPEC)
+    requests.post_stop(spool, ["request", None, 600, False])
+    clock = [1]
+    monkeypatch.setattr(link, "now", lambda: clock[0])
+    attempt, verdicts = link._OtherVersion(spool, grace=5), []
+    marked = {**os.environ, OWNER: os.path.basename(spool.root)}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=marked):  # A rank that is saving.
+        for clock[0] in (10, 500, 700):
+            verdicts.append(attempt.has_lost_its_agent())
+    assert verdicts == [False, False, True]
