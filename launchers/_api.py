@@ -14,17 +14,17 @@ from ..probes._node.system import logout
 from ._backends.planner import validate
 from ._client import control
 from ._client.events import Feed, as_event, log_head, log_texts
+from ._client.waiting import stop_and_wait, wait_until
 from ._config.retry_layer import retry_request
+from ._config.settings import Options
 from ._config.shell_gpus import refuse_ignored_gpus
 from ._config.variables import variable_words
 from ._errors import ContactLost, UserError
 from ._spec.job import Job
 from ._store import records
-from ._store.folder import Applied, AttemptFolder, RunFolder, all_runs
+from ._store.folder import Applied, AttemptFolder, Request, RunFolder, all_runs
 from ._store.records import Record
 from ._store.state import AttemptState
-
-_POLL = 0.05
 
 
 def launch(job: Job) -> Run:
@@ -51,6 +51,15 @@ def create_run(job: Job, fixes: tuple[Applied, ...], warn: Callable[[str], None]
             f"{loss}. To prevent it, first run: loginctl enable-linger"
         )
     return RunFolder.create(job, fixes).latest()
+
+
+def plan_retry(last: AttemptState, fix_ids: Sequence[str], options: Options) -> Request:
+    """Nothing is started yet, so that `ranktop retry` can first show what will change."""
+    run = last.folder.run
+    fixes = [control.find_fix(run, fix_id) for fix_id in dict.fromkeys(fix_ids)]
+    request = retry_request(last, fixes, options)
+    refuse_ignored_gpus(request.job, run.info.environment or {})
+    return request
 
 
 class Run:
@@ -98,15 +107,17 @@ class Run:
         """The final state, after any automatic retries. A TimeoutError leaves the job running."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
-            for state in _polled(self._folder.latest()):
-                if not state.end and time.monotonic() >= deadline:
-                    raise TimeoutError(f"{self.id} is still {state.phase} after {timeout} s")
+            state = AttemptState.load(self._folder.latest())
+            _await_end(state, deadline - time.monotonic())
+            if not state.end:
+                raise TimeoutError(f"{self.id} is still {state.phase} after {timeout} s")
             if self._is_latest(state):
                 return state.phase
 
     def stop(self) -> None:
         """Stops the job on every node, and waits for its end. A rank that is saving may finish."""
-        control.stop(self._folder)
+        with _lost_contact_as_user_error():
+            stop_and_wait(AttemptState.load(self._folder.latest()))
         self.wait()
 
     def retry(
@@ -117,13 +128,10 @@ class Run:
         `fixes` are the ids of fixes that findings offer. In `env`, None unsets a variable.
         """
         last = self._folder.latest()
-        ids = dict.fromkeys([fixes] if isinstance(fixes, str) else fixes)
-        chosen = [control.find_fix(self._folder, id) for id in ids]
+        ids = [fixes] if isinstance(fixes, str) else fixes
         variables = {name: None if v is None else str(v) for name, v in (env or {}).items()}
         options = {"env": variable_words({"*": variables})}
-        request = retry_request(AttemptState.load(last), chosen, options)
-        refuse_ignored_gpus(request.job, self._folder.info.environment or {})
-        _await_start(control.submit(last, request))
+        _await_start(control.submit(last, plan_retry(AttemptState.load(last), ids, options)))
 
     def _present(self) -> AttemptState:
         state = control.present_state(self._folder.latest())
@@ -142,21 +150,16 @@ def _as_json(record: Record, feed: Feed) -> Iterator[dict[str, Any]]:
         yield json.loads(json.dumps(as_event(record, feed.state)))
 
 
-def _polled(attempt: AttemptFolder) -> Iterator[AttemptState]:
-    """Its state again and again, up to its end. A supervisor that has died is replaced."""
-    state, watchdog = AttemptState.load(attempt), control.Watchdog(attempt.run)
-    while not state.end:
-        with _lost_contact_as_user_error():
-            watchdog.check()
-        yield state
-        time.sleep(_POLL)
-        state.catch_up()
-    yield state
+def _await_end(state: AttemptState, seconds: float) -> None:
+    with _lost_contact_as_user_error():
+        wait_until(state, lambda: state.end, seconds)
 
 
 def _await_start(attempt: AttemptFolder) -> None:
     try:
-        state = next(s for s in _polled(attempt) if s.phase != "starting")
+        state = AttemptState.load(attempt)
+        with _lost_contact_as_user_error():
+            wait_until(state, lambda: state.phase != "starting")
     except KeyboardInterrupt:  # The caller gets no Run with which to stop it.
         control.stop_from(attempt)
         raise

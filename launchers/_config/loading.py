@@ -13,11 +13,14 @@ from .._backends.planner import validate
 from .._errors import UserError
 from .._spec.hosts import Host, parse_address, parse_hosts
 from .._spec.job import Job
+from .command_layer import from_command
 from .launcher_variables import with_launchers_variables
-from .layers import gather
 from .placing import place, with_own_settings
 from .settings import Options, Settings, local_paths, paths, read_options, this_folder
 
+_ADDED_UP = ("env", "launcher_arg", "slurm_arg", "sync_include", "sync_exclude")
+_NAMING_HOSTS = ("hosts", "hostfile", "host_list")
+_COUNTS = ("nproc_per_node", "total_ranks", "most_per_node")
 _AS_THEY_ARE = (
     "launcher", "launcher_program", "nproc_per_node", "gpus", "python", "sync", "name", "jump",
     "transport", "exec_prefix", "grace", "stall_after", "on_stall", "sync_overwrite",
@@ -36,7 +39,7 @@ def load_job(
     if not here.is_dir():
         raise UserError(f"{here} is not a folder")
     own: Options = _read_keywords(options) | ({"job": job} if job else {})
-    merged = gather(own, Settings(paths(here)))
+    merged = _gather(own, Settings(paths(here)))
     if folder is not None:
         merged |= local_paths(merged, here)
     loaded = _build(merged, merged.get("source") or str(here))
@@ -57,6 +60,36 @@ def _read_keywords(keywords: Options) -> Options:
     if given.get("hosts") in ([], ()):  # Or the job would run on this machine.
         raise UserError("the host list is empty. Write it as: hosts=['gpu1', 'gpu2']")
     return read_options(given, "load_job", ("cluster", "command")) | as_objects
+
+
+def _gather(own: Options, settings: Settings) -> Options:
+    """Later layers win. `own` are the caller's options, whose `command` extends a named job's."""
+    layers = [*settings.defaults, settings.job(own["job"]) if "job" in own else {}]
+    if cluster := settings.cluster_for(own):
+        # A cluster that the caller names outranks the job's own hosts.
+        layers.insert(len(layers) - ("cluster" not in own), settings.cluster(cluster))
+    command = [*_merged(layers).get("command", ()), *own.get("command", ())]
+    if not command and "job" in own:
+        raise UserError(f'[jobs.{own["job"]}] has no command. Add one: command = "train.py"')
+    if not command or not command[0] or command == ["-m"]:
+        raise UserError("name a script or a command, as in: ranktop run -n 2 train.py")
+    own = {key: value for key, value in own.items() if key != "command"}
+    return _merged([*layers, from_command(command, _merged([*layers, own]), own), own])
+
+
+def _merged(layers: list[Options]) -> Options:
+    merged: Options = {}
+    for layer in layers:
+        if layer.keys() & _NAMING_HOSTS:
+            merged = {key: value for key, value in merged.items() if key not in _NAMING_HOSTS}
+        if layer.keys() & {"nproc_per_node", "total_ranks"}:
+            merged = {key: value for key, value in merged.items() if key not in _COUNTS}
+        for key, value in layer.items():
+            if key == "node":
+                known = merged.get(key, {})
+                value = known | {h: _merged([known.get(h, {}), own]) for h, own in value.items()}
+            merged[key] = [*merged.get(key, ()), *value] if key in _ADDED_UP else value
+    return merged
 
 
 def _build(options: Options, source: str) -> Job:

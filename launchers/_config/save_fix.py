@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,7 @@ from . import settings, trust
 def _combined(job: Job, fixes: Iterable[Fix]) -> Job:
     """A job that has nothing but what the fixes set."""
     bare = Job(job.command, job.cwd, job.hosts, launcher=job.launcher)
-    for fix in fixes:
-        bare = apply_fix(bare, fix)
-    return bare
+    return reduce(apply_fix, fixes, bare)
 
 
 def export_lines(attempt: AttemptFolder, fixes: Sequence[Fix]) -> list[str]:

@@ -19,7 +19,6 @@ MAX_HOSTS = 65536
 _LONGEST_NAME = 512  # With its user and its port.
 _NAME = re.compile(r"(?:(?P<user>[\w.@\\$][\w.@\\$-]*)@)?(?P<name>\w[\w.%+-]*|[0-9A-Fa-f:.]+)")
 _WITH_NUMBER = re.compile(r"(?P<name>\[.*\]|[^:]*):(?P<number>[0-9]{1,9})")
-_MOST_SLOTS_AFTER_COLON = 128
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
@@ -78,12 +77,16 @@ def parse_hosts(text: str) -> tuple[Host, ...]:
     return tuple(hosts.values())
 
 
-def _host(text: str) -> Host:
+def is_port(number: int) -> bool:
     """After a colon, mpirun's users write slots and ssh's a port. Their ranges barely meet."""
+    return number == 22 or number > 128
+
+
+def _host(text: str) -> Host:
     number = parse_address(text).port
     if number == 0:
         raise UserError(f"{text}: 0 is neither a number of ranks nor a port")
-    if number is None or number == 22 or number > _MOST_SLOTS_AFTER_COLON:
+    if number is None or is_port(number):
         return Host(text)
     return Host(text.rpartition(":")[0], number)
 

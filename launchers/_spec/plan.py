@@ -79,10 +79,8 @@ class Plan(Struct, frozen=True):
     client: Process | None = None  # A launcher that runs where ranktop does.
     in_slurm: bool = False
     counts_are_guessed: bool = False  # The command may well start more ranks than planned.
-    warnings: tuple[
-        Finding, ...
-    ] = ()  # Of the checks. An info shows only if it explains a failure.
-
+    # Of the checks. An info shows only if it explains a failure.
+    warnings: tuple[Finding, ...] = ()
     longest_grace: float | None = None  # None where `grace` holds exactly.
 
     @property

@@ -224,3 +224,23 @@ def test_a_launch_returns_while_slurm_queues_it(user, slurm):
     """
     python(user, script)
     user.await_nothing_left()
+
+
+def test_a_stop_after_a_success_ends_what_was_left_running_before_it_returns(alone):
+    alone.write(
+        "job.py",
+        """
+        import subprocess
+        helper = subprocess.Popen(["sleep", "600"])
+        open("helper.pid", "w").write(str(helper.pid))
+        """,
+    )
+    script = """
+        run = launch(load_job(command=["job.py"], nproc_per_node=1))
+        assert run.wait() == "succeeded"
+        helper = psutil.Process(int(open("helper.pid").read()))
+        run.stop()
+        assert not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE
+    """
+    python(alone, script)
+    alone.await_nothing_left()

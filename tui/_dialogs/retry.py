@@ -162,8 +162,7 @@ class RetryDialog(Dialog[Request]):
 
     def _fixes_to_keep(self) -> list[Fix]:
         """With nothing new chosen, those that are already applied."""
-        request = self._request()
-        fixes = [applied.fix for applied in request.fixes]
+        fixes = [applied.fix for applied in self._request().fixes]
         if not fixes:
             raise UserError("No fix is chosen, and none is applied yet.")
         return fixes

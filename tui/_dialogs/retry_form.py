@@ -87,7 +87,6 @@ class RetryForm(Dialog[Options]):
         """Only what differs from the last attempt."""
         typed = {key: field.text.strip() for key, field in self._fields.items()}
         changed: Options = {k: text for k, text in typed.items() if text != self._unchanged.get(k)}
-        if "env" in changed:
-            changed["env"] = split_words("Variables", changed["env"])
+        changed["env"] = split_words("Variables", typed["env"])
         given = {key: value for key, value in changed.items() if value or key == "hosts"}
         return read_options(given, "The retry's", ("command",))

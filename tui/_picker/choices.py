@@ -13,6 +13,7 @@ from ...launchers._config.loading import load_job
 from ...launchers._config.settings import split_words
 from ...launchers._config.trust import Table, untrusted_for
 from ...launchers._errors import UserError
+from ...launchers._spec.hosts import is_port
 from ...launchers._spec.job import Job
 from ...probes._masking import MASK
 from ...probes._text import ranges
@@ -111,7 +112,7 @@ def _where(groups: Sequence[Group], chosen: Mapping[Entry, tuple[int, ...] | Non
 def _with_slots(entry: Entry, gpus: tuple[int, ...] | None) -> str:
     if not entry.slots or gpus:
         return entry.name
-    if entry.slots == 22 or entry.slots > 128 or ":" in entry.name:  # -H would read a port.
+    if is_port(entry.slots) or ":" in entry.name:
         raise UserError(f"-H can't give {entry.name} {entry.slots} slots. Tick all of its group")
     return f"{entry.name}:{entry.slots}"
 

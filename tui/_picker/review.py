@@ -22,8 +22,6 @@ from .._render.words import command_line
 from .._widgets.marks import MUTED, mark, text
 from .dialogs import BACK
 
-_WIDEST = 105
-
 
 class ReviewDialog(Dialog[Literal[True] | str]):
     """It answers True to launch, or with the variables that would fix a fault."""
@@ -77,7 +75,7 @@ class ReviewDialog(Dialog[Literal[True] | str]):
         self.refresh_bindings()
 
     def lines(self) -> list[Content]:
-        width, report = min(_WIDEST, self.app.size.width - 5), self._report
+        width, report = self.text_width, self._report
         lines = [text(f"$ {self._line}", "$text-accent"), text("")]
         lines += self._findings(report, width) if report else self._verdict
         lines += [text(""), _heading("Plan", width), *self._plan]

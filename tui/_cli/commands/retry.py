@@ -7,9 +7,8 @@ from argparse import Namespace
 
 from msgspec.structs import replace
 
+from ....launchers._api import plan_retry
 from ....launchers._client import control
-from ....launchers._config.retry_layer import retry_request
-from ....launchers._config.shell_gpus import refuse_ignored_gpus
 from ....launchers._spec.job import describe_changes
 from ....launchers._store import shell_secrets
 from ....launchers._store.folder import all_runs
@@ -30,11 +29,9 @@ def retry(options: Namespace) -> int:
         options.run, options.words = options.words[1], []  # As in `retry -- RUN`.
     last = run_to_act_on(options.run).latest()
     state = AttemptState.load(last)
-    fixes = [control.find_fix(last.run, id) for id in dict.fromkeys(options.fix)]
     env = [*options.env, *(f"-{name}" for name in options.unset)]
     layer = job_options(options) | {"env": env, "without": options.without}
-    request = replace(retry_request(state, fixes, layer), force=options.force)
-    refuse_ignored_gpus(request.job, last.run.info.environment or {})
+    request = replace(plan_retry(state, options.fix, layer), force=options.force)
     if lacking := shell_secrets.lacking(last, request.job):
         told = f"this shell lacks {name_some(lacking)}, which the launch had and did not keep"
         print(visible(f"ranktop: {told}"), file=sys.stderr)
@@ -46,7 +43,7 @@ def retry(options: Namespace) -> int:
     if options.dry_run:
         return 0
     offered = next((fix for fix in state.fixes() if fix.applicable), None)
-    if offered and not changes and not fixes:
+    if offered and not changes and not options.fix:
         advice = retry_command(state, offered)
         print(f"ranktop: retrying unchanged. To apply the fix instead: {advice}", file=sys.stderr)
     return follow(control.submit(last, request), options, ours=True)
