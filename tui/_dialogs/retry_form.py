@@ -30,11 +30,6 @@ _FIELDS = {  # By the option that each sets: its label, and the hint that it sho
 }
 
 
-class _Field(TextField):
-    # Not a priority binding of the form's, which would overtake the letters typed just before it.
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "submit", "accept")]
-
-
 class RetryForm(Dialog[Options]):
     DEFAULT_CSS = """
     RetryForm Horizontal { height: 1; }
@@ -61,7 +56,7 @@ class RetryForm(Dialog[Options]):
         for key in ("env", "command"):
             shown[key] = shlex.join(options.get(key, ()))
         shown["hosts"] = ",".join(options.get("hosts", ())) or shown["hosts"]
-        self._fields = {key: _Field(str(shown[key]), hint) for key, (_, hint) in _FIELDS.items()}
+        self._fields = {key: TextField(str(shown[key]), hint) for key, (_, hint) in _FIELDS.items()}
         self._fields["launcher"].suggester = SuggestFromList(LAUNCHERS)
 
     def compose(self) -> ComposeResult:

@@ -17,13 +17,6 @@ from .._widgets.text_field import TextField
 BACK = Binding("escape", "dismiss", "back")
 
 
-class _Field(TextField):
-    # A priority binding of the dialog's would overtake the letters that were typed just before it.
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "submit", "accept", key_display="enter")
-    ]
-
-
 class Prompt(Dialog[None]):
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [BACK]
@@ -32,7 +25,7 @@ class Prompt(Dialog[None]):
         self, heading: str, hint: str, accept: Callable[[str], None], value: str = ""
     ) -> None:
         """`accept` raises UserError for what it can't take."""
-        self._field = _Field(value, compact=False)
+        self._field = TextField(value, compact=False)
         super().__init__(heading, [text(hint, MUTED)], self._field)
         self._accept = accept
 

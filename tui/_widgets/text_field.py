@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import ClassVar
 
 from textual import events
+from textual.binding import Binding, BindingType
 from textual.widgets import Input
 
 _BREAK = "⏎"  # Shown in place of a line break that matters.
@@ -28,6 +30,11 @@ def _as_words(lines: str) -> str:
 
 
 class TextField(Input):
+    # A priority binding of a dialog's would overtake the letters that were typed just before it.
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "submit", "accept", key_display="enter")
+    ]
+
     def __init__(
         self,
         text: str = "",

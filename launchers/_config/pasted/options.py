@@ -7,27 +7,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..._errors import UserError
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     name: str
     values: int
     role: str
 
 
-@dataclass(frozen=True)
-class Given:
+class Given(NamedTuple):
     option: Option
     values: tuple[str, ...]
     words: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Grammar:
+class Grammar(NamedTuple):
     options: dict[str, Option]
     getopt: bool = True  # Takes -N2, and long options cut short.
     runs_python: bool = True  # Starts its script with Python, unless told not to.
