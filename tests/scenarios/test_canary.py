@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 FAILS = "python3 -c 'raise SystemExit(1)'"
 CHECK = """
     import json, sys
-    from ranktop.tui._cli.canary import canary
+    from ranktop.tui._cli.commands.canary import canary
     from ranktop.tui._cli.loading import job_from
     from ranktop.tui._cli.parser import parse
     options = parse(["run", "--json", *sys.argv[1:]])
@@ -139,7 +139,7 @@ def test_story_b_from_the_hang_through_the_proof_to_the_healthy_run(user, isolat
     screen.expect("for the canary?")
     screen.press("y")
     screen.expect("NCCL_P2P_DISABLE=1: passed at")
-    screen.expect("[workaround, proven on these nodes]")
+    screen.expect("[workaround, proven on")
     assert screen.text().count("unchanged: hung in the first all_reduce") == 2
     assert "NCCL_P2P_LEVEL=NVL: hung" in screen.text()
     (stacks,) = user.home.glob("runs/*/attempt-1/stacks.txt")

@@ -216,7 +216,7 @@ def test_a_stop_that_cannot_be_delivered_is_unknown_and_blocks_a_retry(user, iso
         stop = user("stop")
         assert (stop.status, "n2 did not confirm" in stop.err) == (3, True)
         assert user("attach").status == 3
-        assert "n2: out of reach, so the last attempt may still run" in user("retry").err
+        assert "n2: unreachable, so the last attempt may still run" in user("retry").err
     until(lambda: not user.processes("count.py"), "the late stop", 120)
     user.touch("finish")
     assert user("retry").status == 0

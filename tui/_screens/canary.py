@@ -76,7 +76,7 @@ class CanaryDialog(Dialog[str]):
         lines = [line for trial in trials for line in _trial(trial, trial is trials[0])]
         finding = state.get(records.FindingRecord, ID)
         if search and search.state == "finished" and finding:
-            return [*lines, *[text("")] * bool(lines), *_verdict(finding)]
+            return [*lines, *[text("")] * bool(lines), *_verdict(finding, self.text_width)]
         if not search or search.state != "running":
             return [*lines, text("It was cancelled.", MUTED)]
         waits = state.all(records.Allocation)[-1:] if not trials else ()
@@ -100,7 +100,7 @@ def _trial(trial: records.Canary, with_error: bool) -> list[Content]:
     return [*lines, text(f"  {trial.error}", MUTED)] if with_error and trial.error else lines
 
 
-def _verdict(finding: Finding) -> list[Content]:
+def _verdict(finding: Finding, width: int) -> list[Content]:
     glyph = mark("succeeded" if finding.severity == "info" else finding.severity)
     head = Content.assemble(glyph, text(f" {finding.summary}", "bold"))
-    return [head, *on_screen(fix_sections(finding.fixes))]
+    return [head, *on_screen(fix_sections(finding.fixes), width)]

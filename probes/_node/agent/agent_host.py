@@ -133,7 +133,8 @@ def main() -> None:
         spool = GuardedSpool.around_this_code()
         fcntl.flock(spool.open_for_append("agent-host.lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
         host = AgentHost(spool)
-        while not spool.has(DONE):
+        while not spool.has(DONE) and not spool.is_removed():
+            spool.follow()
             host.keep_agent()
             for _ in range(5):
                 time.sleep(0 if spool.has(DONE) else 0.2)

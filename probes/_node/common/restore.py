@@ -34,11 +34,14 @@ class GuardedSpool(Spool):
 
     def restore(self) -> None:
         """Does what it can: a full disk only puts it off."""
-        with suppress(OSError):
+        with suppress(OSError, EOFError):
             self._names = self._names or list(self._unchanging())
+            _move_aside_unless_link(self)
             missing = [name for name in (BACKUP, EVENTS, *self._names) if not self.has(name)]
             if missing:
                 time.sleep(_CLEANER_TIME)
+            if self.is_removed():
+                return
             self.make_folders()
             self._events.restore()
             self._backup.restore()
@@ -50,6 +53,10 @@ class GuardedSpool(Spool):
                     make_private(os.path.dirname(self.path(name)))
                     with Draft(self.path(name)) as draft, open(draft, "wb", closefd=False) as file:
                         file.write(content)
+
+    def is_removed(self) -> bool:
+        """By ranktop, which empties the backup first. A cleaner only deletes it."""
+        return not os.fstat(self._backup.descriptor).st_size
 
     def follow(self) -> None:
         self._events.follow()
@@ -79,6 +86,12 @@ class GuardedSpool(Spool):
         backup = self._backup.descriptor
         files: dict[str, bytes | str] = marshal.loads(os.pread(backup, os.fstat(backup).st_size, 0))
         return files
+
+
+def _move_aside_unless_link(spool: Spool) -> None:
+    """A Python that saves bytecode just after a cleaner has been there makes a folder of `code`."""
+    if os.path.isdir(spool.path(CODE)) and not os.path.islink(spool.path(CODE)):
+        os.rename(spool.path(CODE), spool.path(f"unused-{os.urandom(4).hex()}"))
 
 
 def begin(spool: Spool, code: str, spec: bytes) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 
-from ..common.spool import OWNER, VARIABLE, Spool
+from ..common.light import suppress
+from ..common.spool import BACKUP, OWNER, VARIABLE, Spool
 from .processes import Process, ProcessTable
 
 
@@ -17,4 +18,6 @@ def remove(spool: Spool, grace: float = 2) -> None:
     """Also ends what `--setup` left running, and ranks that have lost their agent."""
     table, name = ProcessTable(), os.path.basename(spool.root)
     table.end(lambda: table.marked_or_below(OWNER, name, os.getpid()), grace)
+    with suppress(OSError):  # Or whoever still holds the backup open would undo the removal.
+        os.truncate(spool.path(BACKUP), 0)
     shutil.rmtree(spool.root, ignore_errors=True)

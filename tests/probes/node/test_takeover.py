@@ -1,13 +1,15 @@
-"""An agent takes over from one that was killed in the middle of starting the ranks."""
+"""A spool outlasts a cleaner, and an agent that was killed while it started the ranks."""
 
 import json
 import marshal
 import os
+import shutil
 import subprocess
 import sys
 import zlib
 
 import psutil
+import pytest
 
 from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._spec.job import Job
@@ -15,13 +17,14 @@ from ranktop.launchers._spec.plan import Master
 from ranktop.probes._bundle import bundle
 from ranktop.probes._node.agent.keeper import AS
 from ranktop.probes._node.common import spool as names
-from ranktop.probes._node.common.restore import begin
+from ranktop.probes._node.common.restore import GuardedSpool, begin
 from ranktop.probes._node.common.unpack import unpack
 from ranktop.probes._observations import NodeFacts
 from tests.cluster.needs import until
 
 
-def test_each_rank_is_started_once(tmp_path, monkeypatch):
+@pytest.fixture
+def spool(tmp_path, monkeypatch):
     monkeypatch.setenv("RANKTOP_SPOOL_DIR", str(tmp_path))
     version, files = marshal.loads(zlib.decompress(bundle("")))
     spool = names.Spool(os.path.dirname(unpack("run", version, files)))
@@ -29,7 +32,24 @@ def test_each_rank_is_started_once(tmp_path, monkeypatch):
     facts = [NodeFacts(sys.executable, str(tmp_path), spool.root)]
     plan = make_plan(job, facts, Master("127.0.0.1", "29500"), "run", 1)
     begin(spool, f"code-{version}", json.dumps(plan.spec_for(plan.nodes[0])).encode())
+    return spool
 
+
+def test_a_cleaned_spool_is_put_back_and_one_that_ranktop_removed_is_not(spool):
+    guarded = GuardedSpool(spool.root)
+    shutil.rmtree(spool.root)
+    os.makedirs(spool.path(names.CODE, "ranktop_node", "__pycache__"))  # As an import does.
+    guarded.restore()
+    assert spool.has(names.SPEC) and os.path.exists(spool.script("agent"))
+    remove = (
+        f"from ranktop.probes._node.system import removal as r; r.remove(r.Spool({spool.root!r}))"
+    )
+    subprocess.run([sys.executable, "-c", remove], check=True)
+    guarded.restore()
+    assert not os.path.exists(spool.root)
+
+
+def test_each_rank_is_started_once(spool, tmp_path):
     # Rank 0 has ended, rank 1's keeper has only just made its claim, and rank 2 has no keeper.
     spool.emit("launched")
     subprocess.run([*spool.command("keeper"), AS, "0"], check=True)
