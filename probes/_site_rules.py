@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -33,9 +33,14 @@ class Rule:
     kind: str | None = None  # The default is the rule's name.
 
 
+def site_rules_on_demand() -> Iterator[LogRule]:
+    """Finding them takes 12 ms, for which a launch need not wait."""
+    yield from load_site_rules()
+
+
 @cache
 def load_site_rules() -> tuple[LogRule, ...]:
-    from importlib.metadata import entry_points  # Slow, so it waits until the nodes have answered.
+    from importlib.metadata import entry_points  # It is slow to load.
 
     loaded: list[LogRule] = []
     try:

@@ -14,7 +14,7 @@ from ...probes._diagnosis.engine import Diagnosis
 from ...probes._diagnosis.stalls import stack_groups
 from ...probes._findings import Evidence, Finding
 from ...probes._observations import Exited
-from ...probes._site_rules import load_site_rules
+from ...probes._site_rules import site_rules_on_demand
 from .._detached import Detached
 from .._retry import known_fixes
 from .._schedulers.slurm_commands import for_ranks
@@ -60,7 +60,7 @@ class Attempt:
             spawns=plan.started_by == "command",
             stall_after=self._job.stall_after,
             warnings=plan.warnings,
-            site_rules=load_site_rules(),
+            site_rules=site_rules_on_demand(),
             known=[finding for finding in known if finding.id != _OTHER_VERSION.id],
         )
         self._sessions = [

@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import MAGIC_NUMBER
 
 from ...probes._bundle import bundle
+from ...probes._site_rules import load_site_rules
 from .._background import background
 from .._transports.connections import importing_asyncssh
 
@@ -27,6 +28,7 @@ def load_everything() -> None:
         for package in (import_module(name, __package__) for name in _PACKAGES):
             for module in iter_modules(package.__path__, f"{package.__name__}."):
                 import_module(module.name)
+    load_site_rules()
     for magic in (MAGIC_NUMBER.hex(), "of another Python"):
         bundle(magic)
 

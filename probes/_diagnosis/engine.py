@@ -53,7 +53,7 @@ class Diagnosis:
         max_threshold: float | None = None,
         warnings: Iterable[Finding] = (),
         known: Iterable[Finding] = (),
-        site_rules: tuple[LogRule, ...] = (),
+        site_rules: Iterable[LogRule] = (),
     ) -> None:
         """`known` are an earlier supervisor's findings: the readings behind them are gone."""
         self.facts = AttemptFacts(nodes, site_rules)

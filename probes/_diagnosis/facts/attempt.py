@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from ..._findings import AllocationEnd, Evidence
 from ..._observations import Exited, NodeSetting, Progress, Raised, RankReading, Readings, Started
 from ..._text import name_ranks, name_some, one_line
 from ..rules import LogRule, Role
-from ..rules.scan import LogMatch, Place, scanner
+from ..rules.scan import LogMatch, Place, Scanner, scanner
 
 _MATCHES_PER_RULE = 3
 _QUOTED = 500
@@ -66,8 +67,8 @@ class Process:
 
 
 class AttemptFacts:
-    def __init__(self, nodes: Sequence[NodeSetting], site_rules: tuple[LogRule, ...] = ()) -> None:
-        self.scanner = scanner(site_rules)
+    def __init__(self, nodes: Sequence[NodeSetting], site_rules: Iterable[LogRule] = ()) -> None:
+        self._site_rules = site_rules
         self.nodes = {node.host: node for node in nodes}
         self.ranks = {rank: Process(rank, node.host) for node in nodes for rank in node.ranks}
         self.launchers = {node.host: Process(None, node.host) for node in nodes}
@@ -86,6 +87,10 @@ class AttemptFacts:
         self.stalled: set[int] = set()
         self.waiting: set[int] = set()
         self.got_further = False  # A saved log goes on well past NCCL's start.
+
+    @cached_property
+    def scanner(self) -> Scanner:
+        return scanner(tuple(self._site_rules))
 
     @property
     def processes(self) -> tuple[Process, ...]:
