@@ -12,12 +12,15 @@ PAGE = Path(__file__).parents[1] / "docs" / "findings.md"
 HEAD = """\
 # Findings
 
-The root cause comes first. Ranks that only waited, lost a peer or were stopped are its \
-`affected_ranks`, and get no finding of their own. [Stalls](stalls.md), [GPUs](devices.md) and \
+A finding is a problem that ranktop has found. This page lists each kind, with the log messages \
+that show it and its fixes. A run lists its root cause first. The ranks that only waited, lost a \
+peer or were stopped are that finding's `affected_ranks`, and get no finding of their own. \
+[Stalls](stalls.md), [GPUs](devices.md) and \
 [saved logs](explain.md) say how each is found. `make docs` writes this page from the rules.
 
-A *fix* ends the fault. A *workaround* goes round it at a cost. A *diagnostic* only makes the next \
-failure say more. These three are applied by `ranktop retry --fix ID`; the others are by hand.
+A *fix* removes the problem. A *workaround* avoids it at a cost. A *diagnostic* only makes the \
+next attempt log more detail. `ranktop retry --fix ID` applies these three. The others are steps \
+for you to take.
 """
 
 
