@@ -146,12 +146,16 @@ def test_a_supervisor_needs_none_of_its_files_once_the_ranks_run(user, tmp_path)
     assert (user.home / "runs/job-1/supervisor.log").read_text() == ""
 
 
-@pytest.mark.slow
-def test_a_supervisor_exits_at_a_retry_that_another_version_asked_for(user, tmp_path):
+def start_with_changed_copy(user, tmp_path, added_line):
     source = releases.copy_of_source(tmp_path / "installed")
     with (source / "ranktop/launchers/_store/folder.py").open("a") as file:
-        file.write("VERSION = '0.0.1'\n")
-    old = start_with(user, source)
+        file.write(f"{added_line}\n")
+    return start_with(user, source)
+
+
+@pytest.mark.slow
+def test_a_supervisor_exits_at_a_retry_that_another_version_asked_for(user, tmp_path):
+    old = start_with_changed_copy(user, tmp_path, "VERSION = '0.0.1'")
     assert user("retry --detach").status == 0
     await_more_lines(user, 0, attempt=2)
     assert has_ended(old)
@@ -159,9 +163,6 @@ def test_a_supervisor_exits_at_a_retry_that_another_version_asked_for(user, tmp_
 
 @pytest.mark.slow
 def test_a_supervisor_that_ignores_a_stop_is_replaced(user, tmp_path):
-    source = releases.copy_of_source(tmp_path / "installed")
-    with (source / "ranktop/launchers/_store/folder.py").open("a") as file:
-        file.write("AttemptFolder.stop_requested = lambda self: False\n")
-    old = start_with(user, source)
+    old = start_with_changed_copy(user, tmp_path, "AttemptFolder.stop_requested = lambda _: False")
     assert user("stop").status == 0
     assert has_ended(old)

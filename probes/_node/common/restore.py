@@ -36,7 +36,9 @@ class GuardedSpool(Spool):
         """Does what it can: a full disk only puts it off."""
         with suppress(OSError, EOFError):
             self._names = self._names or list(self._unchanging())
-            _move_aside_unless_link(self)
+            # A Python that saves bytecode just after a cleaner has been there makes a folder of it.
+            if os.path.isdir(self.path(CODE)) and not os.path.islink(self.path(CODE)):
+                _move_code_aside(self)
             missing = [name for name in (BACKUP, EVENTS, *self._names) if not self.has(name)]
             if missing:
                 time.sleep(_CLEANER_TIME)
@@ -88,16 +90,14 @@ class GuardedSpool(Spool):
         return files
 
 
-def _move_aside_unless_link(spool: Spool) -> None:
-    """A Python that saves bytecode just after a cleaner has been there makes a folder of `code`."""
-    if os.path.isdir(spool.path(CODE)) and not os.path.islink(spool.path(CODE)):
-        os.rename(spool.path(CODE), spool.path(f"unused-{os.urandom(4).hex()}"))
+def _move_code_aside(spool: Spool) -> None:
+    os.rename(spool.path(CODE), spool.path(f"unused-{os.urandom(4).hex()}"))
 
 
 def begin(spool: Spool, code: str, spec: bytes) -> None:
     """Makes the backup. The spec says that all is there, so it comes last, as in a restore."""
     if spool.has(CODE):  # Of a launch that got no further than this.
-        os.rename(spool.path(CODE), spool.path(f"unused-{os.getpid()}"))
+        _move_code_aside(spool)
     os.symlink(code, spool.path(CODE))
     files: dict[str, bytes | str] = {}
     for folder, folders, names in os.walk(spool.root):
