@@ -3,9 +3,11 @@
 `released/0.1.0` holds its files byte for byte: a project folder, and the RANKTOP_HOME beside it.
 """
 
+import json
 import shutil
 import sys
 from pathlib import Path
+from secrets import token_hex
 from socket import gethostname
 
 import pytest
@@ -35,6 +37,9 @@ def move_in(user):
         "/srv/venv": sys.prefix,
         '"machine": "lab"': f'"machine": "{machine}"',
     }
+    # A test ends its processes by their run's token, so tests that run at once can't share one.
+    for path in user.home.glob("runs/*/run.json"):
+        here[json.loads(path.read_text())["token"]] = token_hex(4)
     for path in user.home.glob("**/*.json"):
         text = path.read_text()
         for old, new in here.items():
