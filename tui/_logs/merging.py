@@ -11,7 +11,6 @@ import re
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ...launchers._store import journal_parts, records, secrets
@@ -46,6 +45,7 @@ class Page(NamedTuple):
     start: int  # In the journal.
     end: int
     chunks: list[Chunk]
+    parts: tuple[_Part, ...]  # Those of `start` and `end` stay open, unless they are thinned.
 
 
 class _Part:
@@ -58,6 +58,10 @@ class _Part:
             weakref.finalize(self, os.close, self._file)
         except OSError:
             self._thinned = journal_parts.thinned_bytes(folder, number) if number else b""
+
+    @property
+    def is_whole(self) -> bool:
+        return self._thinned is None
 
     def size(self) -> int:
         with suppress(OSError):
@@ -78,30 +82,36 @@ class Merger:
         self._stored = StoredLines(folder)
         self._secrets = secrets.of_attempt(folder)
         self._last_part = 0
-        self._later_part = lru_cache(4)(partial(_Part, folder))
+        self._open_parts = weakref.WeakValueDictionary[int, _Part]()
+        self._recent: _Part | None = None  # So that a thinned part is not unpacked for each page.
         # A page must hold a burst from every rank, or their lines would not merge.
         self._budget = (512 << 10) + ranks * (3 << 10)
 
     def size(self) -> int:
         while journal_parts.exists(self._folder, self._last_part + 1):
             self._last_part += 1
-        return self._end_of(self._last_part)
+        return self._last_part * _PART + self._part(self._last_part).size()
 
     def _part(self, number: int) -> _Part:
         """The first is never thinned, and may not exist yet."""
-        return self._later_part(number) if number else _Part(self._folder, 0)
+        part = self._open_parts.get(number) or _Part(self._folder, number)
+        if number:
+            self._open_parts[number] = self._recent = part
+        return part
 
-    def _end_of(self, part: int) -> int:
-        return part * _PART + self._part(part).size()
+    def _page(self, start: int, end: int, chunks: list[Chunk]) -> Page:
+        parts = (self._part(position // _PART) for position in (start, end))
+        return Page(start, end, chunks, tuple(part for part in parts if part.is_whole))
 
     def before(self, end: int) -> Page:
         chunks: list[Chunk] = []
-        part = max(0, end - 1) // _PART
-        floor, end = part * _PART, min(end, self._end_of(part))
+        number = max(0, end - 1) // _PART
+        part, floor = self._part(number), number * _PART
+        end = min(end, floor + part.size())
         start, whole_end, room = end, None, self._budget
         while start > floor and room > 0 and end - start < _MOST_JOURNAL:
             first = max(floor, start - _JOURNAL_BLOCK)
-            block = self._read(first, start)
+            block = part.read(first - floor, start - first)
             cut = block.find(b"\n", 0, len(block) - 1) + 1 if first > floor else 0
             whole_end = whole_end or first + block.rfind(b"\n") + 1
             start = first + cut
@@ -110,16 +120,17 @@ class Merger:
                 if (room := room - chunk.size) <= 0:
                     start = chunk.at
                     break
-        return Page(start, whole_end or floor, chunks[::-1])
+        return self._page(start, whole_end or floor, chunks[::-1])
 
     def after(self, start: int) -> Page:
         chunks: list[Chunk] = []
-        end, room, part = start, self._budget, start // _PART
-        is_complete = journal_parts.exists(self._folder, part + 1)
-        while end - start < _MOST_JOURNAL and (block := self._read(end, end + _JOURNAL_BLOCK)):
+        end, room, number = start, self._budget, start // _PART
+        is_complete = journal_parts.exists(self._folder, number + 1)
+        part = self._part(number)
+        while end - start < _MOST_JOURNAL and (block := part.read(end % _PART, _JOURNAL_BLOCK)):
             for chunk in _chunks(block, end, 0):
                 if room <= 0:
-                    return Page(start, chunk.at, chunks)
+                    return self._page(start, chunk.at, chunks)
                 chunks.append(chunk)
                 room -= chunk.size
             # A line without an end is still being written, unless it is huge or was torn.
@@ -127,8 +138,8 @@ class Merger:
             if not (whole := block.rfind(b"\n") + 1 or len(block) * is_final):
                 break
             end += whole
-        is_read = is_complete and end >= self._end_of(part)
-        return Page(start, (part + 1) * _PART if is_read else end, chunks)
+        is_read = is_complete and end % _PART >= part.size()
+        return self._page(start, (number + 1) * _PART if is_read else end, chunks)
 
     def latest(self, known: Page | None) -> Page:
         """The last page, without reading again what `known` has."""
@@ -138,8 +149,8 @@ class Merger:
         chunks, room = [*known.chunks, *more.chunks], self._budget
         for first in reversed(range(len(chunks))):
             if (room := room - chunks[first].size) <= 0:
-                return Page(chunks[first].at, more.end, chunks[first:])
-        return Page(known.start, more.end, chunks)
+                return self._page(chunks[first].at, more.end, chunks[first:])
+        return self._page(known.start, more.end, chunks)
 
     def rows(self, page: Page, wanted: str = "") -> list[Row]:
         """A rank's third "done" joins the others' third."""
@@ -176,10 +187,6 @@ class Merger:
                 elif chunk.output.file not in in_gap:
                     in_gap.add(chunk.output.file)
                     yield chunk, _REMOVED
-
-    def _read(self, start: int, end: int) -> bytes:
-        part, offset = divmod(start, _PART)
-        return self._part(part).read(offset, end - start)
 
 
 def _chunks(block: bytes, offset: int, first: int) -> list[Chunk]:

@@ -157,6 +157,19 @@ def test_the_merged_log_goes_on_from_where_it_was_paused_while_its_part_was_thin
     assert [row.text.decode() for row in rows] == printed(range(100, 400))
 
 
+def test_a_paused_page_keeps_its_place_however_many_parts_follow(attempt):
+    train(attempt, range(100))
+    merger = Merger(attempt, RANKS)
+    pages = [merger.after(merger.size())]
+    for first in range(100, 1300, 150):
+        train(attempt, range(first, first + 150))
+        merger.size()
+    while (page := merger.after(pages[-1].end)).end > page.start:
+        pages.append(page)
+    rows = [row for page in pages for row in merger.rows(page)]
+    assert [row.text.decode() for row in rows] == printed(range(100, 1300))
+
+
 def test_later_lines_are_not_taken_for_thinned_ones_that_were_removed(attempt):
     train(attempt, range(300))
     attempt.log(0, 0).write_bytes(b"")
