@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from binascii import a2b_base64, a2b_hex, b2a_base64
+from binascii import b2a_base64
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -12,9 +12,10 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from ._node.common.fingerprints import SHORTEST, Fingerprint, printed_forms, raw
+from ._node.common.fingerprints import SHORTEST, Fingerprint, halves, printed_forms, raw
 from ._node.common.secret_names import KNOWN_KEY, is_ordinary, names_secret, suggests_secret
-from ._secret_labels import labelled
+from ._secrets.encodings import Decoders, candidates, encodings
+from ._secrets.labels import labelled
 
 MASK = "***"
 _LONG_VALUE = 128
@@ -38,62 +39,40 @@ _BY_SHAPE = (
 )
 _JSON_TEXT = rb'("(?:message|tail)": ?")((?:[^"\\]+|\\.)*)'
 _PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
-_TO_URL_SAFE, _FROM_URL_SAFE = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 _BASE64_LINE = 76
+_MOST_AT_ONCE, _MOST_PASSES = (
+    60,
+    8,
+)  # For so few patterns the search has SIMD, and is far faster.
 _SHORTEST_ENCODED_PART = 12  # Fewer digits of hex could be any number.
-
-# Takes data, the place of a sample in it, and a fingerprint. Gives what may be its value.
-_Reader = Callable[[bytes, int, Fingerprint], bytes]
-
-
-def _encodings(value: bytes) -> Iterator[tuple[bytes, _Reader]]:
-    """In hex and base64. Of base64 only the characters that nothing around the value changes."""
-    in_hex = value.hex().encode()
-    yield from ((in_hex, _from_hex), (in_hex.upper(), _from_hex))
-    for shift in range(3):
-        whole = b2a_base64(bytes(shift) + value, newline=False)
-        own = whole[shift + bool(shift) : (shift + len(value)) * 4 // 3]
-        read = partial(_from_base64, shift)
-        yield from ((own, read), (own.translate(_TO_URL_SAFE), read))
-
-
-def _as_it_is(data: bytes, at: int, wanted: Fingerprint) -> bytes:
-    return data[at - wanted.offset : at - wanted.offset + wanted.length]
-
-
-def _from_hex(data: bytes, at: int, wanted: Fingerprint) -> bytes:
-    start = at - 2 * wanted.offset
-    return a2b_hex(data[start : start + 2 * wanted.length])
-
-
-def _from_base64(shift: int, data: bytes, at: int, wanted: Fingerprint) -> bytes:
-    groups, skipped = divmod(shift - wanted.offset, 3)
-    start = at - shift - bool(shift) + 4 * groups
-    text = data[start : start + ((skipped + wanted.length) * 4 + 2) // 3]
-    return a2b_base64(text.translate(_FROM_URL_SAFE) + b"==")[skipped : skipped + wanted.length]
 
 
 class _Search:
-    """For the ends of the values and the samples of the fingerprints, all in one pass."""
+    """For the ends of the values and the samples of the fingerprints."""
 
     def __init__(self, values: dict[bytes, int], unseen: Iterable[Fingerprint]) -> None:
         from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
         self.values: dict[bytes, list[bytes]] = {}
-        self.unseen: dict[bytes, dict[Fingerprint, list[_Reader]]] = {}
+        self.unseen: dict[bytes, dict[Fingerprint, list[Decoders]]] = {}
         for value, part in values.items():
             for end in (value[:part], value[-part:]):
                 self.values.setdefault(end, []).append(value)
         for wanted in unseen:
-            for sample, read in ((wanted.sample, _as_it_is), *_encodings(wanted.sample)):
-                self.unseen.setdefault(sample, {}).setdefault(wanted, []).append(read)
+            for sample, decoders in ((wanted.sample, ()), *encodings(wanted.sample)):
+                self.unseen.setdefault(sample, {}).setdefault(wanted, []).append(decoders)
         self._all = list({*self.values, *self.unseen})
-        self._quick = BytesAhoCorasick(self._all, MatchKind.LeftmostLongest)
+        size = _MOST_AT_ONCE if len(self._all) <= _MOST_PASSES * _MOST_AT_ONCE else len(self._all)
+        self._quick = [
+            BytesAhoCorasick(self._all[first : first + size], MatchKind.LeftmostLongest)
+            for first in range(0, len(self._all), size)
+        ]
         self._overlapping = BytesAhoCorasick(self._all)
 
     def places_in(self, data: bytes) -> dict[bytes, list[int]]:
         found: dict[bytes, list[int]] = {}
-        if self._quick.find_matches_as_indexes(data):  # Only a slower pass finds overlaps.
+        # Only a slower pass finds overlaps.
+        if any(quick.find_matches_as_indexes(data) for quick in self._quick):
             for index, at, _ in self._overlapping.find_matches_as_indexes(data, overlapping=True):
                 found.setdefault(self._all[index], []).append(at)
         return found
@@ -112,8 +91,7 @@ class Secrets:
         self._expected: set[str] = set()
         self._unseen: set[Fingerprint] = set()
         self._search: _Search | None = None
-        self._values.update(dict.fromkeys(printed_forms(values), SHORTEST))
-        self._learn(raw(line.strip()) for value in values for line in value.splitlines())
+        self._learn(printed_forms(values))
 
     def __bool__(self) -> bool:
         """Whether it has a value or a fingerprint."""
@@ -142,8 +120,8 @@ class Secrets:
         seen = {
             wanted: value
             for sample in places.keys() & search.unseen
-            for wanted, readers in search.unseen[sample].items()
-            for value in _candidates(data, places[sample], wanted, readers)
+            for wanted, ways in search.unseen[sample].items()
+            for value in candidates(data, places[sample], wanted, ways)
             if wanted.matches(value)
         }
         if seen:
@@ -156,7 +134,7 @@ class Secrets:
     def _learn(self, values: Iterable[bytes]) -> None:
         for value in (value for value in values if len(value) >= SHORTEST):
             self._values[value] = SHORTEST
-            forms = [form for form, _ in _encodings(value)]
+            forms = [form for form, _ in (*encodings(value), *halves(value))]
             whole = b2a_base64(value)[: len(value) * 4 // 3]  # As the `base64` program breaks it.
             forms += (whole[n : n + _BASE64_LINE] for n in range(0, len(whole), _BASE64_LINE))
             for form in (form for form in forms if len(form) > SHORTEST):
@@ -174,7 +152,7 @@ class Secrets:
 
     def _masked(self, data: bytes, cuts: tuple[bytes, ...]) -> bytes:
         data = _shortened(data)
-        if present := self.recognise(data):
+        for present in _wholes_then_parts(self.recognise(data)):
             for value in present:
                 data = data.replace(value, b"***")
             for value in present:
@@ -192,14 +170,14 @@ class Secrets:
         A value of plain words or numbers stays where nothing labels it, since the job may well
         mean something else by it.
         """
-        present = [(value, self._values[value]) for value in self.recognise(chunk)]
-        for value, part in present:
-            if part != SHORTEST or not _is_plain(value):
-                chunk = chunk.replace(value, _filler(len(value)))
-        for value, part in present:  # Its beginning, where a line was cut short.
-            for start, end in _heads(value, part, chunk):
-                if chunk.startswith(_CUTS, end) and not _is_plain(chunk[start:end]):
-                    chunk = chunk[:start] + _filler(end - start) + chunk[end:]
+        for present in _wholes_then_parts(self.recognise(chunk)):
+            for value in present:
+                if self._values[value] != SHORTEST or not _is_plain(value):
+                    chunk = chunk.replace(value, _filler(len(value)))
+            for value in present:  # Its beginning, where a line was cut short.
+                for start, end in _heads(value, self._values[value], chunk):
+                    if chunk.startswith(_CUTS, end) and not _is_plain(chunk[start:end]):
+                        chunk = chunk[:start] + _filler(end - start) + chunk[end:]
         places = labelled(chunk, self._short)
         if not places or places[-1][1] < len(chunk):
             return _replaced(chunk, places, _filler) if places else chunk
@@ -223,17 +201,11 @@ class Secrets:
         return re.sub(_JSON_TEXT, unlabelled, encoded)
 
 
-def _candidates(
-    data: bytes, places: list[int], wanted: Fingerprint, readers: list[_Reader]
-) -> set[bytes]:
-    found = set()
-    for read in set(readers):
-        for at in places:
-            try:  # `suppress` would cost more than the reading.
-                found.add(read(data, at, wanted))
-            except ValueError:
-                continue
-    return found
+def _wholes_then_parts(values: list[bytes]) -> Iterator[list[bytes]]:
+    """A half that went first would hide that a longer beginning of its value runs into a cut."""
+    if values:
+        parts = [part for part in values if sum(part in value for value in values) > 1]
+        yield from ([value for value in values if value not in parts], parts)
 
 
 def _is_plain(value: bytes) -> bool:

@@ -21,6 +21,8 @@ MAY_IMPORT = {
         "__init__.py": "_diagnosis/rules",
         "_api.py": "_logs",
         "_bundle.py": "_node/",
+        "_masking.py": "_node/common _secrets",
+        "_secrets": "_node/common",
         "_devices.py": "_node/gpus/visibility.py",
         "_site_rules.py": "_diagnosis/rules",
         "_node": "_node/",

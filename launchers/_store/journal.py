@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from ...probes._secret_labels import labelled
+from ...probes._secrets.labels import labelled
 from . import journal_parts, secrets
 from .folder import AttemptFolder, write_whole
 from .records import Gpu, Load, Output, Record, encode, key_of

@@ -57,6 +57,46 @@ def test_an_encoded_value_is_masked_and_not_stored(knowing, value, encoding):
     assert shown.count("***") == 2 and not remains(shown, printed)
 
 
+@pytest.mark.parametrize("knowing", [Secrets, by_fingerprint])
+@pytest.mark.parametrize("inner", ENCODINGS)
+@pytest.mark.parametrize("before", ["", "{", '{"'])
+def test_base64_of_an_encoded_value_is_masked(knowing, inner, before):
+    printed = in_base64(before)(ENCODINGS[inner](KEY))
+    stored = knowing([KEY]).blank(f"sent {printed}\n".encode()).decode()
+    assert "***" in stored and not remains(stored, printed[16:-12])
+
+
+@pytest.mark.parametrize("knowing", [Secrets, by_fingerprint])
+def test_a_value_in_a_url_within_a_url_is_masked(knowing):
+    line = f"to /login?next={quote(quote(KEY, safe=''), safe='')}&x=1"
+    assert knowing([KEY]).mask(line) == "to /login?next=***&x=1"
+
+
+LONG_KEY = "9c41e7d0b35fa8620e1d7c94b6a3f05827de4a1b"
+
+
+@pytest.mark.parametrize("knowing", [Secrets, by_fingerprint])
+@pytest.mark.parametrize("cut", range(1, len(LONG_KEY)))
+def test_half_of_a_key_is_hidden_wherever_it_is_cut_or_wrapped(knowing, cut):
+    box = f"| {LONG_KEY[:cut]}... |\n| {LONG_KEY[cut:]} |\n".encode()
+    for text in (knowing([LONG_KEY]).blank(box), knowing([LONG_KEY]).mask_bytes(box)):
+        assert sum(map(str.isalnum, text.decode())) <= len(LONG_KEY) / 2
+
+
+@pytest.mark.parametrize("knowing", [Secrets, by_fingerprint])
+def test_half_of_a_secret_stays_where_it_is_ordinary_words(knowing):
+    line = b"project-training-results/ saved\n"
+    assert knowing(["project-training-results/9c41e7d0b35fa8620e1d"]).blank(line) == line
+
+
+def test_the_fingerprints_of_a_key_leave_16_characters_of_each_half_to_guess():
+    key = LONG_KEY[:32]
+    found = [Fingerprint.parse(each) for each in fingerprints([key], "")]
+    samples = {each.sample.decode() for each in found}
+    assert len(samples) == 2 and min(each.length for each in found) == 20
+    assert [sum(sample in half for sample in samples) for half in (key[:20], key[-20:])] == [1, 1]
+
+
 def test_base64_that_is_broken_into_lines_is_masked():
     value = "".join(f"{n * 37:x}Zq" for n in range(30))
     printed = base64.encodebytes(value.encode())

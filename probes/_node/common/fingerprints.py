@@ -8,8 +8,12 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any, Iterable, Iterator, NamedTuple
 
+from .secret_names import is_ordinary
+
 SHORTEST = 6  # A shorter value would mask ordinary words and numbers.
 _MOST = 512
+_SHORTEST_HALF = 20  # Beside its sample, 16 digits of hex are left to guess from its fingerprint.
+_SHORTEST_HALVED = 32
 _SHELL_QUOTES = ("'\\''", "'\"'\"'")  # A quote between quotes.
 _COMMON = frozenset(b"abcdefghilmnoprstuy0123456789 .-_/=:")
 
@@ -53,6 +57,15 @@ def printed_forms(values: Iterable[str]) -> set[bytes]:
     return {raw(form) for line in _lines(values) for form in _forms(line)}
 
 
+def halves(value: bytes) -> Iterator[tuple[bytes, range]]:
+    """Of a key that is cut short or wrapped, one stays whole. Each comes with its own places."""
+    size = max(_SHORTEST_HALF, len(value) // 2)
+    if len(value) >= _SHORTEST_HALVED and re.fullmatch(rb"[\w+/=.-]+", value):
+        shared = max(0, 2 * size - len(value))
+        both = ((value[:size], range(size - shared)), (value[-size:], range(shared, size)))
+        yield from (each for each in both if not is_ordinary(each[0].decode()))
+
+
 def _lines(values: Iterable[str]) -> set[str]:
     lines = {line.strip() for value in values for line in value.splitlines()}
     return {line for line in lines if len(raw(line)) >= SHORTEST}
@@ -73,6 +86,7 @@ def _quoted(line: str) -> Iterator[str]:
     in_url = re.sub(rb"[^\w.~-]", lambda byte: b"%%%02X" % ord(byte[0]), raw(line)).decode()
     yield from (in_url, in_url.replace("%2F", "/"), in_url.replace("%20", "+"))
     yield re.sub("%..", lambda code: code[0].lower(), in_url)
+    yield in_url.replace("%", "%25")
 
 
 def fingerprints(values: Iterable[str], salt: str) -> list[str]:
@@ -84,17 +98,26 @@ def fingerprints(values: Iterable[str], salt: str) -> list[str]:
 
 
 def _of_forms(line: str, salt: bytes) -> Iterator[Fingerprint]:
-    """All samples are from one place in the value, or together they would spell it out."""
+    """All samples are from one place in each half, or together they would spell it out."""
     value = raw(line)
     size = 4 if len(value) >= 12 else 3
-    starts = range(min(len(value) - size + 1, 64))
-    start = max(starts, key=lambda start: _rarity(value[start : start + size]))
+    parts = [(half, _rarest(half, places, size)) for half, places in halves(value)]
+    if parts:  # A sample of its own would give away more.
+        start = value.index(parts[0][0]) + parts[0][1]
+    else:
+        start = _rarest(value, range(len(value)), size)
     before = value[:start].decode("utf-8", "ignore")
     offsets = (start, *(len(raw(form)) for form in _quoted(before)))
     for form, offset in zip(map(raw, _forms(line)), offsets):
         offset = start if form == value else min(offset, len(form) - size)
         sample = form[offset : offset + size]
         yield Fingerprint(sample, offset, len(form), salt, _digest(salt, form))
+    for half, start in parts:
+        yield Fingerprint(half[start : start + size], start, len(half), salt, _digest(salt, half))
+
+
+def _rarest(value: bytes, places: range, size: int) -> int:
+    return max(places[: 1 - size][:64], key=lambda start: _rarity(value[start : start + size]))
 
 
 def _rarity(sample: bytes) -> int:

@@ -72,7 +72,8 @@ def test_a_fingerprint_masks_what_the_value_would(value, quoted):
 
 
 def test_a_fingerprint_masks_nothing_else():
-    near = b" ".join(KEY[:n].encode() + b"#" + KEY[n + 1 :].encode() for n in range(len(KEY)))
+    spoilt = ((KEY[:n], KEY[n + 1 : -n - 1], KEY[len(KEY) - n :]) for n in range(len(KEY) // 2))
+    near = " ".join(map("#".join, spoilt)).encode()
     known = by_fingerprint(KEY)
     known.expect(["", "zz:0:9:00:00", "20:0:9:00:00", "616263:-4:9:00:00"])
     assert known.mask_bytes(near) is near

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cache, lru_cache
 from string import ascii_letters, digits
 
-from ._node.common.secret_names import (
+from .._node.common.secret_names import (
     KNOWN_KEY,
     KNOWN_KEY_STARTS,
     SERVICES,

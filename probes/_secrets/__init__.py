@@ -1,0 +1,1 @@
+"""The forms that a secret takes in a log."""
