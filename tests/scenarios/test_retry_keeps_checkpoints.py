@@ -194,7 +194,9 @@ def test_a_data_set_does_not_hide_one(tmp_path, monkeypatch):
     best.write_text("1")
     monkeypatch.setattr(search, "_MOST_ENTRIES", 200)
     period = Period({"run": "run", "attempt": 2, "since": 0, "until": 1e11, "ran": []})
-    assert [found.path for found in search.checkpoints(period, [str(tmp_path)], [])] == [str(best)]
+    assert [found.path for found in search.checkpoints(period, [str(tmp_path)], [])[0]] == [
+        str(best)
+    ]
 
 
 RESTARTED = """

@@ -85,6 +85,13 @@ def places(
         yield from map(under, _usable(_other_disks(job), doomed, lambda d: d != device or not near))
 
 
+def on_nodes_disk(folder: str, name: str) -> Iterator[str]:
+    """For copies that may be huge, and so must not go to a home or a /tmp in memory."""
+    with suppress(OSError):
+        claim(base := os.path.join(_NODES_DISKS[0], f"ranktop-kept-{os.getuid()}"))
+        yield os.path.join(base, FOLDER, folder, name)
+
+
 def link(path: str, info: os.stat_result, target: str) -> None:
     """For a file that is about to be removed, or renamed over."""
     try:
@@ -124,7 +131,7 @@ def copy(
     info: os.stat_result,
     target: str,
     spare: float = 0,
-    is_wanted: Callable[[], bool] = lambda: True,
+    goes_on: Callable[[int], bool] = lambda _: True,
 ) -> None:
     """For one that is about to be changed in place. It leaves `spare` bytes of the disk free."""
     with suppress(FileNotFoundError):
@@ -139,7 +146,7 @@ def copy(
                 free = disk.f_bavail * disk.f_frsize if disk.f_blocks else sys.maxsize
                 if free < info.st_size + spare:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                while is_wanted() and (chunk := source.read(_CHUNK)):
+                while goes_on(file.tell()) and (chunk := source.read(_CHUNK)):
                     file.write(chunk)
         os.utime(draft, ns=(info.st_mtime_ns, info.st_mtime_ns))
         if is_unchanged(path, info) and is_unchanged(draft, info):

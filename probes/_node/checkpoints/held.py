@@ -17,10 +17,12 @@ from . import aside
 from .period import Period
 from .search import HELD, Found
 
+ANYWHERE, BESIDE_IT, ON_THE_NODE = "anywhere", "beside it", "on the node"
 _COPY, _CLAIM, _DROPPED, _NODE = ".copy", ".claim", ".dropped", "node-"
 _FIELDS = ("st_mode", "st_dev", "st_ino", "st_size", "st_mtime", "st_mtime_ns")
 _SET_LEASE, _GET_LEASE = getattr(fcntl, "F_SETLEASE", 0), getattr(fcntl, "F_GETLEASE", 0)
 _NODE_IS_GONE_AFTER = 120
+_SHOWN_EVERY = 32 << 20
 
 
 class Folders:
@@ -115,7 +117,8 @@ class Held:
         info = self.info
         self.name = f"{kind}-{info.st_ino}-{info.st_size}-{int(info.st_mtime * 1000)}"
         self.link = self.copy = ""
-        self.is_leased = self.is_dropped = False
+        self.is_leased = self.is_dropped = self.needs_copy = False
+        self.copied = 0  # Bytes.
         self._descriptor: int | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -168,18 +171,30 @@ class Held:
             if was_leased and self._descriptor is not None:
                 fcntl.fcntl(self._descriptor, _SET_LEASE, fcntl.F_UNLCK)
 
-    def make_copy(self, spare: float = 0, elsewhere: bool = True) -> None:
+    def make_copy(self, spare: float = 0, where: str = ANYWHERE) -> None:
         """Raises OSError if no disk has room."""
+
+        def goes_on(copied: int) -> bool:
+            if self.link and copied // _SHOWN_EVERY != self.copied // _SHOWN_EVERY:
+                with suppress(OSError):  # Its size tells the other nodes how far the copy is.
+                    os.truncate(self.link + _CLAIM, copied // _SHOWN_EVERY)
+            self.copied = copied
+            return not self.is_dropped
 
         def store(target: str) -> str:
             self._folders.join(target)
-            aside.copy(source, self.info, target, spare, lambda: not self.is_dropped)
+            aside.copy(source, self.info, target, spare, goes_on)
             if self.is_dropped:
                 _remove(target)
             return target
 
         if source := self.source() or "":
-            self.copy = aside.put(store, self._places(self.name + _COPY, elsewhere)) or ""
+            name = self.name + _COPY
+            places = self._places(name, elsewhere=where == ANYWHERE)
+            if where == ON_THE_NODE:
+                places = aside.on_nodes_disk(self._folders.name, name)
+            self.copy = aside.put(store, places) or ""
+            self.copied = self.info.st_size
 
     def has_copy(self) -> bool:
         return any(os.path.exists(path) for path in self._copies())
@@ -194,8 +209,11 @@ class Held:
                 return False
         return True
 
-    def is_claimed(self) -> bool:
-        return os.path.exists(self.link + _CLAIM)
+    def claimed(self) -> int:
+        """How many bytes another node has copied, or -1 if none is at it."""
+        with suppress(OSError):
+            return os.path.getsize(self.link + _CLAIM) * _SHOWN_EVERY
+        return -1
 
     def give_up_claim(self) -> None:
         if self.link:

@@ -12,25 +12,26 @@ import os
 import resource
 import select
 import signal
+import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
 from typing import Any, Callable
 
+from ..common.bounded import Call
 from ..common.spool import CLAIMS, OWNER, SPEC, Spool, now
 from . import aside, search
-from .formats import is_hdf5
-from .held import Folders, Held, waiting_writers
+from .held import ANYWHERE, BESIDE_IT, ON_THE_NODE, Folders, Held, waiting_writers
 from .period import Period
 from .resuming import Loads, index_name
-from .starts import FINISH, LONGEST_COPY, READY
+from .starts import FINISH, READY
 
 _LONGEST_WAIT = 12.0  # Of the job, for all but the copies.
 _ALWAYS_COPIED = 64 << 20  # A copy outlasts this process, and makes no writer wait.
 _COPIED_AT_ONCE = 2 << 30
-_COPIED_IN_TIME = 4 << 30  # The kernel lets a writer go on after 45 s.
-_TIME_TO_RESUME = 300.0
+_LEFT_ON_THE_NODE = 50 << 30
+_CLAIM_LASTS = 120.0  # Without progress. NFS may show a file's old size for a minute.
 _FILES_A_SECOND = 100  # That each node asks a file server about.
 _LONGEST_ROUND = 30.0
 _MOST_REPORTS = 50
@@ -50,6 +51,8 @@ class Holder:
         self._lost_from: set[str] = set()  # The folders of the checkpoints that were destroyed.
         self._rescues: dict[Held, threading.Thread] = {}
         self._reports: list[dict[str, Any]] = []
+        self._is_search_whole, self._has_new_files = True, False
+        self._progress: list[int] = []
         self._is_linked, self._is_ready = threading.Event(), threading.Event()
 
     def run(self, wakeup: int) -> None:
@@ -58,9 +61,10 @@ class Holder:
         while True:
             if not has_said_ready and (self._is_ready.wait(0.02) or now() > began + _LONGEST_WAIT):
                 has_said_ready = True
-                if self._is_linked.is_set() and not self._is_ready.is_set():
-                    self._note("copying")
+                self._note_progress()
                 _say(READY)
+            elif has_said_ready:
+                self._note_progress()
             ready = select.select([0, wakeup], [], [], 0.5 * has_said_ready)[0]
             signals = os.read(wakeup, 4096) if wakeup in ready else b""
             if 0 in ready or (signal.SIGTERM in signals and not self._spool):
@@ -74,44 +78,48 @@ class Holder:
         if not self._spool or os.read(0, 64) == FINISH or not self._spool.has(SPEC):
             self._finish()
 
-    def _note(self, state: str) -> None:
-        if self._spool:
-            self._spool.note(f"{CLAIMS}/{state}-{self._period.restart}", True)
+    def _note_progress(self) -> None:
+        """The ranks wait for as long as it changes."""
+        if self._spool and self._files and not self._is_ready.is_set():
+            wanted = [held for held in self._files if held.needs_copy]
+            done, total = sum(h.copied for h in wanted), sum(h.info.st_size for h in wanted)
+            if self._progress != (progress := [done, total, len(self._files)]):
+                self._progress = progress
+                self._spool.renew_note(f"{CLAIMS}/copying-{self._period.restart}", progress)
 
     def _secure(self) -> None:
         try:
-            late, total = self._secure_for_the_start()
+            try:
+                self._link_all()
+            finally:
+                self._is_linked.set()
+            self._protect(list(self._files))
         finally:
-            self._note("copied")
+            if self._spool:
+                self._spool.note(f"{CLAIMS}/copied-{self._period.restart}", True)
             self._is_ready.set()
-        if self._request["hook"]:  # It sees the usual writers, and most jobs soon resume.
-            self._copy([held for held in late if is_hdf5(held.path)], spare=total, is_early=False)
-            time.sleep(_TIME_TO_RESUME)
-        self._copy(late, spare=total, is_early=False)
+        if not self._is_search_whole:
+            known = {held.name for held in self._files}
+            more = {h.name: h for h in self._search(is_thorough=True) if h.name not in known}
+            for held in more.values():
+                self._hold(held)
+            self._has_new_files = True
+            self._protect(list(more.values()))
 
-    def _secure_for_the_start(self) -> tuple[list[Held], int]:
-        """Gives the files that may still need a copy, and the size of all."""
-        try:
-            self._link_all()
-        finally:
-            self._is_linked.set()
-        exposed = [held for held in self._files if held.is_checkpoint and not held.is_kept]
-        for held in exposed:
-            held.lease()
+    def _protect(self, files: list[Held]) -> None:
+        """Against a write in place. Where no lease can make a writer wait, only a copy helps."""
+        exposed = [h for h in files if h.is_checkpoint and not h.is_kept and not h.is_dropped]
+        unleased = [held for held in exposed if not held.lease()]
+        for held in unleased:
+            held.needs_copy = True
         total = sum(held.info.st_size for held in exposed)
-        first = _fitting(exposed, _ALWAYS_COPIED)
-        first += _fitting([held for held in exposed if not held.is_leased], _COPIED_AT_ONCE)
-        self._copy(first, spare=min(total, _COPIED_AT_ONCE), is_early=True)
-        late = [held for held in exposed if not held.is_leased or total > _COPIED_IN_TIME]
-        # Only native code writes these, and no lease would hold it back for long enough.
-        unguarded = [
-            held
-            for held in late
-            if (not self._request["hook"] or is_hdf5(held.path))
-            and (not held.is_leased or held.info.st_size > _COPIED_IN_TIME)
-        ]
-        self._copy(unguarded if self._spool else [], spare=total, is_early=False)
-        return late, total
+        first = _fitting(exposed, _ALWAYS_COPIED) + _fitting(unleased, _COPIED_AT_ONCE)
+        self._copy(first, min(total, _COPIED_AT_ONCE), ANYWHERE)
+        self._copy(unleased, total, BESIDE_IT)
+        for held in unleased:
+            with suppress(OSError):
+                if not held.is_dropped and not held.has_copy():
+                    held.make_copy(min(total, _LEFT_ON_THE_NODE), ON_THE_NODE)
 
     def _link_all(self) -> None:
         spool, index = self._spool, index_name(self._period)
@@ -128,11 +136,14 @@ class Holder:
         if not self._period.restart:
             self._folders.clear_older({held.name for held in self._files})
 
-    def _search(self) -> list[Held]:
+    def _search(self, is_thorough: bool = False) -> list[Held]:
         request = self._request
         named = search.named_places(request["words"], {**os.environ, **request["variables"]})
         likely = [*request["earlier"]["folders"], os.environ["PWD"]]
-        found = search.checkpoints(self._period, likely, named, request["earlier"].get("files", ()))
+        seen = request["earlier"].get("files", ())
+        found, self._is_search_whole = search.checkpoints(
+            self._period, likely, named, seen, is_thorough
+        )
         return [Held(each, self._folders) for each in found]
 
     def _hold(self, held: Held) -> None:
@@ -141,7 +152,7 @@ class Holder:
             held.open()
         self._files.append(held)
 
-    def _copy(self, files: list[Held], spare: int, is_early: bool) -> None:
+    def _copy(self, files: list[Held], spare: int, where: str) -> None:
         """Nodes that share the files divide them. `spare` leaves the job room for its own."""
         made, of_others = [], []
         for held in (held for held in files if not held.is_dropped and not held.has_copy()):
@@ -149,23 +160,29 @@ class Holder:
                 of_others.append(held)
                 continue
             try:
-                held.make_copy(spare, elsewhere=is_early)
+                held.make_copy(spare, where)
                 held.end_lease()
                 made.append(held)
             except OSError as error:
-                if error.errno == errno.EDQUOT and not is_early:  # The job needs that room.
+                if error.errno == errno.EDQUOT and where == BESIDE_IT:  # The job needs that room.
                     for other in (other for other in made if other.is_intact()):
                         other.remove_copy()
                         other.lease()
                     return
             finally:
                 held.give_up_claim()
-        is_awaited = self._spool and not self._is_ready.is_set()
-        deadline = now() + (LONGEST_COPY if is_awaited else _LONGEST_WAIT * is_early)
         for held in of_others:
-            while now() < deadline and held.is_claimed():
+            deadline = now() + _CLAIM_LASTS
+            while now() < deadline and not held.is_dropped and (copied := held.claimed()) >= 0:
+                if copied != held.copied:
+                    held.copied, deadline = copied, now() + _CLAIM_LASTS
                 time.sleep(0.05)
+            if not held.has_copy():  # That node has died, or has used a disk of its own.
+                held.give_up_claim()
+                with suppress(OSError):
+                    held.make_copy(spare, where)
             if held.has_copy():
+                held.copied = held.info.st_size
                 held.end_lease()
 
     def _live(self) -> list[Held]:
@@ -173,8 +190,11 @@ class Holder:
 
     def _drop_resumed(self) -> None:
         """At once, so that a rotation of old checkpoints frees their space."""
-        if not self._loads or not self._is_linked.is_set() or not self._loads.has_news():
+        if not self._loads or not self._is_linked.is_set():
             return
+        if not self._loads.has_news() and not self._has_new_files:
+            return
+        self._has_new_files = False
         kept = self._loads.kept_by_hook()
         # Some of the files are then another run's, which this job would never load.
         is_enough = self._request["earlier"]["has_neighbours"] and self._loads.has_loaded_progress()
@@ -196,14 +216,29 @@ class Holder:
                 self._rescues[held] = _in_background(self._copy_for_writer, held)
 
     def _copy_for_writer(self, held: Held) -> None:
+        """A lease runs out, but a paused writer leaves its `open`, and a new lease can begin."""
+        copy, wakers = Call(held.make_copy), []
         try:
-            held.make_copy()
+            while not copy.wait(_lease_time() / 3):
+                if writers := self._writers(held):
+                    wakers.append(_waker(writers))
+                    _turn_away(held, writers, signal.SIGSTOP)
+            copy.result()
         except OSError as error:
-            if writers := list(filter(self._is_of_the_job, waiting_writers(held))):
+            if writers := self._writers(held):
                 self._report(held, None, error.strerror, was_refused=True)
-                _refuse(held, writers)
-                return
-        held.end_lease()
+                # The kernel has no way to fail another process's `open`.
+                _turn_away(held, writers, signal.SIGKILL)
+            elif not wakers:  # Those that were paused come again.
+                held.end_lease()
+        else:
+            held.end_lease()
+        finally:
+            for waker in wakers:
+                waker.communicate()
+
+    def _writers(self, held: Held) -> list[int]:
+        return list(filter(self._is_of_the_job, waiting_writers(held)))
 
     def _is_of_the_job(self, pid: int) -> bool:
         with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
@@ -274,11 +309,23 @@ class Holder:
         _say(json.dumps(self._reports[: 2 * _MOST_REPORTS]).encode() + b"\n")
 
 
-def _refuse(held: Held, writers: list[int]) -> None:
-    """No disk has room for a copy, and the kernel has no way to fail another process's `open`."""
+def _lease_time() -> float:
+    with suppress(OSError, ValueError), open("/proc/sys/fs/lease-break-time") as file:
+        return int(file.read()) or 45
+    return 45
+
+
+def _waker(pids: list[int]) -> subprocess.Popen[bytes]:
+    """Lets them go on when its input closes, and so also if this process is killed."""
+    line = f"trap '' TERM INT HUP USR1 USR2; read _; kill -CONT {' '.join(map(str, pids))}"
+    quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen(["/bin/sh", "-c", line], stdin=subprocess.PIPE, **quiet)
+
+
+def _turn_away(held: Held, writers: list[int], how: int) -> None:
     for pid in writers:
         with suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, how)
     deadline = now() + 2
     while now() < deadline and any(pid in writers for pid in waiting_writers(held)):
         time.sleep(0.01)

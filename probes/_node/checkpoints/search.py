@@ -19,6 +19,7 @@ HELD = "held-"  # Begins the name of a folder of links, which the search stays o
 _SECONDS = 3.0
 _MOST_ENTRIES = 200_000
 _MOST_FILES = 4096
+_THOROUGH = 20  # Times the limits on the search, once the job no longer waits for it.
 _MOST_BESIDE = 64
 _BATCH = 1000
 _LONGEST_TEXT = 256 << 10
@@ -47,9 +48,16 @@ def named_places(words: Iterable[str], variables: dict[str, str]) -> Iterator[st
 
 
 def checkpoints(
-    period: Period, likely: list[str], possible: Iterable[str], seen: Iterable[str] = ()
-) -> list[Found]:
-    """The newest first. A place may be a folder or a file. No limit applies to those `seen`."""
+    period: Period,
+    likely: list[str],
+    possible: Iterable[str],
+    seen: Iterable[str] = (),
+    is_thorough: bool = False,
+) -> tuple[list[Found], bool]:
+    """The newest first, and whether it has looked everywhere.
+
+    A place may be a folder or a file. No limit applies to those `seen`.
+    """
     search, files = _Search(period), set(seen)
     for path in files:
         with suppress(OSError):
@@ -61,8 +69,8 @@ def checkpoints(
                     search.add_folder(path, share)
                 else:
                     search.look_at(os.path.realpath(path))
-    search.run()
-    return search.result(os.getcwd(), files)
+    is_whole = search.run(_THOROUGH if is_thorough else 1)
+    return search.result(os.getcwd(), files), is_whole
 
 
 class _Search:
@@ -78,9 +86,9 @@ class _Search:
     def add_folder(self, path: str, share: float) -> None:
         heapq.heappush(self._queue, (-share, next(self._order), os.path.realpath(path), None))
 
-    def run(self) -> None:
-        deadline, entries = now() + _SECONDS, 0
-        while self._queue and now() < deadline and entries < _MOST_ENTRIES:
+    def run(self, effort: int) -> bool:
+        deadline, entries = now() + _SECONDS * effort, 0
+        while self._queue and now() < deadline and entries < _MOST_ENTRIES * effort:
             share, _, folder, listing = heapq.heappop(self._queue)
             if listing is None and folder in self._seen:
                 continue
@@ -92,6 +100,7 @@ class _Search:
                 if len(batch) == _BATCH:
                     heapq.heappush(self._queue, (share / 4, next(self._order), folder, listing))
                 self._read(folder, batch, -share, deadline)
+        return not self._queue and now() < deadline
 
     def _read(self, folder: str, batch: list[Any], share: float, deadline: float) -> None:
         info = os.stat(folder)

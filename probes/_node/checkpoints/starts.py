@@ -12,14 +12,15 @@ import time
 
 from ..common.light import Any, suppress
 from ..common.quick_json import dumps, loads
-from ..common.spool import CLAIMS, EVENTS, SPEC, STOP, VARIABLE, Spool, now
+from ..common.spool import CLAIMS, EVENTS, SPEC, STOP, VARIABLE, Spool, log_name, now
 
 EARLIER = "RANKTOP_EARLIER"  # In a rank: what `Period` takes.
 READY, FINISH = b"ready\n", b"finish\n"
 _OF_THE_PERIOD = ("run", "attempt", "since", "until", "ran")
 MOST_SEEN = 256  # Of a node's files.
 _LONGEST_WAIT = 20.0
-LONGEST_COPY = 300.0  # Half of what torch gives the ranks to meet.
+_LONGEST_STANDSTILL = 300.0  # Of the copies, as on a file server that hangs.
+_SAY_EVERY = 10.0
 _LONGEST_FINISH = 90.0
 _POLL = 0.25
 _MAIN = "import sys; sys.path[0] = sys.argv[1]; from {0}.holder import main; main()"
@@ -33,7 +34,7 @@ def before_rank(spool: Spool, spec: Any, rank: int | None) -> str | None:
         restart = max(_latest_restart(spool), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
         while not spool.note(f"{CLAIMS}/start-{restart}-{rank}", True):
             restart += 1
-    return _await_holder(spool, spec, restart)
+    return _await_holder(spool, spec, restart, rank)
 
 
 def before_restart() -> None:
@@ -43,7 +44,7 @@ def before_restart() -> None:
         os.environ[EARLIER] = earlier
 
 
-def _await_holder(spool: Spool, spec: Any, restart: int) -> str | None:
+def _await_holder(spool: Spool, spec: Any, restart: int, rank: int | None = None) -> str | None:
     if not _has_earlier(spec, restart):
         return None
     if restart:
@@ -51,12 +52,25 @@ def _await_holder(spool: Spool, spec: Any, restart: int) -> str | None:
     deadline = now() + _LONGEST_WAIT
     while now() < deadline and not spool.has(f"{CLAIMS}/held-{restart}"):
         time.sleep(0.01)
-    deadline = now() + LONGEST_COPY
-    while now() < deadline and spool.has(f"{CLAIMS}/copying-{restart}"):
+    deadline, before, say_at = now() + _LONGEST_STANDSTILL, None, 0.0
+    while now() < deadline and (progress := spool.noted(f"{CLAIMS}/copying-{restart}")):
         if spool.has(f"{CLAIMS}/copied-{restart}") or spool.has(STOP):
             break
+        if progress != before:
+            deadline, before = now() + _LONGEST_STANDSTILL, progress
+            if now() >= say_at and progress[1]:
+                say_at = now() + _SAY_EVERY
+                _say_progress(spool, rank, *progress[:2])
         time.sleep(0.05)
     return dumps(_period(spool, spec, restart))
+
+
+def _say_progress(spool: Spool, rank: int | None, done: int, total: int) -> None:
+    with suppress(OSError), open(spool.open_for_append(log_name(rank)), "w") as log:
+        log.write(
+            "ranktop: copying the earlier checkpoints, so that this attempt can't destroy them: "
+            f"{done / 2**30:.1f} of {total / 2**30:.1f} GiB\n"
+        )
 
 
 def is_stopped_before_the_copies(spool: Spool) -> bool:
