@@ -436,6 +436,27 @@ class Span(Struct, frozen=True, array_like=True):
     operations: Int
 
 
+class Timing(Struct, frozen=True):
+    """Where the main thread's time has gone since the rank's first backward pass, in seconds."""
+
+    input: Float = 0
+    compute: Float = 0
+    communication: Float = 0
+    checkpoint: Float = 0
+    gc: Float = 0
+    other: Float = 0
+    full_collections: Count = 0
+    passes: Count = 0
+    steps: Count = 0
+    since_step: Float = 0
+    step_seconds: Float | None = None  # The median of the last 31 steps.
+
+    @property
+    def seconds(self) -> float:
+        parts = self.input, self.compute, self.communication, self.checkpoint, self.gc, self.other
+        return sum(parts)
+
+
 class Worker(Struct, frozen=True):
     """A DataLoader worker."""
 
@@ -482,6 +503,7 @@ class Progress(Struct, frozen=True):
     has_torch: bool = True
     has_mpi: bool = False
     wait_share: Items[Span] = ()  # Oldest first.
+    timing: Timing | None = None
 
 
 class AwaitedLock(Struct, frozen=True):

@@ -36,6 +36,7 @@ MAY_IMPORT = {
         "_node/inrank/device_use.py": "_node/common _node/gpus/visibility.py",
         "_node/inrank/recorder": "_node/common _node/inrank/wrapping.py",
         "_node/inrank/training": "_node/common _node/inrank/wrapping.py _node/inrank/recorder",
+        "_node/inrank/timing": "_node/common _node/inrank/training",
         "_node/inrank/waiting": "_node/common _node/inrank/threads.py",
         "_node/inrank/sharing": "_node/common _node/inrank/threads.py _node/inrank/calls.py",
         "_node/sharing": "_node/common _node/system",

@@ -76,8 +76,9 @@ class Heartbeat:
                     self._beat()
                 else:
                     self._position.sample()
+            is_sampled = self._last.get("groups") or self._last.get("timing")
             # Unevenly, or the samples could fall in step with the job.
-            pause = _SAMPLE_EVERY * (0.5 + now() * 1e5 % 1) if self._last.get("groups") else _PERIOD
+            pause = _SAMPLE_EVERY * (0.5 + now() * 1e5 % 1) if is_sampled else _PERIOD
             # Made beforehand, because even these few objects could start a collection.
             limit = (True, max(0, min(pause, due - now())))
             is_worker = is_loader_worker()

@@ -14,6 +14,7 @@ from . import calls, threads
 from .recorder.first_call import FIRST_CALL
 from .recorder.groups import backend_names
 from .recorder.reader import Recorder
+from .timing.totals import Totals
 from .training.blocks import with_rank_tests
 from .training.counts import COUNTS
 from .uncaught import being_handled
@@ -47,7 +48,7 @@ class Position:
     def __init__(self) -> None:
         self._main_thread = get_ident()
         self._recorder = Recorder()
-        self._wait_share = WaitShare()
+        self._wait_share, self.totals = WaitShare(), Totals()
         self._awaited = Awaited(self._main_thread)
         self._stack = _Unchanged()
         self._counters = _Unchanged()
@@ -64,7 +65,9 @@ class Position:
             self._main_greenlet = module.getcurrent()
 
     def sample(self) -> None:
-        for place in threads.places(self._main_thread, most=1) if self._backend else ():
+        places = threads.places(self._main_thread, None if self.totals.is_training else 1)
+        self.totals.sample(places)
+        for place in places[-1:] if self._backend else ():
             self._wait_share.sample(looks_waiting(*place))
             self._line.since((id(place[0]), place[1]), now())
 
@@ -72,6 +75,7 @@ class Position:
         """`announce` is called before anything that queries CUDA."""
         at = now()
         thread, places = self._main_stack()
+        self.totals.sample(places)
         places, polls = _up_to_polling_loop(places)
         counters, self._backend = self._recorder.read(), backend_names()
         counts = counters[0]
@@ -108,6 +112,7 @@ class Position:
             "has_torch": C10D in sys.modules,
             "has_mpi": "mpi4py.MPI" in sys.modules,
             "wait_share": self._wait_share.read(),
+            "timing": self.totals.read(),
             "handles": _exception(thread) if is_paused else None,
             **(_call(thread, places) if is_paused else {}),
         }

@@ -19,7 +19,7 @@ _LASTING = ("name", "backend", "ranks")  # Of a group.
 _PASSED_ON = (
     "groups", "pending", "backend", "polls", "is_first", "is_leaving", "has_torch", "has_mpi",
     "wait_share", "arguments", "threads", "groups_made", "has_entries", "unrecorded", "handles",
-    "counts", "awaited", "first_reached_for",
+    "counts", "awaited", "first_reached_for", "timing",
 )  # fmt: skip
 
 

@@ -16,6 +16,7 @@ from .blocks import loop_around
 from .engine import on_backward
 from .left_out import LeftOut
 from .optimizers import Optimizers, learning_rates
+from .steps import Steps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ class _Counts:
         self._optimizers, self._averaging = Optimizers(), Averaging()
         self._left_out, self._next_look = LeftOut(), _FIRST_LOOK
         self._rates: list[dict[str, Any]] = []
-        self._is_counting = False
+        self.steps = Steps()
+        self._is_counting = self._is_listening = False
         self._backward = self._steps = self._thread = self._world_size = self._joins = 0
         self._at, self._has_all_steps = 0.0, True
         self._epoch_began: int | None = None
@@ -45,7 +47,7 @@ class _Counts:
 
     def watch(self) -> None:
         averaging = self._averaging
-        listen_in("torch.optim.optimizer", "Optimizer.add_param_group", self._optimizers.add)
+        listen_in("torch.optim.optimizer", "Optimizer.add_param_group", self._on_optimizer)
         listen_in(
             "torch.utils.data.distributed", "DistributedSampler.__init__", averaging.on_sampler
         )
@@ -70,7 +72,7 @@ class _Counts:
         if self._is_counting:
             self._averaging.reset()
         elif group.size() > 1:
-            on_backward(self._on_backward)
+            self._listen()
             self._is_counting = True
 
     def read(self, is_still: bool) -> dict[str, Any] | None:
@@ -98,21 +100,37 @@ class _Counts:
         if self._thread == get_ident() and not has_failed:
             self._averaging.at_end()
 
+    def _on_optimizer(self, optimizer: object, *_: object, **__: object) -> None:
+        self._optimizers.add(optimizer)
+        self._listen()
+
+    def _listen(self) -> None:
+        if not self._is_listening:
+            self._is_listening = True
+            on_backward(self._on_backward)
+
     def _on_backward(self, frame: FrameType) -> None:
         """All but the count takes tens of microseconds, which a job of quick passes would feel."""
         number = self._backward = self._backward + 1
         before, self._at = self._at, monotonic()
         has_time = self._at - before >= _SLOW_PASS or number <= _FIRST_PASSES
+        if not self._is_counting:  # It trains alone.
+            self.steps.on_pass(
+                self._at, self._optimizers.stepped() is not None if has_time else None
+            )
+            return
         if has_time or not number % _FIRST_PASSES:
             self._places, self._thread = places_up_from(frame), get_ident()
         is_wanted = number >= self._averaging.next_look
         if has_time or is_wanted:
             stepped = self._optimizers.stepped()
             self._steps += stepped is not None
+            self.steps.on_pass(self._at, stepped is not None if self._optimizers else None)
             if is_wanted:
                 self._averaging.before_backward(number, stepped)
         else:
             self._has_all_steps = False
+            self.steps.on_pass(self._at, None)
         if number >= self._next_look or self._left_out.is_watching:
             self._look_at_parameters(number)
 

@@ -16,6 +16,9 @@ class Optimizers:
     def __init__(self) -> None:
         self._known: list[list[Any]] = []  # A weak reference, and the versions last seen.
 
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
     def add(self, optimizer: object, *_: object, **__: object) -> None:
         others = [entry for entry in self._known if entry[0]() is not None]
         if not any(entry[0]() is optimizer for entry in others):

@@ -1,0 +1,1 @@
+"""Where a rank's time goes, and how long its steps take."""

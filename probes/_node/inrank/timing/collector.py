@@ -1,0 +1,49 @@
+"""Times the garbage collector. It holds the GIL, so no sample of a stack ever finds it.
+
+The callbacks are made of C's parts alone. A signal that arrives during a collection would be
+handled in a callback that is written in Python, and the collector would discard the
+KeyboardInterrupt or SystemExit.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections import deque
+from functools import partial
+from itertools import accumulate, repeat
+from operator import getitem, sub
+from time import monotonic
+
+from ...common.light import Any, Callable, Iterator
+
+
+class CollectorTimer:
+    def __init__(self) -> None:
+        self._total = deque([0.0], maxlen=1)
+        self._full_before: int | None = None
+
+    def start(self) -> None:
+        if self._full_before is None:
+            self._full_before = _full_collections()
+            began, clock = deque([monotonic()], maxlen=1), iter(monotonic, None)
+            totals = accumulate(map(sub, clock, map(getitem, repeat(began), repeat(0))))
+            gc.callbacks += [
+                _callback("start", began, clock),
+                _callback("stop", self._total, totals),
+            ]
+
+    def seconds(self) -> float:
+        return self._total[0]
+
+    def full_collections(self) -> int:
+        return 0 if self._full_before is None else _full_collections() - self._full_before
+
+
+def _callback(phase: str, last: deque[float], values: Iterator[Any]) -> Callable[..., None]:
+    """It sets the attribute that is named like the phase, which moves the next value to `last`."""
+    mover = type("CollectorTimer", (map,), {phase: property(None, next)})  # type: ignore[arg-type]
+    return partial(setattr, mover(last.append, values))
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])

@@ -1,0 +1,86 @@
+"""The hook's account of a rank's time."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ranktop.probes._node.inrank.timing.parts import part_of
+from ranktop.probes._node.inrank.training.steps import Steps
+
+SITE = "/env/lib/python3.11/site-packages/"
+MODULE = "torch/nn/modules/module.py:_call_impl"
+LOADER = "torch/utils/data/dataloader.py:__next__"
+REDUCE = "torch/distributed/distributed_c10d.py:all_reduce"
+
+
+def stack(tmp_path, line, *frames):
+    """A frame without a file is the script's, and one that ends in * is a generator."""
+    script = tmp_path / "train.py"
+    script.write_text(line + "\n")
+    places = []
+    for frame in ("main", *frames):
+        file, _, name = frame.rpartition(":")
+        code = (lambda: (yield)) if name.endswith("*") else (lambda: None)
+        file = SITE + file if file else str(script)
+        places.append((code.__code__.replace(co_filename=file, co_name=name.rstrip("*")), 1))
+    return places
+
+
+@pytest.mark.parametrize(
+    ("part", "line", "frames"),
+    [
+        ("input", "", [LOADER, "__getitem__", MODULE]),
+        ("input", "", ["accelerate/data_loader.py:__iter__", REDUCE]),
+        ("input", "x = data[torch.randint(9, (4,))]", ["get_batch"]),
+        ("input", "text = file.read()", ["shards*"]),
+        ("input", "for x in native_loader:", []),
+        ("compute", "", ["training_steps*", MODULE]),
+        ("compute", "", ["torch/autograd/graph.py:_engine_run_backward"]),
+        ("compute", "total += loss.item()", []),
+        ("communication", "", [MODULE, REDUCE]),
+        ("communication", "", [REDUCE, "torch/serialization.py:save"]),
+        ("communication", "work.wait()", []),
+        ("checkpoint", "", ["torch/serialization.py:save"]),
+        ("checkpoint", "", ["transformers/trainer.py:_save_checkpoint", REDUCE]),
+        ("compute", "", ["torch/utils/checkpoint.py:checkpoint", MODULE]),
+        ("other", "", ["torch/serialization.py:load"]),
+        ("other", "", [MODULE, "torch/_dynamo/convert_frame.py:__call__", MODULE]),
+        ("other", "log(step)", []),
+    ],
+)
+def test_a_stack_is_sorted_into_its_part(tmp_path, part, line, frames):
+    assert part_of(stack(tmp_path, line, *frames)) == part
+
+
+def test_steps_are_counted_on_where_passes_are_too_quick_to_look():
+    steps = Steps()
+    for number in range(401):
+        steps.on_pass(number * 0.01, number % 4 == 0 if number < 50 or number % 7 == 0 else None)
+    assert (steps.passes, steps.count) == (401, 100)
+    assert steps.usual_seconds() == pytest.approx(0.04)
+
+
+INTERRUPTED = """
+import gc, signal, time
+from ranktop.probes._node.inrank.timing.collector import CollectorTimer
+timer = CollectorTimer()
+gc.disable()
+heap = [[] for _ in range(500_000)]
+timer.start()
+began = time.monotonic()
+gc.collect()
+assert 0 < timer.seconds() <= time.monotonic() - began and timer.full_collections() == 1
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.002)
+    for _ in range(20):
+        gc.collect()
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_a_collection_is_timed_and_swallows_no_interrupt():
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")
