@@ -110,6 +110,8 @@ def _is_alive(rank: Rank) -> bool:
 def _load(reading: RankReading) -> RankLoad:
     load = RankLoad(reading.rank, reading.cpu, reading.memory, reading.gpus)
     progress = reading.progress
+    if progress and progress.timing:
+        load = replace(load, step_seconds=progress.timing.step_seconds)
     if progress and progress.groups and (count := progress.groups[0].count) is not None:
         # The first group is that of all ranks.
         return replace(load, collectives=count, still_for=progress.counters_still_for)

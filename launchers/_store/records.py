@@ -220,6 +220,7 @@ class RankLoad(Struct, frozen=True, omit_defaults=True):
     gpus: tuple[int, ...]
     collectives: int | None = None
     still_for: float | None = None
+    step_seconds: float | None = None  # The median of its last 31 optimizer steps.
 
 
 class Load(_Record, frozen=True):

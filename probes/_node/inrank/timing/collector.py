@@ -41,7 +41,7 @@ class CollectorTimer:
 
 def _callback(phase: str, last: deque[float], values: Iterator[Any]) -> Callable[..., None]:
     """It sets the attribute that is named like the phase, which moves the next value to `last`."""
-    mover = type("CollectorTimer", (map,), {phase: property(None, next)})  # type: ignore[arg-type]
+    mover = type("CollectorTimer", (map,), {phase: property(None, next)})
     return partial(setattr, mover(last.append, values))
 
 
