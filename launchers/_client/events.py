@@ -10,6 +10,7 @@ from typing import Any
 from ...probes._bars import as_lines
 from .._store import records, secrets
 from .._store.folder import AttemptFolder
+from .._store.logs.cuts import Cut
 from .._store.records import Record
 from .._store.state import AttemptState
 from .._store.streams import StoredLines
@@ -53,6 +54,7 @@ class Feed:
         # By log: the removed bytes that the journal has recorded so far, and those we reported.
         self._journaled: Counter[str] = Counter()
         self._reported: Counter[str] = Counter()
+        self._trimmed_to: Counter[str] = Counter()  # The end of the last trim that we reported.
         self._in_gap: set[str] = set()
 
     def poll(self) -> Iterator[Record]:
@@ -81,13 +83,31 @@ class Feed:
             elif not record.IS_PRIVATE:
                 yield record
 
-    def reread(self, output: records.Output) -> Iterator[Record]:
+    def reread(self, output: records.Output, skipped_lines: int = 0) -> Iterator[Record]:
         """Yields the record if its lines are still in their log, and else a `gap`."""
-        file, lines = output.file, self._stored.read(output)
+        pieces, first = self._stored.read(output), output.seq + skipped_lines
+        while skipped_lines and len(pieces) > 1 and pieces[1].output.seq <= first:
+            del pieces[0]
+        for piece in pieces:
+            yield from self._told(*piece, max(0, first - piece.output.seq))
+
+    def _told(
+        self, output: records.Output, lines: bytes | None, cut: Cut | None, skipped_lines: int
+    ) -> Iterator[Record]:
+        file = output.file
         if lines is not None:
             self._in_gap.discard(file)
             self._lines = as_lines(lines)
+            if skipped_lines and self._lines:
+                self._lines = (
+                    self._lines.removesuffix(b"\n").split(b"\n", skipped_lines)[-1] + b"\n"
+                )
             yield from [output] if self._lines else []
+        elif cut:
+            if (more := cut.end - max(output.start, self._trimmed_to[file])) > 0:
+                self._trimmed_to[file] = cut.end
+                place = (output.rank, output.host, more, file)
+                yield records.Gap(*place, time=output.time, seq=output.seq)
         elif file not in self._in_gap:
             self._in_gap.add(file)
             removed = AttemptState.load(self.state.folder).removed_bytes(file)

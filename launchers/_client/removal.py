@@ -1,4 +1,7 @@
-"""Removes a run's folder, but not while it is the only record of ranks or of an allocation."""
+"""Removes a run's folder, but not while it is the only record of ranks or of an allocation.
+
+Its logs can be trimmed at any time.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,12 @@ import os
 import shutil
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from ...probes._text import name_some
 from .._errors import UserError
-from .._store import requests
-from .._store.folder import RunFolder
+from .._store import heartbeat, requests
+from .._store.folder import AttemptFolder, RunFolder
 from .._store.state import AttemptState
 from . import control
 
@@ -50,6 +54,52 @@ def size_of(run: RunFolder) -> int:
             with suppress(OSError):
                 total += os.lstat(os.path.join(folder, name)).st_size
     return total
+
+
+def trim(run: RunFolder, total: int) -> tuple[int, int]:
+    """Returns the logs' size before and after."""
+    import asyncio
+
+    from .._store.logs import trimming
+
+    attempts = [attempt for attempt in run.attempts() if (attempt.path / "plan.json").exists()]
+    held = trimming.sizes(attempts)
+    if sum(held.values()) <= total:
+        return (sum(held.values()),) * 2
+    try:
+        if _may_grow(attempts):
+            names = trimming.ask(run, total)
+            _await_trim(attempts, *names)
+        if not _may_grow(attempts):
+            asyncio.run(trimming.trim(trimming.sizes(attempts), total))
+    except OSError as error:
+        raise UserError(f"the logs of {run.id} can't be trimmed: {error.strerror}") from None
+    return sum(held.values()), sum(trimming.sizes(attempts).values())
+
+
+def _may_grow(attempts: list[AttemptFolder]) -> bool:
+    """After an attempt's end, its supervisor may still fetch the logs of a node that comes back."""
+    unsettled = [attempt for attempt in attempts if attempt.unsettled_hosts()]
+    if unsettled and (beat := heartbeat.last_beat(unsettled[0].run)) and not beat.is_old:
+        return True
+    return any(not AttemptState.load(attempt).end for attempt in unsettled)
+
+
+def _await_trim(attempts: list[AttemptFolder], asked: Path, taken: Path) -> None:
+    run, deadline = attempts[0].run, time.monotonic() + _WAIT_FOR_SUPERVISOR
+    watchdog = control.Watchdog(run)
+    try:
+        while (asked.exists() or taken.exists()) and _may_grow(attempts):
+            watchdog.check()
+            if asked.exists() and time.monotonic() >= deadline:
+                raise UserError(
+                    f"the supervisor of {run.id} has not begun to trim its logs. It may be busy, "
+                    "or of an earlier version of ranktop"
+                )
+            time.sleep(0.2)
+    finally:
+        asked.unlink(missing_ok=True)
+    taken.unlink(missing_ok=True)
 
 
 def remove(run: RunFolder, force: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from .._errors import UserError
 from .._launcher_names import LAUNCHERS
-from .values import gpus, metric, ranks, seconds, tries, up_to_65535, words
+from .values import gpus, metric, ranks, seconds, size, tries, up_to_65535, words
 
 
 class _Chained(argparse.Action):
@@ -75,6 +75,8 @@ class JobOptionParser(argparse.ArgumentParser):
         add("--name", help="the run's name (default: the script's)")
         own = "show this in place of the loss: a name, or a line such as 'got {reward}'"
         add("--metric", type=metric, metavar="PATTERN", help=own)
+        most = "trim the middle of the run's logs here to stay below this, such as 10G"
+        add("--max-log-size", type=size, metavar="SIZE", help=most)
 
     def _add_login(self) -> None:
         add = self.add_argument_group("how to connect").add_argument

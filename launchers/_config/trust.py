@@ -25,7 +25,7 @@ FORMAT = 1
 _HARMLESS = frozenset(
     ("name", "source", "nproc_per_node", "gpus", "grace", "stall_after", "on_stall", "no_hook",
      "no_check", "auto_fix", "max_restarts", "master_port", "keep_allocation", "breakpoint_timeout",
-     "free_gpus", "wait_for_gpus", "metric")
+     "free_gpus", "wait_for_gpus", "metric", "max_log_size")
 )  # fmt: skip
 _REPLACED_BY_OPTION = ("hosts", "hostfile", "python", "setup", "ssh_config", "jump", "exec_prefix")
 _PATHS = ("hostfile", "ssh_config", "python", "launcher_program")

@@ -41,6 +41,15 @@ def metric(text: str) -> str:
     return text
 
 
+def size(text: str) -> str:
+    from .._spec.sizes import in_bytes
+
+    if (in_bytes(text) or 0) < 1 << 20:
+        problem = f"{text!r} is not a size of at least 1M. Write it as 500M or 1.5G"
+        raise argparse.ArgumentTypeError(problem)
+    return "".join(text.split())
+
+
 def words(text: str) -> tuple[str, ...]:
     try:
         return tuple(shlex.split(text))

@@ -16,6 +16,7 @@ from ...probes._bars import BAR, FRAME_CLOSE, FRAME_OPEN, NEXT_ROW, settled_leng
 from .._errors import UserError
 from .._store import records
 from .._store.folder import AttemptFolder, write_whole
+from .._store.logs.cuts import opened
 from .._store.state import AttemptState
 from .metric import Metric
 from .reader import Reader
@@ -43,15 +44,15 @@ class _Log(Struct):
     last: tuple[int, int, float] | None = None
 
     def catch_up(self, path: Path, metric: Metric | None) -> bool:
-        with suppress(OSError), open(path, "rb", buffering=0) as file:
-            found = os.fstat(file.fileno())
-            if found.st_size == self.size:
+        with suppress(OSError), opened(path) as log:
+            if (size := log.size()) == self.size:
                 return False
-            self.offset = self.offset if found.st_size > self.size else 0  # It was emptied.
-            self.size = found.st_size
-            for start, length, most in self._places():
-                self._read(os.pread(file.fileno(), length, start), start, most, metric)
-            self._note_time(found.st_mtime)
+            self.offset = self.offset if size > self.size else 0  # It was emptied.
+            self.size = size
+            for first, length, most in self._places():
+                for start, end in log.kept(first, first + length):
+                    self._read(log.read(start, end), start, most, metric)
+            self._note_time(os.fstat(log.descriptor).st_mtime)
             return True
         return False
 

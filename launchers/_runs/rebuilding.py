@@ -14,7 +14,9 @@ from .._store.folder import RunFolder, write_whole
 from .._store.state import AttemptState
 
 # What the nodes send again, or a new supervisor makes anew.
-_NOT_KEPT = re.compile(r".*\.(log|events|jsonl)|snapshot\.json|lock|heartbeat|stacks.*|\..*")
+_NOT_KEPT = re.compile(
+    r".*\.(log|events|jsonl)|snapshot\.json|lock|heartbeat|stacks.*|trim-.*|\..*"
+)
 
 
 class Essentials:

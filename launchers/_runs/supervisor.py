@@ -31,6 +31,7 @@ from .._spec.plan import NodePlan
 from .._store import disk_space, records, requests, shell_secrets
 from .._store.folder import AttemptFolder, RunFolder, write_json
 from .._store.journal import Journal
+from .._store.logs.trimming import Trimmer
 from .._store.state import AttemptState
 from .._transports.all_nodes import NodesError
 from .._transports.channel import Channel
@@ -72,11 +73,16 @@ class Supervisor:
 
     async def serve(self) -> None:
         heartbeat = background(self._write_heartbeats())
+        trimmer = Trimmer(self._run)
+        trimming = background(trimmer.serve())
         try:
             async with preloading(after=_PRELOAD_IN_QUEUE):
                 while await self._next_task_with_disk_space():
                     pass
+            trimming.cancel()
+            await trimmer.keep_cap()
         finally:
+            trimming.cancel()
             heartbeat.cancel()
             await self._access.close()
             self._run.heartbeat.unlink(missing_ok=True)

@@ -126,6 +126,7 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
     added_retry_args: tuple[str, ...] = ()  # Added again if the arguments are replaced.
     notify: str | None = None
     metric: str | None = None  # Shown in place of the loss.
+    max_log_size: str | None = None
     table: tuple[str, ...] = ()  # The one in ranktop.toml that it was named by.
 
     def __repr__(self) -> str:

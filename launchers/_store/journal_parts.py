@@ -7,7 +7,6 @@ minute, and one `Output` for each log and half minute.
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from .folder import AttemptFolder, write_whole
+from .logs.cuts import Log, opened
 from .records import Gap, Gpu, Load, Output, Rank, Record, Shift, decode, encode
 
 _CHECKED = 256
@@ -43,18 +43,14 @@ def count_lines(lines: bytes) -> int:
     return lines.count(b"\n") + (not lines.endswith(b"\n"))
 
 
-def read_log(folder: AttemptFolder, output: Output) -> bytes | None:
+def read_log(log: Log, output: Output) -> bytes | None:
     """None if the lines are no longer there: the user may have emptied the log."""
-    size = output.end - output.start
-    with suppress(FileNotFoundError), open(f"{folder.path}/{output.file}", "rb", 0) as log:
-        lines = os.pread(log.fileno(), size, output.start)
-        if output.joins:
-            crc = checksum(lines[: output.joins[0]]) ^ checksum(lines[-output.joins[1] :])
-        else:
-            crc = checksum(lines)
-        if len(lines) == size and output.crc in (None, crc):
-            return lines
-    return None
+    lines = log.read(output.start, output.end)
+    if output.joins:
+        crc = checksum(lines[: output.joins[0]]) ^ checksum(lines[-output.joins[1] :])
+    else:
+        crc = checksum(lines)
+    return lines if len(lines) == output.end - output.start and output.crc in (None, crc) else None
 
 
 def thin_old_parts(folder: AttemptFolder) -> None:
@@ -141,6 +137,7 @@ def _unseen_lines(
 ) -> Output | None:
     if not isinstance(record, Output) or not record.start < log_end(record.file) < record.end:
         return None
-    start = log_end(record.file)
-    rest = (read_log(folder, record) or b"")[start - record.start :]
+    start, rest = log_end(record.file), b""
+    with suppress(FileNotFoundError), opened(folder.path / record.file) as log:
+        rest = (read_log(log, record) or b"")[start - record.start :]
     return replace(record, start=start, lines=count_lines(rest), crc=checksum(rest), joins=None)

@@ -51,6 +51,7 @@ class _OfRun(Secrets):
             files = [e for e in os.scandir(self._attempt.path) if e.name.endswith(_OUTPUT)]
             for entry in files:
                 size, searched = entry.stat().st_size, self._searched.get(entry.name, 0)
+                searched *= size >= searched  # It was trimmed or emptied.
                 start = max(0, searched - _OVERLAP, size - _MOST_SEARCHED // len(files))
                 if size != searched:
                     with open(entry, "rb", buffering=0) as file:

@@ -18,6 +18,7 @@ from ...probes._findings import Finding, Fix
 from . import journal_parts, records
 from .folder import FORMAT, AttemptFolder
 from .heartbeat import unattended_since
+from .logs.cuts import cut_of, written_size
 from .records import FindingRecord, Gap, Gpu, Load, Node, Output, Rank, RankLoad, Record, Snapshot
 from .series import History
 
@@ -198,12 +199,13 @@ class AttemptState:
     def removed_bytes(self, file: str) -> int:
         """What the user has removed from a log, also if no supervisor has noticed yet."""
         known = shift.removed if (shift := self.get(records.Shift, file)) else 0
-        return known + max(0, self.log_end(file) - size_of(self.folder.path / file))
+        return known + max(0, self.log_end(file) - written_size(self.folder.path / file))
 
     def missing_bytes(self, rank: int) -> int:
         """Of a rank's log, whether they were cut on its node or removed here."""
         cut = gap.bytes if (gap := self.get(Gap, rank)) else 0
-        return cut + self.removed_bytes(self.folder.log(rank, 0).name)
+        path = self.folder.log(rank, 0)
+        return cut + self.removed_bytes(path.name) + cut_of(path).size
 
     def old_since(self, host: str) -> float | None:
         """When a node's readings were taken, if they are out of date."""

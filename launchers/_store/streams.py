@@ -9,12 +9,16 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ...probes._bars import last_frame, leading_frames, without_frames
 from . import disk_space, records
 from .folder import AttemptFolder
 from .journal import Journal
 from .journal_parts import checksum, count_lines, read_log
+from .logs.cuts import HEADING, Cut, Log, cut_of, opened, written_size
 from .state import AttemptState, size_of
 
 _LONGEST_LINE = 1 << 20
@@ -49,17 +53,47 @@ def _has_rebooted_since(moment: float) -> bool:
     return psutil.boot_time() > moment
 
 
+class Piece(NamedTuple):
+    output: records.Output
+    lines: bytes | None  # None if they are no longer there.
+    cut: Cut | None = None  # What they were trimmed with.
+
+
 class StoredLines:
     """Reads the lines that an `Output` stands for."""
 
     def __init__(self, folder: AttemptFolder) -> None:
         self._folder = folder
 
-    def read(self, output: records.Output) -> bytes | None:
-        """None if they are no longer there."""
+    def read(self, output: records.Output) -> list[Piece]:
+        """There are several if a trim has taken some of them."""
         shift = self._state.get(records.Shift, output.file) if output.crc is None else None
         # Without a checksum, later lines in their place would pass for them.
-        return None if shift and shift.removed else read_log(self._folder, output)
+        if not (shift and shift.removed):
+            with suppress(FileNotFoundError), opened(f"{self._folder.path}/{output.file}") as log:
+                if output.end <= log.cut.start or output.start >= log.cut.end:
+                    return [Piece(output, read_log(log, output))]
+                return self._around_cut(log, output)
+        return [Piece(output, None)]
+
+    def _around_cut(self, log: Log, output: records.Output) -> list[Piece]:
+        cut, parts = log.cut, log.kept(output.start, output.end)
+        shift = self._state.get(records.Shift, output.file) if parts else None
+        if shift and shift.removed:  # No checksum covers a part, and they may be later lines.
+            parts = []
+        start, end = max(output.start, cut.start), min(output.end, cut.end)
+        pieces = [Piece(replace(output, start=start, end=end), None, cut)]
+        for start, end in parts:
+            lines = log.read(start, end)
+            number = count_lines(lines)
+            part = replace(output, start=start, end=end, lines=number, crc=None, joins=None)
+            if end == cut.start:
+                gap = replace(pieces[0].output, seq=output.seq + min(number, output.lines - 1))
+                pieces = [Piece(part, lines), Piece(gap, None, cut)]
+            else:
+                seq = output.seq + max(0, output.lines - number)
+                pieces.append(Piece(replace(part, seq=seq), lines))
+        return pieces
 
     @cached_property
     def _state(self) -> AttemptState:
@@ -105,7 +139,8 @@ class LogStream:
         self._rank, self._host = rank, host
         self._journal = journal
         self._on_lines: Callable[[bytes], None] = lambda lines: on_lines(without_frames(lines))
-        self._size = size_of(path)
+        self._size = written_size(path)
+        self._trimmed = self._size - size_of(path)  # By so much the file is shorter than that.
         self._published = journal.state.log_end(path.name)
         self._shift = shift.bytes if (shift := journal.state.get(records.Shift, path.name)) else 0
         self._skip_until = 0  # On the node.
@@ -129,9 +164,14 @@ class LogStream:
             self._continue_after_removal()
         end = min(self._published, self._size)
         head, tail = (most // 2, end - most // 2) if end > most else (end, end)
-        for block in chain(self._blocks(0, head), self._blocks(tail, end)):
+        for _, block in chain(self._blocks(0, head), self._blocks(tail, end)):
             self._on_lines(block)
-        for block in self._blocks(self._published, self._size):
+        for start, block in self._blocks(self._published, self._size):
+            if start > self._published + len(self._pending):  # What lay between was trimmed.
+                self.flush()
+                place = (self.path.name, self._published, start, 1, 0)
+                self._journal.add(records.Output(self._rank, self._host, *place))
+                self._published = start
             self._take(block)
 
     def _is_torn(self) -> bool:
@@ -142,12 +182,13 @@ class LogStream:
     def _continue_after_removal(self) -> None:
         """The file is not as we left it. What comes next is appended to whatever it holds now."""
         on_node = self._published + self._shift
-        removed = self._published - size_of(self.path)
+        removed = self._published - written_size(self.path)
         if _ends_mid_line(self.path):
             _append(self.path, b"\n")
         if removed > 0:
             self._journal.add(records.Gap(self._rank, self._host, removed, self.path.name))
-        self._size = self._published = self._released = size_of(self.path)
+        self._size = self._published = self._released = written_size(self.path)
+        self._trimmed = self._size - size_of(self.path)
         self._note_shift(on_node - self._size, max(0, removed))
         _append(self.path, self._pending)
         self._size += len(self._pending)
@@ -157,18 +198,23 @@ class LogStream:
         removed += known.removed if (known := self._journal.state.get(records.Shift, name)) else 0
         self._journal.add(records.Shift(name, shift, self._published, removed))
 
-    def _blocks(self, start: int, end: int) -> Iterator[bytes]:
+    def _blocks(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
         if start < end:
-            with suppress(FileNotFoundError), open(self.path, "rb") as file:
-                file.seek(start)
-                while block := file.read(min(_BLOCK, end - file.tell())):
-                    yield block + file.readline(min(_LONGEST_LINE, end - file.tell()))
+            with suppress(FileNotFoundError), opened(self.path) as log:
+                yield from log.blocks(start, end, _BLOCK)
+
+    def _is_as_we_left_it(self) -> bool:
+        """A trim changes no offset."""
+        if (stored := size_of(self.path)) + self._trimmed == self._size:
+            return True
+        self._trimmed = self._size - stored
+        return cut_of(self.path).offset(stored) == self._size
 
     def receive(self, offset: int, data: bytes) -> None:
         if len(data) >= _FLOOD:
             disk_space.require(self.path.parent)
         is_beyond_repair = self._size < self._published and offset > self.offset
-        if is_beyond_repair or size_of(self.path) != self._size:
+        if is_beyond_repair or not self._is_as_we_left_it():
             is_continued = offset >= self.offset
             self._continue_after_removal()
             self._skip_until = self.offset if is_continued else 0
@@ -185,6 +231,9 @@ class LogStream:
             self._note_shift(offset - self._size)
         known = max(0, self._published - self._size)
         data = self._without_secrets(data)
+        if self._size < len(HEADING) and (self._pending + data).startswith(HEADING):
+            last = len(HEADING) - 1 - self._size  # Or a job could pass its log off as trimmed.
+            data = data[:last] + b";" + data[last + 1 :]
         _append(self.path, data)
         self._size += len(data)
         if known:
@@ -197,8 +246,9 @@ class LogStream:
         blanked = self._journal.secrets.blank(stored + data)
         if not blanked.startswith(stored):
             self._pending = self._pending[: -len(stored)] + blanked[: len(stored)]
+            at = self._size - self._trimmed - len(stored)
             with suppress(FileNotFoundError), open(self.path, "r+b", buffering=0) as file:
-                os.pwrite(file.fileno(), blanked[: len(stored)], self._size - len(stored))
+                os.pwrite(file.fileno(), blanked[: len(stored)], at)
         return blanked[len(stored) :]
 
     def _take(self, data: bytes) -> None:

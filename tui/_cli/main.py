@@ -20,6 +20,7 @@ _MODULES = {
     **dict.fromkeys(("attempts", "diff", "fixes"), "viewing.history"),
     **{name: f"checking.{name}" for name in ("check", "canary", "ras")},
     "signal": "commands.stop",
+    "trim": "commands.rm",
     "attach": "following",
     "completion": "completion",
     "debug": "debug",

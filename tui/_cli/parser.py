@@ -84,7 +84,7 @@ def _add_launching_commands(command: _AddCommand) -> None:
     submit.epilog = "Give sbatch's own options with --slurm-arg, as in --slurm-arg=--time=4:00:00."
     _share_run_options(submit, "slurm_arg", "env", "name", "metric", "grace", "no_hook")
     _share_run_options(submit, "stall_after", "on_stall", "breakpoint_timeout")
-    _share_run_options(submit, "auto_fix", "max_restarts", "retry_args", "notify")
+    _share_run_options(submit, "auto_fix", "max_restarts", "retry_args", "notify", "max_log_size")
     _share_run_options(submit, *SYNC_OPTIONS)
     submit.epilog += " --sync and its kin send this folder to the host of --via."
     submit.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARG...]")
@@ -213,6 +213,11 @@ def _add_other_commands(command: _AddCommand) -> None:
     add("--older-than", type=values.days, metavar="DAYS", help="all that ended this long ago")
     add("--force", action="store_true", help="even if a node never confirmed the end")
     add("--dry-run", action="store_true", help="print what would be removed, and remove nothing")
+
+    add = command("trim", "cut the middle out of a run's logs, even while it runs").add_argument
+    add("run", metavar="RUN")
+    most = "the size of all its logs together, such as 500M"
+    add("--to", type=values.size, required=True, metavar="SIZE", help=most)
 
     fixes = command("fixes", "list the fixes that worked, or export or save a run's", _LATEST)
     fixes.add_argument("--fix", **_MANY, metavar="ID", help="default: the fixes that are applied")

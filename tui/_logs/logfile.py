@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...launchers._store import secrets
+from ...launchers._store.logs.cuts import Cut, cut_of
 from ...launchers._store.state import size_of
 from ...probes._bars import CURSOR_UP, FRAME_OPEN, last_frame, without_cut_frames
 from ...probes._masking import Secrets
@@ -57,6 +58,7 @@ class LogFile:
         self._path = path
         self._stretches: dict[int, _Stretch] = {}
         self._size = 0
+        self.cut = Cut()  # As of the last `size`.
 
     @cached_property
     def _secrets(self) -> Secrets:
@@ -64,9 +66,11 @@ class LogFile:
 
     def size(self) -> int:
         size = size_of(self._path)
-        if size < self._size:  # The user has emptied it.
+        cut = self.cut if size == self._size else cut_of(self._path)
+        if size < self._size or cut != self.cut:  # It was emptied or trimmed.
             self._stretches.clear()
-        self._size = size
+            size = size_of(self._path)  # The trim may have come after the first look.
+        self._size, self.cut = size, cut
         return size
 
     def before(self, end: int) -> Iterator[Line]:

@@ -228,13 +228,13 @@ class Merger:
         in_gap: set[str] = set()
         for chunk in chunks:
             with suppress(OSError):
-                data = self._stored.read(chunk.output)
-                if data is not None:
-                    in_gap.discard(chunk.output.file)
-                    yield chunk, self._secrets.mask_bytes(data)
-                elif chunk.output.file not in in_gap:
-                    in_gap.add(chunk.output.file)
-                    yield chunk, _REMOVED
+                for output, data, _ in self._stored.read(chunk.output):
+                    if data is not None:
+                        in_gap.discard(output.file)
+                        yield Chunk(chunk.at, output), self._secrets.mask_bytes(data)
+                    elif output.file not in in_gap:
+                        in_gap.add(output.file)
+                        yield Chunk(chunk.at, output), _REMOVED
 
 
 def _without_redraws(contents: Iterable[tuple[Chunk, bytes]]) -> Iterator[tuple[Chunk, bytes]]:

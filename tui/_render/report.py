@@ -17,6 +17,7 @@ from ...probes._findings import Finding
 from ...probes._text import name_some, ranges, visible
 from . import canary_words, words
 from .finding import sections
+from .outdated import missing_output
 from .secrets import masker_for
 from .side_by_side import code
 
@@ -132,6 +133,8 @@ def _logs(page: _Page, state: AttemptState, findings: Sequence[Finding]) -> None
     for name, rank, node in sources:
         if lines := _last_lines(state.folder, rank, node):
             page.heading(2, f"Last lines of {name}")
+            if rank is not None and (gap := missing_output(state, rank)):
+                page.paragraph(f"Its log has a {gap}.")
             page.code(lines)
 
 

@@ -10,6 +10,7 @@ from textual.screen import Screen
 from textual.worker import get_current_worker
 
 from ...launchers._store import records
+from ...launchers._store.logs.cuts import cut_of
 from ...launchers._store.state import AttemptState
 from ...probes._findings import Finding
 from ...probes._text import count, one_line
@@ -197,7 +198,8 @@ class PanesScreen(Screen[None]):
     def action_pause(self) -> None:
         sizes = {output.file: output.end for output in self._state.all(records.Output)}
         # What is in view stays just as it is.
-        sizes |= {path.name: v.end for path, v in self._views.items() if self._grid.shows(v)}
+        shown = ((path, view) for path, view in self._views.items() if self._grid.shows(view))
+        sizes |= {path.name: view.cut.offset(view.end) for path, view in shown}
         self._paused_sizes = sizes if self._paused_sizes is None else None
         self._lines_while_paused = 0
         self._draw()
@@ -219,7 +221,8 @@ class PanesScreen(Screen[None]):
         def show(row: Row | None) -> None:
             if row:
                 output, names = row.chunk.output, [log.name for log in self._logs()]
-                start = Hit(names.index(output.file) if output.file in names else 0, output.start)
+                place = cut_of(self._state.folder.path / output.file).place(output.start)
+                start = Hit(names.index(output.file) if output.file in names else 0, place)
                 match = search.for_text(row.text.decode("utf-8", "ignore")[:200])
                 self._find("that line", match, start, True)
 

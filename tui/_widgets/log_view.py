@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from textual.cache import LRUCache
 from textual.geometry import Size
 from textual.strip import Strip
 
+from ...launchers._store.logs.cuts import Cut
 from ...probes._bars import BAR, GAUGE
 from ...probes._text import visible
 from .._logs.logfile import LogFile
@@ -37,16 +38,23 @@ class LogPosition:
     file: LogFile
     top: Place | None = None  # None follows the end.
     left: int = 0
-    limit: int | None = None  # While paused, where the log is taken to end.
+    limit: int | None = None  # While paused, where the log is taken to end, as in the journal.
     mark: int | None = None  # The line that a search found.
     shown_mark: int | None = None  # The start of the row that shows it.
     end: int = 0  # As last looked up, so that a key repaints no pane only because its log grew.
+    cut: Cut = field(default_factory=Cut)  # What had been trimmed then.
 
     def catch_up(self) -> None:
-        size = self.file.size()
-        if size < self.end:  # It was emptied or cut, and no place in it means what it did.
+        size, old, self.cut = self.file.size(), self.cut, self.file.cut
+        if self.cut.offset(size) < old.offset(self.end):  # No place in it means what it did.
             self.top = self.mark = self.shown_mark = None
-        self.end = size if self.limit is None else min(size, self.limit)
+        elif self.cut != old:
+            self.top = self.top and Place(self.cut.place(old.offset(self.top.line)), self.top.row)
+            self.mark, self.shown_mark = (
+                None if line is None else self.cut.place(old.offset(line))
+                for line in (self.mark, self.shown_mark)
+            )
+        self.end = size if self.limit is None else min(size, self.cut.place(self.limit))
 
 
 class LogView:
@@ -62,7 +70,7 @@ class LogView:
     def draw(self, wrap: bool) -> bool:
         """True if it may have changed."""
         view, self._wrap = self._view, wrap
-        now = (view.end, view.top, view.mark, view.left, wrap)
+        now = (view.end, view.cut, view.top, view.mark, view.left, wrap)
         if now == self._drawn:
             return False
         self._drawn = now
@@ -87,7 +95,7 @@ class LogView:
     def _rows_from(self, top: Place) -> Iterator[tuple[Place, Row]]:
         view = self._view
         for line in view.file.after(top.line):
-            if view.limit is not None and line.start >= view.limit:
+            if view.limit is not None and line.start >= view.end:
                 return
             rows = self._rows_of(line.text, is_found=line.start == view.shown_mark)
             first = min(top.row, len(rows) - 1) if line.start == top.line else 0

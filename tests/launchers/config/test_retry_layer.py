@@ -27,6 +27,7 @@ node.y.env.K = "1"
 VALUES = {
     "hosts": "a,c", "hostfile": "hosts.txt", "gpus": "1", "launcher": "torchrun", "env": "A=1",
     "ssh_config": "none", "spare": "s", "retry_args": "--resume", "launcher_arg": "--tee=3",
+    "max_log_size": "1.5G",
 }  # fmt: skip
 BEFORE = {
     "launcher_arg": "--launcher torchrun", "launcher_program": "--launcher mpirun",

@@ -1,4 +1,4 @@
-"""`ranktop rm`."""
+"""`ranktop rm` and `ranktop trim`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from argparse import Namespace
 
 from ....launchers._client import removal
 from ....launchers._errors import UserError
+from ....launchers._spec.sizes import in_bytes
 from ....launchers._store.folder import RunFolder, all_runs
+from ....launchers._store.logs.cuts import LEAST
 from ....probes._text import visible
 from ..._render.json_output import print_json
 from ..._render.words import size
@@ -26,6 +28,20 @@ def _chosen(options: Namespace) -> list[RunFolder]:
         return runs
     cutoff = time.time() - options.older_than * _DAY
     return [run for run in runs if (ended := removal.ended_at(run)) and ended <= cutoff]
+
+
+def trim(options: Namespace) -> int:
+    run, wanted = only_run(options.run), in_bytes(options.to) or 0
+    before, after = removal.trim(run, wanted)
+    if options.json:
+        print_json({"type": "trimmed", "run": run.id, "before": before, "bytes": after})
+    elif after < before:
+        print(f"Trimmed the logs of {run.id} from {size(before)} to {size(after)}")
+    else:
+        print(f"The logs of {run.id} hold {size(after)}, and nothing was trimmed")
+    if after > wanted and not options.json:
+        print(f"That is over {options.to}: each log keeps {size(LEAST)}, and a live one grows.")
+    return 0
 
 
 def rm(options: Namespace) -> int:

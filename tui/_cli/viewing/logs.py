@@ -18,8 +18,9 @@ from ....launchers._errors import UserError
 from ....launchers._prompts import Inbox
 from ....launchers._store import records, secrets
 from ....launchers._store.folder import AttemptFolder
+from ....launchers._store.logs.cuts import Log, written_size
 from ....launchers._store.records import Record
-from ....launchers._store.state import AttemptState, size_of
+from ....launchers._store.state import AttemptState
 from ....probes._bars import (
     FRAME_CLOSE,
     SHOW_EVERY,
@@ -144,18 +145,17 @@ class _Lines:
                 self.has_all = False
                 break
         for output in reversed(outputs):
-            self.show(self.feed.reread(output), max(0, surplus))
+            self.show(self.feed.reread(output, max(0, surplus)))
             surplus = 0
 
-    def show(self, new: Iterator[Record], skipped_lines: int = 0) -> None:
+    def show(self, new: Iterator[Record]) -> None:
         for record in new:
             if not isinstance(record, records.Output | records.Gap):
                 continue
             if self.rank not in (None, record.rank):
                 continue
             if isinstance(record, records.Output):
-                lines = self.feed.lines(record).split(b"\n", skipped_lines)[-1]
-                self._print(record, self._tagged.text(record, lines))
+                self._print(record, self._tagged.text(record, self.feed.lines(record)))
             else:
                 self._print(record, visible(f"ranktop: {outdated.gap(record)}") + "\n")
 
@@ -188,7 +188,7 @@ class _Bytes:
         self.is_mid_line = False
         if tail is not None:
             with suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as log:
-                self._offset = _start_of_last(tail, log.fileno())
+                self._offset = Log(log.fileno()).cut.offset(_start_of_last(tail, log.fileno()))
         self.has_all = not self._offset
 
     def show(self, new: Iterator[Record]) -> None:
@@ -204,17 +204,19 @@ class _Bytes:
         self._print(b"".join(line + b"\n" for line in (*lines, *self._frame)))
 
     def _copy(self, is_last: bool) -> None:
-        if size_of(self._path) < self._offset:  # The user has emptied it.
+        if written_size(self._path) < self._offset:  # The user has emptied it.
             self._offset = 0
         with suppress(FileNotFoundError), open(self._path, "rb") as log:
-            log.seek(self._offset)
+            cut = Log(log.fileno()).cut
+            place = log.seek(cut.place(self._offset))
             while block := log.read(_BLOCK):
                 block += log.readline(_BLOCK)
                 is_end = len(block) < _BLOCK
                 if is_end and not is_last:  # An unfinished line may end in half a secret.
                     block = block[: settled_length(block)]
                 self._write(self._secrets.mask_bytes(block), is_live=is_end and not is_last)
-                self._offset += len(block)
+                place += len(block)
+                self._offset = cut.offset(place)
                 if is_end:
                     break
 

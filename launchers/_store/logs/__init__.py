@@ -1,0 +1,1 @@
+"""Logs whose middle has been trimmed away."""
