@@ -32,8 +32,8 @@ _TABLE = (
          "NCCL is starting a communicator, and no rank is missing. That can take minutes. This is "
          "for information only."),
     Kind("straggler", "Progress",
-         "The job makes progress, but the other ranks keep waiting for one rank. Look at its data, "
-         "its CPU share and its GPU's clocks. This is for information only."),
+         "The job makes progress, but the other ranks keep waiting for one rank. The finding "
+         "[says why](a-job-is-slow.md), where it can tell. This is for information only."),
     Kind("collective-mismatch", "Progress",
          "The ranks wait in different collectives, or pass tensors of different sizes.",
          is_hang=True, urgent=True),
@@ -44,6 +44,20 @@ _TABLE = (
     Kind("collective-timeout", "Progress",
          "Ranks timed out in a collective. The ranks that print the error are not at fault.",
          transient=True, suggests_canary=True),
+
+    Kind("slow-input", "Speed",
+         "The job loses a fifth of its time or more [waiting for batches](a-job-is-slow.md)."),
+    Kind("slow-checkpoint", "Speed",
+         "The job loses a tenth of its time or more [saving checkpoints](a-job-is-slow.md)."),
+    Kind("gc-pauses", "Speed",
+         "The job loses a tenth of its time or more in [Python's garbage "
+         "collector](a-job-is-slow.md)."),
+    Kind("cpu-starved", "Speed",
+         "The job loses a fifth of its time or more [waiting for a core](a-job-is-slow.md), "
+         "because of its affinity, a CPU quota, or more threads than cores."),
+    Kind("slowdown", "Speed",
+         "Steps take at least 1.3 times as long as they did. The finding says since when, and "
+         "[what changed then](a-job-is-slow.md)."),
 
     Kind("duplicate-device", "Devices", "Two ranks use the same GPU, which NCCL refuses."),
     Kind("stray-context", "Devices",

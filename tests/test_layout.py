@@ -57,6 +57,7 @@ MAY_IMPORT = {
         "_diagnosis/mistakes": "_diagnosis/rules _diagnosis/facts _diagnosis/failures _node/common",
         "_diagnosis/sharing": "_diagnosis/rules _diagnosis/facts _diagnosis/mistakes _node/common",
         "_diagnosis/gpus": "_diagnosis/rules _diagnosis/facts",
+        "_diagnosis/slow": "_diagnosis/rules _diagnosis/facts _diagnosis/gpus",
         "_diagnosis/checks": "_diagnosis/rules _diagnosis/failures _diagnosis/gpus",
         "_diagnosis/canary": "_diagnosis/rules _diagnosis/failures",
         "_logs": "_diagnosis/rules _diagnosis/facts _diagnosis/failures",

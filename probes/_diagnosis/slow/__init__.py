@@ -1,0 +1,1 @@
+"""Says why a job that makes progress is slow."""
