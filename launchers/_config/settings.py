@@ -276,8 +276,11 @@ def _parse(table: Options, where: str) -> Options:
             words += [f"--{key.replace('_', '-')}={text}" for text in _texts(key, value, where)]
     if len(words) > _MOST_VALUES and where.startswith("["):  # Only a file may be someone else's.
         raise UserError(f"{where} has more than {_MOST_VALUES:,} variables and options")
+    # argparse's time grows with the square of their number, and it checks nothing in them.
+    variables = [word.removeprefix("--env=") for word in words if word.startswith("--env=")]
     try:
-        return vars(parser.parse_args(words)) | switches
+        given = vars(parser.parse_args([word for word in words if not word.startswith("--env=")]))
+        return given | switches | ({"env": variables} if variables else {})
     except UserError as error:
         raise UserError(f"{where} {error}") from None
 

@@ -92,6 +92,12 @@ def changes_of_size(before: Plan, after: Plan) -> list[NodeError]:
     ] or [NodeError(after.nodes[0].host, problem)]
 
 
+def stands_in_for(later: Past, earlier: Past) -> bool:
+    """Whether no decision will look at the earlier one's plan."""
+    is_alike = (later.job.hosts, later.request.fixes) == (earlier.job.hosts, earlier.request.fixes)
+    return is_alike and bool(later.plan)
+
+
 def got_further(before: Past, after: Past) -> bool:
     more_steps = after.collectives > 2 * before.collectives + 10
     return more_steps or after.seconds > 2 * before.seconds + _MUCH_LONGER

@@ -366,4 +366,4 @@ async def settle(attempts: Sequence[AttemptFolder], access: Access) -> list[str]
 
 def since_last_force(attempts: Sequence[AttemptFolder]) -> Sequence[AttemptFolder]:
     """With `retry --force`, the user has vouched that the attempts before it have ended."""
-    return attempts[max((a.number - 1 for a in attempts if a.request.force), default=0) :]
+    return attempts[max((n for n, a in enumerate(attempts) if a.request.force), default=0) :]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -63,9 +65,20 @@ def _past(state: AttemptState, end: records.End) -> policy.Past:
     )
 
 
+@lru_cache(1)
+def _already_read(_run: Path, _token: str) -> dict[int, policy.Past]:
+    """An attempt that has ended stays as it is, and a supervisor may see a thousand."""
+    return {}
+
+
 def _earlier(folder: AttemptFolder) -> list[policy.Past]:
-    states = map(AttemptState.load, folder.run.attempts()[: folder.number - 1])
-    return [_past(state, state.end) for state in states if state.end]
+    known, numbers = _already_read(folder.run.path, folder.run.info.token), range(1, folder.number)
+    for number in (number for number in numbers if number not in known):
+        if (state := AttemptState.load(AttemptFolder(folder.run, number))).end:
+            known[number] = past = _past(state, state.end)
+            if (before := known.get(number - 1)) and policy.stands_in_for(past, before):
+                known[number - 1] = before._replace(plan=None)  # It can take megabytes.
+    return [known[number] for number in numbers if number in known]
 
 
 def _recover(state: AttemptState, end: records.End) -> records.End:

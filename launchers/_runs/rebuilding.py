@@ -25,6 +25,7 @@ class Essentials:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._files: dict[Path, bytes] = {}
+        self._is_live = False
 
     def keep(self, state: AttemptState) -> None:
         """Keeps the files of the attempt about to run, and any that changed in earlier ones."""
@@ -36,6 +37,14 @@ class Essentials:
                 self._files[attempt.journal] = b"".join(map(records.encode, kept))
                 self._keep_files(attempt.path)
         self._keep_files(self._run.path)
+        self._is_live = True
+
+    def release(self, state: AttemptState) -> None:
+        """An attempt that has ended may be deleted. An automatic retry needs its files again."""
+        self._is_live = False
+        changing = (self._run.path, state.folder.path)
+        kept = self._files.items() if state.end and state.end.next else ()
+        self._files = {path: data for path, data in kept if path.parent not in changing}
 
     def _keep_files(self, folder: Path) -> None:
         for entry in os.scandir(folder):
@@ -46,7 +55,7 @@ class Essentials:
     def rebuild(self) -> bool:
         """False if nothing was kept, or another run has taken the name."""
         path = self._run.path
-        if not self._files or (path / "run.json").exists():
+        if not self._is_live or (path / "run.json").exists():
             return False
         shutil.rmtree(path, ignore_errors=True)
         make_private(str(path))

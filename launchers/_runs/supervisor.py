@@ -64,6 +64,7 @@ class Supervisor:
         self.essentials = Essentials(run)
         self._attempts_at_start = len(run.attempts())
         self._finished = 0  # The first attempts, which need not be read again.
+        self._confirmed = 0  # The first attempts, of which nothing is left on a node.
         environment = self._environment(run.latest())
         self._access = Access(environment, run.path, self._ask_viewer, SlurmScheduler)
         self._allocation = Allocation(run, SlurmScheduler(self._access.environment, run.path))
@@ -214,7 +215,7 @@ class Supervisor:
                 self.essentials.keep(journal.state)
                 async with preloading(after=_PRELOAD_IN_ATTEMPT):
                     await Attempt(journal, plan, self._access).run(channels)
-                self.essentials = Essentials(self._run)  # An attempt that has ended may be deleted.
+                self.essentials.release(journal.state)
             await launch.leave_folders(journal.state, self._access)
 
     async def _launch(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
@@ -249,12 +250,14 @@ class Supervisor:
     async def _prepare(self, journal: Journal, earlier: list[AttemptFolder]) -> list[Channel]:
         folder = journal.state.folder
         await launch.keep_code(folder)
+        unconfirmed = [*earlier[self._confirmed :], folder]
         # A rank that is left over would join the next attempt's rendezvous, or write its files.
-        if hosts := await settle(since_last_force([*earlier, folder])[:-1], self._access):
+        if hosts := await settle(since_last_force(unconfirmed)[:-1], self._access):
             raise UserError(
                 f"{name_some(hosts)}: unreachable, so the last attempt may still run there. "
                 f"If you know that it isn't, use `ranktop retry {self._run.id} --force`"
             )
+        self._confirmed = len(earlier)
         job = await self._allocation.place(folder.request.job, journal)
         if not earlier:
             known_fixes.offer(journal, job)

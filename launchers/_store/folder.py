@@ -184,7 +184,7 @@ class AttemptFolder:
         if (self.path / "stop").exists():
             return True
         earlier = self.run.path / f"attempt-{self.number - 1}"
-        return self.request.by != "user" and (earlier / "stop").exists()
+        return (earlier / "stop").exists() and self.request.by != "user"
 
     def mark_settled(self, node: int) -> None:
         (self.path / f"node-{node}.settled").touch()

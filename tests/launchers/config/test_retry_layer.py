@@ -1,5 +1,6 @@
 """A retry takes every option of `run`, and changes the command's arguments."""
 
+import argparse
 import shlex
 
 import pytest
@@ -156,3 +157,15 @@ def test_the_changes_hide_secrets():
 def test_what_cannot_change_says_why(retry, error):
     with pytest.raises(UserError, match=error):
         retried(launched("-H a t.py --lr 1"), retry)
+
+
+def test_thousands_of_variables_never_reach_argparse_one_by_one(monkeypatch):
+    counts, parse_known = [], argparse.ArgumentParser.parse_known_args
+
+    def counting(parser, words, *rest):
+        counts.append(len(words))
+        return parse_known(parser, words, *rest)
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", counting)
+    job = launched(" ".join(f"-e V{n}={n}" for n in range(3000)) + " train.py")
+    assert (len(job.env), job.env["V2999"]) == (3000, "2999") and max(counts) < 10
