@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from .._store.folder import AttemptFolder, write_whole
 from .._store.logs.cuts import opened
 from .._store.state import AttemptState
 from .metric import Metric
+from .pace import Pace
 from .reader import Reader
 from .values import Point, Progress
 
@@ -33,10 +34,12 @@ _REST_PER_WORK = 25
 _STORE_EVERY = 2.0
 _BREAKS = "|".join(re.escape(code.decode()) for code in (FRAME_OPEN, NEXT_ROW, FRAME_CLOSE))
 _STROKE_END = re.compile(rf"[\r\n]+|{_BREAKS}|(?<=\x1b\[A)(?!\x1b\[A)")
+_Placed = tuple[tuple[int, int], float, float]  # The lap and the step, a value and its time.
 
 
 class _Log(Struct):
     reader: Reader = field(default_factory=Reader)
+    pace: Pace = field(default_factory=Pace)
     offset: int = 0
     size: int = 0
     # The counter, its step and the time: when it was first seen, and when it last moved.
@@ -78,6 +81,7 @@ class _Log(Struct):
         self.offset = start + whole
 
     def _note_time(self, now: float) -> None:
+        self.pace.note(self.reader, now)
         counter = self.reader.counter
         mark = (counter.key + self.reader.laps, counter.step or 0, now)
         if not self.first or self.first[0] != mark[0]:
@@ -178,26 +182,35 @@ class Training:
             reader.nan_since,
         )
 
+    def losses(self, steps_before: int) -> Iterator[_Placed]:
+        reader, pace = self._log.reader, self._log.pace
+        for n, (lap, step, loss) in enumerate(reader.points):
+            place = (lap, (steps_before + n * reader.stride) if step is None else step)
+            yield place, float(loss), pace.time_of((n + 1) * reader.stride)
+
+    def step_times(self, _: int) -> Iterator[_Placed]:
+        return (((m.lap, m.step), took, m.time) for m, took in self._log.pace.step_times())
+
     @staticmethod
-    def curve(trainings: Sequence[Training]) -> list[Point]:
+    def curve(
+        trainings: Sequence[Training], of: Callable[[Training, int], Iterator[_Placed]] = losses
+    ) -> list[Point]:
         """Steps that a resumed attempt did again appear once."""
-        joined: list[tuple[tuple[int, int], int, str]] = []  # Where, the attempt and the loss.
-        readers = [training._log.reader for training in trainings]
-        for training, reader in zip(trainings, readers, strict=True):
+        joined: list[tuple[tuple[int, int], float, float, int]] = []  # With the attempt.
+        for training in trainings:
             attempt, before = training._state.folder.number, len(joined)
-            own = [
-                ((lap, (before + n * reader.stride) if step is None else step), attempt, loss)
-                for n, (lap, step, loss) in enumerate(reader.points)
-            ]
+            own = [(*point, attempt) for point in of(training, before)]
             began = max((n for n in range(1, before) if joined[n][0] < joined[n - 1][0]), default=0)
             if own and joined and own[0][0] > joined[began][0]:
                 joined[began:] = [point for point in joined[began:] if point[0] < own[0][0]]
             joined += own
+        readers = [training._log.reader for training in trainings]
         length = max((reader.lap_length for reader in readers), default=0)
-        first_lap = min((lap for (lap, _), _, _ in joined), default=0)
+        laps = [point[0] for reader in readers for point in reader.points[:1]]
+        first_lap = min([*laps, *(point[0][0] for point in joined)], default=0)
         return [
-            Point(attempt, (lap - first_lap) * length + step, float(loss))
-            for (lap, step), attempt, loss in joined
+            Point(attempt, (lap - first_lap) * length + step, value, at)
+            for (lap, step), value, at, attempt in joined
         ]
 
 
@@ -214,6 +227,10 @@ class Curve:
         if any(has_news) or trainings != self._trainings:
             self.points, self._trainings = Training.curve(trainings), trainings
         self.progress = trainings[-1].progress if trainings else Progress()
+
+    @property
+    def step_times(self) -> list[Point]:
+        return Training.curve(self._trainings, Training.step_times)
 
 
 def _metric_of(folder: AttemptFolder) -> Metric | None:

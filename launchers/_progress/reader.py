@@ -68,6 +68,10 @@ class Reader(Struct):
     losses_seen: int = 0
     stride: int = 1  # The losses that one point stands for.
 
+    @property
+    def lap(self) -> int:
+        return self.laps if self.epoch is None else self.epoch
+
     def take(self, stroke: str, metric: Metric | None = None, is_nested: bool = False) -> None:
         line = visible(stroke[-4 * _LONGEST :])[:_LONGEST].strip()
         if not line or not (metric or _MAY_MATTER.search(line)):
@@ -206,7 +210,6 @@ class Reader(Struct):
             self.counter.trust = Trust.LABELLED
 
     def _add(self, loss: float) -> None:
-        lap = self.laps if self.epoch is None else self.epoch
         step, text = self.counter.step, repr(loss)
         if self.counter.is_bar and text == self.loss:  # A bar repeats its last loss.
             return
@@ -216,7 +219,7 @@ class Reader(Struct):
         self.loss = text
         if self.losses_seen % self.stride and self.points:
             self.points.pop()  # The newest loss is always a point.
-        self.points.append((lap, step, text))
+        self.points.append((self.lap, step, text))
         self.losses_seen += 1
         if len(self.points) > _MOST_POINTS:
             self.points, self.stride = self.points[::2], 2 * self.stride

@@ -41,4 +41,5 @@ class Progress(Struct, frozen=True):
 class Point(NamedTuple):
     attempt: int
     step: int  # Counted through the epochs. If the log has no steps, the losses are counted.
-    loss: float
+    value: float  # A loss, or the seconds that a step took.
+    time: float = 0  # 0 where it is unknown.

@@ -9,6 +9,16 @@ def number(value: float) -> str:
     return f"{value:.4g}"
 
 
+def seconds(value: float) -> str:
+    return (
+        f"{1000 * value:.3g} ms"
+        if value < 0.9995
+        else f"{value:.3g} s"
+        if value < 999
+        else f"{value:,.0f} s"
+    )
+
+
 def _of(done: int, total: int | None) -> str:
     return f"{done:,}/{total:,}" if total else f"{done:,}"
 

@@ -395,6 +395,16 @@ Record = (
 _DECODER = msgspec.json.Decoder(Record)
 
 
+class Timeline(Struct):
+    """What an attempt has been `doing` `since` when, and the `seconds` of all that went before."""
+
+    doing: str = ""
+    since: float = 0
+    seconds: dict[str, float] = {}
+    hangs: set[str] = set()  # The ids of the open ones.
+    is_ending: bool = False
+
+
 class Snapshot(Struct):
     """The state that results from the journal up to `offset` in one of its parts."""
 
@@ -405,6 +415,7 @@ class Snapshot(Struct):
     loads: list[RankLoad]
     series: dict[str, str]
     part: int = 0
+    timeline: Timeline | None = None
 
 
 def key_of(record: Record) -> tuple[object, ...]:

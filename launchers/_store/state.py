@@ -15,7 +15,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from ...probes._findings import Finding, Fix
-from . import journal_parts, records
+from . import journal_parts, records, timeline
 from .folder import FORMAT, AttemptFolder
 from .heartbeat import unattended_since
 from .logs.cuts import cut_of, written_size
@@ -49,6 +49,7 @@ class AttemptState:
         self._latest: dict[type, dict[tuple[object, ...], Any]] = defaultdict(dict)
         self._loads: dict[int, RankLoad] = {}
         self._history = History({})
+        self.timeline = records.Timeline()
         self._thinned: Iterator[Record] | None = None  # What is left of a thinned part.
         self._unattended: tuple[float, float | None] = (0, None)  # Until when it holds, and what.
 
@@ -68,12 +69,15 @@ class AttemptState:
             self._keep(record)
         self._loads = {load.rank: load for load in snapshot.loads}
         self._history = History(snapshot.series)
+        self.timeline = snapshot.timeline or timeline.of_latest(snapshot.records)
         self.part, self.offset, self.seq = snapshot.part, snapshot.offset, snapshot.seq
 
     def snapshot(self) -> Snapshot:
         latest = [record for kind in self._latest.values() for record in kind.values()]
         loads, series = list(self._loads.values()), self._history.packed()
-        return Snapshot(FORMAT, self.offset, self.seq, latest, loads, series, self.part)
+        return Snapshot(
+            FORMAT, self.offset, self.seq, latest, loads, series, self.part, self.timeline
+        )
 
     def read_new(self) -> Iterator[Record]:
         """Applies and yields the journal's new whole records."""
@@ -122,7 +126,9 @@ class AttemptState:
             case Gpu():
                 for name in ("utilization", "memory_used", "power", "temperature"):
                     self._history.add(f"{name} {record.host} {record.index}", getattr(record, name))
+                self._history.add(f"time {record.host} {record.index}", self._age(record))
             case Load():
+                self._history.add(f"time {record.host}", self._age(record))
                 for load in record.loads:
                     self._loads[load.rank] = load
                     self._history.add(f"cpu {load.rank}", load.cpu)
@@ -141,7 +147,13 @@ class AttemptState:
                     beside=record.beside or start.beside,
                     edited=(*start.edited, *record.edited),
                 )
+        if isinstance(record, timeline.TURNING):
+            timeline.follow(self.timeline, record, self._loads.values())
         self._keep(record)
+
+    def _age(self, record: Record) -> float:
+        """A series holds only 32 bits of a number, which is too few for a date."""
+        return record.time - (self.start.time if self.start else 0)
 
     def _keep(self, record: Record) -> None:
         self._latest[type(record)][records.key_of(record)] = record
@@ -222,6 +234,12 @@ class AttemptState:
 
     def history(self, name: str, *key: object) -> list[float | None]:
         return self._history.get(" ".join(map(str, (name, *key))))
+
+    def history_times(self, count: int, latest: Gpu | Load) -> list[float]:
+        """Of a GPU's or a node's last readings. Those that have none were a second apart."""
+        ages = self.history("time", *records.key_of(latest)) or [0]
+        known = [latest.time + (age or 0) - (ages[-1] or 0) for age in ages]
+        return [*(known[0] - n for n in range(count - len(known), 0, -1)), *known][-count:]
 
     @property
     def phase(self) -> str:

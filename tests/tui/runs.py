@@ -1,6 +1,7 @@
 """Writes run folders as a supervisor would, with no process behind them."""
 
 import math
+import time
 
 from textual._context import visible_screen_stack
 
@@ -20,7 +21,7 @@ class Recording:
         hosts = tuple(Host(f"gpu{node:0{len(str(nodes))}}") for node in range(nodes))
         job = Job(("train.py", "--lr", "3e-4"), "/p", hosts, nproc_per_node=per_node, **settings)
         self.run = RunFolder.create(job)
-        self.folder = self.run.latest()
+        self.folder, self._began = self.run.latest(), int(time.time())
         self.journal = Journal(self.folder, 1)
         self.hosts = [host.name for host in hosts for _ in range(per_node)]
         self._per_node, self._sizes = per_node, [0] * len(self.hosts)
@@ -28,8 +29,9 @@ class Recording:
         plan = make_plan(job, facts, Master("10.0.0.1", "29500"), self.run.id, 1)
         self.folder.store_plan(job, plan)
         names = tuple(host.name for host in hosts)
-        self.journal.add(records.Run(None, job.command, names, None, None, ()))
-        self.journal.add(records.Plan.of(plan))
+        self.journal.add(
+            records.Run(None, job.command, names, None, None, ()), records.Plan.of(plan)
+        )
         for rank in range(len(self.hosts)):
             self.set_state(rank, "running")
 
@@ -56,6 +58,7 @@ class Recording:
                     memory_used=(60 + rank % 7) << 30, memory_total=80 << 30, power=70 + 6 * busy,
                     temperature=None, ranks=tuple(r for r in ranks if on[r] == index),
                     unknown={"temperature": "not supported"}, throttled=None, ecc_errors=None,
+                    time=self._began + second,
                 )  # fmt: skip
                 self.journal.add(gpu)
             loads = [

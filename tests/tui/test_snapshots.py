@@ -85,6 +85,7 @@ async def album(name, app, size):
         deadline, settled = time.monotonic() + 60, 0
         while time.monotonic() < deadline and settled < 30:
             shot = re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "YYYY-MM-DD hh:mm:ss", text_of(app))
+            shot = re.sub(r"\d\d:\d\d:\d\d", "hh:mm:ss", shot)
             shot = re.sub(r"\b\d+:\d\d(?= )", "0:00", shot)
             shot = re.sub(r"\b\w{3} \d\d 0:00", "Jan 01 0:00", shot)
             shots[view] = "".join(f"{row.rstrip()}\n" for row in shot.split("\n"))

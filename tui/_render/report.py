@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
-from ...launchers._client import comparison
+from ...launchers._client import comparison, time_spent
 from ...launchers._store import records, requests
 from ...launchers._store.folder import AttemptFolder
 from ...launchers._store.state import AttemptState
@@ -203,3 +203,4 @@ def _attempts(page: _Page, states: Sequence[AttemptState]) -> None:
         rows.append((number, "; ".join(facts.changes), outcome, facts.step or "", cause))
     page.heading(2, "Attempts")
     page.table(("Attempt", "Changed", "Outcome", "Got to", "Cause"), rows)
+    page.paragraph("; ".join(words.time_spent(time_spent.total(states))) + ".", "Time:")

@@ -6,14 +6,14 @@ import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from ...launchers._client import comparison
+from ...launchers._client import comparison, time_spent
 from ...launchers._store.folder import AttemptFolder, RunFolder
 from ...launchers._store.state import AttemptState
 from ...probes._text import count, one_line, visible
 from . import words
 from .sync_words import edits
 
-_LABELS = ("", "Started", "Code", "Changed", "Outcome", "Got to", "Cause")
+_LABELS = ("", "Started", "Code", "Changed", "Outcome", "Time", "Got to", "Cause")
 _LABEL_WIDTH = 9
 _NARROWEST = 22
 _WIDEST = 48
@@ -28,14 +28,18 @@ def side_by_side(states: Sequence[AttemptState], width: int) -> list[str]:
     per_row = min(len(states), room // _NARROWEST)
     size = min(_WIDEST, room // per_row)
     lines: list[str] = []
+    every = list(map(_cells, states, time_spent.of_each(states)))
     for first in range(0, len(states), per_row):
-        columns = [_cells(state) for state in states[first : first + per_row]]
+        columns = every[first : first + per_row]
         lines += [""] * bool(first)
         for row, label in enumerate(_LABELS):
             wrapped = [_wrapped(cells[row], size - 2) for cells in columns]
             for number, parts in enumerate(zip_longest(*wrapped, fillvalue="")):
                 head = (label if not number else "").ljust(_LABEL_WIDTH)
                 lines.append((head + "".join(part.ljust(size) for part in parts)).rstrip())
+    if len(states) > 1:
+        in_all = "In all: " + "; ".join(words.time_spent(time_spent.total(states)))
+        lines += ["", *textwrap.wrap(in_all, room + _LABEL_WIDTH)]
     return lines
 
 
@@ -84,7 +88,7 @@ def _wrapped(paragraphs: list[str], width: int) -> list[str]:
     ]
 
 
-def _cells(state: AttemptState) -> list[list[str]]:
+def _cells(state: AttemptState, spent: time_spent.TimeSpent) -> list[list[str]]:
     facts, number = comparison.summary(state), state.folder.number
     changes = list(facts.changes) or ["nothing" if number > 1 else "–"]
     if len(changes) > _MOST_CHANGES:
@@ -97,6 +101,7 @@ def _cells(state: AttemptState) -> list[list[str]]:
         [code(state)] if facts.launched else [],
         changes,
         [f"{words.GLYPHS[state.shown_phase]} {state.shown_phase}, {words.duration(facts.elapsed)}"],
+        words.time_spent(spent),
         [*filter(None, progress)] or ["no step in its log" if facts.launched else "not launched"],
         [f"{cause.kind}: {cause.summary}"] if cause else [],
     ]

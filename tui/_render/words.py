@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from math import ceil
 
+from ...launchers._client.time_spent import TimeSpent
 from ...launchers._spec import script_lines
 from ...launchers._spec.job import Job
 from ...launchers._store import records
@@ -59,6 +60,15 @@ def duration(seconds: float) -> str:
     if days:
         return f"{days}d {hour:02}:{minute:02}"
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def time_spent(spent: TimeSpent) -> list[str]:
+    least = min(1, max(spent.seconds.values()))
+    shown = {part: seconds for part, seconds in spent.seconds.items() if seconds >= least > 0}
+    parts = ", ".join(f"{part.replace('_', ' ')} {duration(took)}" for part, took in shown.items())
+    lost = spent.gpu_hours_lost or 0
+    hours = f"{lost:,.0f}" if lost >= 10 else f"{lost:.2f}"
+    return [parts or "not started", *[f"{hours} GPU-hours lost"] * (lost >= 0.005)]
 
 
 def moment(seconds: float) -> str:

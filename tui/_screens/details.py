@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import ClassVar
@@ -11,17 +10,17 @@ from textual.binding import Binding, BindingType
 from textual.content import Content
 
 from ...launchers._progress.attempts import Curve
-from ...launchers._progress.words import number
 from ...launchers._spec.secrets import masked
 from ...launchers._store import records
 from ...launchers._store.state import AttemptState
-from ...probes._text import name_some
+from ...probes._text import count, name_some
 from .._dialogs.dialog import WAYS_OUT, Body, copy
 from .._render import words
 from .._render.commands import commands
+from .._render.graph import Axis
 from .._render.outdated import old_readings
 from .._widgets.marks import MUTED, mark, text
-from .._widgets.plots import attempt_marks, plot, training_line
+from .._widgets.plots import beside, plot, training_line, training_plots
 from .page import TextPage, tabs
 
 _TABS = ("GPU", "training", "placement", "variables", "commands")
@@ -34,6 +33,7 @@ class Details(TextPage):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("tab", "turn(1)", "next view", priority=True),
         Binding("shift+tab", "turn(-1)", show=False, priority=True),
+        Binding("x", "other_axis", "time or steps"),
         Binding("y", "copy", "copy"),
         Binding("d", "dismiss", show=False),
         *WAYS_OUT,
@@ -44,6 +44,7 @@ class Details(TextPage):
         self._rank = rank
         self._curve = curve
         self._tab = 0
+        self._by_time = True
 
     def _lines(self) -> list[Content]:
         if (tab := _TABS[self._tab]) in ("variables", "commands"):  # These are worked out once.
@@ -58,36 +59,44 @@ class Details(TextPage):
         self._tab = (self._tab + step) % len(_TABS)
         self._draw()
         self.query_one(Body).scroll_home(animate=False)
+        self.refresh_bindings()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return action != "other_axis" or _TABS[self._tab] == "training"
+
+    def action_other_axis(self) -> None:
+        self._by_time = not self._by_time
+        self._draw()
 
     def action_copy(self) -> None:
         copy(self, self.state.folder.run, [line.plain for line in self._lines()], "this view")
 
     def _history(self) -> list[Content]:
         state, rank = self.state, self.state.get(records.Rank, self._rank)
-        if not rank or not state.last_load(rank.rank):
+        latest = state.get(records.Load, rank.host) if rank else None
+        if not rank or not latest or not state.last_load(rank.rank):
             return [text("There is no reading of this rank yet.", MUTED)]
         name = f"rank {rank.rank} on {rank.host}"
         gpu = state.gpu_of(rank.rank)
         series = _of_gpu(state, gpu) if gpu else _of_process(state, rank.rank)
         name += f", GPU {gpu.index} {gpu.name or ''}" if gpu else ", which is on no GPU"
         name += f", {old}" if (old := old_readings(state, rank.host)) else ""
-        lines = [text(f"{name}: its last {len(series[0][1])} readings, a second apart", "bold")]
-        size = (self.size.width // 2 - 3, max(2, (self.size.height - 9) // 2))
+        lines = [text(f"{name}: its last {count(len(series[0][1]), 'reading')}", "bold")]
+        size = (self.size.width // 2 - 3, max(5, (self.size.height - 7) // 2))
+        times = state.history_times(len(series[0][1]), gpu or latest)
         for pair in (series[:2], series[2:]):
-            columns = [_titled(one, size, gpu.unknown if gpu else {}) for one in pair]
-            lines += (Content("  ").join(parts) for parts in zip(*columns, strict=True))
+            lines += beside([_titled(one, times, size, gpu.unknown if gpu else {}) for one in pair])
         return lines
 
     def _loss(self) -> list[Content]:
         curve, (width, height) = self._curve, self.size
-        losses = [point.loss for point in curve.points]
-        if not (known := list(filter(math.isfinite, losses))):
+        if not curve.points and not curve.step_times:
             missing = (
                 f"No {curve.progress.metric} has been seen in the first or the last rank's log."
             )
             return [text(missing, MUTED), text("`metric` in ranktop.toml names your own.", MUTED)]
-        rows = plot(losses, (min(known), max(known)), (width - 4, max(3, height - 8)), number)
-        return [training_line(curve, width - 4), *rows, attempt_marks(curve.points, width - 4)]
+        plots = training_plots(curve, self._by_time, (width - 4, max(7, height - 7)))
+        return [training_line(curve, width - 4), *plots]
 
     def _placement(self) -> list[Content]:
         gpus = self.state.all(records.Gpu)
@@ -170,9 +179,12 @@ def _of_process(state: AttemptState, rank: int) -> list[_Series]:
     ]
 
 
-def _titled(series: _Series, size: tuple[int, int], unknown: Mapping[str, str]) -> list[Content]:
+def _titled(
+    series: _Series, times: list[float], size: tuple[int, int], unknown: Mapping[str, str]
+) -> list[Content]:
     name, values, top, label = series
     last = values[-1] if values else None
     reading = unknown.get(name, "unknown") if last is None else label(last)
-    title = text(f"{name.replace('iz', 'is')}: {reading}"[: size[0]].ljust(size[0]))
-    return [title, *plot(values, (0, max(top, *(v or 0 for v in values), 1)), size, label)]
+    y = Axis(0, max(top, *(value or 0 for value in values), 1), label)
+    line = list(zip(times, values, strict=False))
+    return plot(f"{name.replace('iz', 'is')}: {reading}", line, Axis.of_time(times), y, size)

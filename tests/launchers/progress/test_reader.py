@@ -100,8 +100,8 @@ def test_a_long_log_is_sampled_from_its_start_to_its_end(recording):
     run = recording()
     run.prints(0, steps(1, 100_000) + "tidying up\n" * 2000)
     points = curve_of([state_of(run)])
-    assert points[0].step < 1000 and points[-1][1:] == (100_000, 1e-5) and len(points) <= 1000
-    assert all(point.loss == 1 / point.step for point in points)
+    assert points[0].step < 1000 and points[-1][1:3] == (100_000, 1e-5) and len(points) <= 1000
+    assert all(point.value == 1 / point.step for point in points)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_the_curve_counts_through_the_epochs(recording):
 def test_a_tables_loss_belongs_to_the_step_below_it(recording):
     run = recording()
     run.prints(0, steps(1, 2, "| loss | {loss} |\n| step | {n}0 |\n"))
-    assert [point[1:] for point in curve_of([state_of(run)])] == [(10, 1), (20, 0.5)]
+    assert [point[1:3] for point in curve_of([state_of(run)])] == [(10, 1), (20, 0.5)]
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,8 @@ def test_compare_shows_what_differed_and_the_curves(recording, ranktop):
         ["hosts", "gpu0", "gpu0, gpu1"],
         ["ranks", "1", "2"],
     ]
-    assert re.search("0.0366 ┤ +○+\n", shown) and "● train-1   ○ train-2" in shown
+    assert re.search("0.0366┤ {80,}[^ ●]+\n", shown) and "● train-1   ○ train-2" in shown
+    assert shown.count("●") > 10 and shown.count("○") > 10
     as_json = ranktop("compare", "1", "2", "--json")
     second = json.loads(as_json.splitlines()[1])
     assert second["differs"]["variables"] == {"RATE": "0.2", "HF_TOKEN": "***"}

@@ -38,7 +38,7 @@ def compare(options: Namespace) -> int:
     if options.json:
         for at, state in enumerate(states):
             own = {g: {k: row[at] for k, row in rows.items()} for g, rows in differing.items()}
-            curve = [[p.step, p.loss if math.isfinite(p.loss) else None] for p in _curve(state)]
+            curve = [[p.step, p.value if math.isfinite(p.value) else None] for p in _curve(state)]
             print_json(summary(state) | {"differs": own, "curve": curve}, state)
         return 0
     width = shutil.get_terminal_size((120, 24)).columns

@@ -9,7 +9,7 @@ from argparse import Namespace
 
 import msgspec
 
-from ....launchers._client import comparison, control
+from ....launchers._client import comparison, control, time_spent
 from ....launchers._client.control import find_run
 from ....launchers._config import save_fix
 from ....launchers._errors import UserError
@@ -24,8 +24,8 @@ from ..choosing import chosen_attempt
 def attempts(options: Namespace) -> int:
     states = [AttemptState.load(attempt) for attempt in find_run(options.run).attempts()]
     if options.json:
-        for state in states:
-            print_json(comparison.summary(state).to_json(), state)
+        for state, spent in zip(states, time_spent.of_each(states), strict=True):
+            print_json(comparison.summary(state).to_json() | spent.to_json(), state)
     else:
         print("\n".join(side_by_side(states, shutil.get_terminal_size((120, 24)).columns)))
         if kept := [state.folder for state in states if comparison.uncommitted_diff(state)]:

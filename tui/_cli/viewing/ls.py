@@ -26,7 +26,7 @@ from ....probes._text import name_some
 from ..._render import outdated, words
 from ..._render.json_output import print_json
 from ..choosing import latest_states
-from .status import summary
+from .status import own_facts, summary
 
 _LIVE = ("queued", "starting", "running", "stopping")
 _STATES = (*_LIVE, "succeeded", "failed", "preempted", "requeued", "stopped", "unknown")
@@ -124,7 +124,7 @@ def _moment(option: str, text: str) -> float:
 
 
 def _row(state: AttemptState) -> tuple[str, ...]:
-    run, progress = summary(state), progress_of(state)
+    run, progress = own_facts(state), progress_of(state)
     loss = "-" if progress.loss is None else number(progress.loss)
     is_other = progress.loss is not None and progress.metric != "loss"
     command = words.command_line(run["command"])

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from ....launchers._client import comparison, control
+from ....launchers._client import comparison, control, time_spent
 from ....launchers._progress.attempts import progress_of
 from ....launchers._progress.words import in_a_line
 from ....launchers._store import records
@@ -28,6 +28,10 @@ from ..choosing import chosen_attempt
 
 
 def summary(state: AttemptState) -> dict[str, Any]:
+    return own_facts(state) | time_spent.up_to(state).to_json()
+
+
+def own_facts(state: AttemptState) -> dict[str, Any]:
     start, plan, cause = state.start, state.plan, state.end.cause if state.end else None
     if not start and state.folder.request.wait:  # It will begin as the last attempt did.
         start = AttemptState.load(AttemptFolder(state.folder.run, state.folder.number - 1)).start
@@ -111,7 +115,7 @@ def status(options: Namespace) -> int:
 
 
 def _particulars(state: AttemptState) -> Iterator[tuple[str, str]]:
-    attempt, facts, stopping = state.folder, summary(state), state.get(records.Stopping)
+    attempt, facts, stopping = state.folder, own_facts(state), state.get(records.Stopping)
     if progress := in_a_line(progress_of(state)):
         yield "Progress:", progress
     if attempt.number > 1:
@@ -124,6 +128,7 @@ def _particulars(state: AttemptState) -> Iterator[tuple[str, str]]:
         yield "Stopped:" if state.end else "Stopping:", f"{words.moment(stopping.time)}, {why}"
     if state.end:
         yield "Ended:", words.moment(state.end.time)
+    yield "Time:", "; ".join(words.time_spent(time_spent.up_to(state)))
     if facts["command"]:
         yield "Command:", words.command_line(facts["command"])
     hosts_by_folder: dict[str, list[str]] = {}
