@@ -8,7 +8,8 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from .._store import records, timeline
+from .._store import records
+from .._store.history import timeline
 from .._store.state import AttemptState
 
 _PARTS = ("queued", "starting", "running", "stalled", "between_attempts")

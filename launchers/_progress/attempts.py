@@ -46,7 +46,7 @@ class _Log(Struct):
     first: tuple[int, int, float] | None = None
     last: tuple[int, int, float] | None = None
 
-    def catch_up(self, path: Path, metric: Metric | None) -> bool:
+    def catch_up(self, path: Path, metric: Metric | None, step_seconds: float | None) -> bool:
         with suppress(OSError), opened(path) as log:
             if (size := log.size()) == self.size:
                 return False
@@ -55,7 +55,7 @@ class _Log(Struct):
             for first, length, most in self._places():
                 for start, end in log.kept(first, first + length):
                     self._read(log.read(start, end), start, most, metric)
-            self._note_time(os.fstat(log.descriptor).st_mtime)
+            self._note_time(os.fstat(log.descriptor).st_mtime, step_seconds)
             return True
         return False
 
@@ -80,8 +80,8 @@ class _Log(Struct):
             self.reader.take(stroke, metric, is_nested=stroke.endswith("\x1b[A"))
         self.offset = start + whole
 
-    def _note_time(self, now: float) -> None:
-        self.pace.note(self.reader, now)
+    def _note_time(self, now: float, step_seconds: float | None) -> None:
+        self.pace.note(self.reader, now, step_seconds)
         counter = self.reader.counter
         mark = (counter.key + self.reader.laps, counter.step or 0, now)
         if not self.first or self.first[0] != mark[0]:
@@ -136,7 +136,11 @@ class Training:
         is_news = False
         for rank in dict.fromkeys((min(ranks), max(ranks), None) if ranks else (None,)):
             path = self._state.folder.log(rank, 0)
-            is_news |= self._stored.logs.setdefault(path.name, _Log()).catch_up(path, self._metric)
+            log, load = (
+                self._stored.logs.setdefault(path.name, _Log()),
+                self._state.last_load(rank or 0),
+            )
+            is_news |= log.catch_up(path, self._metric, load.step_seconds if load else None)
         self._due = began + _REST_PER_WORK * (time.monotonic() - began)
         return is_news
 

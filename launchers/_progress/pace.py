@@ -20,13 +20,14 @@ class Mark(Struct, array_like=True):
     steps: int  # All that were seen to be taken.
     lap: int
     step: int
+    step_seconds: float | None = None  # By the hook, for a log that counts no steps.
 
 
 class Pace(Struct):
     marks: list[Mark] = []
     counter: tuple[int, int, int] | None = None  # Its key, its laps and its step.
 
-    def note(self, reader: Reader, now: float) -> None:
+    def note(self, reader: Reader, now: float, step_seconds: float | None = None) -> None:
         marks, counter = self.marks, reader.counter
         before, self.counter = self.counter, (counter.key, reader.laps, counter.step or 0)
         if marks and before and before[0] == counter.key:
@@ -40,7 +41,8 @@ class Pace(Struct):
             if len(marks) > 2 and last.time - marks[-2].time < _SHORTEST_GAP:
                 marks.pop()
             steps, now = last.steps + max(0, taken), max(last.time, round(now, 3))
-            marks.append(Mark(now, reader.losses_seen, steps, reader.lap, self.counter[2]))
+            place = (reader.lap, reader.losses_seen if counter.step is None else counter.step)
+            marks.append(Mark(now, reader.losses_seen, steps, *place, step_seconds))
         if len(marks) > _MOST_MARKS:
             width = 2 * (now - marks[0].time) / _MOST_MARKS or 1
             marks[1:] = {(mark.time - marks[0].time) // width: mark for mark in marks[1:]}.values()
@@ -56,6 +58,8 @@ class Pace(Struct):
 
     def step_times(self) -> Iterator[tuple[Mark, float]]:
         moved = list({mark.steps: mark for mark in reversed(self.marks)}.values())[::-1]
+        if len(moved) < 2:
+            yield from ((mark, mark.step_seconds) for mark in self.marks if mark.step_seconds)
         for first, second in pairwise(moved):
             if (took := second.time - first.time) >= _SHORTEST_GAP / 2:
                 yield second, took / (second.steps - first.steps)

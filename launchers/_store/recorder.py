@@ -21,7 +21,7 @@ from ...probes._observations import (
 )
 from ...probes._text import visible
 from .journal import Journal
-from .records import Code, Drops, Gap, Gpu, Load, Rank, RankLoad, Stale
+from .records import Code, Drops, FirstStep, Gap, Gpu, Load, Rank, RankLoad, Stale
 
 _MOST_EDITED = 100
 _STALE_AFTER = 6.0
@@ -75,9 +75,16 @@ class Recorder:
         self._last_read = (round(time.time(), 3), time.monotonic())
         if self._is_stale():
             self._journal.add(Stale(self._host, None))
+        if not self._journal.state.get(FirstStep):
+            self._note_first_step(readings)
         loads = tuple(map(_load, readings.ranks))
         of_ranks = [Load(self._host, readings.no_gpu, loads)] if loads else []
         self._journal.add(*map(self._gpu, readings.gpus), *of_ranks)
+
+    def _note_first_step(self, readings: Readings) -> None:
+        timings = (rank.progress.timing for rank in readings.ranks if rank.progress)
+        if trained_for := [timing.seconds for timing in timings if timing]:
+            self._journal.add(FirstStep(time=round(time.time() - max(trained_for), 3)))
 
     def report_ranks(self, state_of: Callable[[int], str | None]) -> None:
         """`state_of` gives None for a rank that belongs to another node."""

@@ -349,6 +349,10 @@ class Versions(_Private, frozen=True):
     driver: str | None = ""
 
 
+class FirstStep(_Private, frozen=True):
+    """Its time is that of the first backward pass that a rank reported."""
+
+
 class Notified(_Private, frozen=True):
     KEY = ("event",)
     event: str
@@ -390,7 +394,7 @@ Record = (
     Run | Code | Allocation | Sync | Check | Drain | Node | Plan | Rank | Output | Gap | Stale
     | Gpu | Load | FindingRecord | Stopping | Remembered | Canary | End
     | GpuChoice
-    | Versions | Notified | Clock | Shift | Drops | Readings
+    | Versions | FirstStep | Notified | Clock | Shift | Drops | Readings
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(Record)
 

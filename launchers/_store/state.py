@@ -15,12 +15,13 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from ...probes._findings import Finding, Fix
-from . import journal_parts, records, timeline
+from . import journal_parts, records
 from .folder import FORMAT, AttemptFolder
 from .heartbeat import unattended_since
+from .history import timeline
+from .history.series import History
 from .logs.cuts import cut_of, written_size
 from .records import FindingRecord, Gap, Gpu, Load, Node, Output, Rank, RankLoad, Record, Snapshot
-from .series import History
 
 LIVE = ("running", "connecting", "waiting", "paused", "stalled")  # Of a rank's states.
 _READ_SIZE = 1 << 20

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from ranktop.launchers._progress.attempts import Curve, Training
+from ranktop.launchers._store import records
 from ranktop.tui._render.words import moment
 from ranktop.tui._widgets.plots import training_plots
 from tests.launchers.progress.test_reader import recording, state_of  # noqa: F401
@@ -63,3 +64,10 @@ def test_the_step_time_is_plotted_beside_the_loss(recording, by_time):  # noqa: 
     axis, last = ("time", moment(BEGAN + 16)[-8:]) if by_time else ("step", "80")
     assert title.split("  ")[0] == f"loss by {axis}" and f"step time by {axis}" in title
     assert " 1┤" in top and "200 ms┤" in top and labels.count(last) == 2
+
+
+def test_a_log_without_steps_has_the_hooks_step_time(recording):  # noqa: F811
+    run = recording()
+    run.journal.add(records.Load("gpu0", None, (records.RankLoad(0, 1, 1, (), step_seconds=0.3),)))
+    curve = follow(run, [(2 * n, f"loss {1 / n}\n") for n in range(1, 4)])
+    assert [(p.value, p.time - BEGAN) for p in curve.step_times] == [(0.3, 2), (0.3, 4), (0.3, 6)]

@@ -11,8 +11,10 @@ from ranktop.launchers._spec.job import Job
 from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import Request, RunFolder
 from ranktop.launchers._store.journal import Journal
+from ranktop.launchers._store.recorder import Recorder
 from ranktop.launchers._store.state import AttemptState
 from ranktop.probes._findings import Finding
+from ranktop.probes._observations import Progress, RankReading, Readings, Timing
 from ranktop.tui._cli.viewing.status import summary
 from ranktop.tui._render.report import report
 from ranktop.tui._render.side_by_side import side_by_side
@@ -81,6 +83,16 @@ def test_a_snapshot_of_an_earlier_release_is_divided_too(run):
     folder.snapshot.write_text(json.dumps(stored))
     expected = {"queued": 60, "starting": 10, "running": 20, "stalled": 10}
     assert seconds(AttemptState.load(folder)) == expected
+
+
+def test_the_ranks_are_starting_until_their_first_backward_pass(run, monkeypatch):
+    write(run.latest(), (0, BEGIN), (10, PLAN, *RANKS))
+    reading = RankReading(0, progress=Progress(timing=Timing(compute=20, input=10)))
+    with closing(Journal(run.latest(), 1)) as journal:
+        for now in (100, 200):
+            monkeypatch.setattr(time_spent.time, "time", lambda now=now: 1e9 + now)
+            Recorder(journal, "a").add_readings(Readings(ranks=(reading,)))
+        assert seconds(journal.state) == {"starting": 70, "running": 130}
 
 
 def test_a_live_attempt_counts_until_now(run, monkeypatch):

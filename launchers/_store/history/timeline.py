@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from . import records
-from .records import FindingRecord, RankLoad, Record, Timeline
+from .. import records
+from ..records import FindingRecord, RankLoad, Record, Timeline
 
 TURNING = (
     records.Run, records.Allocation, records.GpuChoice, records.Plan, FindingRecord,
-    records.Stopping, records.End,
+    records.FirstStep, records.Stopping, records.End,
 )  # fmt: skip
 
 
@@ -22,6 +22,9 @@ def follow(line: Timeline, record: Record, loads: Iterable[RankLoad] = ()) -> No
             _turn(line, "queued" if is_queued else "starting", record.time)
         case records.Plan() if line.doing in ("queued", "starting"):
             _turn(line, "running", record.time)
+        case records.FirstStep():  # Only now is it known that the ranks were still starting.
+            _turn(line, line.doing, record.time)
+            line.seconds["starting"] = sum(line.seconds.pop(p, 0) for p in ("starting", "running"))
         case FindingRecord() if not line.is_ending:
             _follow_hang(line, record, loads)
         case records.Stopping():  # A hang that a stop ends lasts until the ranks are gone.

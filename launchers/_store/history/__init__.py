@@ -1,0 +1,1 @@
+"""What the state keeps of the past, beside the latest records."""
