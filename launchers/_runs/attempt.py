@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from .script.running import ScriptRun
 
 _TICK = 0.2
+_RANKS_FOR_SLOW_TICK = 2048  # Each look at the job passes over all of its ranks.
 # Time for ranks that fail for the same reason to say so before they are stopped.
 _PEER_FAILURE_WAIT = 1.0
 # How long an ending attempt waits for a node that is unreachable.
@@ -60,6 +61,7 @@ class Attempt:
         self._folder = journal.state.folder
         self._job = self._folder.job
         self._plan = plan
+        self.tick = min(1.0, max(_TICK, plan.world_size / _RANKS_FOR_SLOW_TICK))
         self._environment = access.environment
         self._client = Detached(self._folder.path / "launcher")
         self._client_has_ended = False
@@ -124,7 +126,7 @@ class Attempt:
         ]
         try:
             while not self._is_over(tasks):
-                await asyncio.wait(tasks, timeout=_TICK)
+                await asyncio.wait(tasks, timeout=self.tick)
                 self._decide()
                 if not self._state.end and self._has_only_leftovers():
                     self._finish()
@@ -280,9 +282,11 @@ class Attempt:
             findings.append(_OTHER_VERSION)
         if self._script and not self._state.end:
             findings = self._script.with_notes(findings)
+        changed = self._diagnosis.take_changed_hosts()
         for session in self._sessions:
-            session.show_progress()
-            session.report_ranks()
+            session.keep_up_to_date()
+            if session.host in changed:
+                session.report_ranks()
         if findings != self._findings:
             for order, finding in enumerate(findings):
                 position = order if finding.status == "open" else None

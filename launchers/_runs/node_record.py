@@ -9,6 +9,7 @@ from functools import partial
 import msgspec
 
 from ...probes._diagnosis.engine import Diagnosis
+from ...probes._diagnosis.facts.summary import Summary
 from ...probes._diagnosis.gpus.bindings import with_ranks_placed
 from ...probes._node.common.spool import EVENTS, log_name
 from ...probes._observations import (
@@ -64,6 +65,8 @@ class NodeRecord:
             self._recorder.expect(own)
         self._events = EventStream(self._folder.node_events(index))
         self._gate = Gate()
+        self._whole = Readings()  # The last, as the node sent them.
+        self._own: Readings | None = None  # What of those is about its own ranks.
         self._waiting: dict[int | None, list[NodeEvent]] = {}
         self._is_replaying = False
         self._logs: dict[str, LogStream] = {}
@@ -225,14 +228,27 @@ class NodeRecord:
             self._fail()
 
     def _take_readings(self, readings: Readings) -> None:
-        if not self._gate.has_room_for_readings(time.monotonic()):
-            return
-        readings = own_readings(readings, {r: r for r in self._recorder.ranks if self._owns(r)})
-        self._diagnosis.observe_readings(self.host, readings, time.monotonic())
-        if readings.stopped:
-            return
-        setting = msgspec.structs.replace(self._setting, ranks=tuple(sorted(self._recorder.ranks)))
-        self._recorder.add_readings(with_ranks_placed(setting, readings))
+        self._whole, self._own = readings, None
+        if self._gate.has_room_for_readings(time.monotonic()):
+            self._pass_on(self._own_readings())
+
+    def _take_summary(self, summary: Summary) -> None:
+        if self._gate.has_room_for_readings(time.monotonic()):
+            self._pass_on(summary.applied_to(self._own_readings()), summary.is_all)
+
+    def _own_readings(self) -> Readings:
+        if not self._own or self._plan.started_by in ("command", "script"):  # Their ranks move.
+            own = {rank: rank for rank in self._recorder.ranks if self._owns(rank)}
+            self._own = own_readings(self._whole, own)
+        return self._own
+
+    def _pass_on(self, readings: Readings, is_all: bool = True) -> None:
+        observe = self._diagnosis.observe_readings if is_all else self._diagnosis.observe_gpus
+        observe(self.host, readings, time.monotonic())
+        if not readings.stopped:
+            ranks = tuple(sorted(self._recorder.ranks))
+            setting = msgspec.structs.replace(self._setting, ranks=ranks)
+            self._recorder.add_readings(with_ranks_placed(setting, readings))
 
     def lose(self, reason: str) -> None:
         self._diagnosis.observe_lost(self.host, reason)
@@ -251,7 +267,9 @@ class NodeRecord:
         state_of = self._diagnosis.rank_state
         self._recorder.report_ranks(lambda rank: state_of(rank) if self._owns(rank) else None)
 
-    def show_progress(self) -> None:
+    def keep_up_to_date(self) -> None:
+        """What changes with time alone."""
+        self._recorder.check_readings(only_if_alive=True)
         for log in self._logs.values():
             log.show_progress()
 

@@ -13,6 +13,7 @@ import msgspec
 
 from ...probes._bounds import Count, Items, Name
 from ...probes._diagnosis.engine import Diagnosis
+from ...probes._diagnosis.facts.summary import Summary
 from ...probes._node.common.requests import REPLIES
 from ...probes._node.common.spool import EVENTS
 from ...probes._observations import Readings
@@ -183,7 +184,9 @@ class NodeSession(NodeRecord):
             more = {"home": home, "breakpoint_timeout": self._folder.job.breakpoint_timeout}
             if not channel.started:
                 more["files"] = {**self._plan.files, **code_record.for_the_spool(self._folder)}
-            channel.send("start", spec={**self._plan.spec_for(self.node), **more, **self.more_spec})
+            spec = {**self._plan.spec_for(self.node), **more, **self.more_spec}
+            channel.send("start", spec=spec, is_large=self._plan.is_large)
+            channel.saves_pings = self._plan.is_large
             if self._stop:
                 channel.send("stop", options=self._stop)
             channel.send("follow", offsets=self._offsets())
@@ -215,6 +218,8 @@ class NodeSession(NodeRecord):
             self.silent_peers = set(channel.check(message, _Probe).silent)
         elif message["type"] == "readings":
             self._take_readings(channel.check(message, Readings))
+        elif message["type"] == "summary":
+            self._take_summary(channel.check(message, Summary))
         elif message["type"] == "data":
             place = channel.check(message, _Data)
             if place.name == EVENTS:

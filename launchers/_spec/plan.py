@@ -23,6 +23,8 @@ NO_COMMAND = ("true",)  # Of a job that is made only to have its nodes checked.
 
 GRACE = 30.0  # As torchrun's. Without --grace, it counts from the job's last write.
 LONGEST_GRACE = 900.0
+_MANY_NODES = 32
+_MANY_RANKS = 256
 _CULPRIT_WAIT = 10.0
 
 
@@ -109,6 +111,11 @@ class Plan(Struct, frozen=True):
     @property
     def world_size(self) -> int:
         return sum(len(node.processes) for node in self.nodes)
+
+    @property
+    def is_large(self) -> bool:
+        """Its nodes send one batch a second, and summaries in place of most readings."""
+        return len(self.nodes) > _MANY_NODES or self.world_size > _MANY_RANKS
 
     def spec_for(self, node: NodePlan) -> dict[str, Any]:
         """What the node's agent and keepers read."""

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from ...probes._secrets.labels import labelled
 from . import journal_parts, secrets
 from .folder import AttemptFolder, write_whole
-from .records import Gpu, Load, Output, Record, encode, key_of
+from .records import Gpu, Load, Output, Record, encode, encode_all, key_of
 from .state import AttemptState
 
 _SNAPSHOT_EVERY = 10
 _SNAPSHOT_AFTER = 2 << 20  # A viewer reads this much of the journal in 50 ms.
 _PART_BYTES = 32 << 20
 _PART_SECONDS = 60  # At least, so that a follower of a very large job can keep up.
+_QUOTE_NOTHING = {Output, Gpu, Load}
 
 
 class Journal:
@@ -28,6 +29,7 @@ class Journal:
         self.state.seq = self.state.seq or first_seq - 1
         self._open(self.state.part, self.state.offset)
         self._snapshot_at, self._bytes_since_snapshot = time.monotonic(), 0
+        self._snapshot_after = _SNAPSHOT_AFTER
         self.secrets = secrets.of_attempt(folder)
 
     def _open(self, part: int, offset: int) -> None:
@@ -47,11 +49,12 @@ class Journal:
         """Gives each its `seq`, and the present time unless it has one."""
         state, now, stamped = self.state, round(time.time(), 3), []
         seq = state.seq + 1
-        for record in map(self._masked, records):
+        for given in records:
+            record = given if type(given) in _QUOTE_NOTHING else self._masked(given)
             number = 0 if record.IS_PRIVATE else seq
             stamped.append(replace(record, time=record.time or now, seq=number))
-            seq += record.lines if isinstance(record, Output) else bool(number)
-        data = b"".join(map(encode, stamped))
+            seq += record.lines if type(record) is Output else number > 0
+        data = encode_all(stamped)
         if state.offset >= _PART_BYTES and time.monotonic() >= self._opened_at + _PART_SECONDS:
             self._begin_next_part()
         if self._file.write(data) != len(data):
@@ -62,7 +65,9 @@ class Journal:
             state.apply(record)
         self._bytes_since_snapshot += len(data)
         age = time.monotonic() - self._snapshot_at
-        if age >= _SNAPSHOT_EVERY or (age >= 2 and self._bytes_since_snapshot >= _SNAPSHOT_AFTER):
+        if age >= _SNAPSHOT_EVERY or (
+            age >= 2 and self._bytes_since_snapshot >= self._snapshot_after
+        ):
             self._snapshot()
 
     def update(self, record: Record) -> None:
@@ -74,16 +79,18 @@ class Journal:
         self.add(record)
 
     def _masked(self, record: Record) -> Record:
-        if isinstance(record, (Output, Gpu, Load)):  # These quote nothing.
-            return record
         if not self.secrets and not labelled(encode(record)):
             return record
         return msgspec.convert(self.secrets.mask_fields(msgspec.to_builtins(record)), type(record))
 
     def _snapshot(self) -> None:
         self._snapshot_at, self._bytes_since_snapshot = time.monotonic(), 0
+        snapshot = encode(self.state.snapshot())
+        self._snapshot_after = max(
+            _SNAPSHOT_AFTER, len(snapshot)
+        )  # Or it costs more than it saves.
         with suppress(OSError):  # It only saves time.
-            write_whole(self.state.folder.snapshot, encode(self.state.snapshot()), durable=False)
+            write_whole(self.state.folder.snapshot, snapshot, durable=False)
 
     def close(self) -> None:
         self._file.close()

@@ -88,16 +88,16 @@ class Recorder:
 
     def report_ranks(self, state_of: Callable[[int], str | None]) -> None:
         """`state_of` gives None for a rank that belongs to another node."""
-        if not self._journal.state.end and any(map(_is_alive, self.ranks.values())):
-            self.check_readings()
         for number, rank in self.ranks.items():
             if state := state_of(number):
                 self._journal.update(replace(rank, state=state))
 
-    def check_readings(self) -> None:
+    def check_readings(self, only_if_alive: bool = False) -> None:
         last = self._last_read
         if last and time.monotonic() >= last[1] + _STALE_AFTER and not self._is_stale():
-            self._journal.add(Stale(self._host, last[0]))
+            is_alive = not self._journal.state.end and any(map(_is_alive, self.ranks.values()))
+            if is_alive or not only_if_alive:
+                self._journal.add(Stale(self._host, last[0]))
 
     def _is_stale(self) -> bool:
         return bool((stale := self._journal.state.get(Stale, self._host)) and stale.since)
@@ -115,11 +115,9 @@ def _is_alive(rank: Rank) -> bool:
 
 
 def _load(reading: RankReading) -> RankLoad:
-    load = RankLoad(reading.rank, reading.cpu, reading.memory, reading.gpus)
     progress = reading.progress
-    if progress and progress.timing:
-        load = replace(load, step_seconds=progress.timing.step_seconds)
-    if progress and progress.groups and (count := progress.groups[0].count) is not None:
-        # The first group is that of all ranks.
-        return replace(load, collectives=count, still_for=progress.counters_still_for)
-    return load
+    # The first group is that of all ranks.
+    count = progress.groups[0].count if progress and progress.groups else None
+    still_for = progress.counters_still_for if progress and count is not None else None
+    step = progress.timing.step_seconds if progress and progress.timing else None
+    return RankLoad(reading.rank, reading.cpu, reading.memory, reading.gpus, count, still_for, step)

@@ -5,7 +5,7 @@ A field with a default is left out of the JSON while it has that value, unless i
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -397,6 +397,7 @@ Record = (
     | Versions | FirstStep | Notified | Clock | Shift | Drops | Readings
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(Record)
+_ENCODER = msgspec.json.Encoder()
 
 
 class Timeline(Struct):
@@ -432,6 +433,13 @@ def encode(value: Struct) -> bytes:
         return msgspec.json.encode(value) + b"\n"
     except UnicodeEncodeError:  # Only the standard library takes text that was not UTF-8.
         return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode() + b"\n"
+
+
+def encode_all(values: Sequence[Struct]) -> bytes:
+    try:
+        return _ENCODER.encode_lines(values)
+    except UnicodeEncodeError:
+        return b"".join(map(encode, values))
 
 
 def decode_with(decoder: "msgspec.json.Decoder[_T]", data: bytes) -> _T | None:

@@ -121,19 +121,23 @@ class AttemptState:
 
     def apply(self, record: Record) -> None:
         self.seq = record.seq or self.seq
+        if type(record) is Output:  # These two are nearly all of a large job's records.
+            self.seq += record.lines - 1
+            self._latest[Output][record.file,] = record
+        elif type(record) is Gpu:
+            row = [record.utilization, record.memory_used, record.power, record.temperature]
+            self._history.add(f"gpu {record.host} {record.index}", [*row, self._age(record)])
+            self._latest[Gpu][record.host, record.index] = record
+        else:
+            self._apply_other(record)
+
+    def _apply_other(self, record: Record) -> None:
         match record:
-            case Output():
-                self.seq += record.lines - 1
-            case Gpu():
-                for name in ("utilization", "memory_used", "power", "temperature"):
-                    self._history.add(f"{name} {record.host} {record.index}", getattr(record, name))
-                self._history.add(f"time {record.host} {record.index}", self._age(record))
             case Load():
-                self._history.add(f"time {record.host}", self._age(record))
+                self._history.add(f"node {record.host}", [self._age(record)])
                 for load in record.loads:
                     self._loads[load.rank] = load
-                    self._history.add(f"cpu {load.rank}", load.cpu)
-                    self._history.add(f"memory {load.rank}", load.memory)
+                    self._history.add(f"rank {load.rank}", [load.cpu, load.memory])
             case Gap():  # The state has the sum of all that the node has cut.
                 before = known.bytes if (known := self.get(Gap, record.rank)) else 0
                 record = replace(record, bytes=before + (0 if record.removed else record.bytes))
@@ -234,7 +238,7 @@ class AttemptState:
         return [host for host in dict.fromkeys(live) if self.old_since(host)]
 
     def history(self, name: str, *key: object) -> list[float | None]:
-        return self._history.get(" ".join(map(str, (name, *key))))
+        return self._history.get(name, " ".join(map(str, key)))
 
     def history_times(self, count: int, latest: Gpu | Load) -> list[float]:
         """Of a GPU's or a node's last readings. Those that have none were a second apart."""

@@ -27,10 +27,10 @@ _RELEASE_EVERY = 64 << 20
 _BLOCK = 4 << 20
 _FLOOD = 64 << 10
 _LONGEST_SECRET = 8 << 10
+_APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
 def _append(path: Path, data: bytes) -> None:
-    # Opened each time: a thousand ranks would exhaust the usual limit on open files.
     with open(path, "ab") as file:
         file.write(data)
 
@@ -135,10 +135,10 @@ class LogStream:
         journal: Journal,
         on_lines: Callable[[bytes], None],
     ) -> None:
-        self.path = path
+        self.path, self._path, self._name = path, str(path), path.name
         self._rank, self._host = rank, host
         self._journal = journal
-        self._on_lines: Callable[[bytes], None] = lambda lines: on_lines(without_frames(lines))
+        self._on_lines = on_lines
         self._size = written_size(path)
         self._trimmed = self._size - size_of(path)  # By so much the file is shorter than that.
         self._published = journal.state.log_end(path.name)
@@ -165,7 +165,7 @@ class LogStream:
         end = min(self._published, self._size)
         head, tail = (most // 2, end - most // 2) if end > most else (end, end)
         for _, block in chain(self._blocks(0, head), self._blocks(tail, end)):
-            self._on_lines(block)
+            self._on_lines(without_frames(block))
         for start, block in self._blocks(self._published, self._size):
             if start > self._published + len(self._pending):  # What lay between was trimmed.
                 self.flush()
@@ -203,9 +203,9 @@ class LogStream:
             with suppress(FileNotFoundError), opened(self.path) as log:
                 yield from log.blocks(start, end, _BLOCK)
 
-    def _is_as_we_left_it(self) -> bool:
+    def _is_as_we_left_it(self, stored: int) -> bool:
         """A trim changes no offset."""
-        if (stored := size_of(self.path)) + self._trimmed == self._size:
+        if stored + self._trimmed == self._size:
             return True
         self._trimmed = self._size - stored
         return cut_of(self.path).offset(stored) == self._size
@@ -213,8 +213,16 @@ class LogStream:
     def receive(self, offset: int, data: bytes) -> None:
         if len(data) >= _FLOOD:
             disk_space.require(self.path.parent)
+        # Opened each time: a thousand ranks would exhaust the usual limit on open files.
+        file = os.open(self._path, _APPENDING, 0o666)
+        try:
+            self._store(file, offset, data)
+        finally:
+            os.close(file)
+
+    def _store(self, file: int, offset: int, data: bytes) -> None:
         is_beyond_repair = self._size < self._published and offset > self.offset
-        if is_beyond_repair or not self._is_as_we_left_it():
+        if is_beyond_repair or not self._is_as_we_left_it(os.lseek(file, 0, os.SEEK_END)):
             is_continued = offset >= self.offset
             self._continue_after_removal()
             self._skip_until = self.offset if is_continued else 0
@@ -229,16 +237,19 @@ class LogStream:
             if offset > self.offset:
                 self._journal.add(records.Gap(self._rank, self._host, offset - self.offset))
             self._note_shift(offset - self._size)
-        known = max(0, self._published - self._size)
-        data = self._without_secrets(data)
+        known = self._published - self._size
+        data = self._without_secrets(data) if self._pending else self._journal.secrets.blank(data)
         if self._size < len(HEADING) and (self._pending + data).startswith(HEADING):
             last = len(HEADING) - 1 - self._size  # Or a job could pass its log off as trimmed.
             data = data[:last] + b";" + data[last + 1 :]
-        _append(self.path, data)
+        written = os.write(file, data)
+        while written < len(data):
+            written += os.write(file, data[written:])
         self._size += len(data)
-        if known:
-            self._on_lines(data[:known])
-        self._take(data[known:])
+        if known > 0:
+            self._on_lines(without_frames(data[:known]))
+            data = data[known:]
+        self._take(data)
 
     def _without_secrets(self, data: bytes) -> bytes:
         """One may have begun in the unfinished line that is stored already."""
@@ -259,7 +270,7 @@ class LogStream:
 
     def show_progress(self) -> None:
         """A progress bar may never end its line, so now and then its state counts as one."""
-        if time.monotonic() >= self._published_at + _PROGRESS_EVERY:
+        if self._pending and time.monotonic() >= self._published_at + _PROGRESS_EVERY:
             frames = leading_frames(self._pending) if last_frame(self._pending) else 0
             self._publish(max(frames, self._pending.rfind(b"\r")))
 
@@ -272,9 +283,9 @@ class LogStream:
         lines, self._pending = self._pending[:length], self._pending[length:]
         start, self._published = self._published, self._published + length
         self._published_at = time.monotonic()
-        place = (self.path.name, start, self._published, count_lines(lines))
+        place = (self._name, start, self._published, count_lines(lines))
         self._journal.add(records.Output(self._rank, self._host, *place, checksum(lines)))
-        self._on_lines(lines)
+        self._on_lines(without_frames(lines))
 
     @property
     def is_worth_releasing(self) -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
@@ -28,6 +30,8 @@ from .base import Pipe, Transport
 _T = TypeVar("_T")
 _Frame = tuple[dict[str, Any], bytes]
 _PING_EVERY = 3
+_FIRST_PINGS = 4  # They set the clock.
+_TURNS_FOR_A_PING = 10
 _RECEIVE_TIMEOUT = 15
 _ANSWER_TIMEOUT = 120
 _SETUP_TIMEOUT = 300
@@ -85,10 +89,12 @@ class Channel:
         self.has_login = False  # Whether it held the environment that `--setup` left.
         self.skipped: list[str] = []  # The commands of `--setup` that were not run.
         self.clock_offset = 0.0  # Added to a time on the node's clock, it gives ours.
+        self.saves_pings = False
         self._best_round_trip = 1.0
         self._pipe = pipe
-        self._decoder = wire.Decoder()
+        self._decoder = wire.Decoder(msgspec.json.Decoder().decode)
         self._frames: deque[_Frame] = deque()
+        self._received = 0
         self._errors = self._seen = b""
         self._error_bytes = 0
         self._job: Job | None = None  # Whose secrets a failing --setup may print.
@@ -225,7 +231,8 @@ class Channel:
             raise NodeError(self.host, f"it sent a malformed message: {error}") from None
 
     async def receive(self, timeout: float = _RECEIVE_TIMEOUT) -> tuple[dict[str, Any], bytes]:
-        if len(self._frames) % _FRAMES_IN_A_TURN == 0:  # One node's flood must not starve the rest.
+        self._received += 1
+        if self._received % _FRAMES_IN_A_TURN == 0:  # One node's flood must not starve the rest.
             await asyncio.sleep(0)
         while not self._frames:
             received = await self._read(timeout)
@@ -257,7 +264,10 @@ class Channel:
 
     async def _read(self, timeout: float) -> bytes:
         try:
-            return await asyncio.wait_for(self._pipe.read(4 << 20), timeout)
+            if sys.version_info < (3, 11):
+                return await asyncio.wait_for(self._pipe.read(4 << 20), timeout)
+            async with asyncio.timeout(timeout):  # It needs no task of its own.
+                return await self._pipe.read(4 << 20)
         except asyncio.TimeoutError:
             raise _TimedOut(self.host, f"it has been silent for {timeout:g} s") from None
         except OSError as error:
@@ -268,8 +278,13 @@ class Channel:
             self._pipe.write(data)
 
     async def _ping(self) -> None:
-        while True:
-            self.send("ping", sent=time.time())
+        """A node that is heard from anyway needs a ping only to know that we are still there."""
+        received = 0
+        for turn in count():
+            is_heard = self.saves_pings and self._received > received and turn >= _FIRST_PINGS
+            if not is_heard or turn % _TURNS_FOR_A_PING == 0:
+                self.send("ping", sent=time.time())
+            received = self._received
             await asyncio.sleep(_PING_EVERY)
 
     async def _keep_errors(self) -> None:

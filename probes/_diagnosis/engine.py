@@ -86,9 +86,12 @@ class Diagnosis:
         self._findings = {finding.id: finding for finding in known}
         self._deaths: dict[tuple[str, int | None], Death] = {}
         self._now = 0.0
+        self._changed_hosts: set[str] = set()
+        self._job_state: object = None
 
     def observe(self, host: str, event: NodeEvent) -> None:
         facts = self.facts
+        self._changed_hosts.add(host)
         for detector in self.detectors:
             detector.observe(facts, host, event)
         self._own_ranks.observe(host, event)
@@ -141,9 +144,8 @@ class Diagnosis:
                 self._steps.keep(process, findings)
 
     def observe_output(self, host: str, rank: int | None, lines: bytes) -> None:
-        process = self.facts.process(host, rank)
         for match in self.facts.scanner.scan(lines):
-            process.note(match)
+            self.facts.process(host, rank).note(match)
 
     def observe_readings(self, host: str, readings: Readings, now: float) -> None:
         if readings.stopped:
@@ -151,7 +153,9 @@ class Diagnosis:
             self.facts.unread[host] = readings.stopped
             return
         self.facts.unread.pop(host, None)
-        self.facts.readings[host] = readings
+        before, self.facts.readings[host] = self.facts.readings.get(host), readings
+        if readings.pauses or not before or before.pauses:
+            self._changed_hosts.add(host)
         for reading in readings.ranks:
             process = self.facts.ranks[reading.rank]
             process.take(reading, bool(self._deaths))
@@ -162,7 +166,13 @@ class Diagnosis:
             for detector in self.detectors:
                 detector.update(self.facts, host, now)
 
+    def observe_gpus(self, host: str, readings: Readings, now: float) -> None:
+        """Of these readings only the GPUs' are known to be true."""
+        if known := self.facts.readings.get(host):
+            self.observe_readings(host, replace(known, gpus=readings.gpus), now)
+
     def observe_unreachable(self, host: str) -> None:
+        self._changed_hosts.add(host)
         self.facts.readings.pop(host, None)
         self.facts.unread.pop(host, None)
         for rank in self.facts.nodes[host].ranks:
@@ -177,6 +187,7 @@ class Diagnosis:
 
     def observe_silence(self, host: str, reason: str | None) -> None:
         """`reason` says why a node's peers can't reach it either. None means that it is back."""
+        self._changed_hosts.add(host)
         self.facts.silent.pop(host, None)
         if reason:
             self.facts.silent[host] = reason
@@ -190,6 +201,7 @@ class Diagnosis:
     def observe_rank(self, host: str, rank: int, in_turn: bool = False) -> bool:
         """A rank that the plan did not foresee there. False if it runs on another node."""
         known = self.facts.ranks.get(rank)
+        self._changed_hosts.add(host)
         if known:
             self._note_successor(known)
         is_admitted = self.facts.add_rank(host, rank, in_turn)
@@ -211,6 +223,15 @@ class Diagnosis:
         if not self._steps or not exited or exited.exit_code != 0:
             return False
         return not self._steps.has_failure(death.process for death in self._deaths.values())
+
+    def take_changed_hosts(self) -> set[str]:
+        """Those on which `rank_state` may have changed since the last call."""
+        facts, hosts = self.facts, self._changed_hosts
+        ranks = map(frozenset, (facts.stalled, facts.connecting, facts.waiting))
+        state = (facts.ended, facts.stopped_by_user, *ranks)
+        hosts = hosts if state == self._job_state else set(facts.nodes)
+        self._job_state, self._changed_hosts = state, set()
+        return hosts
 
     def rank_state(self, rank: int) -> str:
         process = self.facts.ranks[rank]

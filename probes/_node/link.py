@@ -32,6 +32,7 @@ from .common import requests, saved_env, wire
 from .common.restore import GuardedSpool, begin
 from .common.spool import DONE, EVENTS, OWNER, SAVING, SPEC, STOP, Spool, now, raw
 from .mirror import Mirror
+from .summary import Summariser
 from .system import network, pyspy
 from .system.gpu_processes import devices
 from .system.gpus import GpuSource, open_gpus
@@ -48,6 +49,8 @@ _AWAIT_RESTORE = 10
 _AWAIT_SUCCESSOR = 600
 _BUSY_POLL = 0.01
 _IDLE_POLL = 0.1
+_BATCH_LIMIT = 1.2  # In a large job output waits for the next reading, but no longer than this.
+_FLOOD = 64 << 10
 
 
 class _OtherVersion:
@@ -97,6 +100,8 @@ class Link:
         self._stop: list[Any] | None = None
         self.has_run_setup = False
         self._relay = Relay(spool)
+        self._summariser: Summariser | None = None  # Only in a large job.
+        self._batch_due = 0.0
         self._reservations = Reservations(spool)
         self._asked_for_spy = False
         self._silent_peers: list[list[str]] = []  # Answers that a thread has ready.
@@ -126,9 +131,12 @@ class Link:
             wait = 0 if busy else min(_IDLE_POLL, wait * 1.2 + _BUSY_POLL / 2)
 
     def _send(self, kind: str, data: bytes = b"", **fields: object) -> None:
-        frame = memoryview(wire.encode({"type": kind, **fields}, data))
-        while frame:
-            frame = frame[os.write(1, frame) :]
+        self._write(wire.encode({"type": kind, **fields}, data))
+
+    def _write(self, frames: bytes) -> None:
+        rest = memoryview(frames)
+        while rest:
+            rest = rest[os.write(1, rest) :]
 
     def _on_ping(self, message: dict[str, Any]) -> None:
         self._send("pong", sent=message["sent"], now=now())
@@ -269,6 +277,7 @@ class Link:
 
     def _on_start(self, message: dict[str, Any]) -> None:
         spec = message["spec"]
+        self._summariser = Summariser() if message.get("is_large") else None
         credentials.renew(self._spool)
         if not self._spool.has(SPEC):
             if "files" not in spec:  # It had begun when we said hello, and must not begin again.
@@ -349,21 +358,39 @@ class Link:
         remove(self._spool, message["grace"])
         os._exit(0)
 
-    def _forward(self) -> bool:
-        """Sends what is new. True if there may be more at once."""
-        self._is_done = self._is_done or self._spool.has(DONE)
-        sent = False
+    def _send_batch(self, readings: dict[str, Any] | None) -> bool:
+        """In one write, because each packet wakes the supervisor. True if a file had news."""
+        if self._summariser and not (readings or self._is_done or now() >= self._batch_due):
+            urgent = (self._mirrors.get(name) for name in (EVENTS, requests.REPLIES))
+            if not any(mirror and mirror.has_grown() for mirror in urgent):
+                return False
+        frames, sent = [], False
+        self._batch_due = now() + _BATCH_LIMIT
         for mirror in self._mirrors.values():
             chunk = mirror.read(is_final=self._is_done)
             if chunk:
-                self._send("data", chunk.data, name=mirror.name, offset=chunk.offset)
+                head = {"type": "data", "name": mirror.name, "offset": chunk.offset}
+                frames.append(wire.encode(head, chunk.data))
                 sent = True
+                if len(chunk.data) >= _FLOOD:
+                    self._write(b"".join(frames))
+                    frames, self._batch_due = [], 0
+        if readings:
+            kind = "readings"
+            if self._summariser:
+                kind, readings = self._summariser.message(readings, now())
+            frames.append(wire.encode({"type": kind, **readings}))
+        self._write(b"".join(frames))
+        return sent
+
+    def _forward(self) -> bool:
+        """Sends what is new. True if there may be more at once."""
+        self._is_done = self._is_done or self._spool.has(DONE)
+        sent = self._send_batch(None if self._other_version else self._relay.news())
         if self._other_version:
             if not self._is_done and self._other_version.has_lost_its_agent():
                 self._is_done = sent = True  # The logs are read once more.
         else:
-            if readings := self._relay.news():
-                self._send("readings", **readings)
             self._ask_for_spy()
         while self._silent_peers:
             self._send("probe", silent=self._silent_peers.pop(0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from .common import trim
@@ -27,6 +28,11 @@ class Mirror:
         self._offset = offset
         self._last_sent = b""
         self._short_since: float | None = None
+
+    def has_grown(self) -> bool:
+        with suppress(FileNotFoundError):
+            return os.stat(self._spool.path(self.name)).st_size > self._offset
+        return False
 
     def read(self, is_final: bool = False) -> Chunk | None:
         path = self._spool.path(self.name)

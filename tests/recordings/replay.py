@@ -13,7 +13,9 @@ from pathlib import Path
 import msgspec
 
 from ranktop.probes._diagnosis.engine import Diagnosis
+from ranktop.probes._diagnosis.facts.summary import Summary
 from ranktop.probes._node.common.spool import EVENTS
+from ranktop.probes._node.summary import Summariser
 from ranktop.probes._observations import NodeSetting, Readings
 from ranktop.probes._validation import Gate, own_readings, validated
 
@@ -26,13 +28,16 @@ def path_of(name, backend):
 
 
 class Replay:
-    def __init__(self, name, backend="gloo", **options):
+    def __init__(self, name, backend="gloo", as_large_job=False, **options):
         """`options` replace those that the run gave to the diagnosis."""
+        self._summarisers = defaultdict(Summariser) if as_large_job else None
+        self._whole = {}
         text = lzma.decompress(path_of(name, backend).read_bytes())
         head, *entries = map(json.loads, text.splitlines())
         nodes = msgspec.convert(head["nodes"], list[NodeSetting], str_keys=True)
         self.diagnosis = Diagnosis(nodes, **head["options"] | options)
         self.raised = []  # Each finding that was open at some time, in each of its forms.
+        self.raised_at = {}  # By kind.
         self.longest_pause = 0  # The most seconds for which a rank began no collective.
         self._ranks = {node.host: node.ranks for node in nodes}
         self._gates = defaultdict(Gate)
@@ -52,12 +57,23 @@ class Replay:
 
     def _conclude(self, now):
         found = [finding for finding in self.diagnosis.conclude(now) if finding.status == "open"]
+        for finding in found:
+            self.raised_at.setdefault(finding.kind, now)
         self.raised += [finding for finding in found if finding not in self.raised]
         return found
 
     def _take_readings(self, host, message, now):
-        readings = own_readings(validated(message, Readings), {r: r for r in self._ranks[host]})
-        self.diagnosis.observe_readings(host, readings, now)
+        kind = "readings"
+        if self._summarisers is not None:
+            kind, message = json.loads(json.dumps(self._summarisers[host].message(message, now)))
+        if kind == "readings":
+            own = {rank: rank for rank in self._ranks[host]}
+            readings = self._whole[host] = own_readings(validated(message, Readings), own)
+        else:
+            readings = validated(message, Summary).applied_to(self._whole[host])
+        is_all = message.get("is_all", True)
+        observe = self.diagnosis.observe_readings if is_all else self.diagnosis.observe_gpus
+        observe(host, readings, now)
         pauses = (rank.progress.counters_still_for for rank in readings.ranks if rank.progress)
         self.longest_pause = max([self.longest_pause, *pauses])
 

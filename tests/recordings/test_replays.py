@@ -46,6 +46,19 @@ def test_a_healthy_job_gets_no_warning_and_ends_with_no_finding(backend, name):
         assert replay.longest_pause > 5  # Long enough for a warning, had it been a hang.
 
 
+@pytest.mark.parametrize(("backend", "name"), RECORDED)
+def test_summaries_lead_to_the_same_findings_in_about_the_same_time(backend, name):
+    whole, summed = Replay(name, backend), Replay(name, backend, as_large_job=True)
+
+    def verdicts(findings):
+        return {(f.kind, f.severity, f.ranks) for f in findings if f.severity != "info"}
+
+    assert verdicts(summed.raised) == verdicts(whole.raised)
+    assert verdicts(summed.final) == verdicts(whole.final)
+    for kind, _, _ in verdicts(whole.raised):
+        assert summed.raised_at[kind] <= whole.raised_at[kind] + 3
+
+
 def test_a_hang_becomes_an_error_at_the_limit_that_the_user_gave():
     assert {finding.severity for finding in Replay("sleeps").raised} == {"warning"}
     assert Replay("sleeps", stall_after=6).final[0].severity == "error"

@@ -81,12 +81,15 @@ class Process:
         """What it wrote when a rank failed is kept, although it may since have finished."""
         before = self.writing if has_failure or not self.reading else self.reading.writes
         self.reading = reading
-        self.writing = tuple(dict.fromkeys((*before, *reading.writes)))[:_WRITES_KEPT]
+        writing = before + reading.writes
+        self.writing = writing and tuple(dict.fromkeys(writing))[:_WRITES_KEPT]
         progress = reading.progress
         # A stack comes only after a pause, and a rank that is ending has no counts.
         is_settled = has_failure and self.at_failure and self.at_failure.stack
-        if progress and not is_settled and any(g.count is not None for g in progress.groups):
-            self.at_failure = progress
+        for group in progress.groups if progress and not is_settled else ():
+            if group.count is not None:
+                self.at_failure = progress
+                break
         if progress and progress.groups and not progress.silent_for:
             self.has_communicated |= not progress.is_first
         elif progress and any(frame.function == "init_process_group" for frame in progress.stack):

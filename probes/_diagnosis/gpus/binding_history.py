@@ -19,14 +19,28 @@ class BindingHistory:
         self.on_nccl: set[int] = set()
         self._uses: dict[int, DeviceUse] = {}
         self._last_alive: dict[int, Readings] = {}
+        self._located_from: dict[str, object] = {}
+        self.changes = 0  # It rises whenever a binding may have changed.
 
     def forget(self, rank: int) -> None:
         if binding := self.bindings.pop(rank, None):
             self.present[binding.host].pop(rank, None)
+        self._located_from.pop(self._facts.ranks[rank].host, None)
+        self.changes += 1
         self._uses.pop(rank, None)
         self._last_alive.pop(rank, None)
 
-    def record_use(self, rank: int, use: DeviceUse) -> None:
+    def forget_readings(self, host: str) -> None:
+        del self.readings[host]
+        self._located_from.pop(host, None)
+        self.present[host] = {}
+        self.changes += 1
+
+    def record_choice(self, rank: int, use: DeviceUse) -> None:
+        self._located_from.pop(self._facts.ranks[rank].host, None)
+        self._record_use(rank, use)
+
+    def _record_use(self, rank: int, use: DeviceUse) -> None:
         """A rank's children have hooks too. Only a reading can tell which process is the rank."""
         known = self.use(rank)
         if known.pid in (None, use.pid) and use.revision >= known.revision:
@@ -34,17 +48,31 @@ class BindingHistory:
 
     def update(self, node: NodeSetting, readings: Readings) -> None:
         self.readings[node.host] = readings
-        self.present[node.host] = bindings = locate(node, readings)
-        self.bindings |= bindings
+        inputs = (
+            node,
+            [(r.rank, r.gpus, r.devices) for r in readings.ranks],
+            [(gpu.index, gpu.uuid, gpu.processes, gpu.unknown) for gpu in readings.gpus],
+        )
+        if inputs != self._located_from.get(node.host):
+            self._located_from[node.host] = inputs
+            self._locate(node, readings)
+        bindings = self.present[node.host]
         for reading in readings.ranks:
-            rank, use = reading.rank, reading.devices
-            if use.pid and use.pid != self.use(rank).pid:
-                self._uses[rank] = use
-            self.record_use(rank, use)
+            rank = reading.rank
             if rank in bindings or rank not in self.bindings:
                 self._last_alive[rank] = readings
             if reading.progress and "nccl" in (reading.progress.backend or ""):
                 self.on_nccl.add(rank)
+
+    def _locate(self, node: NodeSetting, readings: Readings) -> None:
+        self.present[node.host] = bindings = locate(node, readings)
+        self.bindings |= bindings
+        self.changes += 1
+        for reading in readings.ranks:
+            rank, use = reading.rank, reading.devices
+            if use.pid and use.pid != self.use(rank).pid:
+                self._uses[rank] = use
+            self._record_use(rank, use)
 
     def use(self, rank: int) -> DeviceUse:
         return self._uses.get(rank) or DeviceUse()

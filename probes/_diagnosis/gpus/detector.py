@@ -29,7 +29,7 @@ class GpuDetector:
         if isinstance(event, Started) and event.rank is not None:  # It may be a restart.
             self._history.forget(event.rank)
         elif isinstance(event, Chose):
-            self._history.record_use(event.rank, event.use)
+            self._history.record_choice(event.rank, event.use)
         elif isinstance(event, Xid):
             self._health.observe_xid(host, event.gpu, event.code)
 
@@ -43,8 +43,7 @@ class GpuDetector:
     def findings(self, facts: AttemptFacts, now: float) -> list[Finding]:
         # Who uses a GPU, and whether it is hot, is known only while its node sends readings.
         for host in self._history.readings.keys() - facts.readings.keys():
-            del self._history.readings[host]
-            self._history.present[host] = {}
+            self._history.forget_readings(host)
             self._health.forget_slowdowns(host)
             self._has_new_readings = True
         if self._has_new_readings:  # Not in `update`, because it looks at all the nodes.

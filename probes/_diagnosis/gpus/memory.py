@@ -99,7 +99,7 @@ def _is_no_rank(binding: Binding, process: GpuProcess, history: BindingHistory) 
 def occupied(facts: AttemptFacts, history: BindingHistory) -> Finding | None:
     crowded: list[tuple[_Occupancy, GpuProcess]] = []
     for host, readings in history.readings.items():
-        gpus = {g.index: g for g in readings.gpus if any(not p.is_ours for p in g.processes)}
+        gpus = {g.index: g for g in readings.gpus for p in g.processes if not p.is_ours}
         for rank in facts.nodes[host].ranks if gpus else ():
             binding = history.expected_binding(rank)
             if binding and binding.gpu in gpus:

@@ -31,15 +31,19 @@ class SharingCheck:
         self._since: dict[str, float] = {}
         self._confirmed: set[str] = set()  # These stay shared until a rank is seen elsewhere.
         self._stray_since: dict[int, float] = {}
+        self._all_apart_at = -1  # The history's `changes` when no two ranks had a GPU in common.
 
     def update(self, facts: AttemptFacts, now: float) -> None:
         history = self._history
+        if history.changes == self._all_apart_at:
+            return
         present = shared(b for bindings in history.present.values() for b in bindings.values())
         keys = [key for key, group in present.items() if self._has_enough_processes(facts, group)]
         self._since = {key: self._since.get(key, now) for key in keys}
         self._confirmed |= {k for k, at in self._since.items() if now - at >= _MIN_SHARED_SECONDS}
         self._confirmed &= shared(history.bindings.values()).keys()
         self._stray_since = {rank: self._stray_since.get(rank, now) for rank in self._strays()}
+        self._all_apart_at = -1 if present or self._stray_since else history.changes
 
     def _has_enough_processes(self, facts: AttemptFacts, bindings: list[Binding]) -> bool:
         """Two containers may each take the same process for their own rank."""

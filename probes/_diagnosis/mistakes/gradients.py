@@ -84,6 +84,7 @@ class GradientDetector:
     def __init__(self) -> None:
         self._training: dict[int, Counts] = {}  # Kept, because a rank that is killed sends none.
         self._unequal: Finding | None = None  # The weights stay apart when the rates meet again.
+        self._has_new_rates = False
 
     def observe(self, facts: AttemptFacts, host: str, event: NodeEvent) -> None:
         if isinstance(event, Counted):
@@ -99,21 +100,25 @@ class GradientDetector:
                 self._note(reading.rank, counts)
 
     def _note(self, rank: int, counts: Counts) -> None:
-        if counts.backward:
+        known = self._training.get(rank)
+        if counts.backward and counts is not known:
+            self._has_new_rates |= not known or counts.rates != known.rates
             self._training[rank] = counts
 
     def findings(self, facts: AttemptFacts, now: float) -> list[Finding]:
         if len(self._training) < 2:
             return []
-        self._unequal = self._unequal or self._unequal_rates(facts)
+        if self._has_new_rates:
+            self._has_new_rates = False
+            self._unequal = self._unequal or self._unequal_rates(facts)
         found = self._unsynced(facts) or self._left_out(facts) or self._unequal
         return [found] if found else []
 
     def _unsynced(self, facts: AttemptFacts) -> Finding | None:
+        if not all(counts.unsynced for counts in self._training.values()):
+            return None
         ranks = tuple(sorted(self._training))
         apart = {rank: own for rank in ranks if (own := self._training[rank].unsynced)}
-        if len(apart) < len(ranks):
-            return None
         first = self._training[ranks[0]]
         assert first.unsynced
         place = stacks.at_place(first.backward_at)

@@ -70,7 +70,7 @@ class Scanner:
     def offsets(self, data: bytes) -> list[int]:
         hits = self.hits(data)
         if len(hits) <= 2 * _FLOOD:
-            return sorted(start for _, start, _ in hits)
+            return sorted([start for _, start, _ in hits]) if hits else []
         total, seen, kept = Counter(hit[0] for hit in hits), Counter[int](), []
         for needle, start, _ in hits:
             seen[needle] += 1
@@ -95,7 +95,8 @@ class Scanner:
         return None
 
     def scan(self, lines: bytes) -> Iterator[LogMatch]:
-        for start, end in around(lines, self.offsets(lines)):
+        offsets = self.offsets(lines)
+        for start, end in around(lines, offsets) if offsets else ():
             # An error often follows a progress bar on one line, and the bar may overwrite it.
             for part in lines[start:end].decode("utf-8", "replace").split("\r"):
                 match = self.match_line(visible(part))

@@ -44,8 +44,9 @@ _NEVER = float("inf")
 _READINGS_EXPIRE = 6.0
 _REWORD_AFTER = 30.0
 _LARGE_JOB = 256
-# Seconds between two looks at a large job. One look takes about a fifth of that time.
-_INTERVAL_PER_RANK = 0.0005
+_INTERVAL_PER_RANK = 0.0002  # Seconds between two looks at a large job.
+_COMPARISON_PER_RANK = 0.002  # The same, for stragglers.
+_SPANS_COME_EVERY = 10.0  # In a large job.
 _NOTES = ("rank-busy", "connecting")
 _JOB = "job"  # Stands in for a rank in `UsualPauses` when the whole job pauses.
 
@@ -79,7 +80,8 @@ class StallDetector:
         self._lone_mpi: dict[int, MpiSingleton] = {}
         self._mpi_finding: Finding | None = None
         self._found: Finding | None = None
-        self._next_examination = 0.0
+        self._straggler: Finding | None = None
+        self._next_examination = self._next_comparison = 0.0
         self._debugged_at = -_NEVER
 
     def observe(self, facts: AttemptFacts, host: str, event: NodeEvent) -> None:
@@ -96,8 +98,7 @@ class StallDetector:
     def findings(self, facts: AttemptFacts, now: float) -> list[Finding]:
         if now >= self._next_examination:
             self._found = self._examine(facts, now)
-            is_large = len(facts.ranks) > _LARGE_JOB
-            self._next_examination = now + len(facts.ranks) * _INTERVAL_PER_RANK if is_large else 0
+            self._next_examination = now + _interval(facts, _INTERVAL_PER_RANK)
         return [finding for finding in (self._mpi_finding, self._found) if finding]
 
     def _examine(self, facts: AttemptFacts, now: float) -> Finding | None:
@@ -123,11 +124,13 @@ class StallDetector:
         finding = finding and with_exception(finding, facts)
         facts.stalled = set(finding.ranks if finding and kind_of(finding.kind).is_hang else ())
         facts.waiting = waits.keys() - set(finding.ranks if finding else ())
-        if not finding and since > 0:
-            last = self._reported[0] if self._reported else None
-            known = last.ranks if last and last.kind == "straggler" else ()
-            finding = stragglers.finding(readings, known, facts)
-        return self._debounced(finding, now)
+        if finding or since <= 0:
+            self._straggler = None
+        elif now >= self._next_comparison:
+            known = self._straggler.ranks if self._straggler else ()
+            self._straggler = stragglers.finding(readings, known, facts)
+            self._next_comparison = now + _interval(facts, _COMPARISON_PER_RANK, _SPANS_COME_EVERY)
+        return self._debounced(finding or self._straggler, now)
 
     def final(self, facts: AttemptFacts, now: float, known: Sequence[Finding]) -> list[Finding]:
         kept = [finding for finding in known if finding.is_hang or finding.kind in _NOTES]
@@ -363,6 +366,10 @@ class StallDetector:
                 return reported
         self._reported = (finding, now) if finding else None
         return finding
+
+
+def _interval(facts: AttemptFacts, per_rank: float, most: float = _NEVER) -> float:
+    return min(most, len(facts.ranks) * per_rank) if len(facts.ranks) > _LARGE_JOB else 0
 
 
 def _with_more_time(finding: Finding) -> Finding:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from statistics import median_high
 
 from ..._findings import Evidence, Finding, manual_fix
@@ -17,10 +18,11 @@ _LEAST_GAP = 0.2
 _GAP_TO_KEEP_FINDING = 0.1
 # The gap between two shares of n samples has a standard error of at most sqrt(0.5 / n).
 _STANDARD_ERRORS = 4.5
+_WAITING, _SAMPLES = attrgetter("waiting"), attrgetter("samples")
 
 
 def _share(spans: Sequence[Span]) -> float:
-    return sum(span.waiting for span in spans) / max(1, sum(span.samples for span in spans))
+    return sum(map(_WAITING, spans)) / max(1, sum(map(_SAMPLES, spans)))
 
 
 def finding(readings: RankReadings, known: Collection[int], facts: AttemptFacts) -> Finding | None:
@@ -30,12 +32,16 @@ def finding(readings: RankReadings, known: Collection[int], facts: AttemptFacts)
     if len(spans_of) < max(2, len(readings)):
         return None
     # The median represents the others, of which a few more may be slow or ahead.
-    lately = [median_high(_share([p[-age]]) for p in spans_of.values()) for age in (1, 2, 3)]
+    lately = [
+        median_high([p[-age].waiting / max(1, p[-age].samples) for p in spans_of.values()])
+        for age in (1, 2, 3)
+    ]
     for window in _WINDOWS:
         shares = {rank: _share(spans[-window:]) for rank, spans in spans_of.items()}
         median_share = median_high(shares.values())
         slow = []
-        for rank, spans in sorted(spans_of.items()):
+        for rank in sorted(r for r in shares if median_share - shares[r] >= _GAP_TO_KEEP_FINDING):
+            spans = spans_of[rank]
             gaps = [share - _share([spans[-age]]) for age, share in enumerate(lately, 1)]
             samples = max(1, sum(span.samples for span in spans[-window:]))
             needed = max(_LEAST_GAP, _STANDARD_ERRORS * (0.5 / samples) ** 0.5)

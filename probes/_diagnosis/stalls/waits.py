@@ -105,6 +105,8 @@ def find_waits(readings: RankReadings) -> dict[int, Wait]:
         for rank, reading in readings.items()
         if reading.progress and _could_wait(reading, reading.progress)
     }
+    if not paused:
+        return {}
     in_calls = {rank: _in_call(*state) for rank, state in paused.items()}
     # In each group, the highest number of a collective that is not known to be unfinished.
     passed: dict[Hashable, int] = {}

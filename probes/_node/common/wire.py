@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import struct
-from typing import Any
+from typing import Any, Callable
 
 MAX_PART = 16 << 20
 _MOST_VALUES = 1 << 20  # In a head. Parsed, each may take 25 times the memory that it did.
@@ -25,37 +25,44 @@ def encode(message: dict[str, Any], data: bytes = b"") -> bytes:
 class Decoder:
     """Turns bytes, split anywhere, back into frames."""
 
-    def __init__(self) -> None:
+    def __init__(self, loads: Callable[[bytearray], Any] | None = None) -> None:
+        """`loads` is a faster parser, which may refuse what the standard library takes."""
         self._buffer = bytearray()
+        self._loads = loads
 
     def feed(self, received: bytes) -> list[tuple[dict[str, Any], bytes]]:
         buffer = self._buffer
         buffer += received
-        frames = []
-        while len(buffer) >= _SIZES.size:
-            head_size, data_size = _SIZES.unpack_from(buffer)
-            if max(head_size, data_size) > MAX_PART:
-                raise WireError(f"not a frame: {bytes(buffer[:60])!r}")
-            data_start = _SIZES.size + head_size
-            end = data_start + data_size
-            if len(buffer) < end:
+        frames, start, size = [], 0, len(buffer)
+        while (head_start := start + _SIZES.size) <= size:
+            head_size, data_size = _SIZES.unpack_from(buffer, start)
+            if head_size > MAX_PART or data_size > MAX_PART:
+                raise WireError(f"not a frame: {bytes(buffer[start : start + 60])!r}")
+            data_start = head_start + head_size
+            if size < data_start + data_size:
                 break
-            frames.append((_parse(buffer[_SIZES.size : data_start]), bytes(buffer[data_start:end])))
-            del buffer[:end]
+            start = data_start + data_size
+            head = _parse(buffer[head_start:data_start], self._loads)
+            frames.append((head, bytes(buffer[data_start:start])))
+        del buffer[:start]
         return frames
 
 
-def _parse(head: bytearray) -> dict[str, Any]:
+def _parse(head: bytearray, loads: Callable[[bytearray], Any] | None) -> dict[str, Any]:
     if len(head) > 2 * _MOST_VALUES and _has_too_many_values(head):
         raise WireError(f"a frame has over {_MOST_VALUES:,} values")
     try:
-        message = json.loads(head.decode())
+        try:
+            message = loads(head) if loads else None
+        except ValueError:
+            message = None
+        message = message or json.loads(head.decode())
     except (ValueError, RecursionError) as error:
         raise WireError(f"a frame's head is not JSON: {error}") from None
     kind = message.get("type") if isinstance(message, dict) else None
     if not isinstance(kind, str) or len(kind) > _LONGEST_TYPE:
         raise WireError("a frame has no type")
-    return dict(message)
+    return message  # type: ignore[no-any-return]
 
 
 def _has_too_many_values(head: bytearray) -> bool:
