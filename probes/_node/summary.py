@@ -73,7 +73,7 @@ def _of_rank(rank: dict[str, Any]) -> list[Any]:
 def _rest_of_rank(rank: dict[str, Any]) -> object:
     rest, progress = _without(rank, *_OF_RANK, "progress"), rank.get("progress")
     if progress and (progress.get("stack") or progress.get("silent_for")):
-        return rest, _without(progress, *_DURATIONS, *_OF_PROGRESS)
+        return rest, _without(progress, *_DURATIONS, *_OF_PROGRESS, "timing")
     rest = _without(rest, "open_files", "awaits_storage")
     if not progress:
         return rest, rank.get("awaits_storage")

@@ -59,6 +59,7 @@ def _progress(ranks, step, paused_for, is_culprit):
         "has_mpi": False, "threads": [], "groups_made": 2, "has_entries": paused_for >= 4,
         "unrecorded": None, "handles": None, "awaited": [], "first_reached_for": None,
         "counts": {"backward": step, "steps": step, "left_out": None, "rates": rates},
+        "timing": {"compute": step + 0.5, "passes": step, "steps": step, "step_seconds": 1.0},
         "wait_share": [[20, 9 + (step // 2 + age) % 3, 2.0, 10] for age in range(15)],
         **({"arguments": {"group": "0"}} if waits else {}),
     }  # fmt: skip

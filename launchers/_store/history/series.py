@@ -8,7 +8,8 @@ from binascii import a2b_base64, b2a_base64
 
 LENGTH = 120
 _COLUMNS = {
-    "gpu": ("utilization", "memory_used", "power", "temperature"),
+    "gpu": ("utilization", "memory_used", "power", "temperature", "time"),
+    "node": ("time",),
     "rank": ("cpu", "memory"),
 }
 
@@ -24,7 +25,7 @@ class History:
         return table
 
     def add(self, name: str, row: list[float | None]) -> None:
-        """`name` is as "gpu HOST INDEX" or "rank RANK"."""
+        """`name` is as "gpu HOST INDEX", "node HOST" or "rank RANK"."""
         table = self._tables.get(name) or self._unpacked(name)
         try:
             table.fromlist(row)  # type: ignore[arg-type]
@@ -34,11 +35,12 @@ class History:
             del table[: len(row)]
 
     def get(self, column: str, whose: str) -> list[float | None]:
-        kind, columns = next(item for item in _COLUMNS.items() if column in item[1])
-        table = self._tables.get(name := f"{kind} {whose}") or self._unpacked(name)
         # An earlier release stored each column by itself.
         series = array("f", a2b_base64(self._stored.get(f"{column} {whose}", "")))
-        series += table[columns.index(column) :: len(columns)]
+        for kind, columns in _COLUMNS.items():
+            if column in columns:
+                table = self._tables.get(name := f"{kind} {whose}") or self._unpacked(name)
+                series += table[columns.index(column) :: len(columns)]
         return [None if math.isnan(value) else value for value in series[-LENGTH:]]
 
     def packed(self) -> dict[str, str]:
