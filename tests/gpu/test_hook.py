@@ -2,11 +2,9 @@
 
 import json
 import shutil
-from statistics import median
 
 import pytest
 
-from tests.benchmarks.hook import interval
 from tests.gpu.machine import ONE_RANK, TWO_RANKS
 
 
@@ -36,9 +34,8 @@ def test_reading_the_recorder_does_not_wait_for_a_synchronize(gpu, capsys):
 
 
 def test_the_hooks_cost_is_measured(gpu, capsys):
-    lines = gpu.succeeds(f"{ONE_RANK} steps.py turns 150").lines(0)
-    turns = [json.loads(line) for line in lines if line.startswith("{")]
-    assert len(turns) == 150
-    step = median(turn["bare"] for turn in turns) * 1000
-    cost = interval((turn["hooked"], turn["bare"]) for turn in turns)
-    show(capsys, f"The hook's cost on a DDP step of {step:.2f} ms: {cost}")
+    lines = gpu.succeeds(f"{TWO_RANKS} steps.py 32 5").lines(0)
+    (cost,) = (json.loads(line) for line in lines if line.startswith("{"))
+    assert cost["passes"] > 0 and cost["thread"] > 0
+    shares = f"{cost['passes']:.2%} in its backward pass, and {cost['gil']:.2%} for the GIL"
+    show(capsys, f"The hook's cost on a DDP step of {1000 * cost['step']:.2f} ms: {shares}")

@@ -1,53 +1,78 @@
-"""Times small DDP steps, which are mostly Python and so feel every hold on the GIL."""
+"""Adds up the time that the hook takes from DDP's steps, by the kernel's clocks of each thread.
 
-import gc
+Its arguments are the batch size and the seconds to measure for.
+"""
+
 import json
 import os
-import random
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from common import DEVICE, start
 
 torch.set_num_threads(1)
 start()
 layers = (layer for _ in range(8) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU()))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(DEVICE))
-optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.randn(32, 64).to(DEVICE)
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+batch, seconds = torch.randn(int(sys.argv[1]), 64).to(DEVICE), float(sys.argv[2])
+in_passes = 0.0
 
 
-def step_time(seconds):
-    began, steps = time.perf_counter(), 0
-    while time.perf_counter() < began + seconds:
+def _engine_run_backward(*args, **kwargs):
+    """As torch's own. The hook's part of a backward pass is all in the lookup."""
+    global in_passes
+    began = time.thread_time()
+    run = torch.autograd.Variable._execution_engine.run_backward
+    ended = time.thread_time()
+    in_passes += ended - began - (time.thread_time() - ended)  # Less the reading of the clock.
+    return run(*args, **kwargs)
+
+
+def clocks(thread):
+    """Its seconds on a core, and its seconds in the queue for one."""
+    time.thread_time()  # This brings the calling thread's up to date.
+    fields = Path(f"/proc/self/task/{thread}/schedstat").read_text().split()
+    return int(fields[0]) / 1e9, int(fields[1]) / 1e9
+
+
+def train(steps):
+    began = time.perf_counter()
+    for _ in range(steps):
         optimizer.zero_grad()
         model(batch).sum().backward()
         optimizer.step()
-        steps += 1
-    return (time.perf_counter() - began) / steps
+    return time.perf_counter() - began
 
 
-def hooks_cpu():
-    """Its thread is the first that the process starts."""
-    thread = sorted(map(int, os.listdir("/proc/self/task")))[1]
-    return int(Path(f"/proc/self/task/{thread}/schedstat").read_text().split()[0]) / 1e9
+def share_asleep():
+    """Python code that waits for nothing else sleeps only while another thread has the GIL."""
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    os.sched_setaffinity(os.getpid(), {first})  # Or that wait would count as one for the core.
+    os.sched_setaffinity(hook, {second})
+    before, began = sum(clocks(os.getpid())), time.perf_counter()
+    while time.perf_counter() < began + seconds:
+        pass
+    return 1 - (sum(clocks(os.getpid())) - before) / (time.perf_counter() - began)
 
 
-step_time(1)
-if sys.argv[1] == "plain":
-    before, seconds = hooks_cpu(), float(sys.argv[2])
-    print(json.dumps({"step": step_time(seconds), "cpu": (hooks_cpu() - before) / seconds}))
-else:
-    # While its lock is held the hook's thread does nothing, and afterwards it catches up. So
-    # nearly all its work falls into half of the time, and its cost is overstated.
-    (heartbeat,) = (found for found in gc.get_objects() if type(found).__name__ == "Heartbeat")
-    turns, order = [], random.Random(0)
-    for _ in range(int(sys.argv[2])):
-        turns.append({})
-        for name in order.sample(("hooked", "bare"), 2):
-            with heartbeat._reading if name == "bare" else nullcontext():
-                turns[-1][name] = step_time(0.05)
-    print("\n".join(map(json.dumps, turns)))  # Only now, for output wakes all that watch.
-os._exit(0)
+torch.autograd._engine_run_backward = _engine_run_backward
+hook = sorted(map(int, os.listdir("/proc/self/task")))[1]  # It is the first that is started.
+steps = torch.tensor([train(20) / 20], device=DEVICE)
+dist.all_reduce(steps)
+steps = round(seconds / steps.item() * dist.get_world_size())
+train(min(steps, 300))  # The first passes are watched more closely.
+in_passes, before = 0, clocks(hook)[0]
+took = train(steps)
+found = {
+    "step": took / steps,
+    "passes": in_passes / took,
+    "thread": (clocks(hook)[0] - before) / took,
+}
+dist.barrier()
+if dist.get_rank() == 0:
+    print(json.dumps({**found, "gil": share_asleep()}))
+dist.barrier()
