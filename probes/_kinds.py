@@ -88,6 +88,9 @@ _TABLE = (
          "`/dev/shm` is too small, as it is by default in a container."),
     Kind("infiniband-failure", "Network", "The RDMA fabric or its adapter failed.",
          transient=True, suggests_canary=True),
+    Kind("slow-network", "Network",
+         "NCCL uses TCP sockets between nodes that have InfiniBand, RoCE or EFA. The finding gives "
+         "[the reason](a-job-is-slow.md#nccl-uses-sockets). The job is not stopped."),
     Kind("nccl-error", "Network", "NCCL failed, and the log doesn't show why.",
          transient=True, suggests_canary=True),
     Kind("bad-node", "Network", "The [canary](canary.md) passes only without this node."),
@@ -161,6 +164,10 @@ _TABLE = (
          "that-are-never-averaged), so each trains a model of its own. Or DDP [leaves some "
          "parameters out](mistakes.md#parameters-that-ddp-leaves-out), or the ranks' "
          "[learning rates differ](mistakes.md#learning-rates-that-differ).",
+         urgent=True),
+    Kind("loss-not-finite", "Process",
+         "The training's loss is NaN or infinite, and stays so. The finding names [the first step "
+         "and rank](progress.md#a-loss-that-is-not-finite). The job is not stopped.",
          urgent=True),
     Kind("separate-models", "Process",
          "The ranks split the data, and [each trains a model of its own](mistakes.md#ranks-that-"

@@ -376,10 +376,33 @@ class Edited(_Event, frozen=True, tag="edited"):
     paths: Items[Text]
 
 
+class Port(Struct, frozen=True):
+    name: Name  # As in NCCL_IB_HCA.
+    state: Name
+    fabric: Name  # InfiniBand, RoCE or EFA.
+
+
+class Adapters(_Event, frozen=True, tag="adapters"):
+    """NCCL has connected a rank to another node, and the rank's node has RDMA adapters."""
+
+    rank: Int
+    ports: Annotated[tuple[Port, ...], Meta(min_length=1, max_length=64)]
+    is_open: bool  # The rank holds an adapter's device open.
+    has_devices: bool = True
+    may_open: bool = True
+    has_verbs: bool = True  # It has loaded libibverbs.
+    can_find_verbs: bool = True
+    plugin: Name | None = None
+    has_nvlink_between_nodes: bool = False
+    settings: ByName[Name] = {}  # Its variables that choose the network, and the lines that did.
+    set_at: ByName[Frame] = {}
+
+
 NodeEvent = (
     Launched | Stopping | Started | Hooked | Raised | Exited | Chose | Xid | MpiSingleton
     | NestedLaunch | TrainingSeen | CheckpointMoved | WritesIn | Dropped | Saving | Killed
     | Unattended | KeeperLost | Edited | LeftRunning | Counted | OldStore | Program
+    | Adapters
 )  # fmt: skip
 
 

@@ -40,6 +40,8 @@ MAY_IMPORT = {
         "_node/inrank/waiting": "_node/common _node/inrank/threads.py",
         "_node/inrank/sharing": "_node/common _node/inrank/threads.py _node/inrank/calls.py",
         "_node/sharing": "_node/common _node/system",
+        "_node/rdma": "_node/common _node/system",
+        "_node/agent/sampler.py": "_node/",
         "_node/debugger": "_node/common _node/inrank/wrapping.py",
         "_node/agent": "_node/common _node/system _node/checkpoints _node/sharing _node/sync",
         "_node/script": "_node/common _node/checkpoints _node/inrank _node/agent",
@@ -58,9 +60,12 @@ MAY_IMPORT = {
         "_diagnosis/sharing": "_diagnosis/rules _diagnosis/facts _diagnosis/mistakes _node/common",
         "_diagnosis/gpus": "_diagnosis/rules _diagnosis/facts",
         "_diagnosis/slow": "_diagnosis/rules _diagnosis/facts _diagnosis/gpus",
+        "_diagnosis/losses": "_diagnosis/rules _diagnosis/facts",
+        "_diagnosis/network": "_diagnosis/rules _diagnosis/facts",
         "_diagnosis/checks": "_diagnosis/rules _diagnosis/failures _diagnosis/gpus",
         "_diagnosis/canary": "_diagnosis/rules _diagnosis/failures",
-        "_logs": "_diagnosis/rules _diagnosis/facts _diagnosis/failures",
+        "_logs": "_diagnosis/rules _diagnosis/facts _diagnosis/failures _diagnosis/losses "
+        "_diagnosis/network",
     },
     "launchers": {
         ".": "",

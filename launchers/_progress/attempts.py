@@ -183,7 +183,6 @@ class Training:
             left,
             is_estimate,
             is_per_epoch and (counter.is_bar or is_estimate) and not reader.spans_epochs,
-            reader.nan_since,
         )
 
     def losses(self, steps_before: int) -> Iterator[_Placed]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ...probes._diagnosis.losses.lines import BEFORE_VALUE, COUNT, NUMBER, Name, Reading, count
 from .._spec.metric import parts_of
-from .lines import BEFORE_VALUE, COUNT, NUMBER, Name, Reading, count
 
 
 class Metric:

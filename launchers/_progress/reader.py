@@ -6,16 +6,15 @@ changes to another only if that is more surely the training's.
 
 from __future__ import annotations
 
-import math
 import re
 import zlib
 from enum import IntEnum
 
 from msgspec import Struct, field
 
+from ...probes._diagnosis.losses import lines
+from ...probes._diagnosis.losses.lines import Name, Reading
 from ...probes._text import visible
-from . import lines
-from .lines import Name, Reading
 from .metric import Metric
 
 _MOST_POINTS = 1000
@@ -58,7 +57,6 @@ class Reader(Struct):
     spans_epochs: bool = False  # The steps have gone on into a new epoch.
     loss: str | None = None
     eval_loss: str | None = None
-    nan_since: int | None = None
     name: int = 0
     rank: Name = Name.NONE
     loss_has_step: bool = False
@@ -213,8 +211,6 @@ class Reader(Struct):
         step, text = self.counter.step, repr(loss)
         if self.counter.is_bar and text == self.loss:  # A bar repeats its last loss.
             return
-        if not math.isfinite(loss) and math.isfinite(float(self.loss or 0)):
-            self.nan_since = step
         self.loss_has_moved |= self.loss not in (None, text)
         self.loss = text
         if self.losses_seen % self.stride and self.points:

@@ -20,7 +20,6 @@ class Progress(Struct, frozen=True):
     seconds_left: float | None = None
     is_estimate: bool = False  # Whether ranktop worked `seconds_left` out.
     left_in_epoch: bool = False  # Whether it is only until this epoch's end.
-    nan_since: int | None = None
 
     @property
     def is_nan(self) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from .._findings import AllocationEnd, Finding
 from .._observations import (
+    Adapters,
     CheckpointMoved,
     Counted,
     Exited,
@@ -38,8 +40,11 @@ from .failures.exits import Death
 from .failures.own_ranks import OwnRanks
 from .failures.script_steps import ScriptSteps
 from .gpus.detector import GpuDetector
+from .losses.finding import not_finite
+from .losses.streaks import LossWatch
 from .mistakes import naming
 from .mistakes.gradients import GradientDetector
+from .network.live import SlowNetwork
 from .rules import LogRule
 from .sharing.explain import with_mistakes
 from .stalls.detector import StallDetector
@@ -82,6 +87,8 @@ class Diagnosis:
             GradientDetector(),
         ]
         self._own_ranks = OwnRanks()
+        self._network = SlowNetwork()
+        self._losses: defaultdict[tuple[str, int | None], LossWatch] = defaultdict(LossWatch)
         self._set_aside: dict[tuple[str, str], CheckpointMoved] = {}
         self._findings = {finding.id: finding for finding in known}
         self._deaths: dict[tuple[str, int | None], Death] = {}
@@ -97,6 +104,8 @@ class Diagnosis:
         self._own_ranks.observe(host, event)
         if isinstance(event, CheckpointMoved):
             self._set_aside.setdefault((host, event.path), event)
+        elif isinstance(event, Adapters):
+            self._network.observe(host, event)
         elif isinstance(event, Stopping):
             facts.stopping_at[host] = event.at
         elif isinstance(event, Counted):
@@ -146,6 +155,7 @@ class Diagnosis:
     def observe_output(self, host: str, rank: int | None, lines: bytes) -> None:
         for match in self.facts.scanner.scan(lines):
             self.facts.process(host, rank).note(match)
+        self._losses[host, rank].feed(lines)
 
     def observe_readings(self, host: str, readings: Readings, now: float) -> None:
         if readings.stopped:
@@ -288,6 +298,7 @@ class Diagnosis:
             ]
         findings = check_warnings.with_warnings(findings, self._warnings, facts)
         findings += filter(None, [from_scratch.finding(self._set_aside)])
+        findings += [*self._loss_not_finite(), *self._network.findings(facts)]
         findings += self._own_ranks.warnings(facts, findings)
         if self._hook:
             findings += filter(None, [infrastructure.missing_hook(facts)])
@@ -297,6 +308,14 @@ class Diagnosis:
             ]
         findings = causes.fold(findings, self._affected_ranks())
         return self._with_resolved(self._steps.with_earlier(findings) if self._steps else findings)
+
+    def _loss_not_finite(self) -> list[Finding]:
+        streaks = [
+            (self.facts.process(*log), streak)
+            for log, watch in self._losses.items()
+            for streak in watch.streaks.values()
+        ]
+        return not_finite(streaks, self.facts.ended)
 
     def _has_succeeded(self) -> bool:
         ends = [p.exited for p in (*self.facts.ranks.values(), self._script) if p]

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from .._diagnosis.facts.attempt import AttemptFacts, Process, ranks_of
 from .._diagnosis.failures import causes, signals
 from .._diagnosis.failures.exits import Death
+from .._diagnosis.losses.finding import not_finite
+from .._diagnosis.network import logged
 from .._diagnosis.rules import Role
 from .._diagnosis.rules.fixes import without_run
 from .._findings import Finding
@@ -45,9 +47,10 @@ def explain(
     """
     runs = runs_of(segments)
     found: list[Finding] = []
+    last = _Run(runs[-1]) if runs else None
     later_files: set[str] = set()
     for number, run in reversed(list(enumerate(runs, 1))):
-        findings = _Run(run).findings(may_be_well)
+        findings = (last if last and number == len(runs) else _Run(run)).findings(may_be_well)
         ended = (entry.ended_script for segment in run for entry in segment.entries)
         failed = {PurePath(path).stem for path in ended if path}
         is_history = run[-1].file in later_files and (
@@ -68,6 +71,7 @@ def explain(
             found = findings
         if sum(finding.status == "resolved" for finding in found) >= _MOST_EARLIER_RUNS:
             break
+    found += last.warnings() if last else []
     found = [replace(f, fixes=tuple(map(without_run, f.fixes))) for f in found]
     verdict = segments[-1].verdict if segments else None
     return with_verdict(found, verdict) if verdict else found
@@ -135,6 +139,13 @@ class _Run:
             found = [endings.after_training(last, found[0])]
             return [*found, *self._survived()][:_MOST_OF_A_RUN]
         return (found if causes.has_error(found) else [*self._survived(), *found])[:_MOST_OF_A_RUN]
+
+    def warnings(self) -> list[Finding]:
+        """What was wrong with the job, whether or not it failed."""
+        losses = (pair for segment in self._segments for pair in segment.losses.items())
+        streaks = [(self._process(source), streak) for source, streak in losses]
+        slow = logged.findings(segment.network for segment in self._segments)
+        return [*not_finite(streaks, has_ended=True), *slow]
 
     def _last_step(self, errors: Sequence[Entry]) -> endings.Line | None:
         """The training's, if it got there and nothing but NCCL's teardown went wrong."""

@@ -5,13 +5,17 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Iterator
+from typing import cast
 
+from .._diagnosis.losses.streaks import LossWatch, Streak
+from .._diagnosis.network.logged import NetworkLog
 from .._diagnosis.rules import LogRule
 from .._diagnosis.rules.scan import REACH, Place, around, scanner
 from .._text import visible
 from . import endings, prefixes, progress, tracebacks
 from .line_parser import LineParser
 from .own_output import OwnVerdict
+from .prefixes import Source
 from .repeats import Repeats
 from .segment import Segment
 
@@ -20,6 +24,7 @@ _LINES_TO_PARSE = 40
 # Tracebacks that repeat are left out only after this many lines, and never near the log's end.
 _LINES_READ_WHOLE = 10_000
 _END_READ_WHOLE = 256 << 10
+_LOSSES_READ = 600  # Lines of a chunk, from the first loss that is not finite.
 _SAMPLE = 4096  # The bytes of a part that is left out in which steps are still counted.
 # What a web page or a word processor makes of spaces and quotation marks.
 _PASTED = tuple(
@@ -39,6 +44,8 @@ class Reader:
         self._default = prefixes.of_file(name)
         self._parser = LineParser(name, order, self._scanner)
         self._own_verdict = OwnVerdict(name)
+        self._losses = LossWatch(self._printer_of, _LOSSES_READ)
+        self._network = NetworkLog()
         self._held = b""  # It may be the log's end.
         self._last_epoch = b""
         self._to_read = self._lines_read = 0
@@ -62,6 +69,8 @@ class Reader:
         self.lines += self._is_mid_line
         segments = self._parser.finish(tail[-8192:].decode("utf-8", "replace"))
         segments[-1].verdict = self._own_verdict.latest
+        segments[-1].losses = cast("dict[Source, Streak]", self._losses.streaks)
+        segments[-1].network = self._network.signs
         if reads_ending:
             segments[-1].ending = endings.of_tail(
                 self._name, tail, first_number, self._scanner, self._last_epoch
@@ -84,6 +93,8 @@ class Reader:
         if not self.lines and not self._is_mid_line:
             self._parser.segment.note_time(chunk[:8192].decode("utf-8", "replace"))
         self._own_verdict.feed(chunk, self.lines)
+        self._losses.feed(chunk, Place(self._name, self.lines + 1))
+        self._network.feed(chunk, Place(self._name, self.lines + 1))
         self._last_epoch = progress.last_epoch_in(chunk) or self._last_epoch
         is_flood = not is_end and self._lines_read > _LINES_READ_WHOLE
         position = 0
@@ -95,6 +106,11 @@ class Reader:
             self._search(chunk[start:end])
             position = end
         self._is_mid_line = not chunk.endswith(b"\n")
+
+    def _printer_of(self, line: str) -> Source:
+        source, _, text = prefixes.peel(line, self._default)
+        named = prefixes.rank_before(text) if source.rank is None else None
+        return source if named is None else source._replace(rank=named)
 
     def _search(self, chunk: bytes) -> None:
         offsets, position = iter(self._scanner.offsets(chunk)), 0

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
 from .._diagnosis.failures import logged_exits
+from .._diagnosis.losses.streaks import Streak
+from .._diagnosis.network.logged import Signs
 from .._diagnosis.rules import Role
 from .._diagnosis.rules.scan import LogMatch, Place
 from .._findings import Finding
@@ -97,6 +99,8 @@ class Segment:
     verdict: Finding | None = None  # ranktop's own, with which the file ends.
     ending: Ending | None = None  # What the last lines say, if the file ends here.
     training: Callable[[], Ending] | None = None  # Whether those show the training's last step.
+    losses: dict[Source, Streak] = field(default_factory=dict)  # The file ends in these NaNs.
+    network: Signs = field(default_factory=dict)  # What the file shows of NCCL's choice.
     # Each of these can die only once in a run.
     dead: set[tuple[str, object]] = field(default_factory=set)
     _entries: dict[object, Entry] = field(default_factory=dict)

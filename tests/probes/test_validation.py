@@ -24,6 +24,7 @@ STORED = {
     "dropped": {"rank": 0, "bytes": 1},
     "saving": {"rank": 0, "is_writing": True},
     "killed": {"rank": 0},
+    "adapters": {"rank": 0, "is_open": False, "ports": [{"name": "", "state": "", "fabric": ""}]},
     "leftrunning": {"processes": []},
 }
 

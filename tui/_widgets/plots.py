@@ -11,7 +11,7 @@ from ...launchers._progress.attempts import Curve
 from ...launchers._progress.words import number, seconds, steps, time_left
 from .._render.graph import Axis, Line, graph
 from .gauge import sparkline
-from .marks import MUTED, mark, text
+from .marks import MUTED, text
 
 
 def _known(values: Sequence[float | None]) -> list[float | None]:
@@ -88,7 +88,4 @@ def training_line(curve: Curve, width: int) -> Content:
     if progress.eval_loss is not None:
         parts.append(Content.assemble(text("eval loss ", MUTED), text(number(progress.eval_loss))))
     parts.append(text(progress.speed or ""))
-    if progress.is_nan:
-        since = "" if progress.nan_since is None else f" since step {progress.nan_since:,}"
-        parts.insert(0, mark("warning", f" the {progress.metric} is NaN or infinite{since}"))
     return Content("   ").join(filter(None, parts)).truncate(width, ellipsis=True)

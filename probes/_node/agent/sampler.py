@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from ..checkpoints.written import WrittenFolders
 from ..common.spool import READINGS, Spool, log_name, now
+from ..rdma.adapters import AdapterWatch
 from ..sharing.readings import Sharing
 from ..system import heartbeats
 from ..system.gpu_processes import GpuWatch
@@ -31,6 +32,7 @@ class Sampler:
         self._gpus = GpuWatch(self._table, spool)
         self._loads: dict[int, Load] = {}
         self._spy = Spy(spool)
+        self._adapters = AdapterWatch(spool)
         self._written = WrittenFolders(spool)
         self._sharing = Sharing(spool, self._table, self._spy)
 
@@ -55,6 +57,7 @@ class Sampler:
             for pid in {main.pid, family[-1].pid}:  # The last may be a program that saves for it.
                 files.update(self._table.source.open_files(pid))
             self._written.note(files.items())
+            self._adapters.note(rank, beat, files.values(), running)
             load = self._loads[running[rank]].update(family, main, self._log_size(rank))
             lost_hook = self._has_lost_hook(family, beats, stale)
             ranks.append(

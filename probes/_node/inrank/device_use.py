@@ -17,6 +17,7 @@ from ..gpus.visibility import VARIABLES, VENDOR, chosen_list, deciding_variable
 from .wrapping import C10D, listen, listen_in
 
 _HOST_ID = "NCCL_HOSTID"
+_NETWORK = ("NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_IB_DISABLE", "NCCL_IB_HCA", "NCCL_MNNVL_ENABLE")
 _SETTERS = {"torch.cuda": "set_device", "torch.accelerator": "set_device_index"}
 _CONFINING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU")
 _SHARING = ("CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "SLURM_NTASKS_PER_GPU")
@@ -34,6 +35,7 @@ class DeviceWatch:
         self._first_variable = deciding_variable(self._variables, self._vendor)
         self._overridden_at: dict[str, Any] | None = None
         self._host_id = os.environ.get(_HOST_ID)
+        self._network_set_at: dict[str, Any] = {}
         self._revision = 0
         self._change: dict[str, Any] = {}  # Of the visible devices.
         self._choice: dict[str, Any] = {}
@@ -64,6 +66,11 @@ class DeviceWatch:
             "local_rank_option": self._missing_option(),
         }
 
+    def network(self) -> dict[str, Any]:
+        """The variables by which NCCL chooses its network, and the script's lines that set them."""
+        settings = {name: os.environ[name][:512] for name in _NETWORK if name in os.environ}
+        return {"settings": settings, "set_at": dict(self._network_set_at)}
+
     def _watch_environment(self) -> None:
         listen(os, "putenv", self._on_variable)
         listen(os, "unsetenv", self._on_variable)
@@ -76,6 +83,9 @@ class DeviceWatch:
         if name == _HOST_ID:
             self._host_id = value
             self._report()
+        elif name in _NETWORK and name not in self._network_set_at:
+            if line := _own_line(_callers()):
+                self._network_set_at[name] = {**line, "function": ""}
         elif name in self._variables:
             before = chosen_list(self._variables, self._vendor)
             self._variables[name] = value

@@ -103,7 +103,11 @@ class Hook:
                 self._pump.check(self._own.rank)
             with suppress(Exception):  # Also until the job has imported torch.
                 self._training.check()
-        return {"devices": self._devices.read(), **self._sharing.read()}
+        return {
+            "devices": self._devices.read(),
+            "network": self._devices.network(),
+            **self._sharing.read(),
+        }
 
     def _on_launcher(self, name: str, config: Any = None, *_: object, **__: object) -> None:
         from .copies import Copies

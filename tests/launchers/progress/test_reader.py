@@ -84,7 +84,7 @@ def test_a_loss_that_is_no_number_is_null_in_json(recording):
     Training(state_of(run)).keep_stored(is_last=True)
     progress = progress_of(state_of(run))
     assert math.isnan(progress.loss)
-    assert (progress.nan_since, progress.to_json()["loss"]) == (2, None)
+    assert progress.to_json()["loss"] is None
 
 
 def test_the_numbers_outlast_the_log(recording):

@@ -44,7 +44,7 @@ async def test_search_errors_and_evidence_lead_to_the_line(recording):
         await sees(pilot, "▶KeyError: '[/label]'")
 
 
-async def test_a_pause_holds_the_view_and_a_nan_is_told(recording):
+async def test_a_pause_holds_the_view(recording):
     run = recording(1, 1)
     run.prints(0, "step 1 loss 2.5\n")
     async with RanktopApp(run.run).run_test(size=(80, 24)) as pilot:
@@ -53,7 +53,7 @@ async def test_a_pause_holds_the_view_and_a_nan_is_told(recording):
         run.prints(0, "step 2 loss nan\nstep 3 loss nan\n")
         await sees(pilot, "paused, 2 new lines", absent=["step 3"])
         await pilot.press("space")
-        await sees(pilot, "step 3 loss nan", "the loss is NaN or infinite since step 2")
+        await sees(pilot, "step 3 loss nan")
         await pilot.press("ctrl+p", *"heat map")
         await sees(pilot, "key: h", absent=["key: m"])
         await pilot.press("enter")

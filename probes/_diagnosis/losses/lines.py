@@ -1,4 +1,4 @@
-"""What one line of a log says of a training. Whether to believe it is decided in `reader`."""
+"""What one line of a log says of a training. Its reader decides whether to believe it."""
 
 from __future__ import annotations
 

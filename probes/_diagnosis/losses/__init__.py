@@ -1,0 +1,1 @@
+"""Reads losses from logs, and finds the first that is not finite."""

@@ -1,0 +1,1 @@
+"""Finds that NCCL uses sockets beside a faster network, and why."""
