@@ -24,6 +24,7 @@ from .._transports.connections import Access
 
 class _Answer(Struct):
     kept: Items[CheckpointMoved] = ()
+    is_copying: bool = False
 
 
 @asynccontextmanager
@@ -50,6 +51,8 @@ async def holding(
                 "variables": {k: v for k, v in job.env_on(host.name).items() if v and "/" in v},
             }
             await channel.ask("hold", _Answer, request=request, now=time.time())
+            while folder.number > 1 and (await channel.ask("copying", _Answer)).is_copying:
+                pass
 
     async def release(host: str, channel: Channel) -> None:
         with suppress(NodeError):  # The holder finishes when it loses its link, too.

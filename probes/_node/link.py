@@ -239,6 +239,9 @@ class Link:
         self._holder = hold_for_setup(message["request"], message["now"])
         self._send("hold")
 
+    def _on_copying(self, _message: dict[str, Any]) -> None:
+        self._send("copying", is_copying=self._holder.is_copying())
+
     def _on_release(self, _message: dict[str, Any]) -> None:
         self._send("release", kept=self._holder.finish())
 

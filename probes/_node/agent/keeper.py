@@ -82,6 +82,10 @@ class Keeper:
         environment.pop(raw(starts.EARLIER), None)  # That of a job that has started this one.
         if earlier := starts.before_rank(self._spool, self._spec, self._rank):
             environment[raw(starts.EARLIER)] = raw(earlier)
+            from ..checkpoints.clients.stand_ins import changes
+
+            found = changes(os.fsdecode(environment.get(b"PATH", b"")), self._spool.root)
+            environment.update((os.fsencode(k), os.fsencode(v)) for k, v in found.items())
             if starts.is_stopped_before_the_copies(self._spool):
                 self._spool.emit_exit(self._rank, signal.SIGTERM, signal.SIGTERM)
                 sys.exit(128 + signal.SIGTERM)

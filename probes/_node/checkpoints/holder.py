@@ -25,7 +25,7 @@ from . import aside, search
 from .held import ANYWHERE, BESIDE_IT, ON_THE_NODE, Folders, Held, waiting_writers
 from .period import Period
 from .resuming import Loads, index_name
-from .starts import FINISH, READY
+from .starts import COPIED, COPYING, FINISH, READY
 
 _LONGEST_WAIT = 12.0  # Of the job, for all but the copies.
 _ALWAYS_COPIED = 64 << 20  # A copy outlasts this process, and makes no writer wait.
@@ -58,6 +58,7 @@ class Holder:
     def run(self, wakeup: int) -> None:
         _in_background(self._secure)
         began, has_said_ready, review_at = now(), False, 0.0
+        is_awaited = not self._spool
         while True:
             if not has_said_ready and (self._is_ready.wait(0.02) or now() > began + _LONGEST_WAIT):
                 has_said_ready = True
@@ -65,6 +66,9 @@ class Holder:
                 _say(READY)
             elif has_said_ready:
                 self._note_progress()
+            if has_said_ready and is_awaited and self._is_ready.is_set():
+                is_awaited = False
+                _say(COPIED)
             ready = select.select([0, wakeup], [], [], 0.5 * has_said_ready)[0]
             signals = os.read(wakeup, 4096) if wakeup in ready else b""
             if 0 in ready or (signal.SIGTERM in signals and not self._spool):
@@ -80,12 +84,15 @@ class Holder:
 
     def _note_progress(self) -> None:
         """The ranks wait for as long as it changes."""
-        if self._spool and self._files and not self._is_ready.is_set():
+        if self._files and not self._is_ready.is_set():
             wanted = [held for held in self._files if held.needs_copy]
             done, total = sum(h.copied for h in wanted), sum(h.info.st_size for h in wanted)
             if self._progress != (progress := [done, total, len(self._files)]):
                 self._progress = progress
-                self._spool.renew_note(f"{CLAIMS}/copying-{self._period.restart}", progress)
+                if self._spool:
+                    self._spool.renew_note(f"{CLAIMS}/copying-{self._period.restart}", progress)
+                elif self._request["earlier"]["attempt"] > 1:  # Or nobody reads it.
+                    _say(COPYING)
 
     def _secure(self) -> None:
         try:

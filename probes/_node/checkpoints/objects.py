@@ -29,7 +29,7 @@ class Objects:
         self._fetched: dict[str, tuple[Store, str]] = {}  # By URL, like the next two.
         self._looked_at: dict[str, Object | None] = {}
         self._settled: set[str] = set()  # This process has written or kept them.
-        self._ahead: dict[str, float] = {}
+        self.ahead: dict[str, float] = {}  # Each bucket's clock.
 
     def on_read(self, store: Store, path: Any) -> None:
         """It costs no request. Only a load tells whether the job has any use for the object."""
@@ -47,6 +47,8 @@ class Objects:
             return False
         name = source if isinstance(source, str) and "://" in source else None
         name = source.path if hasattr(source, "fs") else name
+        if type(source).__module__.startswith("s3torchconnector."):
+            name = f"{source.bucket}/{source.key}"
         if name:
             wanted = str(name).rpartition("://")[2].lstrip("/")
             urls = [url for url in list(self._fetched) if url.endswith(f"://{wanted}")]
@@ -63,6 +65,11 @@ class Objects:
                 self._note_load(store, found)
                 return True
         return False
+
+    def on_load_elsewhere(self, store: Store, key: str, size: int) -> None:
+        """Another process has loaded a download of it."""
+        if (found := _look(store, key)) and found.size == size:
+            self._note_load(store, found)
 
     def _note_load(self, store: Store, found: Object) -> None:
         # A job that resumes as usual is spared the question about the store's clock.
@@ -84,8 +91,14 @@ class Objects:
         self._settle(store, key)
 
     def before_removal(self, store: Store, paths: Any, is_recursive: bool = False) -> None:
-        """The objects beside a checkpoint, such as its config, are part of it."""
         keys = store.expand(paths, is_recursive)
+        self.before_loss(store, keys, os.path.commonpath(keys) if is_recursive and keys else "")
+
+    def before_loss(self, store: Store, keys: list[str], doomed: str) -> None:
+        """The objects beside a checkpoint, such as its config, are part of it.
+
+        `doomed` is a folder that is about to be emptied.
+        """
         unread = _of_each(
             [*filter(formats.may_be_named_so, keys)], lambda key: self._unread(store, key)
         )
@@ -97,9 +110,8 @@ class Objects:
                 others.append(key)
         beside = _of_each(others, lambda key: _look(store, key))
         unread += [found for found in beside if self._is_earlier(store, found)]
-        if is_recursive:  # It may take what was kept, too.
+        if doomed:  # It may take what was kept, too.
             unread += _of_each([*filter(aside.is_kept, keys)], lambda key: _look(store, key))
-        doomed = os.path.commonpath(keys) if is_recursive and keys else ""
         _of_each(unread, lambda found: self._keep(store, found, doomed or found.key))
 
     def _settle(self, store: Store, key: str) -> None:
@@ -122,11 +134,11 @@ class Objects:
 
     def _written(self, store: Store, found: Object) -> float:
         """By the node's clock. The store's is asked for only where it could change the answer."""
-        period, bucket = self._period, store.url(found.key).split("/")[2]
+        period, bucket = self._period, found.key.lstrip("/").partition("/")[0]
         is_close = any(abs(found.written - t) < _CLOCKS_APART for t in (period.since, period.until))
-        if is_close and bucket not in self._ahead:
-            self._ahead[bucket] = _clock_ahead(store, found.key)
-        return found.written - self._ahead.get(bucket, 0)
+        if is_close and bucket not in self.ahead:
+            self.ahead[bucket] = _clock_ahead(store, found.key)
+        return found.written - self.ahead.get(bucket, 0)
 
     def _keep(self, store: Store, found: Object, doomed: str) -> None:
         url, problem = store.url(found.key), "no other place in its bucket can take it"

@@ -60,6 +60,10 @@ class Loads:
     def has_resumed(self) -> bool:
         return _RESUMED in self._own
 
+    def has_node_resumed(self) -> bool:
+        self.has_news()
+        return any("resumed" in entry for entry in self._read)
+
     def note_kept(self, path: str, written: float, kept: str) -> None:
         self._append([dumps({"kept": kept, "path": path, "written": written})])
 

@@ -16,6 +16,7 @@ from ..common.spool import CLAIMS, EVENTS, SPEC, STOP, VARIABLE, Spool, log_name
 
 EARLIER = "RANKTOP_EARLIER"  # In a rank: what `Period` takes.
 READY, FINISH = b"ready\n", b"finish\n"
+COPYING, COPIED = b"copying\n", b"copied\n"  # Only for `--setup`, which has no spool.
 _OF_THE_PERIOD = ("run", "attempt", "since", "until", "ran")
 MOST_SEEN = 256  # Of a node's files.
 _LONGEST_WAIT = 20.0
@@ -120,7 +121,15 @@ class HolderProcess:
         pipe = subprocess.PIPE
         self._process: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0)
         self._send(dumps(request).encode() + b"\n")
-        self._read(_LONGEST_WAIT)
+        is_copying = self._read(_LONGEST_WAIT) == COPYING
+        self._copy_deadline = now() + _LONGEST_STANDSTILL * is_copying
+
+    def is_copying(self) -> bool:
+        """Waits a while for it to end."""
+        line = self._read(_SAY_EVERY) if now() < self._copy_deadline else b""
+        if line == COPYING:
+            self._copy_deadline = now() + _LONGEST_STANDSTILL
+        return line not in (COPIED, b"")
 
     def has_died(self) -> bool:
         return self._read(0) == b""
@@ -128,7 +137,7 @@ class HolderProcess:
     def finish(self) -> list[Any]:
         """Gives what it has kept, or could not."""
         self._send(FINISH)
-        while (line := self._read(_LONGEST_FINISH)) == READY:
+        while (line := self._read(_LONGEST_FINISH)) in (READY, COPYING, COPIED):
             pass
         return list(loads(line.strip())) if line else []
 

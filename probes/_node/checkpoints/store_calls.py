@@ -1,4 +1,4 @@
-"""In a later attempt: hears of what the job does to an object store, through fsspec or boto3."""
+"""In a later attempt: hears of what the job does to an object store, through a Python library."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial, wraps
 from ..common.bounded import Call
 from ..common.light import Any, Callable, suppress
 from .objects import Objects
-from .stores import Boto, Fsspec, Store, protocols
+from .stores import Boto, Connector, Fsspec, Store, protocols
 
 # Others wrap one of these, are local, or keep their own history.
 _STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "oci"}
@@ -31,6 +31,13 @@ _FSSPEC = {
 _S3_WRITES = ("PutObject", "CopyObject", "CreateMultipartUpload", "DeleteObject")
 # With AWS's native runtime these go past the client. Each has the place of its bucket.
 _S3_TRANSFERS = {"upload_file": 1, "upload_fileobj": 1, "download_file": 0, "download_fileobj": 0}
+# s3torchconnector's: what each does, and the place and the prefix of its bucket and key.
+_CONNECTOR = {
+    "get_object": (_READ, 0, ""),
+    "put_object": (_WRITE, 0, ""),
+    "delete_object": (_WRITE, 0, ""),
+    "copy_object": (_WRITE, 2, "dst_"),
+}
 
 
 class StoreCalls:
@@ -55,6 +62,10 @@ class StoreCalls:
     def on_boto3(self, module: Any) -> None:
         for name, place in _S3_TRANSFERS.items():
             self._wrap(module, name, partial(self._on_transfer, place))
+
+    def on_connector(self, module: Any) -> None:
+        for name, effect in _CONNECTOR.items():
+            self._wrap(module.S3Client, name, partial(self._on_connector, *effect))
 
     def _wrap(self, owner: Any, name: str, plan: Callable[..., list[Any]]) -> None:
         """`plan` gives the work that must come before the call."""
@@ -127,6 +138,13 @@ class StoreCalls:
             return []
         effect = _WRITE if operation in _S3_WRITES else _READ
         return self._plan(effect, Boto(client), f"{request['Bucket']}/{request['Key']}")
+
+    def _on_connector(
+        self, effect: str, place: int, prefix: str, _: Any, client: Any, arguments: Any, named: Any
+    ) -> list[Any]:
+        bucket = _argument(arguments, named, place, f"{prefix}bucket")
+        key = _argument(arguments, named, place + 1, f"{prefix}key")
+        return self._plan(effect, Connector(client), f"{bucket}/{key}")
 
     def _on_transfer(
         self, place: int, _loop: Any, client: Any, arguments: Any, named: Any

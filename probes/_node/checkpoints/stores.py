@@ -7,8 +7,8 @@ from functools import partial
 from ..common.bounded import Call
 from ..common.light import Any, Callable, NamedTuple
 
-_LIMIT = 30.0
-_SLOWEST_COPY = 10e6  # Bytes a second.
+LIMIT = 30.0
+SLOWEST_COPY = 10e6  # Bytes a second.
 _LARGEST_SIMPLE_COPY = 5 << 30
 _TIMES = ("LastModified", "mtime", "last_modified", "created")  # S3, GCS, Azure, memory.
 _COPIED_ALIKE = ("ServerSideEncryption", "SSEKMSKeyId")
@@ -52,7 +52,7 @@ class Store:
 
 def _within(work: Callable[[], Any], size: int = 0) -> Any:
     call = Call(work)
-    if not call.wait(_LIMIT + size / _SLOWEST_COPY):
+    if not call.wait(LIMIT + size / SLOWEST_COPY):
         raise TimeoutError("the store gave no answer")
     return call.result()
 
@@ -130,6 +130,42 @@ class Boto(Store):
 
     def remove(self, key: str) -> None:
         self._ask("delete_object", key)
+
+
+class Connector(Store):
+    """s3torchconnector's native client."""
+
+    def __init__(self, client: Any) -> None:
+        self._owner = client  # It makes a new one after each fork.
+
+    def look(self, key: str) -> Object:
+        head = _within(lambda: self._owner._client.head_object(*key.split("/", 1)))
+        return Object(key, head.size, head.last_modified)
+
+    def read(self, key: str, start: int, size: int) -> bytes:
+        return bytes(_within(lambda: b"".join(self._parts(key, start, start + size))))
+
+    def copy(self, source: Object, target: str) -> None:
+        if source.size > _LARGEST_SIMPLE_COPY:  # It has no copy in parts.
+            _within(lambda: self._write(target, self._parts(source.key)), source.size)
+        else:
+            places = (*source.key.split("/", 1), *target.split("/", 1))
+            _within(lambda: self._owner._client.copy_object(*places), source.size)
+
+    def make_empty(self, key: str) -> None:
+        _within(lambda: self._write(key, ()))
+
+    def remove(self, key: str) -> None:
+        _within(lambda: self._owner._client.delete_object(*key.split("/", 1)))
+
+    def _parts(self, key: str, *span: int) -> Any:
+        return self._owner._client.get_object(*key.split("/", 1), *span)
+
+    def _write(self, key: str, parts: Any) -> None:
+        stream = self._owner._client.put_object(*key.split("/", 1))
+        for part in parts:
+            stream.write(part)
+        stream.close()
 
 
 def _place(key: str) -> dict[str, str]:

@@ -7,12 +7,15 @@ of each file that is opened, renamed or removed. A first attempt loads none of t
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import sys
 from functools import lru_cache, wraps
 
 from ..checkpoints import aside, loaders
+from ..checkpoints.clients import stand_ins
+from ..checkpoints.clients.downloads import Downloads
 from ..checkpoints.formats import is_checkpoint
 from ..checkpoints.period import Period
 from ..checkpoints.resuming import Loads, index_name
@@ -24,6 +27,7 @@ from .wrapping import C10D, after_import, listen_in, on_joining
 # Their files are none of the job's, or are known from another event.
 _PASSED_OVER = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen importlib")
 _MOST_EVENTS = 50
+_REFUSAL = "ranktop can't keep an earlier checkpoint that this command would destroy"
 # They write in native code. Each has the module, the function, and the place and name of its path.
 _WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
@@ -50,7 +54,7 @@ class Guard:
             "os.truncate": lambda path, _: self._before_write(path, aside.copy),
             "shutil.rmtree": self._on_rmtree,
             "os.system": lambda line: self._on_command(["sh", "-c", line], None),
-            "subprocess.Popen": lambda _, words, cwd, __: self._on_command(words, cwd),
+            "subprocess.Popen": self._on_popen,
         }
 
         def on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -65,6 +69,11 @@ class Guard:
         for writer in _WRITERS:
             self._watch_writer(*writer)
         self._watch_stores()
+        if not _is_a_client():  # A script may have changed PATH.
+            os.environ.update(stand_ins.changes(os.environ.get("PATH"), self._spool.root))
+        elif os.environ.get(stand_ins.CODE) != "" and stand_ins.is_refused(sys.argv, None, None):
+            os.write(2, f"{_REFUSAL}\n".encode())
+            os._exit(1)
         loaders.watch(after_import, self._on_load)
         after_import(C10D, lambda c10d: on_joining(c10d, self._loads.joined))
 
@@ -83,6 +92,7 @@ class Guard:
         listen_in("fsspec.spec", "AbstractFileSystem.__init__", on_file_system)
         after_import("botocore.client", lambda module: guard().on_botocore(module))
         after_import("boto3.s3.inject", lambda module: guard().on_boto3(module))
+        after_import("s3torchconnector._s3client", lambda module: guard().on_connector(module))
 
     def _watch_writer(self, module: str, path: str, place: int, keyword: str) -> None:
         def wrap(imported: Any) -> None:
@@ -116,6 +126,8 @@ class Guard:
                 return
         content = loaders.Content(source())
         path, info = content.path, content.info
+        if path:
+            Downloads(self._spool, self._period).on_load(path)
         if (
             not info
             or not self._is_earlier(path, info)
@@ -163,6 +175,17 @@ class Guard:
                 if any(map(self._is_unread, paths)):
                     for path in (path for path in paths if self._is_earlier(path, os.lstat(path))):
                         self._keep(path, aside.link, tree)
+
+    def _on_popen(self, program: Any, words: Any, cwd: Any, variables: Any) -> None:
+        if os.path.basename(program := os.fsdecode(program)) in stand_ins.NAMES:
+            from shutil import which
+
+            found = which(program, path=os.pathsep.join(os.get_exec_path(variables))) or program
+            line = [found, *map(os.fsdecode, words[1:])]
+            is_direct = stand_ins.FOLDER not in found and not _is_a_client()
+            if is_direct and stand_ins.is_refused(line, cwd, variables):
+                raise _NoRoom(errno.EIO, _REFUSAL, program)
+        self._on_command(words, cwd)
 
     def _on_command(self, words: Any, cwd: Any) -> None:
         from ..checkpoints.file_commands import targets
@@ -213,6 +236,11 @@ class Guard:
         self._events += 1
         if self._events <= _MOST_EVENTS:
             self._spool.emit("setaside", path=path, kept=kept)
+
+
+def _is_a_client() -> bool:
+    """Some are written in Python. One must not find its own stand-in again."""
+    return os.path.basename(sys.argv[0]) in (*stand_ins.NAMES, "gsutil.py", "gcloud.py")
 
 
 def _entry(name: Any, folder: int | None) -> str:

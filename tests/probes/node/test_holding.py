@@ -186,3 +186,26 @@ def test_a_search_that_was_cut_short_goes_on_beside_the_job(tmp_path, holding, m
     holding._finish()
     assert not at_start
     assert (tmp_path / ".ranktop-kept/run/before-attempt-2/a/b/best.pt").read_text() == "old"
+
+
+def test_setup_waits_until_the_copies_are_made(tmp_path, monkeypatch):
+    (tmp_path / "best.pt").write_text("1")
+    slowly = (
+        "; from {0} import aside, held, holder"
+        "; held.Held.lease = lambda _: False; copy = aside.copy"
+        "; holder._LONGEST_WAIT = 1e6; late = lambda: setattr(holder, '_LONGEST_WAIT', 0)"
+        "; aside.copy = lambda *a: [late(), open('gate').read(), copy(*a)]"
+        "; main()"
+    )
+    os.mkfifo(tmp_path / "gate")
+    (tmp_path / "node").symlink_to(Path(starts.__file__).parents[1])
+    main = starts._MAIN.replace("; main()", slowly).replace("sys.argv[1]", repr(str(tmp_path)))
+    monkeypatch.setattr(starts, "_MAIN", main.format("node.checkpoints"))
+    monkeypatch.setattr(starts, "_SAY_EVERY", 0.01)
+    request = {"owner": "me", "cwd": str(tmp_path), "words": [], "variables": {}}
+    process = starts.hold_for_setup({**request, "earlier": {**PERIOD, "folders": []}}, time.time())
+    assert process.is_copying()
+    (tmp_path / "gate").write_text("")
+    until(lambda: not process.is_copying())
+    assert list(tmp_path.rglob("*.copy"))
+    assert process.finish() == []

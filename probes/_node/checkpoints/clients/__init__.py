@@ -1,0 +1,1 @@
+"""Keeps earlier checkpoints from the command-line clients of object stores."""
