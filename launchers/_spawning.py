@@ -14,9 +14,10 @@ from ..probes._node.system.logout import way_out
 
 SUPERVISOR = "ranktop.launchers._runs.supervisor"
 # The first process ends at once, so that a viewer neither waits for imports nor keeps a zombie.
-# Python's own threshold would have it look for garbage all through those imports.
+# Those imports make no garbage, and asyncio does without `ssl`.
 _DETACH = (
-    "import gc, os, sys; os.fork() and os._exit(0); del sys.path[0]; gc.set_threshold(20_000); "
+    "import gc, os, sys; os.fork() and os._exit(0); del sys.path[0]; gc.disable(); "
+    "sys.modules['ssl'] = None; import asyncio; del sys.modules['ssl']; "
     f"from {SUPERVISOR} import main; main()"
 )
 # Jobs that wait in the queue have this line, so it and the roles stay the same in every version.
@@ -51,10 +52,14 @@ class _Starting:
 _ahead: list[_Starting] = []
 
 
-def start_ahead() -> None:
-    """For the next run of this process. Without one it ends when this process does."""
+def let_go_ahead() -> None:
     while _ahead:
         _ahead.pop().let_go()
+
+
+def start_ahead() -> None:
+    """For the next run of this process. Without one it ends when this process does."""
+    let_go_ahead()
     with suppress(OSError):
         _ahead.append(_Starting(os.environ.get("RANKTOP_HOME", ""), subprocess.DEVNULL))
 
@@ -74,8 +79,7 @@ def start_tender(
     runs: Sequence[os.PathLike[str]], locks: Sequence[int], log_path: os.PathLike[str], wait: float
 ) -> None:
     """It asks Slurm about batch runs, acts on the answer and ends. It has their locks till then."""
-    while _ahead:
-        _ahead.pop().let_go()
+    let_go_ahead()
     with open(log_path, "ab") as log:
         tender = subprocess.Popen(
             [*batch_command(sys.executable, "tender"), *runs],

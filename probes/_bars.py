@@ -22,6 +22,7 @@ CURSOR_UP = re.compile(rb"\x1b\[(\d{0,3})[AF]")
 GAUGE = re.compile(r"(?<=%\|)[█-▏#\d ]*(?=\|)|(?<!\S)[━╸╺]+ *(?=[ \d])")
 BAR = re.compile(r"%\||[━╸╺]|\[\d[\d:]*[<,]|\d(?:%| ) *(?:\d+:\d\d:\d\d|-:--:--)")
 _COMPLETE = re.compile(r"100%|\b(\d+)/\1\b")
+_ESCAPE = b"\x1b"  # One byte is found thirty times as fast as two.
 SHOW_EVERY = 5.0
 _DEEPEST = 200  # No terminal lets the cursor climb further.
 
@@ -33,7 +34,7 @@ def last_frame(data: bytes) -> list[bytes]:
 
 
 def without_frames(data: bytes) -> bytes:
-    return _FRAME.sub(b"", data) if b"\x1b7" in data else data
+    return _FRAME.sub(b"", data) if _ESCAPE in data else data
 
 
 def without_cut_frames(data: bytes) -> bytes:
@@ -95,7 +96,8 @@ class Redraws:
 
     def lines(self, data: bytes, now: float = 0) -> list[bytes] | None:
         """`data` is whole lines without the last newline. None if they stand as they are."""
-        self._has_climbed = (is_climbing := bool(CURSOR_UP.search(data))) or self._has_climbed
+        is_climbing = _ESCAPE in data and bool(CURSOR_UP.search(data))
+        self._has_climbed |= is_climbing
         is_amid_bars = self._held or self._row < self._bottom
         if not (is_climbing or is_amid_bars or (self._has_climbed and b"\r" in data)):
             self._printed.clear()

@@ -34,22 +34,36 @@ marker, name, cwd = sys.argv[1:]
 if sys.version_info < (3, 8):
     os.write(1, ("\\n%s old-python %d.%d\\n" % ((marker,) + sys.version_info[:2])).encode())
     sys.exit(1)
-magic = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex()
-os.write(1, ("\\n%s ready %s\\n" % (marker, magic)).encode())
-import gc, marshal, zlib
+import gc, hashlib, marshal
 gc.set_threshold(10000)
-unzip, packed = zlib.decompressobj(), b""
+base, packed = os.environ.get("RANKTOP_SPOOL_DIR") or "/tmp", b""
+try:
+    kept = os.open("%s/ranktop-%d/kept-code" % (base, os.getuid()), os.O_NONBLOCK | os.O_NOFOLLOW)
+    packed = os.read(kept, 1 << 24) if os.fstat(kept).st_uid == os.getuid() else b""
+    os.close(kept)
+except OSError:
+    pass
+magic = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex()
+digest = hashlib.sha256(packed).hexdigest()
+os.write(1, ("\\n%s ready %s %s\\n" % (marker, magic, digest)).encode())
+import zlib
+unzip, arrived = zlib.decompressobj(), b""
 while not unzip.eof:
-    packed += unzip.decompress(os.read(0, 1 << 20) or sys.exit(1))
-(version, files), scope = marshal.loads(packed), {}
-exec(files["ranktop_node/common/unpack.py"], scope)
+    arrived += unzip.decompress(os.read(0, 1 << 20) or sys.exit(1))
+(version, files), scope = marshal.loads(arrived or packed), {}
+compiled = files.get("ranktop_node/common/__pycache__/unpack.%s.pyc" % sys.implementation.cache_tag)
+exec(marshal.loads(compiled[16:]) if compiled else files["ranktop_node/common/unpack.py"], scope)
 sys.path.insert(0, scope["unpack"](name, version, files))
-del files, packed
+from ranktop_node.checks import kept
 from ranktop_node.link import main
+if arrived:
+    kept.offered[kept.CODE] = arrived
+del files, packed, arrived
 main(cwd)
 """
 _MARSHAL_VERSION = 4  # Every Python from 3.4 reads it.
-_CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
+_UNCHECKED = (0b01).to_bytes(4, "little")  # The folder is named after the hash of its sources.
+_DIGEST = 32  # Bytes.
 _packing = threading.Lock()
 
 
@@ -58,10 +72,11 @@ def prepare_bundle() -> None:
     threading.Thread(target=bundle, args=(MAGIC_NUMBER.hex(),), daemon=True).start()
 
 
-def bundle(magic: str) -> bytes:
-    """With bytecode if that is the number of our own."""
+def bundle(magic: str, kept: str = "") -> bytes:
+    """With bytecode if that is the number of our own. Empty if `kept` is the SHA-256 of it all."""
     with _packing:
-        return _bundle(magic == MAGIC_NUMBER.hex() and not sys.flags.optimize)
+        packed = _bundle(magic == MAGIC_NUMBER.hex() and not sys.flags.optimize)
+    return zlib.compress(b"") if packed[:_DIGEST].hex() == kept else packed[_DIGEST:]
 
 
 @cache
@@ -93,7 +108,7 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _pack(paths: dict[str, Path], with_bytecode: bool) -> bytes:
-    """Without the bytecode, compiling would be half of a node's work in a launch."""
+    """After its digest. Without the bytecode, compiling would be half of a node's work."""
     import hashlib
 
     files = {name: path.read_bytes() for name, path in paths.items()}
@@ -102,14 +117,15 @@ def _pack(paths: dict[str, Path], with_bytecode: bool) -> bytes:
     version = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
     for name, path in paths.items() if with_bytecode else ():
         code = SourceFileLoader(name, str(path)).get_code(name)  # From our own cache.
-        compiled = MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(files[name]) + marshal.dumps(code)
+        compiled = MAGIC_NUMBER + _UNCHECKED + source_hash(files[name]) + marshal.dumps(code)
         if name == "pynvml.py":  # It is a quarter of all, and no other Python loads it.
             del files[name]
             files["pynvml.pyc"] = compiled
         else:
             cached = f"__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"
             files[Path(name).parent.joinpath(cached).as_posix()] = compiled
-    return zlib.compress(marshal.dumps((version, files), _MARSHAL_VERSION), 1)
+    whole = marshal.dumps((version, files), _MARSHAL_VERSION)
+    return hashlib.sha256(whole).digest() + zlib.compress(whole, 1)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -95,3 +96,8 @@ class Call(Struct, frozen=True):
     host: str
     ip: str
     problem: str | None = None
+
+
+def is_behind_bridge(in_container: bool, interfaces: Iterable[str]) -> bool:
+    """A container on its host's network would also see such interfaces as docker0 or ib0."""
+    return in_container and all(name.startswith(("lo", "eth", "tap")) for name in interfaces)

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import cache, reduce
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 from msgspec import inspect
@@ -33,6 +33,7 @@ _LONGEST_EVENT = 1 << 20
 _READINGS_PER_SECOND = 4
 _READINGS_AT_ONCE = 30
 _HOSTNAME = re.compile(r"\w[\w.-]{0,252}")
+_EVENT_TYPES = {kind.__struct_config__.tag for kind in get_args(NodeEvent)}
 _type_info = cache(inspect.type_info)
 
 
@@ -133,8 +134,11 @@ class Gate:
         if len(line) > _LONGEST_EVENT:
             return None
         try:
-            event: NodeEvent = _decoded(json.loads(line), NodeEvent)
-        except (ValueError, RecursionError):
+            message = json.loads(line)
+            if message["type"] not in _EVENT_TYPES:  # Such as those between agent and keepers.
+                return None
+            event: NodeEvent = _decoded(message, NodeEvent)
+        except (ValueError, RecursionError, LookupError, TypeError):
             return None
         self._events[type(event)] += 1
         return event if self._events[type(event)] <= _MOST_EVENTS_OF_A_KIND else None

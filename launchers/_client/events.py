@@ -70,7 +70,7 @@ class Feed:
         if idle:
             self._watchdog.check()
             time.sleep(self._pause)
-        self._pause = min(_POLL, self._pause * 2) if idle else _POLL / 16
+        self._pause = min(_POLL, self._pause * 1.3) if idle else _POLL / 12
 
     def read_new(self) -> Iterator[Record]:
         """Lines that have been removed from their log come as one `gap`."""

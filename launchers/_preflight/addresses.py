@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...probes._bounds import Int, ManyItems, Name, Text
-from ...probes._diagnosis.failures.network import is_behind_bridge
 from ...probes._diagnosis.rules.fixes import HOST_NETWORK
+from ...probes._inspection import is_behind_bridge
 from ...probes._observations import NodeFacts
 from ...probes._text import name_some
 from .._errors import NodeError

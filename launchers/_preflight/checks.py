@@ -11,8 +11,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ...probes._bounds import MAX_RANKS, Name
-from ...probes._diagnosis import checks
-from ...probes._diagnosis.checks import reachability
+from ...probes._diagnosis.checks import judging, reachability
 from ...probes._diagnosis.checks.report import Report
 from ...probes._diagnosis.checks.site import Site
 from ...probes._inspection import Call, Inspection
@@ -48,7 +47,7 @@ async def examine(
         await _try_addresses(site, channels)
         if backend_for(job.launcher).logs_in_to_nodes(job):
             await _try_logins(site, channels[job.hosts[0].name], report)
-    checks.judge(site, report)
+    judging.judge(site, report)
 
 
 def _is_stock(program: str | None) -> bool:

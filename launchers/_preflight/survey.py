@@ -31,7 +31,7 @@ from .._store.batch.task_prolog import task_prolog
 from .._store.known_fingerprints import SALT
 from .._transports.channel import Channel
 from .._transports.connections import Access
-from . import addresses, checks
+from . import addresses
 
 _T = TypeVar("_T")
 Ask = Callable[[Question], str | None]
@@ -126,6 +126,8 @@ class Survey:
         return make_plan(self.job, self.in_order(self.facts), master, run, attempt, variables)
 
     async def run_checks(self, plan: Plan, report: Report) -> None:
+        from . import checks  # A launch loads it while the nodes start.
+
         channels = {channel.host: channel for channel in self.in_order(self.channels)}
         await checks.examine(self.job, plan, channels, self.inspections, report)
 

@@ -366,8 +366,3 @@ async def settle(attempts: Sequence[AttemptFolder], access: Access) -> list[str]
             with closing(Journal(folder, 1)) as journal:
                 await Attempt(journal, plan, access).run()
     return [host for folder in attempts for host in folder.unsettled_hosts()]
-
-
-def since_last_force(attempts: Sequence[AttemptFolder]) -> Sequence[AttemptFolder]:
-    """With `retry --force`, the user has vouched that the attempts before it have ended."""
-    return attempts[max((n for n, a in enumerate(attempts) if a.request.force), default=0) :]

@@ -25,8 +25,9 @@ from .._store.folder import AttemptFolder, RunFolder
 from .._store.journal import Journal
 from .._store.requests import RunCanary
 from .._transports.connections import Access
-from .attempt import settle, since_last_force
+from .attempt import settle
 from .canary_trial import Trials, clear, job_for
+from .launch import since_last_force
 
 
 class Canary:

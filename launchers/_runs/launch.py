@@ -35,6 +35,7 @@ from .._transports.all_nodes import NodesError, on_all_nodes
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from .drain import drain
+from .preload import load_diagnosis
 
 _NO_CHECK = Evidence("check", None, None, "No rank was started. --no-check goes ahead regardless.")
 
@@ -168,6 +169,11 @@ async def _synced(journal: Journal, job: Job, code: Code, access: Access) -> Job
         await survey.discard()
 
 
+def since_last_force(attempts: Sequence[AttemptFolder]) -> Sequence[AttemptFolder]:
+    """With `retry --force`, the user has vouched that the attempts before it have ended."""
+    return attempts[max((n for n, a in enumerate(attempts) if a.request.force), default=0) :]
+
+
 async def keep_code(folder: AttemptFolder) -> Code | None:
     """It is first called at once: the user goes on editing while the attempt waits for nodes."""
     return await code_snapshot.to_send(folder) if folder.request.job.sync else None
@@ -203,6 +209,7 @@ def _keep_size(folder: AttemptFolder, plan: Plan) -> None:
 
 async def _run_checks(survey: Survey, plan: Plan) -> Report:
     report = Report([host.name for host in survey.job.hosts], at_launch=True)
+    await load_diagnosis()
     try:
         await survey.run_checks(plan, report)
     except UserError:

@@ -8,13 +8,16 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from ...probes._diagnosis.facts.attempt import AttemptFacts
 from ...probes._findings import Finding
 from ...probes._text import one_line
 from .._background import log
 from .._store import records, secrets
 from .._store.journal import Journal
+
+if TYPE_CHECKING:
+    from ...probes._diagnosis.facts.attempt import AttemptFacts
 
 _QUIET_AFTER_STALL = 600  # A job that pauses every minute must not ring every minute.
 # Where healthy work looks the same, a stall never becomes an error unless the user gave a limit.

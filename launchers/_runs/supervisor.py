@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -37,16 +38,15 @@ from .._transports.all_nodes import NodesError
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from . import ending, launch
-from .attempt import Attempt, settle, since_last_force
-from .preload import preloading
+from .preload import load_diagnosis, preloading
 from .rebuilding import Essentials
-from .requests.server import stop_options
 
 _DELIVER_STOP_FOR = 24 * 3600
 _DELIVER_STOP_EVERY = 30
 _KEEP_LOGINS_FOR = 600.0
 # A launch has the core to itself for so long, unless it waits, as in Slurm's queue.
 _PRELOAD_IN_ATTEMPT, _PRELOAD_IN_QUEUE = 0.5, 10.0
+_LOAD_DIAGNOSIS_AFTER = 0.1  # By then the logins are under way, and the nodes have work to do.
 _REMOVAL_TIME = 0.5  # For an `rm -r` of the run to finish.
 
 
@@ -76,6 +76,7 @@ class Supervisor:
         heartbeat = background(self._write_heartbeats())
         trimmer = Trimmer(self._run)
         trimming = background(trimmer.serve())
+        background(load_diagnosis(after=_LOAD_DIAGNOSIS_AFTER))
         try:
             async with preloading(after=_PRELOAD_IN_QUEUE):
                 while await self._next_task_with_disk_space():
@@ -115,6 +116,9 @@ class Supervisor:
 
     async def _pass_on_stop(self, folder: AttemptFolder, node: int, plan: NodePlan) -> bool:
         """Writes nothing on this machine. True if the node has the stop."""
+        await load_diagnosis()
+        from .requests.server import stop_options
+
         job, spool = folder.job, folder.spool_name(node)
         with suppress(NodeError):
             transport = await self._access.transport(job, job.hosts[node])
@@ -158,12 +162,20 @@ class Supervisor:
         ):
             return True
         await self._allocation.release()
-        if await settle(attempts, self._access) and time.time() < end.time + _DELIVER_STOP_FOR:
+        if await self._settle(attempts) and time.time() < end.time + _DELIVER_STOP_FOR:
             await self._await_request(
                 len(attempts), time.time() + _DELIVER_STOP_EVERY, until_stop=False
             )
             return True
         return len(self._run.attempts()) > len(attempts)
+
+    async def _settle(self, attempts: Sequence[AttemptFolder]) -> list[str]:
+        if not attempts:
+            return []
+        await load_diagnosis()
+        from .attempt import settle
+
+        return await settle(attempts, self._access)
 
     async def _await_request(self, attempts: int, until: float, until_stop: bool) -> bool:
         """True if another attempt, or the canary, was asked for."""
@@ -213,6 +225,9 @@ class Supervisor:
             if plan := folder.plan():
                 self._run.reserve_number()
                 self.essentials.keep(journal.state)
+                await load_diagnosis()
+                from .attempt import Attempt
+
                 async with preloading(after=_PRELOAD_IN_ATTEMPT):
                     await Attempt(journal, plan, self._access).run(channels)
                 self.essentials.release(journal.state)
@@ -252,7 +267,7 @@ class Supervisor:
         await launch.keep_code(folder)
         unconfirmed = [*earlier[self._confirmed :], folder]
         # A rank that is left over would join the next attempt's rendezvous, or write its files.
-        if hosts := await settle(since_last_force(unconfirmed)[:-1], self._access):
+        if hosts := await self._settle(launch.since_last_force(unconfirmed)[:-1]):
             raise UserError(
                 f"{name_some(hosts)}: unreachable, so the last attempt may still run there. "
                 f"If you know that it isn't, use `ranktop retry {self._run.id} --force`"

@@ -170,7 +170,7 @@ class Channel:
             if isinstance(error, SetupFailed):
                 error.transcript = self._transcript()
             raise self.with_skipped(error)
-        self._write(bundle(detail))
+        self._write(bundle(*detail.split(" ", 1)))
         hello = await self._answer("hello", _Hello)
         self.started, self.has_login = hello.started, hello.has_login
         self.clock_offset = time.time() - hello.now

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import resource
 import sys
 import warnings
@@ -91,15 +92,12 @@ def _allow_open_files(needed: int) -> None:
 
 @contextmanager
 def importing_asyncssh() -> Iterator[None]:
-    """Its deprecations are not the user's concern, and its search for liboqs would run gcc."""
+    """Its deprecations are not the user's concern, and OpenSSH has no X.509 certificates."""
     import ctypes.util
 
     search = ctypes.util.find_library
-
-    def find_library(name: str) -> str | None:
-        return None if "oqs" in name and _lacks_liboqs() else search(name)
-
-    ctypes.util.find_library = find_library
+    ctypes.util.find_library = lambda name: _find_library(name, search)
+    sys.modules.setdefault("asyncssh.crypto.x509", None)  # type: ignore[arg-type]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -108,9 +106,13 @@ def importing_asyncssh() -> Iterator[None]:
         ctypes.util.find_library = search
 
 
-def _lacks_liboqs() -> bool:
-    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    if sys.platform == "linux" and not any(os.path.exists(f"{f}/liboqs.so") for f in folders):
+def _find_library(name: str, search: Callable[[str], str | None]) -> str | None:
+    """Python's own search runs ldconfig, gcc and ld, for each name that asyncssh tries."""
+    file, folders = f"lib{name}.so", os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    if sys.platform == "linux" and not any(os.path.exists(f"{f}/{file}") for f in folders):
         with suppress(OSError):
-            return b"liboqs" not in Path("/etc/ld.so.cache").read_bytes()
-    return False
+            known = Path("/etc/ld.so.cache").read_bytes()
+            found = re.search(re.escape(file.encode()) + rb"\.\d+(?=\0)", known)
+            if found or file.encode() not in known:
+                return found[0].decode() if found else None
+    return search(name)

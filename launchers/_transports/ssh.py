@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import os
+import socket
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import asyncssh
 
+from .._background import background
 from .._errors import NodeError, UserError
 from .._spec.hosts import Address, Host, parse_address
 from .._spec.job import Job
@@ -125,6 +128,15 @@ class SshHosts:
         await self._askpass.close()
 
 
+async def _acknowledge_at_once(connection: _Connection) -> None:
+    """Until a session runs, sshd holds a packet back for our ACK, which Linux delays by 40 ms."""
+    with suppress(AttributeError, OSError):  # Only Linux has it, and a tunnel has no socket.
+        for doublings in range(6):
+            await asyncio.sleep(0.001 * 2**doublings)
+            own = connection.get_extra_info("socket")
+            own.setsockopt(socket.IPPROTO_TCP, getattr(socket, "TCP_QUICKACK"), 1)  # noqa: B009
+
+
 class _AsyncSshTransport(Transport):
     is_ssh = True
 
@@ -139,7 +151,11 @@ class _AsyncSshTransport(Transport):
         command = f"sh -c '{shell_script(login)}'"
         try:
             opening: Any = connection.create_process(command, encoding=None, request_pty=False)
-            process: asyncssh.SSHClientProcess[bytes] = await asyncio.wait_for(opening, 10)
+            acknowledging = background(_acknowledge_at_once(connection))
+            try:
+                process: asyncssh.SSHClientProcess[bytes] = await asyncio.wait_for(opening, 10)
+            finally:
+                acknowledging.cancel()
         except FAILURES as error:
             connection.abort()
             problem = f"it gave no session: {str(error) or 'no answer'}"

@@ -26,7 +26,7 @@ from .agent.agent_host import (
     wake_on_child_exit,
 )
 from .agent.relay import Relay
-from .checks import facts
+from .checks import facts, kept
 from .checks.reservations import Reservations
 from .common import requests, saved_env, wire
 from .common.restore import GuardedSpool, begin
@@ -250,6 +250,7 @@ class Link:
 
         if not self._scanner:
             self._scanner = ProcessScanner(self._spool)
+            kept.offered.clear()
             # Nobody would come back for this spool, so any end has to remove it.
             for number in (signal.SIGALRM, signal.SIGHUP, signal.SIGTERM):
                 signal.signal(number, lambda *_: sys.exit(1))
@@ -302,6 +303,7 @@ class Link:
         self._send("start", is_other_version=bool(self._other_version))
         if self._agent_host:
             self._agent_host.keep_agent()
+        kept.store(self._spool)
 
     def _watch_step(self) -> None:
         if self._step and self._step.is_to_be_reported():

@@ -1,8 +1,11 @@
-"""ranktop beside mpirun and pdsh, on 4 hosts of 2 ranks. docs/performance.md has the method."""
+"""ranktop beside mpirun and pdsh, on 4 hosts of 2 ranks. docs/performance.md has the method.
 
+One part, briefly: python -m tests.benchmarks.peers empty --rounds 5 --only-mpirun
+"""
+
+import argparse
 import re
 import shutil
-import sys
 from statistics import median
 
 from tests.benchmarks.lab import spread, timed, user_with_hosts
@@ -16,6 +19,13 @@ FLOOD = f"""
     rank = os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
     sys.stdout.writelines(f"{{rank}} {{n:097}}\\n" for n in range({LINES}))
 """
+BLOCKS = f"""
+    import os, sys
+    rank = os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
+    for first in range(0, {LINES}, 1000):
+        sys.stdout.write("".join(f"{{rank}} {{n:097}}\\n" for n in range(first, first + 1000)))
+"""
+_ROUNDS = {"empty": 11, "flood": 5, "blocks": 5}
 _TAGGED = re.compile(rb"\[\w+[:,](\d)\](?: |<stdout>:)\1 (\d{97})\n")
 
 
@@ -59,24 +69,31 @@ def race(user, work, entrants, rounds, count_lines=False):
             user.await_nothing_left()
             shutil.rmtree(user.home, ignore_errors=True)
     print(work)
-    for name, (_, *times) in seconds.items():
+    for name, (first, *times) in seconds.items():
         ratio = median(seconds["ranktop"][1:]) / median(times)
         lost = f", {broken[name] / (rounds + 1):.0f} lines broken or lost" * count_lines
-        print(f"  {name}: {spread(times)} s{lost}; ranktop takes {ratio:.2f}x that", flush=True)
+        print(f"  {name}: {spread(times)} s{lost}; ranktop takes {ratio:.2f}x that", end="")
+        print(f"; the first round took {first:.2f} s", flush=True)
 
 
-def main(wanted):
+def main(parts, rounds, only_mpirun):
     with user_with_hosts() as user:
-        user.write("empty.py", "")
-        user.write("flood.py", FLOOD)
-        if "empty" in wanted:
-            race(user, "An empty job", commands(user, "empty.py"), rounds=11)
-        if "flood" in wanted:
-            entrants = commands(user, "flood.py")
-            entrants["ranktop, buffered"] = commands(user, "flood.py", buffered=True)["ranktop"]
-            del entrants["pdsh + torchrun"]
-            race(user, "2 million lines of 100 bytes", entrants, rounds=5, count_lines=True)
+        for part in parts or _ROUNDS:
+            script = f"{part}.py"
+            user.write(script, {"empty": "", "flood": FLOOD, "blocks": BLOCKS}[part])
+            entrants = commands(user, script)
+            if only_mpirun or part != "empty":
+                del entrants["pdsh + torchrun"]
+            if part == "flood" and not only_mpirun:
+                entrants["ranktop, buffered"] = commands(user, script, buffered=True)["ranktop"]
+            way = "line by line" if part == "flood" else "in blocks of 1,000"
+            work = "An empty job" if part == "empty" else f"2 million lines of 100 bytes, {way}"
+            race(user, work, entrants, rounds or _ROUNDS[part], count_lines=part != "empty")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ("empty", "flood"))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", choices=[[], *_ROUNDS])
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--only-mpirun", action="store_true")
+    main(**vars(parser.parse_args()))

@@ -112,7 +112,8 @@ class Cluster:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def spools(self, host):
-        return sorted(path.name for path in self._tmp(host).glob("ranktop-*/*"))
+        names = (path.name for path in self._tmp(host).glob("ranktop-*/*"))
+        return sorted(name for name in names if name not in ("kept-code", "kept-torch"))
 
     def heartbeats(self, host):
         files = self._tmp(host).glob("ranktop-*/*/heartbeats/*")

@@ -6,12 +6,14 @@ import gc
 import io
 import os
 import sys
-from argparse import Namespace
 from importlib import import_module
 
 from ...launchers._errors import ContactLost, UserError
-from .parser import build_parser, parse, split_via
 from .shell import CtrlC
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
 
 # A command is the function of its name, in the module of its name unless this table has another.
 _MODULES = {
@@ -43,21 +45,27 @@ _SHOWING = (
 
 
 def _dispatch(arguments: list[str]) -> int:
+    # The supervisor's loading is the longest part of a launch, so it comes before ours.
+    is_ahead = arguments[:1] == ["run"] and {"--dry-run", "--help", "-h"}.isdisjoint(arguments)
+    if is_ahead:
+        _start_supervisor()
+    from .parser import build_parser, parse, split_via
+
     options = parse(arguments)
     from .via.route import drop_sync, route_of  # Not for --help.
 
     if (options.command or options.via or _has_screen()) and (route := route_of(options)):
+        from ...launchers._spawning import let_go_ahead
         from .via.carrying import carry
 
+        let_go_ahead()
         return carry(route, options, split_via(arguments)[1], _status_if_unread(options))
     if options.command == "submit":
         drop_sync(options)
     if options.command == "install":
         raise UserError("name the host to install on, as in: ranktop --via login install")
-    if options.command == "run" and not options.dry_run:
-        from ...launchers._spawning import start_ahead
-
-        start_ahead()
+    if options.command == "run" and not options.dry_run and not is_ahead:
+        _start_supervisor()
     if options.command:
         return _run_command(options)
     if _has_screen():
@@ -66,6 +74,12 @@ def _dispatch(arguments: list[str]) -> int:
         return pick(_dispatch)
     build_parser().print_help()
     return 0
+
+
+def _start_supervisor() -> None:
+    from ...launchers._spawning import start_ahead
+
+    start_ahead()
 
 
 def _has_screen() -> bool:

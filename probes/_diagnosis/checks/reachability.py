@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from msgspec.structs import replace
 
 from ..._findings import Fix, manual_fix
-from ..._inspection import Address, Call
+from ..._inspection import Address, Call, is_behind_bridge
 from ..._text import has, name_some
-from ..failures.network import is_behind_bridge
 from ..rules import fixes
 from ..rules.fixes import GLOO, NCCL
 from .addresses import Choice, choose, is_link_local, nccl_settings, on_interface

@@ -35,11 +35,6 @@ def nccl_lists(value: str, interface: str) -> bool:
     return (listed or not names) != value.startswith("^")
 
 
-def is_behind_bridge(in_container: bool, interfaces: Iterable[str]) -> bool:
-    """A container on its host's network would also see such interfaces as docker0 or ib0."""
-    return in_container and all(name.startswith(("lo", "eth", "tap")) for name in interfaces)
-
-
 def wrong_interfaces(facts: AttemptFacts) -> Iterator[Finding]:
     matches = facts.matches("wrong-interface", Role.CAUSE)
     for variable, library in _LIBRARY.items():

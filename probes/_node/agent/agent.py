@@ -34,9 +34,8 @@ from ..sync.edits import Edits
 from ..system.background import keep_running
 from ..system.processes import ExitStatuses, Process, ProcessTable, RankProcess
 from .agent_host import wake_on_child_exit
-from .keeper import AS, TAKEN, adopt_orphans, is_ending
+from .keeper import TAKEN, adopt_orphans, is_ending, start_keeper
 from .nccl_log import NcclLogs
-from .pumping import close_inherited
 from .standby import Standby
 
 TYPE_CHECKING = False
@@ -195,8 +194,7 @@ class Agent:
             return
         errors = self._spool.open_for_append(log_name(None))
         for rank in (r for r in self._awaited if r not in self._live and r not in self._exited):
-            command = [*self._spool.command("keeper"), AS, LAUNCHER if rank is None else str(rank)]
-            keeper = _start(command, {**os.environ, VARIABLE: self._spool.root}, errors)
+            keeper = start_keeper(self._spool, LAUNCHER if rank is None else str(rank), errors)
             self._keepers[keeper] = rank
         os.close(errors)
 
@@ -470,21 +468,6 @@ class Agent:
         commands = ((p.pid, describe_process(p.pid).get("command")) for p in tops)
         listed = [{"pid": pid, "command": command or "?"} for pid, command in commands]
         self._spool.emit("leftrunning", processes=listed)
-
-
-def _start(command: list[str], environment: dict[str, str], output: int) -> int:
-    """In a session of its own, and without the agent's lock."""
-    pid = os.fork()
-    if not pid:
-        try:
-            os.setsid()
-            os.dup2(output, 1)
-            os.dup2(output, 2)
-            close_inherited()
-            os.execve(command[0], command, environment)
-        finally:
-            os._exit(127)
-    return pid
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from ..common import saved_env
 from ..common.light import signal, suppress
 from ..common.restore import GuardedSpool
 from ..common.spool import DONE, EVENTS, SPEC, STEP, TERMINATED, TRACER, Spool, now, signal_note
-from .titles import show_as_keeper
+from .titles import UNMARKED, show_as_keeper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class AgentHost:
                 stdin=subprocess.DEVNULL,
                 stdout=errors,
                 stderr=errors,
-                env=saved_env.load(self._spool),
+                env={**saved_env.load(self._spool), UNMARKED: self._spool.root},
                 pass_fds=(lock,),
                 start_new_session=True,
             )

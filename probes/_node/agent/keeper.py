@@ -39,7 +39,7 @@ from ..common.spool import (
 )
 from .agent_host import HANDLED, WARNINGS, wake_on_child_exit
 from .pumping import close_inherited, pump_to_the_end, pump_until
-from .titles import show_as_keeper
+from .titles import UNMARKED, mark_as_of_the_job, show_as_keeper
 
 AS = "--ranktop-as"  # How the agent names the role. A launcher names it in a variable.
 _SPEC_TIMEOUT = 120
@@ -329,6 +329,38 @@ def _end_like(status: int) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (number,))
         os.kill(os.getpid(), number)
     os._exit(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 1)
+
+
+def start_keeper(spool: Spool, role: str, errors: int) -> int:
+    """From the agent, before it has a thread. A fork saves each rank the start of a Python."""
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in (*HANDLED, signal.SIGCHLD):
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+        os.dup2(errors, 1)
+        os.dup2(errors, 2)
+        os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)  # The agent's lock too.
+        os.environ.pop(UNMARKED, None)
+        os.environ[VARIABLE] = spool.root
+        if not mark_as_of_the_job():
+            os.execv(sys.executable, [*spool.command("keeper"), AS, role])
+        Keeper(Spool(spool.root), [AS, role]).run()
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int):
+            status = leaving.code
+        else:
+            print(leaving.code, file=sys.stderr)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        with suppress(OSError):
+            sys.stderr.flush()
+        os._exit(status)
 
 
 def main() -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 
 from ..common.light import suppress
-from ..common.spool import KEEPER
+from ..common.spool import KEEPER, VARIABLE
 
-_FIRST_ARGUMENT = 45  # In /proc/PID/stat, after the program's name. The arguments' end follows.
+UNMARKED = "RANKTOP_AGENT"  # Holds the spool, and is as long as the name that marks the job.
+_FIRST_ARGUMENT = 45  # In /proc/PID/stat, after the program's name.
 
 
 def show_as_keeper(role: object) -> None:
@@ -15,6 +16,24 @@ def show_as_keeper(role: object) -> None:
     _set_arguments([KEEPER.encode(), str(role).encode()])
     with suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as name:
         name.write(KEEPER.encode())
+
+
+def mark_as_of_the_job() -> bool:
+    """In a fork of the agent, where /proc shows the agent's variables. False if that can't be."""
+    with suppress(OSError, ValueError), open("/proc/self/environ", "rb") as file:
+        place = (b"\0" + file.read()).index(f"\0{UNMARKED}=".encode())
+        with open("/proc/self/mem", "r+b", buffering=0) as memory:
+            os.pwrite(memory.fileno(), VARIABLE.encode(), _addresses()[2] + place)
+        return True
+    return False
+
+
+def _addresses() -> list[int]:
+    """Where the arguments start and end, and where the variables start."""
+    with open("/proc/self/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+    start, end, variables = map(int, fields[_FIRST_ARGUMENT : _FIRST_ARGUMENT + 3])
+    return [start, end, variables]
 
 
 def shorten_paths(folder: str) -> None:
@@ -26,9 +45,8 @@ def shorten_paths(folder: str) -> None:
 
 def _set_arguments(words: list[bytes]) -> None:
     """Python works from its own copy of them."""
-    with suppress(OSError, ValueError), open("/proc/self/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-        start, end = map(int, fields[_FIRST_ARGUMENT : _FIRST_ARGUMENT + 2])
+    with suppress(OSError, ValueError):
+        start, end, _ = _addresses()
         if start < end:
             with open("/proc/self/mem", "r+b", buffering=0) as memory:
                 line = b"\0".join(words)[: end - start - 1].ljust(end - start, b"\0")

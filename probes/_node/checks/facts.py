@@ -79,7 +79,7 @@ def _can_import(cwd: str, name: str, path: str | None) -> bool:
     env = os.environ if path is None else {**os.environ, "PYTHONPATH": path}
     what = f"{sys.executable}, asked for the module {name},"
     with suppress(ChildProcessError):  # As when the module's package is missing.
-        return bool(answer_or_exit(what, software.find_module, name, cwd, env))
+        return bool(answer_or_exit(what, software.search, name, cwd, env).file)
     return False
 
 

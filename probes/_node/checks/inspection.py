@@ -9,7 +9,7 @@ from ..common.bounded import Call
 from ..common.spool import now
 from ..system import logout, network, resources, software
 from ..system.gpus import GpuSource
-from . import leftovers, nccl_conf, script
+from . import kept, leftovers, nccl_conf, script
 
 # A name server or a network file system may never answer.
 _TIMEOUT = 3
@@ -19,7 +19,7 @@ def inspect(cwd: str, spool: str, gpus: GpuSource, request: dict[str, Any]) -> d
     given = {**os.environ, **request["env"]}
     env = {name: value for name, value in given.items() if value is not None}
     parts: dict[str, Callable[[], Any]] = {
-        "packages": lambda: software.packages(cwd, env),
+        "packages": lambda: kept.packages(cwd, env),
         "driver": gpus.driver,
         "mpi_is_configured": lambda: software.mpi_is_configured(env),
         "script": lambda: script.read(cwd, request["command"]),

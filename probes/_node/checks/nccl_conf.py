@@ -13,6 +13,7 @@ from ..common.spool import raw
 from ..system import software
 from ..system.gpus import GpuSource
 from ..system.resources import text_of
+from .kept import packages
 
 _COPY = "nccl.conf"
 _READS_NAMED_FILE, _READS_HOME_VARIABLE = (2, 23), (2, 30)
@@ -56,7 +57,7 @@ def _users_lines(
 
 def _version(cwd: str, env: dict[str, str]) -> tuple[int, ...]:
     with suppress(OSError, subprocess.SubprocessError):
-        if text := software.packages(cwd, env).get("nccl"):
+        if text := packages(cwd, env).get("nccl"):
             return tuple(map(int, re.findall(r"\d+", text)))
     return _READS_HOME_VARIABLE
 

@@ -156,8 +156,12 @@ def _write(code: str, files: dict[str, bytes]) -> None:
         for folder in {os.path.dirname(path) for path in files}:
             os.makedirs(os.path.join(staging, folder), exist_ok=True)
         for path, content in files.items():
-            with open(f"{staging}/{path}", "wb") as file:
-                file.write(content)
+            file = os.open(f"{staging}/{path}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            try:
+                while content:
+                    content = content[os.write(file, content) :]
+            finally:
+                os.close(file)
         os.rename(staging, code)
     except OSError:
         _remove(staging)  # The job needs what space there is.

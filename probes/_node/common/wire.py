@@ -43,7 +43,7 @@ class Decoder:
                 break
             start = data_start + data_size
             head = _parse(buffer[head_start:data_start], self._loads)
-            frames.append((head, bytes(buffer[data_start:start])))
+            frames.append((head, bytes(memoryview(buffer)[data_start:start])))
         del buffer[:start]
         return frames
 

@@ -6,8 +6,8 @@ import os
 import pwd
 import re
 from contextlib import suppress
-from typing import Any
 
+from ..common.light import Any
 from .resources import listed, text_of
 
 _SCOPE = ("systemd-run", "--user", "--scope", "--quiet")

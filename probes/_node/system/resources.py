@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import resource
 from contextlib import suppress
-from typing import Any
+
+from ..common.light import Any
 
 
 def text_of(path: str) -> str:

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..common.secret_names import is_secret_variable
 from ..common.spool import raw
 from ..gpus.visibility import ALL_VARIABLES
 from .resources import text_of
 
-_FIND_MODULE = (
-    "import importlib.util as u, os, sys; found = u.find_spec(sys.argv[1]); "
-    "os.write(1, b'\\0' + os.fsencode(found.origin or 'namespace') if found else b'\\0')"
-)
+_SEARCH = """\
+import importlib.util as u, marshal, os, site, sys
+found = u.find_spec(sys.argv[1])
+loaded = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+sites = [*getattr(site, "getsitepackages", list)(), getattr(site, "USER_SITE", None)]
+lists = [[name for name in names if type(name) is str] for names in (sys.path, sites, loaded)]
+file = str(found.origin or "namespace") if found else ""
+os.write(1, b"\\0" + marshal.dumps([file, *lists]).hex().encode() + b"\\0")
+os._exit(0)
+"""
 _SETTINGS = (
     "NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_CUDA_", "PYTORCH_ALLOC_",
     "CUDA_LAUNCH_BLOCKING", "PET_NODE_RANK", "PET_MASTER_ADDR", "PYTHONBREAKPOINT",
@@ -32,10 +39,17 @@ _SETTINGS = (
 _MPI_LOGIN = re.compile(r"(?m)^\s*(?:OMPI_MCA_|PRTE_MCA_)?(?:plm|orte_rsh|orte_launch)|^\w*HYDRA_")
 
 
-def find_module(name: str, cwd: str, env: Mapping[str, str], timeout: float | None = None) -> str:
-    """Its file, or "". This asks the job's Python, for we run without the job's packages."""
+class Search(NamedTuple):
+    file: str  # Of the module, or "".
+    path: list[str]
+    sites: list[str]  # The folders whose .pth files Python reads.
+    loaded: list[str]  # The files that it ran as it started.
+
+
+def search(name: str, cwd: str, env: Mapping[str, str], timeout: float | None = None) -> Search:
+    """This asks the job's Python, for we run without the job's packages."""
     asked = subprocess.run(
-        [sys.executable, "-c", _FIND_MODULE, name],
+        [sys.executable, "-c", _SEARCH, name],
         cwd=raw(cwd),
         env={raw(name): raw(value) for name, value in env.items()},
         stdin=subprocess.DEVNULL,
@@ -44,12 +58,10 @@ def find_module(name: str, cwd: str, env: Mapping[str, str], timeout: float | No
     )
     if asked.returncode:
         raise ChildProcessError(f"the job's Python ended with status {asked.returncode}")
-    return os.fsdecode(asked.stdout.rpartition(b"\0")[2])
-
-
-def packages(cwd: str, env: dict[str, str]) -> dict[str, Any]:
-    folder = os.path.dirname(find_module("torch", cwd, env, timeout=10))
-    return of_torch(folder) if folder else {}
+    answer = asked.stdout.rpartition(b"\0")[0].rpartition(b"\0")[2]
+    return (
+        Search(*marshal.loads(bytes.fromhex(answer.decode()))) if answer else Search("", [], [], [])
+    )
 
 
 def of_torch(folder: str) -> dict[str, Any]:

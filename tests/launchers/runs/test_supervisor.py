@@ -35,7 +35,8 @@ def test_no_function_of_the_supervisor_has_anything_left_to_import():
         "import json, sys\n"
         "from ranktop.launchers._runs import preload, supervisor\n"
         "preload.load_everything()\n"
-        "print(json.dumps({n: vars(m).get('__file__') for n, m in sys.modules.copy().items()}))"
+        "loaded = {n: vars(m).get('__file__') for n, m in sys.modules.copy().items() if m}\n"
+        "print(json.dumps(loaded))"
     )
     loaded = json.loads(result.stdout or "null")
     assert loaded, result.stderr

@@ -10,8 +10,7 @@ from ranktop.launchers._runs.drain import lingering
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import NodePlan
 from ranktop.probes._devices import Device, GpuProcess
-from ranktop.probes._diagnosis import checks
-from ranktop.probes._diagnosis.checks import reachability
+from ranktop.probes._diagnosis.checks import judging, reachability
 from ranktop.probes._diagnosis.checks.addresses import choose
 from ranktop.probes._diagnosis.checks.report import Report
 from ranktop.probes._diagnosis.checks.site import Site
@@ -80,7 +79,7 @@ def judged(site, problem=unrouted, at_launch=True):
     for wanted in reachability.ROUNDS:
         site.calls += [replace(call, problem=problem(call)) for call in wanted(site)]
     report = Report(list(site.found), at_launch)
-    checks.judge(site, report)
+    judging.judge(site, report)
     return report
 
 

@@ -5,6 +5,7 @@ import shlex
 import socket
 import sys
 import textwrap
+import venv
 from importlib.metadata import version
 
 import msgspec
@@ -14,7 +15,7 @@ from ranktop.probes._diagnosis.checks.addresses import choose
 from ranktop.probes._diagnosis.rules import fixes
 from ranktop.probes._findings import Fix
 from ranktop.probes._inspection import Inspection, Network, Packages
-from ranktop.probes._node.checks import facts, peer_probe, script
+from ranktop.probes._node.checks import facts, kept, peer_probe, script
 from ranktop.probes._node.system import logout, resources, software
 from tests.cluster.cuda import nccl_library
 from tests.cluster.hosts import await_link
@@ -77,7 +78,7 @@ def test_a_shell_script_may_set_the_interface_too(tmp_path):
 
 
 def test_versions_come_from_files(tmp_path):
-    assert software.packages(str(tmp_path), {})["torch"].startswith(version("torch"))
+    assert kept.packages(str(tmp_path), {})["torch"].startswith(version("torch"))
     write(
         tmp_path,
         {
@@ -87,7 +88,7 @@ def test_versions_come_from_files(tmp_path):
             "nvidia_nccl_cu12-2.27.3.dist-info/METADATA": "",
         },
     )
-    found = software.packages("/", {"PYTHONPATH": str(tmp_path)})
+    found = kept.packages("/", {"PYTHONPATH": str(tmp_path)})
     assert found == {"torch": "2.8.0+cu128", "cuda": "12.8", "is_rocm": False, "nccl": "2.27.3"}
 
 
@@ -194,3 +195,58 @@ def test_a_node_that_refuses_a_connection_is_not_silent(monkeypatch):
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setattr(peer_probe, "_PORTS", closed.getsockname()[1:])
         assert peer_probe.silent_ones(["127.0.0.1"]) == []
+
+
+@pytest.fixture
+def searches(tmp_path, monkeypatch):
+    """A job's own Python with torch 1. Yields the searches that were made for torch."""
+    venv.create(tmp_path / "env", symlinks=True)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (tmp_path / "site").symlink_to(site)
+    files = {"site/later.pth": f"{tmp_path}/later\n{tmp_path}/last\nimport early", "job/x.py": ""}
+    write(tmp_path, {**files, **torch_in("last", 1), **torch_in("other", 2), "site/early.py": ""})
+    made, search = [], software.search
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "env/bin/python"))
+    monkeypatch.setattr(software, "search", lambda *a, **k: made.append(a) or search(*a, **k))
+    monkeypatch.setattr(kept, "offered", {})
+    monkeypatch.setattr(kept, "_SETTLED", -1)
+    return made
+
+
+def torch_in(folder, number):
+    return {
+        f"{folder}/torch/__init__.py": "",
+        f"{folder}/torch/version.py": f"__version__ = '{number}'",
+    }
+
+
+PUT_FIRST = "import sys; sys.path.insert(0, '../other')"
+CHANGES = {
+    "an upgrade": torch_in("last", 2),
+    "one in the job's folder": torch_in("job", 2),
+    "one in site-packages": torch_in("site", 2),
+    "one in a folder that was missing": torch_in("later", 2),
+    "a new .pth file": {"site/new.pth": PUT_FIRST},
+    "an edited .pth file": {"site/later.pth": PUT_FIRST},
+    "a module that a .pth file imports": {"site/early.py": PUT_FIRST},
+    "a sitecustomize": {"site/usercustomize.py": "", "site/sitecustomize.py": PUT_FIRST},
+    "PYTHONPATH": {},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_torchs_place_is_kept_only_while_it_holds(tmp_path, searches, change):
+    job = str(tmp_path / "job")
+    assert kept.packages(job, {"SSH_CLIENT": "a"})["torch"] == "1"
+    write(tmp_path, {"job/model.pth": "A job's output changes nothing."})
+    assert kept.packages(job, {"SSH_CLIENT": "b"})["torch"] == "1"
+    assert len(searches) == 1
+    write(tmp_path, CHANGES[change])
+    env = {} if CHANGES[change] else {"PYTHONPATH": str(tmp_path / "other")}
+    assert kept.packages(job, env)["torch"] == "2"
+
+
+def test_torchs_place_is_not_kept_during_an_installation(tmp_path, searches, monkeypatch):
+    monkeypatch.setattr(kept, "_SETTLED", 3600)
+    assert kept.packages(str(tmp_path / "job"), {})["torch"] == "1"
+    assert not kept.offered
