@@ -185,8 +185,9 @@ class NodeSession(NodeRecord):
             if not channel.started:
                 more["files"] = {**self._plan.files, **code_record.for_the_spool(self._folder)}
             spec = {**self._plan.spec_for(self.node), **more, **self.more_spec}
-            channel.send("start", spec=spec, is_large=self._plan.is_large)
-            channel.saves_pings = self._plan.is_large
+            channel.saves_pings = is_large = self._plan.is_large
+            pace = (channel.clock_offset, self._plan.logs_in_a_batch(self.node))
+            channel.send("start", spec=spec, pace=pace if is_large else None)
             if self._stop:
                 channel.send("stop", options=self._stop)
             channel.send("follow", offsets=self._offsets())

@@ -25,6 +25,8 @@ GRACE = 30.0  # As torchrun's. Without --grace, it counts from the job's last wr
 LONGEST_GRACE = 900.0
 _MANY_NODES = 32
 _MANY_RANKS = 256
+_LOGS_IN_A_SECOND = 2048
+_LONGEST_TURN = 3  # Seconds.
 _CULPRIT_WAIT = 10.0
 
 
@@ -116,6 +118,10 @@ class Plan(Struct, frozen=True):
     def is_large(self) -> bool:
         """Its nodes send one batch a second, and summaries in place of most readings."""
         return len(self.nodes) > _MANY_NODES or self.world_size > _MANY_RANKS
+
+    def logs_in_a_batch(self, node: NodePlan) -> int:
+        """Storing a log costs the same for one line as for three, so the logs take turns."""
+        return max(_LOGS_IN_A_SECOND // len(self.nodes), -(-len(node.processes) // _LONGEST_TURN))
 
     def spec_for(self, node: NodePlan) -> dict[str, Any]:
         """What the node's agent and keepers read."""

@@ -86,9 +86,7 @@ class Journal:
     def _snapshot(self) -> None:
         self._snapshot_at, self._bytes_since_snapshot = time.monotonic(), 0
         snapshot = encode(self.state.snapshot())
-        self._snapshot_after = max(
-            _SNAPSHOT_AFTER, len(snapshot)
-        )  # Or it costs more than it saves.
+        self._snapshot_after = max(_SNAPSHOT_AFTER, len(snapshot))  # Sooner, it would save nothing.
         with suppress(OSError):  # It only saves time.
             write_whole(self.state.folder.snapshot, snapshot, durable=False)
 

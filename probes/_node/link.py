@@ -32,7 +32,7 @@ from .common import requests, saved_env, wire
 from .common.restore import GuardedSpool, begin
 from .common.spool import DONE, EVENTS, OWNER, SAVING, SPEC, STOP, Spool, now, raw
 from .mirror import Mirror
-from .summary import Summariser
+from .pace import Pace
 from .system import network, pyspy
 from .system.gpu_processes import devices
 from .system.gpus import GpuSource, open_gpus
@@ -49,8 +49,7 @@ _AWAIT_RESTORE = 10
 _AWAIT_SUCCESSOR = 600
 _BUSY_POLL = 0.01
 _IDLE_POLL = 0.1
-_BATCH_LIMIT = 1.2  # In a large job output waits for the next reading, but no longer than this.
-_FLOOD = 64 << 10
+_FLOOD = 256 << 10
 
 
 class _OtherVersion:
@@ -100,8 +99,8 @@ class Link:
         self._stop: list[Any] | None = None
         self.has_run_setup = False
         self._relay = Relay(spool)
-        self._summariser: Summariser | None = None  # Only in a large job.
-        self._batch_due = 0.0
+        self._pace: Pace | None = None  # Only in a large job.
+        self._is_behind = False
         self._reservations = Reservations(spool)
         self._asked_for_spy = False
         self._silent_peers: list[list[str]] = []  # Answers that a thread has ready.
@@ -281,7 +280,7 @@ class Link:
 
     def _on_start(self, message: dict[str, Any]) -> None:
         spec = message["spec"]
-        self._summariser = Summariser() if message.get("is_large") else None
+        self._pace = Pace(*message["pace"]) if message.get("pace") else None
         credentials.renew(self._spool)
         if not self._spool.has(SPEC):
             if "files" not in spec:  # It had begun when we said hello, and must not begin again.
@@ -363,28 +362,36 @@ class Link:
         remove(self._spool, message["grace"])
         os._exit(0)
 
+    def _due(self, pace: Pace) -> list[str] | None:
+        """The files to send in a large job. None while everything waits for the next second."""
+        urgent = (self._mirrors.get(name) for name in (EVENTS, requests.REPLIES))
+        if self._is_done or self._is_behind or any(m and m.has_news() for m in urgent):
+            return list(self._mirrors)
+        if not pace.begins_a_second(now()):
+            return None
+        logs = (m for m in self._mirrors.values() if m.name not in (EVENTS, requests.REPLIES))
+        return pace.in_turn([log.name for log in logs if log.has_news()])
+
     def _send_batch(self, readings: dict[str, Any] | None) -> bool:
         """In one write, because each packet wakes the supervisor. True if a file had news."""
-        if self._summariser and not (readings or self._is_done or now() >= self._batch_due):
-            urgent = (self._mirrors.get(name) for name in (EVENTS, requests.REPLIES))
-            if not any(mirror and mirror.has_grown() for mirror in urgent):
-                return False
-        frames, sent = [], False
-        self._batch_due = now() + _BATCH_LIMIT
-        for mirror in self._mirrors.values():
-            chunk = mirror.read(is_final=self._is_done)
+        pace = self._pace
+        if pace and readings:
+            pace.hold(readings, now())
+        names = self._due(pace) if pace else list(self._mirrors)
+        if names is None:
+            return False
+        frames, sent, self._is_behind = pace.take_held() if pace else [], False, False
+        for name in names:
+            chunk = self._mirrors[name].read(is_final=self._is_done)
             if chunk:
-                head = {"type": "data", "name": mirror.name, "offset": chunk.offset}
+                head = {"type": "data", "name": name, "offset": chunk.offset}
                 frames.append(wire.encode(head, chunk.data))
                 sent = True
                 if len(chunk.data) >= _FLOOD:
                     self._write(b"".join(frames))
-                    frames, self._batch_due = [], 0
-        if readings:
-            kind = "readings"
-            if self._summariser:
-                kind, readings = self._summariser.message(readings, now())
-            frames.append(wire.encode({"type": kind, **readings}))
+                    frames, self._is_behind = [], True
+        if readings and not pace:
+            frames.append(wire.encode({"type": "readings", **readings}))
         self._write(b"".join(frames))
         return sent
 

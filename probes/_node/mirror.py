@@ -29,9 +29,9 @@ class Mirror:
         self._last_sent = b""
         self._short_since: float | None = None
 
-    def has_grown(self) -> bool:
+    def has_news(self) -> bool:
         with suppress(FileNotFoundError):
-            return os.stat(self._spool.path(self.name)).st_size > self._offset
+            return os.stat(self._spool.path(self.name)).st_size != self._offset
         return False
 
     def read(self, is_final: bool = False) -> Chunk | None:

@@ -6,6 +6,7 @@ import random
 import tempfile
 import time
 import uuid
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from unittest.mock import patch
@@ -23,7 +24,7 @@ from ranktop.launchers._transports.channel import Channel
 from ranktop.launchers._transports.connections import Access
 from ranktop.probes._devices import Device
 from ranktop.probes._node.common import wire
-from ranktop.probes._node.summary import Summariser
+from ranktop.probes._node.pace import Pace
 from ranktop.probes._observations import NodeFacts
 
 _TORCH = "/env/lib/python3.11/site-packages/torch"
@@ -102,13 +103,14 @@ def _gpu(rank, index, second):
 class MadeUpNode:
     """Each rank prints a line a second. For 20 s of each hour one rank holds the others up.
 
-    Its readings have the fields of an agent's on NCCL, and pass through the link's summariser.
+    Its readings have the fields of an agent's on NCCL, and with `most_logs` it keeps a large
+    job's pace by the link's own code.
     """
 
-    def __init__(self, ranks, world_size, is_large):
+    def __init__(self, ranks, world_size, most_logs=None):
         self._ranks, self._world_size = list(ranks), world_size
-        self._summariser = Summariser() if is_large else None
-        self._sent, self._step = {}, 0
+        self._pace = most_logs and Pace(0, most_logs)
+        self._sent, self._unsent, self._step = {}, defaultdict(str), 0
 
     def _data(self, name, text):
         offset = self._sent.get(name, 0)
@@ -127,15 +129,28 @@ class MadeUpNode:
             line += f"gpu0:100:101 [0] NCCL WARN NET/IB : Got async event {second}\n"
         for rank in () if paused_for else ranks:
             # Logs that are all alike would make the journal compress too well.
-            yield self._data(f"rank-{rank}.log", f"{random.random()} {line}")
+            self._unsent[f"rank-{rank}.log"] += f"{random.random()} {line}"
+        logs = list(self._unsent)
+        if self._pace:
+            self._pace.begins_a_second(second + 1)
+            logs = self._pace.in_turn(logs)
+        for name in logs:
+            yield self._data(name, self._unsent.pop(name))
         progress = [_progress(ranks, self._step, paused_for, rank == culprit) for rank in ranks]
-        kind, readings = "readings", {
+        readings = {
             "ranks": [_rank(rank, index, progress[index]) for index, rank in enumerate(ranks)],
             "gpus": [_gpu(rank, index, second) for index, rank in enumerate(ranks)],
-        }  # fmt: skip
-        if self._summariser:
-            kind, readings = self._summariser.message(readings, second)
-        yield wire.encode({"type": kind, **readings})
+        }
+        if self._pace:
+            self._pace.hold(readings, second)
+            yield from self._pace.take_held()
+        else:
+            yield wire.encode({"type": "readings", **readings})
+
+
+def made_up_nodes(plan):
+    size, is_large = plan.world_size, plan.is_large
+    return [MadeUpNode(n.ranks, size, is_large and plan.logs_in_a_batch(n)) for n in plan.nodes]
 
 
 def made_up_attempt(nodes, per_node):
@@ -158,7 +173,7 @@ class Replay:
         self.folder = self.journal.state.folder
         self._attempt = Attempt(self.journal, plan, Access(None, self.folder.path, None))
         self.viewer = AttemptState(self.folder)
-        self._nodes = [MadeUpNode(n.ranks, nodes * per_node, plan.is_large) for n in plan.nodes]
+        self._nodes = made_up_nodes(plan)
         self._pending = b""
         self.second, self.cpu_seconds = 0, 0.0
         self._channel = Channel("any", Pipe(self._read, self._no_errors, len, None))

@@ -32,7 +32,7 @@ def stuck(
     found = [
         (process, fork, reason)
         for process in processes
-        if process.reading and process.rank not in waiting
+        if process.reading and process.reading.stuck_forks and process.rank not in waiting
         if _in_loader(process) or process.reading.idle_for >= _IDLE_AFTER
         for fork in process.reading.stuck_forks
         if (reason := _reason(fork.stack, process.reading.at_forks, _in_loader(process)))

@@ -1,7 +1,6 @@
 """A job whose nodes send summaries: a made-up one, through the supervisor's real parts."""
 
 import json
-import os
 
 import msgspec
 import pytest
@@ -10,7 +9,8 @@ from ranktop.launchers._store import records
 from ranktop.probes._diagnosis.facts.summary import Summary
 from ranktop.probes._node import link as link_module
 from ranktop.probes._node.common import wire
-from ranktop.probes._node.common.spool import EVENTS, READINGS, Spool, now
+from ranktop.probes._node.common.spool import EVENTS, Spool
+from ranktop.probes._node.pace import Pace
 from ranktop.probes._node.summary import Summariser
 from ranktop.probes._observations import Readings
 from tests.benchmarks import replay as made_up
@@ -25,7 +25,7 @@ def readings_at(node, second):
 
 def sent(seconds, change=lambda second, readings: None):
     """For each second: the node's readings, and the type and fields of its message."""
-    node, summariser = MadeUpNode(range(4), 8, is_large=False), Summariser()
+    node, summariser = MadeUpNode(range(4), 8), Summariser()
     for second in seconds:
         change(second, readings := readings_at(node, second))
         yield readings, *json.loads(json.dumps(summariser.message(readings, second)))
@@ -118,24 +118,29 @@ async def test_a_fault_that_begins_between_whole_readings(monkeypatch, part, fau
         assert [(f.kind, f.ranks) for f in replay.journal.state.findings()] == [(kind, (41,))]
 
 
-def test_output_waits_for_the_next_reading_but_not_behind_an_event(tmp_path, monkeypatch):
-    spool, writes = Spool(str(tmp_path)), []
-    link = link_module.Link(spool, ".")
-    link._summariser, link._write = Summariser(), writes.append
-    link._on_follow({"offsets": {EVENTS: 0, "rank-0.log": 0, "rank-1.log": 0}})
-    monkeypatch.setattr(link_module, "_BATCH_LIMIT", 3600)
+def test_logs_wait_for_the_next_second_and_take_turns_but_all_precede_an_event(
+    tmp_path, monkeypatch
+):
+    spool, writes, clock = Spool(str(tmp_path)), [], [100.0]
+    monkeypatch.setattr(link_module, "now", lambda: clock[0])
+    link, logs = link_module.Link(spool, "."), [f"rank-{rank}.log" for rank in range(3)]
+    link._pace, link._write = Pace(0.5, 2), writes.append
+    link._on_follow({"offsets": dict.fromkeys([EVENTS, *logs], 0)})
 
-    def batches(*grown):
+    def batches(at, *grown, readings=None, text="more\n"):
         for name in grown:
-            with open(os.path.join(tmp_path, name), "a") as file:
-                file.write("more\n")
+            with open(tmp_path / name, "a") as file:
+                file.write(text)
         writes.clear()
-        link._send_batch(link._relay.news())
+        clock[0] = at
+        link._send_batch(readings)
         frames = (wire.Decoder().feed(each) for each in writes if each)
         return [[head.get("name", head["type"]) for head, _ in batch] for batch in frames]
 
-    assert batches("rank-0.log") == [["rank-0.log"]]
-    assert batches("rank-0.log", "rank-1.log") == []
-    spool.write(READINGS, {"at": now() + 3600})
-    assert batches() == [["rank-0.log", "rank-1.log", "readings"]]
-    assert batches("rank-1.log", EVENTS) == [["rank-1.log", EVENTS]]
+    assert batches(100.0, *logs) == [logs[:2]]
+    assert batches(100.4, *logs, readings={"at": 1}) == []
+    assert batches(100.5) == [["readings", logs[2], logs[0]]]
+    assert batches(101.5, readings={"at": 2}) == [["summary", logs[1]]]
+    assert batches(101.6, *logs, EVENTS) == [[*logs, EVENTS]]
+    assert batches(102.5, logs[0], text="x" * (3 << 19)) == [logs[:1]]
+    assert batches(102.6) == [logs[:1]]  # A flood does not wait.
