@@ -76,7 +76,7 @@ class Client(Store):
 
     def listing(self, prefix: str) -> list[Object]:
         """The object of that name, and those in the folder of that name. It may have others too."""
-        found = list(self._list(prefix))
+        found = list(dict.fromkeys(self._list(prefix)))
         self._listed.update((each.key, each) for each in found)
         return found
 
