@@ -31,7 +31,8 @@ _NOT_FINITE = rb"[-+]?(?:nan|inf(?:inity)?)\b"
 _GAP = rb"""[\s"':=|\[\]]{1,80}(?:tensor\(\[?|np\.float\d+\()?"""
 # Trainer leaves such losses out of its mean, and so logs 0.
 _HIDDEN = rb"""["']: ["']?0(?:\.0+)?["']?, ["']grad_norm["']: ["']?nan"""
-_SUSPECT = re.compile(rb"loss(?:(?:[/_ ][a-z]{2,10}){0,2}%b%b|%b)" % (_GAP, _NOT_FINITE, _HIDDEN))
+_LOSS = rb"loss(?<!best.loss)(?<!val.loss)"  # Those two may be in every line.
+_SUSPECT = re.compile(rb"%b(?:(?:[/_ ][a-z]{2,10}){0,2}%b%b|%b)" % (_LOSS, _GAP, _NOT_FINITE, _HIDDEN))
 _IS_HIDDEN = re.compile(f"loss{_HIDDEN.decode()}")
 _NAN_NORM = re.compile(r"""grad_norm["']: ["']?nan""")
 _OTHER_LOSS = re.compile(rb"(?<![a-z])(?:best|min|max|lowest|scaled|val|valid|eval|test)[\w/]*$")

@@ -20,13 +20,14 @@ _SIGNS = {
     "network": ("INFO Using network ", r"(\w+)"),
     "sockets": ("NET/Socket : Using ", r"()"),  # Before 2.6, the only word of the choice.
     "ipoib": ("NET/Socket : Using ", r"(?:.*\])(ib\w*):"),
-    "adapter": ("NET/IB : Using ", r"\[0\]\S+/(IB|RoCE)"),
+    "adapter": ("NET/IB : Using ", r"\[0\].*?/(IB|RoCE)"),
     "none": ("NET/IB : No device found", r"()"),
     "closed": ("NET/IB : Unable to open device ", r"(\w+)"),
     "verbs": ("open libibverbs.so", r"(\[\.1\]|\.1)"),
     "efa": ("NET/OFI ", r"(?i:(selected provider is efa|.*GDR-supported instance|.*\.24xl))"),
     "plugin": ("NET/OFI ", r"(.*initialization failed)"),
     "nodes": (" nNodes ", r"([2-9]|\d\d+) "),
+    "link": ("[receive] via NET/", r"(Socket)"),
     "NCCL_IB_DISABLE": ("NCCL_IB_DISABLE set by environment to ", r"(\d+)"),
     "NCCL_IB_HCA": ("NCCL_IB_HCA set to ", r"(\S+)"),
 }
@@ -70,7 +71,7 @@ def findings(logs: Iterable[Signs]) -> list[Finding]:
         for host, own in signs.items():
             hosts.setdefault(host, {}).update(own)
     slow = {host: own for host, own in hosts.items() if _uses_sockets(own)}
-    has_peers = len(hosts) > 1 or any("nodes" in own for own in hosts.values())
+    has_peers = len(hosts) > 1 or any("nodes" in own or "link" in own for own in hosts.values())
     hardware = (
         (name, own[name])
         for name in ("efa", "adapter", "ipoib", "closed")
