@@ -8,6 +8,7 @@ from functools import partial
 
 import msgspec
 
+from ...probes._bars import without_frames
 from ...probes._diagnosis.engine import Diagnosis
 from ...probes._diagnosis.facts.summary import Summary
 from ...probes._diagnosis.gpus.bindings import with_ranks_placed
@@ -83,7 +84,7 @@ class NodeRecord:
     def _on_lines(self, rank: int | None, lines: bytes) -> None:
         self._diagnosis.observe_output(self.host, rank, lines)
         if self.on_lines:
-            self.on_lines(rank, lines)
+            self.on_lines(rank, without_frames(lines))
 
     def _offsets(self) -> dict[str, int]:
         """How much is stored of each of the node's files."""

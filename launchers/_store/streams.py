@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...probes._bars import last_frame, leading_frames, without_frames
+from ...probes._bars import last_frame, leading_frames
 from . import disk_space, records
 from .folder import AttemptFolder
 from .journal import Journal
@@ -165,7 +165,7 @@ class LogStream:
         end = min(self._published, self._size)
         head, tail = (most // 2, end - most // 2) if end > most else (end, end)
         for _, block in chain(self._blocks(0, head), self._blocks(tail, end)):
-            self._on_lines(without_frames(block))
+            self._on_lines(block)
         for start, block in self._blocks(self._published, self._size):
             if start > self._published + len(self._pending):  # What lay between was trimmed.
                 self.flush()
@@ -247,7 +247,7 @@ class LogStream:
             written += os.write(file, data[written:])
         self._size += len(data)
         if known > 0:
-            self._on_lines(without_frames(data[:known]))
+            self._on_lines(data[:known])
             data = data[known:]
         self._take(data)
 
@@ -285,7 +285,7 @@ class LogStream:
         self._published_at = time.monotonic()
         place = (self._name, start, self._published, count_lines(lines))
         self._journal.add(records.Output(self._rank, self._host, *place, checksum(lines)))
-        self._on_lines(without_frames(lines))
+        self._on_lines(lines)
 
     @property
     def is_worth_releasing(self) -> bool:

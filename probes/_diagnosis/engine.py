@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from .._bars import without_frames
 from .._findings import AllocationEnd, Finding
 from .._observations import (
     Adapters,
@@ -153,7 +154,7 @@ class Diagnosis:
                 self._steps.keep(process, findings)
 
     def observe_output(self, host: str, rank: int | None, lines: bytes) -> None:
-        for match in self.facts.scanner.scan(lines):
+        for match in self.facts.scanner.scan(without_frames(lines)):
             self.facts.process(host, rank).note(match)
         self._losses[host, rank].feed(lines)
 

@@ -15,6 +15,7 @@ from itertools import islice, product
 
 from ahocorasick_rs import BytesAhoCorasick
 
+from ..._bars import FRAME_CLOSE, FRAME_OPEN, NEXT_ROW
 from ..._text import visible
 from ..rules.scan import Place
 from . import lines
@@ -32,13 +33,15 @@ _GAP = rb"""[\s"':=|\[\]]{1,80}(?:tensor\(\[?|np\.float\d+\()?"""
 # Trainer leaves such losses out of its mean, and so logs 0.
 _HIDDEN = rb"""["']: ["']?0(?:\.0+)?["']?, ["']grad_norm["']: ["']?nan"""
 _LOSS = rb"loss(?<!best.loss)(?<!val.loss)"  # Those two may be in every line.
-_SUSPECT = re.compile(rb"%b(?:(?:[/_ ][a-z]{2,10}){0,2}%b%b|%b)" % (_LOSS, _GAP, _NOT_FINITE, _HIDDEN))
+_SUSPECT = re.compile(
+    rb"%b(?:(?:[/_ ][a-z]{2,10}){0,2}%b%b|%b)" % (_LOSS, _GAP, _NOT_FINITE, _HIDDEN)
+)
 _IS_HIDDEN = re.compile(f"loss{_HIDDEN.decode()}")
 _NAN_NORM = re.compile(r"""grad_norm["']: ["']?nan""")
 _OTHER_LOSS = re.compile(rb"(?<![a-z])(?:best|min|max|lowest|scaled|val|valid|eval|test)[\w/]*$")
 _CODE = re.compile(r"\braise |\bassert |print\(|\w(?:error|exception): ")
 # A scaler is at work. Or the first value stands in for none, as in Lightning 1 and in GRPO.
-_EXCUSE = re.compile(rb"overflow|skipp?(?!ed iterations)|scale|v_num=|'reward")
+_EXCUSE = re.compile(rb"overflow|skip|scale|[ \[]loss=nan, v_num=|'reward")
 _STROKE_END = re.compile(rb"[\r\n]")
 _BAR = re.compile(rb"\s*(?:\x1b\[A)*([^\r\n]{0,200}%\|[^\r\n]{0,400})")
 _COLOUR = re.compile(rb"\x1b\[[\d;]{0,20}m")
@@ -67,13 +70,17 @@ class Streak:
 
     @property
     def is_long(self) -> bool:
-        return self.length >= self.needs
+        """Where few steps are logged, the second of them is enough."""
+        first, latest = self.reading.step, self.latest[1]
+        steps = latest - first if latest is not None and first is not None else 0
+        return self.length >= self.needs or (self.length > 1 and steps >= _IN_A_ROW_WITH_EXCUSE)
 
     @property
     def counts_as_the_last_word(self) -> bool:
         """For a job that ends here. A setting such as `loss=inf` has no step, and none before."""
-        has_trained = self.before_loss is not None or bool(self.reading.step)
-        return self.is_long or (has_trained and self.needs == _IN_A_ROW)
+        has_trained = self.before_loss is not None or bool(self.reading.step) or self.is_hidden
+        is_excused = self.needs > _IN_A_ROW > self.length
+        return self.is_long or (has_trained and not is_excused)
 
 
 class LossWatch:
@@ -94,7 +101,7 @@ class LossWatch:
             self._search(tail, data, first)
 
     def _search(self, tail: bytes, data: bytes, first: Place | None) -> None:
-        data = _COLOUR.sub(b"", data) if b"\x1b" in data else data
+        tail, data = _plain(tail), _plain(data)
         low, position = data.lower(), 0
         is_settled = bool(self.streaks) and all(s.is_long for s in self.streaks.values())
         # Then only the end can change anything, unless another rank's lines are yet to come.
@@ -174,6 +181,15 @@ class LossWatch:
             reading = _read(bar[1])[1]
             if reading.step is not None and not reading.is_evaluation:
                 streak.reading.step = reading.step
+
+
+def _plain(data: bytes) -> bytes:
+    """Without colours, and with the rows of rich's frames as the states of a bar."""
+    if b"\x1b" not in data:
+        return data
+    for code in (FRAME_OPEN, NEXT_ROW, FRAME_CLOSE):
+        data = data.replace(code, b"\r")
+    return _COLOUR.sub(b"", data)
 
 
 def _next_suspect(low: bytes, position: int) -> int:

@@ -13,6 +13,7 @@ FORMS = (
     "step={step} loss=tensor({loss}, grad_fn=<MeanBackward0>)",
     "step {step} \x1b[32mloss:\x1b[0m \x1b[1m{loss}\x1b[0m",
     "\rEpoch 2:   1%|#   | {step}/900 [00:02<03:00,  4.00it/s, v_num=0, train_loss={loss}]",
+    "\x1b7\x1b[?7lEpoch 2/9 ━━━╸━━ {step}/900 0:00:01 • 0:00:07 loss: {loss}\x1b[J\x1b[?7h\x1b8",
     "step {step}\nloss: {loss}",
 )
 
@@ -94,6 +95,18 @@ def test_a_short_streak_counts_only_if_the_job_ends_in_it():
     job.prints(1, "\n".join(log(7, last=8)))
     assert not job.findings()
     assert [finding.ranks for finding in losses(job.end())] == [(1,)]
+
+
+def test_two_losses_that_are_far_apart_are_enough():
+    job = Job()
+    job.prints(1, "step 100 loss 2.5\nstep 200 loss nan\nstep 300 loss nan")
+    assert "since step 200" in job.findings()[0].summary
+
+
+@each_way
+def test_frames_of_a_bar_share_one_line(read):
+    (found,) = losses(read(["".join(log(7, FORMS[-2]))]))
+    assert "since step 7 of epoch 2" in found.summary
 
 
 @each_way

@@ -112,7 +112,9 @@ def test_a_saved_log_gives_the_reason(lines, reason, fix):
     assert (finding.severity, finding.hosts) == ("warning", ("n1", "n2"))
 
 
-@pytest.mark.parametrize("peers", ["nRanks 4 nNodes 2 localRanks 2", "1 -> 0 [receive] via NET/Socket/0"])
+@pytest.mark.parametrize(
+    "peers", ["nRanks 4 nNodes 2 localRanks 2", "1 -> 0 [receive] via NET/Socket/0"]
+)
 def test_one_nodes_log_can_show_that_there_are_others(peers):
     assert logged(f"comm {peers}", NONE, hosts=["n1"])
 
