@@ -70,6 +70,12 @@ seconds = partial(_amount, unit="seconds")
 days = partial(_amount, unit="days")
 
 
+def profile_seconds(text: str) -> float:
+    if not 1 <= seconds(text) <= 3600:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 1 to 3600")
+    return float(text)
+
+
 def stop_settings(name: object, grace: object) -> dict[str, Any]:
     """A stop's signal and time, from a form or the API. None is the default."""
     try:
@@ -81,12 +87,18 @@ def stop_settings(name: object, grace: object) -> dict[str, Any]:
         raise UserError(str(error)) from None
 
 
-def gpus(text: str) -> tuple[int, ...]:
+def listed(text: str, most: int = 1 << 18) -> list[int]:
+    """As in 0,2-3."""
     chosen: list[int] = []
     for part in text.split(","):
         first, dash, last = part.partition("-")
-        start = _whole(first, 0, 1023)
-        chosen += range(start, _whole(last if dash else first, start, 1023) + 1)
+        start = _whole(first, 0, most)
+        chosen += range(start, _whole(last if dash else first, start, most) + 1)
+    return chosen
+
+
+def gpus(text: str) -> tuple[int, ...]:
+    chosen = listed(text, 1023)
     if len(set(chosen)) < len(chosen):
         raise argparse.ArgumentTypeError(f"{text!r} names a GPU twice")
     return tuple(chosen)

@@ -215,6 +215,8 @@ class NodeSession(NodeRecord):
             return False
         elif message["type"] == "no_step":
             await self._replace_step(channel.check(message, _NoStep).was_killed)
+        elif message["type"] == "trace":
+            self.requests.receive_trace(message, data)
         elif message["type"] == "probe":
             self.silent_peers = set(channel.check(message, _Probe).silent)
         elif message["type"] == "readings":

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct, field
 
 from ...probes._bounds import Count, Text
+from ...probes._diagnosis.profile.measured import Profile
 from ...probes._text import visible
 from .._errors import UserError
 from .folder import AttemptFolder, RunFolder, write_whole
@@ -64,6 +65,14 @@ class RunCanary(Request, frozen=True):
     rounds: int | None = None
 
 
+class TakeProfile(Request, frozen=True):
+    """Its reply is renewed while the profile lasts."""
+
+    seconds: float = 10
+    wants_trace: bool = False
+    traced: tuple[int, ...] = ()  # By default all of a few ranks, or else one of each group.
+
+
 class PausedProcess(Struct, frozen=True):
     rank: int | None
     host: str
@@ -105,6 +114,7 @@ class Reply(Struct, frozen=True):
     at: float = field(default_factory=lambda: time.time())
     paused: tuple[PausedProcess, ...] = ()
     pdb: PdbOutput | None = None
+    profile: Profile | None = None
 
 
 class RasReport(NamedTuple):
@@ -211,6 +221,21 @@ def present_stacks(attempt: AttemptFolder) -> list[str]:
 
 def ask_nccl(attempt: AttemptFolder) -> AskNccl:
     return send(attempt, AskNccl(id=new_id()))
+
+
+def trace_path(attempt: AttemptFolder, request: TakeProfile, rank: int) -> Path:
+    return _path(attempt, request, f"{rank}.trace")
+
+
+def remove_profile(attempt: AttemptFolder, request: TakeProfile) -> None:
+    """With its reply and its traces. A profile that is under way ends when it misses its reply."""
+    for path in _paths(attempt, TakeProfile, "*"):
+        if path.name.startswith(_path(attempt, request, "").name):
+            path.unlink(missing_ok=True)
+
+
+def is_awaited(attempt: AttemptFolder, request: TakeProfile) -> bool:
+    return _path(attempt, request, "reply").exists()
 
 
 def last_ras_report(attempt: AttemptFolder) -> RasReport | None:

@@ -21,14 +21,17 @@ from ...probes._diagnosis.job_grouping import Member
 from ...probes._watched import ProcessSnapshot, Unnumbered
 from .._errors import NodeError, UserError
 from .._preflight import known_runs
+from .._profiling.taking import Taking
 from .._prompts import Question
 from .._schedulers.slurm import SlurmScheduler
 from .._spec.hosts import Host
 from .._spec.job import Job
+from .._store import requests
 from .._transports.base import Transport
 from .._transports.channel import Channel
 from .._transports.connections import Access
 from .._transports.prompter import Ask
+from .profile import Line, WatchedRanks
 from .watched import WatchedJob
 
 _PERIOD = 1.0
@@ -65,6 +68,8 @@ class Watcher:
         self._scans = dict.fromkeys(self.hosts, 0)
         self._time_in_prompts = 0.0
         self._tasks: list[asyncio.Task[None]] = []
+        self._lines: dict[str, Line] = {}
+        self._profiles: dict[WatchedJob, asyncio.Task[None]] = {}
 
     async def _ask(self, question: Question) -> str | None:
         began = time.monotonic()
@@ -84,7 +89,7 @@ class Watcher:
         self._tasks = [asyncio.create_task(self._follow(host)) for host in self._options.hosts]
 
     async def close(self) -> None:
-        for task in self._tasks:
+        for task in (*self._tasks, *self._profiles.values()):
             task.cancel()
         # A link that is too slow for this removes its spool when its connection ends.
         with suppress(asyncio.TimeoutError):
@@ -100,14 +105,16 @@ class Watcher:
             channel = None
             try:
                 channel = await self._open(host)
+                line = self._lines[host.name] = Line(channel)
                 while True:
-                    await self._scan(channel)
+                    await self._scan(line)
                     failures = 0
             except asyncio.CancelledError:
                 if channel:
                     await channel.discard()
                 raise
             except NodeError as error:
+                self._lines.pop(host.name, None)
                 if channel:
                     await channel.close()
                 await self._lost(host.name, error.message)
@@ -137,14 +144,11 @@ class Watcher:
             await Channel.open(transport, job, host.name, spool, only_environment=True)
         )
 
-    async def _scan(self, channel: Channel) -> None:
-        host, began = channel.host, time.monotonic()
-        channel.send("scan", with_stacks=any(job.wants_stacks() for job in self.jobs))
-        try:
-            message, logs = await asyncio.wait_for(channel.receive(_SILENCE_LIMIT), _SILENCE_LIMIT)
-        except asyncio.TimeoutError:
-            raise NodeError(host, f"it has been silent for {_SILENCE_LIMIT} s") from None
-        snapshot = channel.check(message, ProcessSnapshot)
+    async def _scan(self, line: Line) -> None:
+        host, began = line.channel.host, time.monotonic()
+        with_stacks = any(job.wants_stacks() for job in self.jobs)
+        message, logs = await line.ask("scan", with_stacks=with_stacks)
+        snapshot = line.channel.check(message, ProcessSnapshot)
         self.take_snapshot(host, snapshot, logs)
         if not snapshot.awaits_spy:
             await asyncio.sleep(max(0.1, began + _PERIOD - time.monotonic()))
@@ -209,10 +213,21 @@ class Watcher:
                 task.result()
         for job in self.jobs:
             job.check_readings()
+            self._serve_profile(job)
         # Hosts that are a moment apart should not show half a job first.
         is_complete = len(self._snapshots) + len(self.unreachable) >= len(self.hosts)
         if self._new_logs and (is_complete or self.jobs):
             self._update_jobs()
+
+    def _serve_profile(self, job: WatchedJob) -> None:
+        if job in self._profiles and self._profiles[job].done():
+            del self._profiles[job]
+        if job in self._profiles or job.state.end:
+            return
+        if request := requests.waiting(job.folder, requests.TakeProfile):
+            requests.take(job.folder, request)
+            taking = Taking(job.folder, request, WatchedRanks(job, self._lines))
+            self._profiles[job] = asyncio.create_task(taking.run())
 
     async def first_scan(self) -> None:
         """Returns once all hosts have answered, or sooner if there is already a job to show."""

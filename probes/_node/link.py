@@ -94,6 +94,7 @@ class Link:
         self._other_version: _OtherVersion | None = None
         self._receiver: Any = None
         self._scanner: Any = None
+        self._profiles: Any = None
         self._next_check = 0.0
         self._drained = self._is_done = False
         self._stop: list[Any] | None = None
@@ -256,6 +257,20 @@ class Link:
         snapshot, logs = self._scanner.scan(message["with_stacks"])
         self._ask_for_spy()
         self._send("scan", logs, **snapshot)
+
+    def _on_profile(self, message: dict[str, Any]) -> None:
+        from .watch.profiles import Profiles
+
+        self._profiles = self._profiles or Profiles(self._spool)
+        answers = self._profiles.ask(message["pids"], message["order"])
+        self._ask_for_spy()
+        self._send("profile", **answers)
+
+    def _on_trace(self, message: dict[str, Any]) -> None:
+        from .inrank.profiling.trace_file import part
+
+        pid, offset = message["pid"], message["offset"]
+        self._send("trace", part(self._spool.root, pid, offset), pid=pid, offset=offset)
 
     def _ask_for_spy(self) -> None:
         if not self._asked_for_spy and self._spool.has(pyspy.WANTED):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # A command is the function of its name, in the module of its name unless this table has another.
 _MODULES = {
     **{name: f"viewing.{name}" for name in ("ls", "logs", "wait", "compare", "gpus", "pull")},
-    **{name: f"viewing.{name}" for name in ("status", "report", "jobs")},
+    **{name: f"viewing.{name}" for name in ("status", "report", "jobs", "profile")},
     **dict.fromkeys(("attempts", "diff", "fixes"), "viewing.history"),
     **{name: f"checking.{name}" for name in ("check", "canary", "ras")},
     "signal": "commands.stop",

@@ -167,6 +167,20 @@ def _add_showing_commands(command: _AddCommand) -> None:
     _share_run_options(watch, "ssh_config", "jump", "transport", "exec_prefix")
     watch.set_defaults(words=["true"])
 
+    profile = command("profile", "say where a live job's time goes, and what to change")
+    add = profile.add_argument
+    add("run", nargs="?", metavar="RUN|JOBID", help="a run or a Slurm job (default: the live run)")
+    how_long = "sample for this long (default: 10)"
+    add("--seconds", type=values.profile_seconds, default=10, metavar="S", help=how_long)
+    add("--trace", metavar="FILE", help="then record three steps with torch.profiler, for Perfetto")
+    some = "the ranks to trace, such as 0,8-11 (default: up to 8, or else one of each group)"
+    add("--rank", "--ranks", **_MANY, type=values.listed, metavar="LIST", help=some)
+    add("--write-to", help=argparse.SUPPRESS)  # Under --via, FILE is on the other machine.
+    add("-c", "--cluster", metavar="NAME", help="a cluster in ranktop.toml")
+    _share_run_options(profile, "python", "setup", "exec_prefix")
+    profile.epilog = "-c and the options after it are for a Slurm job that ranktop did not start."
+    profile.set_defaults(words=["true"])
+
     gpus = command("gpus", "show the hosts' GPUs and who uses them")
     late = "wait this long after the latest answer for a slower host (default: 5)"
     gpus.add_argument("--timeout", type=values.seconds, default=5, metavar="SECONDS", help=late)

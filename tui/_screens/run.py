@@ -82,6 +82,7 @@ class RunScreen(PanesScreen):
         key("l", "launchers", help="the launcher's own output, and back"),
         key("f", "findings", "findings", help="findings, with their evidence"),
         key("p", "stacks", help="all ranks' stacks, grouped"),
+        key("s", "profile", help="why the job is slow: profile all ranks for 10 s"),
         key("b", "debug", help="the pdb prompt of a rank that is at a breakpoint"),
         key("left_square_bracket", "attempt(-1)", "", "[", "the attempt before this one"),
         key("right_square_bracket", "attempt(1)", "", "]", "the attempt after this one"),
@@ -222,6 +223,8 @@ class RunScreen(PanesScreen):
             )
         if action == "debug":
             return not self._state.end and _is_paused(self._state.findings())
+        if action == "profile":
+            return self._state.phase == "running"
         if action == "stacks":
             return bool(self._ranks)
         return action != "findings" or bool(self._state.all(records.FindingRecord))
@@ -250,6 +253,12 @@ class RunScreen(PanesScreen):
         from .stacks import StacksPage
 
         self.app.push_screen(StacksPage(self._state))
+
+    def action_profile(self) -> None:
+        from .profile import ProfilePage
+
+        with errors_shown(self):
+            self.app.push_screen(ProfilePage(self._state))
 
     def action_debug(self) -> None:
         from .debugger import DebuggerPage

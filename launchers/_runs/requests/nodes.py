@@ -22,6 +22,7 @@ Target = str | int  # The agent, or the pid of a process with the hook.
 _LONGEST_REPLY = 1 << 20
 _RELEASE_EVERY = 1 << 20
 _CONNECT_TIMEOUT = 10.0
+_PART_TIMEOUT = 30.0
 AGENT_TIMEOUT = 10.0
 
 
@@ -40,6 +41,8 @@ class NodeRequests:
         self._released = 0
         self._partial = b""
         self._awaited: dict[tuple[str, Target], asyncio.Future[dict[str, Any]]] = {}
+        self._parts: dict[tuple[int, int], asyncio.Future[bytes]] = {}
+        self._one_part = asyncio.Lock()  # So that the logs get their turn on the connection.
 
     async def ask(
         self,
@@ -71,6 +74,21 @@ class NodeRequests:
 
     async def ask_ras(self, shape: type[Result[_T]], timeout: float, *step: object) -> _T | None:
         return (await self.ask([AGENT], "ras", step, shape, timeout)).get(AGENT)
+
+    async def trace_part(self, pid: int, offset: int) -> bytes | None:
+        """The link itself answers, because a trace is too large for the replies."""
+        async with self._one_part:
+            if not self.channel:
+                return None
+            part = self._parts[pid, offset] = asyncio.Future[bytes]()
+            self.channel.send("trace", pid=pid, offset=offset)
+            await asyncio.wait([part], timeout=_PART_TIMEOUT)
+            self._parts.clear()
+            return part.result() if part.done() else None
+
+    def receive_trace(self, message: dict[str, Any], data: bytes) -> None:
+        with suppress(LookupError, TypeError):
+            self._parts.pop((message["pid"], message["offset"])).set_result(data)
 
     async def await_connection(self) -> None:
         """A node may be being connected, as by a supervisor that has just started."""

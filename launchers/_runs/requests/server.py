@@ -11,6 +11,7 @@ from ....probes._diagnosis.stalls import stack_groups
 from ....probes._node.common.requests import AGENT
 from ....probes._observations import Stack
 from ..._background import background
+from ..._profiling.taking import Taking
 from ..._store import requests
 from ..._store.folder import AttemptFolder
 from ..._store.requests import (
@@ -22,9 +23,11 @@ from ..._store.requests import (
     SendSignal,
     ShowStacks,
     StopOptions,
+    TakeProfile,
 )
 from .debug import DebugRelay
 from .nodes import AGENT_TIMEOUT, NodeRequests, Result, Target
+from .profile import RunRanks
 from .ras import RasQueries
 
 _HOOK_TIMEOUT = 2.0  # It looks for requests once a second, if it can get the GIL.
@@ -43,12 +46,13 @@ class RequestServer:
         self.ras = RasQueries(folder, diagnosis.facts, nodes)
         self.debug = DebugRelay(folder, diagnosis.facts, nodes)
         self._tasks: dict[object, asyncio.Task[None]] = {}
-        self._handlers: Mapping[type[Request], Callable[[Any], Awaitable[Reply]]] = {
+        self._handlers: Mapping[type[Request], Callable[[Any], Awaitable[Reply | None]]] = {
             SendSignal: self._send_signal,
             ShowStacks: self._show_stacks,
             AskNccl: self.ras.on_request,
             Debug: self.debug.on_debug,
             Resume: self.debug.on_resume,
+            TakeProfile: lambda asked: Taking(folder, asked, RunRanks(self._facts, nodes)).run(),
         }
 
     def ask_nccl_before_kill(self) -> None:
@@ -62,7 +66,8 @@ class RequestServer:
                 self._tasks[kind] = background(self._serve(request))
 
     async def _serve(self, request: Request) -> None:
-        requests.reply(self._folder, request, await self._handlers[type(request)](request))
+        if answer := await self._handlers[type(request)](request):
+            requests.reply(self._folder, request, answer)
 
     def close(self) -> None:
         for task in self._tasks.values():

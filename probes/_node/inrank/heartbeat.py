@@ -20,8 +20,13 @@ from ..common.spool import now
 from .position import Position
 from .wrapping import listen, listen_in
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .profiling.profile import Profile
+
 _PERIOD = 1.0
 _SAMPLE_EVERY = 0.1
+_PROFILE_EVERY = 0.01
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 _NEED_ONE_THREAD = ("unshare", "setns")
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
@@ -43,6 +48,8 @@ class Heartbeat:
         self._on_beat = on_beat
         self._position, self._collector = Position(), _Collector()
         self._last: dict[str, Any] = {}
+        self._watched = _thread.get_ident()
+        self._profile: Profile | None = None
         self._reading = _thread.allocate_lock()
         self._leave: _thread.LockType | None = None  # Held for as long as the thread is to run.
         atexit.register(self._on_exit)
@@ -67,18 +74,23 @@ class Heartbeat:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def _run(self, wait: Callable[..., bool]) -> None:
-        due = 0.0
+        due = sample_at = 0.0
         while True:
             self._collector.hold()
             with self._reading, suppress(Exception):
+                if self._profile:
+                    self._profile.on_wakeup()
                 if now() >= due:
                     due = now() + _PERIOD
                     self._beat()
-                else:
+                elif now() >= sample_at:
                     self._position.sample()
             is_sampled = self._last.get("groups") or self._last.get("timing")
             # Unevenly, or the samples could fall in step with the job.
             pause = _SAMPLE_EVERY * (0.5 + now() * 1e5 % 1) if is_sampled else _PERIOD
+            if self._profile and self._profile.is_sampling:
+                sample_at = sample_at if now() < sample_at else now() + pause
+                pause = _PROFILE_EVERY * (0.5 + now() * 1e5 % 1)
             # Made beforehand, because even these few objects could start a collection.
             limit = (True, max(0, min(pause, due - now())))
             is_worker = is_loader_worker()
@@ -95,6 +107,16 @@ class Heartbeat:
             **self._position.read(self._announce_query),
         }
         self._publish(self._last)
+
+    def profile(self, order: dict[str, Any]) -> dict[str, Any]:
+        """On the hook's thread. A new order begins a profile, and a repeated one asks after it."""
+        from .profiling.profile import Profile
+
+        if not self._profile or order["id"] != self._profile.id:
+            if self._profile:
+                self._profile.close()
+            self._profile = Profile(order["id"], order["seconds"], self._watched)
+        return self._profile.answer(order)
 
     def _announce_query(self) -> None:
         """If the driver doesn't answer, the silence that follows is not the script's."""

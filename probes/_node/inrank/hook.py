@@ -73,7 +73,12 @@ class Hook:
             return
         self._spool.write(name, beat)
         if beat.keys().isdisjoint(("asks_driver", "is_leaving")):  # Those have no new stack.
-            requests.serve(self._spool, os.getpid(), {"stack": lambda: beat["stack"]})
+            handlers: Any = {"stack": lambda: beat["stack"], "profile": self._profile}
+            requests.serve(self._spool, os.getpid(), handlers)
+
+    def _profile(self, order: dict[str, Any]) -> object:
+        assert self._heartbeat
+        return self._heartbeat.profile({**order, "folder": self._spool.root})
 
     def _watch_rank(self) -> None:
         from .own_output import BackupPump
@@ -120,6 +125,7 @@ class Hook:
         rich_bars.install(live)
 
     def _on_torch(self, c10d: Any) -> None:
+        from .profiling.others import OTHER_PROFILERS
         from .recorder.graphs import GRAPHS
         from .recorder.groups import before_new_group
         from .separate import TrainingWatch
@@ -128,6 +134,7 @@ class Hook:
 
         GRAPHS.watch()
         COUNTS.watch()
+        OTHER_PROFILERS.watch()
         self._last_counts = LastCounts(c10d, self._own.emit)
         listen(c10d, "_process_group_name", before_new_group)  # A new group is named first.
         listen(c10d, "_process_group_name", self._on_new_group)

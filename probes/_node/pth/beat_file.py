@@ -21,6 +21,7 @@ _ANY_FORMAT = "ranktop"
 _THREAD = f"{_ANY_FORMAT}{_FORMAT}:"
 _HEAD = 8  # The length and the checksum, by which a reader tells that it has met a write.
 _LARGEST = 1 << 20
+_ORDER_AT = 2 * _LARGEST
 _TRIES = 3
 
 
@@ -32,18 +33,25 @@ class BeatFile:
 
     def write(self, beat: dict[str, Any]) -> None:
         """From the hook's thread, but for the last one."""
-        data = dumps(beat).encode()
-        head = len(data).to_bytes(4, "little") + crc32(data).to_bytes(4, "little")
         # The job may have closed the descriptor, and its number may now be one of the job's files.
         if not self._identity or _identity_of(self._descriptor) != self._identity:
             self._descriptor = _open_nameless()
             self._identity = _identity_of(self._descriptor)
-        os.pwrite(self._descriptor, head + data, 0)
+        os.pwrite(self._descriptor, _packed(beat), 0)
         named = (beat["thread"], self._descriptor)
         if named != self._named and beat["thread"] == _thread.get_native_id():
             with open("/proc/thread-self/comm", "w") as name:
                 name.write(f"{_THREAD}{self._descriptor}")
             self._named = named
+
+    def take_order(self) -> Any:
+        """What `ranktop profile` has left behind the heartbeat."""
+        with suppress(OSError, ValueError):
+            if self._identity and _identity_of(self._descriptor) == self._identity:
+                if order := _unpacked(self._descriptor, _ORDER_AT):
+                    os.ftruncate(self._descriptor, _ORDER_AT)
+                return order
+        return None
 
 
 def _identity_of(descriptor: int) -> tuple[int, int] | None:
@@ -73,17 +81,36 @@ def is_of_another_format(thread_names: Iterable[str]) -> bool:
     return any(n.startswith(_ANY_FORMAT) and not n.startswith(_THREAD) for n in thread_names)
 
 
-def read(pid: int, thread_names: Iterable[str]) -> Any:
-    """None if that process has no hook."""
+def _packed(value: object) -> bytes:
+    data = dumps(value).encode()
+    return len(data).to_bytes(4, "little") + crc32(data).to_bytes(4, "little") + data
+
+
+def _unpacked(descriptor: int, offset: int) -> Any:
+    for _ in range(_TRIES):
+        head = os.pread(descriptor, _HEAD, offset)
+        if not head:
+            break
+        size = min(_LARGEST, int.from_bytes(head[:4], "little"))
+        data = os.pread(descriptor, size, offset + _HEAD)
+        if crc32(data).to_bytes(4, "little") == head[4:]:
+            return loads(data)
+    return None
+
+
+def read(pid: int, thread_names: Iterable[str], order: object = None) -> Any:
+    """None if that process has no hook. An `order` for a profile is left for a hook that has them.
+
+    The checksum shows that the file is the hook's, before anything is written to it.
+    """
     number = next((name[len(_THREAD) :] for name in thread_names if name.startswith(_THREAD)), "")
     path = f"/proc/{pid}/fd/{number}"
     with suppress(OSError, ValueError):
         info = os.stat(path)
         if stat.S_ISREG(info.st_mode) and not info.st_nlink:
-            for _ in range(_TRIES):
-                with open(path, "rb") as file:
-                    head = file.read(_HEAD)
-                    data = file.read(min(_LARGEST, int.from_bytes(head[:4], "little")))
-                if crc32(data).to_bytes(4, "little") == head[4:]:
-                    return loads(data)
+            with open(path, "r+b" if order else "rb", buffering=0) as file:
+                beat = _unpacked(file.fileno(), 0)
+                if order and isinstance(beat, dict) and "profile" in beat:
+                    os.pwrite(file.fileno(), _packed(order), _ORDER_AT)
+                return beat
     return None

@@ -23,6 +23,7 @@ from ..common.spool import Spool
 WANTED = "py-spy-wanted"
 _SENT = "py-spy"
 _REFUSED = "py-spy-refused"
+_DENIED = "ptrace is denied on the node, so py-spy can't read it"
 _OLDEST = (0, 4, 2)
 _TIME_LIMIT = 10
 _SEARCH_LIMIT = 2
@@ -131,10 +132,16 @@ def _dump(program: str, pid: int, read: _Reader) -> dict[str, Any]:
         # Not by its exit status, which the agent's own reaping can take away.
         with suppress(ValueError, LookupError, TypeError):
             return read(json.loads(done.stdout), pid)
-        said = done.stderr.decode("utf-8", "replace").strip()
-        if any(words in said.lower() for words in ("permission denied", "not permitted")):
-            return {"problem": "ptrace is denied on the node, so py-spy can't read it"}
-    return {"problem": "py-spy failed: " + (said.split("\n")[0][:200] or "it found no stack")}
+        if (problem := problem_in(done.stderr)) == _DENIED:
+            break
+    return {"problem": problem}
+
+
+def problem_in(errors: bytes) -> str:
+    said = errors.decode("utf-8", "replace").strip()
+    if any(words in said.lower() for words in ("permission denied", "not permitted")):
+        return _DENIED
+    return "py-spy failed: " + (said.split("\n")[0][:200] or "it found no stack")
 
 
 def _stack(threads: list[dict[str, Any]], pid: int) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def _check_job_id(options: Namespace) -> None:
         raise UserError("give a job's id or hosts, not both. Slurm knows the job's nodes")
 
 
-async def _ask_here(question: Question) -> str | None:
+async def ask_here(question: Question) -> str | None:
     return ask(question)
 
 
@@ -78,7 +78,7 @@ async def _watch(job: Job, options: Namespace) -> int | AttemptState:
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     if options.job_id:
         return await _watch_slurm_job(job, options)
-    async with watching(partial(Watcher, job, _ask_here, once=options.once)) as watcher:
+    async with watching(partial(Watcher, job, ask_here, once=options.once)) as watcher:
         await _first_look(watcher, options.once)
         return await _show(watcher, options)
 
@@ -113,7 +113,7 @@ async def _show(watcher: Watcher, options: Namespace) -> int:
     return 3 if watcher.unreachable or watcher.seen_briefly or is_hidden else 0
 
 
-def _meant(jobs: list[SlurmJob], job_id: str) -> list[SlurmJob]:
+def meant(jobs: list[SlurmJob], job_id: str) -> list[SlurmJob]:
     """The job, or the parts of a heterogeneous one. Of an array, the only task that runs."""
     if jobs[0].part:
         return jobs
@@ -138,7 +138,7 @@ async def _watch_slurm_job(settings: Job, options: Namespace) -> int | AttemptSt
         sys.stdout.flush()
 
     while True:
-        first, *others = _meant(await lookup.find(calls, job_id), job_id)
+        first, *others = meant(await lookup.find(calls, job_id), job_id)
         if attempt := attempts_in([first]).get(first.number):
             return attempt
         if first.has_ended:
@@ -152,7 +152,7 @@ async def _watch_slurm_job(settings: Job, options: Namespace) -> int | AttemptSt
     (listed,) = slurm_jobs.masked(Overview().of([first]))
     say(listed)
     parts, patterns = [first, *others], patterns_in_script(await script_of(calls, first))
-    make = partial(SlurmWatcher, parts, patterns, settings, _ask_here, once=options.once)
+    make = partial(SlurmWatcher, parts, patterns, settings, ask_here, once=options.once)
     async with watching(make) as watcher:
         await _first_look(watcher, options.once)
         status = await _show_slurm_job(watcher, options)

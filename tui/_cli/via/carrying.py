@@ -24,6 +24,7 @@ from .login import Login
 from .route import Route, chosen_tables
 from .sending import Far, Selection
 from .session import LOST, Session
+from .traces import brought_back
 
 _LAUNCHING = ("run", "submit")
 # `-e NAME` takes any other from this shell. These would make no sense there.
@@ -40,6 +41,8 @@ def carry(route: Route, options: Namespace, arguments: list[str], if_unread: int
     is_launch = options.command in _LAUNCHING and not getattr(options, "dry_run", False)
     # Other commands get none of the settings, and so need no agreement to them.
     uses_settings = hasattr(options, "cluster") or not arguments
+    if options.command == "profile":  # Only a Slurm job's nodes are reached anew.
+        uses_settings = (options.run or "")[:1].isdecimal()
     if is_launch and uses_settings:
         trust.agree_to_all()
     elif not arguments:  # The picker there offers every table.
@@ -73,7 +76,8 @@ def carry(route: Route, options: Namespace, arguments: list[str], if_unread: int
             far.say("while this machine sleeps, a new login to a node needs a key that lies there")
         session = Session(login)
         reads_input = options.command == "debug" or bool({"-", "/dev/stdin"} & set(arguments))
-        status = session.run([far.ranktop.program, *arguments], folder, env, reads_input)
+        with brought_back(login, options) as more:
+            status = session.run([far.ranktop.program, *arguments, *more], folder, env, reads_input)
     if session.reader_has_left and status > 128:
         return if_unread
     if status == LOST:

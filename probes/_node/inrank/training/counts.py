@@ -63,6 +63,10 @@ class _Counts:
         listen_in("torch.serialization", "_check_save_filelike", self._on_save)
         after_import(C10D, lambda c10d: listen(c10d, "_process_group_name", self._on_new_group))
 
+    @property
+    def wrappers(self) -> list[Wrapper]:
+        return self._averaging.wrappers
+
     def joined(self, group: Any) -> None:
         self._backward, self._steps, self._new_groups = 0, 0, []
         self._epoch_began, self._has_all_steps = None, True

@@ -12,6 +12,8 @@ from types import CodeType, FrameType
 
 from ...common.light import Any, Callable, suppress
 
+LISTENERS: list[Callable[[FrameType], None]] = []  # More of them, while a profile is taken.
+
 
 def on_backward(listener: Callable[[FrameType], None]) -> None:
     """Not for `autograd.grad`, nor for the passes that checkpointing makes inside another."""
@@ -27,17 +29,19 @@ def on_backward(listener: Callable[[FrameType], None]) -> None:
                 frame = frame.f_back
             if frame.f_code.co_name == "backward" and running_pass() == -1:
                 listener(frame)
+                for each in LISTENERS:
+                    each(frame)
         except Exception:  # The job goes on.
             return run
         return run
 
     with suppress(Exception):
-        _never_compile(run_backward.__code__)
+        never_compile(run_backward.__code__)
     members = {"run_backward": property(run_backward), "__slots__": ()}
     variable._execution_engine = type(type(engine).__name__, (type(engine),), members)()
 
 
-def _never_compile(code: CodeType) -> None:
+def never_compile(code: CodeType) -> None:
     """Inside a compiled function, torch.compile looks at every Python function that is called."""
     frames = sys.modules["torch._C"]._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):

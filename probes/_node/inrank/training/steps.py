@@ -17,7 +17,7 @@ class Steps:
         self.listeners: list[Callable[[], None]] = []  # Called at each step, on the job's thread.
         self._recent: deque[float] = deque(maxlen=_KEPT)
         self._since = 0  # Passes since the last step.
-        self._passes_a_step, self._has_seen_all = 1, True
+        self.passes_a_step, self._has_seen_all = 1, True
 
     def on_pass(self, at: float, has_stepped: bool | None) -> None:
         """With None nobody has looked, and a step is taken to have as many passes as before."""
@@ -31,8 +31,8 @@ class Steps:
         if self._has_seen_all:
             if not has_stepped:
                 return
-            self._passes_a_step = self._since
-        elif self._since < self._passes_a_step:
+            self.passes_a_step = self._since
+        elif self._since < self.passes_a_step:
             return
         self._recent.append(at - self.at)
         self.count, self.at = self.count + 1, at

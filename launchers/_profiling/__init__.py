@@ -1,0 +1,1 @@
+"""Takes a profile of a live job, and merges its traces."""

@@ -1,0 +1,1 @@
+"""Turns what the ranks measured in a profile into groups of ranks, and losses."""

@@ -1,0 +1,1 @@
+"""What the hook does only while a profile is taken."""
