@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from .._errors import UserError
 from .._store.batch import sharing, tickets
-from .._store.folder import RunFolder
+from .._store.folder import Request, RunFolder, load
 from .._store.heartbeat import Beat, last_beat
 from .._store.state import AttemptState
 
@@ -18,9 +19,16 @@ _ENDS_WITHIN = 150  # Seconds from a job's SIGTERM. Slurm's KillWait is 30 by de
 
 
 def is_batch(run: RunFolder) -> bool:
-    with suppress(UserError):
-        return bool(run.latest().request.job.batch)
+    with suppress(UserError, OSError):
+        request = run.latest().path / "request.json"
+        return _asks_for_batch(request, request.stat().st_mtime_ns)
     return False
+
+
+@lru_cache(1)
+def _asks_for_batch(request: Path, _written: int) -> bool:
+    """A viewer asks each second, and a request may name a thousand hosts."""
+    return bool(load(request, Request).job.batch)
 
 
 def tend_live(runs: Iterable[RunFolder], wait: float) -> None:

@@ -2,6 +2,7 @@
 
 A field with a default is left out of the JSON while it has that value, unless its class says
 `omit_defaults=False`. Annotations are not postponed here: evaluating them would slow every start.
+Those that come by thousands have `gc=False`: a sweep over them would hold up a viewer's keys.
 """
 
 import json
@@ -164,7 +165,7 @@ class Rank(_Record, frozen=True):
     claims: int | None = None
 
 
-class Output(_Record, frozen=True):
+class Output(_Record, frozen=True, gc=False):
     """Stands for the `log` events in a byte range of a log. Each line takes one `seq`."""
 
     KEY = ("file",)
@@ -193,7 +194,7 @@ class Stale(_Record, frozen=True):
     since: float | None
 
 
-class Gpu(_Record, frozen=True):
+class Gpu(_Record, frozen=True, gc=False):
     KEY = ("host", "index")
     host: str
     index: int
@@ -213,7 +214,7 @@ class Gpu(_Record, frozen=True):
     host_memory_used: int | None = None  # Only if its memory is the host's.
 
 
-class RankLoad(Struct, frozen=True, omit_defaults=True):
+class RankLoad(Struct, frozen=True, omit_defaults=True, gc=False):
     rank: int
     cpu: float | None
     memory: int | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ from .logs.cuts import cut_of, written_size
 from .records import FindingRecord, Gap, Gpu, Load, Node, Output, Rank, RankLoad, Record, Snapshot
 
 LIVE = ("running", "connecting", "waiting", "paused", "stalled")  # Of a rank's states.
+_OF_RANKS = {records.Plan, Node, Rank, FindingRecord}
 _READ_SIZE = 1 << 20
 _SNAPSHOT = msgspec.json.Decoder(Snapshot)
 _R = TypeVar("_R", bound=Record)
@@ -48,6 +49,7 @@ class AttemptState:
         self.part = self.offset = 0  # How far the journal has been read.
         self.seq = 0
         self._latest: dict[type, dict[tuple[object, ...], Any]] = defaultdict(dict)
+        self.revision = 0  # It changes whenever a rank's place or state may have.
         self._loads: dict[int, RankLoad] = {}
         self._history = History({})
         self.timeline = records.Timeline()
@@ -162,6 +164,7 @@ class AttemptState:
 
     def _keep(self, record: Record) -> None:
         self._latest[type(record)][records.key_of(record)] = record
+        self.revision += type(record) in _OF_RANKS
 
     def get(self, kind: type[_R], *key: object) -> _R | None:
         return self._latest[kind].get(key)
@@ -208,6 +211,9 @@ class AttemptState:
     def last_load(self, rank: int) -> RankLoad | None:
         """It is still there when the rank has ended."""
         return self._loads.get(rank)
+
+    def last_loads(self) -> Iterable[RankLoad]:
+        return self._loads.values()
 
     def log_end(self, file: str) -> int:
         """How much of a log the journal covers."""

@@ -107,6 +107,8 @@ class MadeUpNode:
     job's pace by the link's own code.
     """
 
+    LINES_A_SECOND = 1
+
     def __init__(self, ranks, world_size, most_logs=None):
         self._ranks, self._world_size = list(ranks), world_size
         self._pace = most_logs and Pace(0, most_logs)
@@ -129,7 +131,8 @@ class MadeUpNode:
             line += f"gpu0:100:101 [0] NCCL WARN NET/IB : Got async event {second}\n"
         for rank in () if paused_for else ranks:
             # Logs that are all alike would make the journal compress too well.
-            self._unsent[f"rank-{rank}.log"] += f"{random.random()} {line}"
+            own = (f"{random.random()} {line}" for _ in range(self.LINES_A_SECOND))
+            self._unsent[f"rank-{rank}.log"] += "".join(own)
         logs = list(self._unsent)
         if self._pace:
             self._pace.begins_a_second(second + 1)

@@ -10,7 +10,7 @@ import psutil
 from ranktop.launchers._client.removal import size_of
 from ranktop.launchers._store import records
 from tests.benchmarks.lab import cpu_seconds, user_with_hosts
-from tests.benchmarks.replay import replaying
+from tests.benchmarks.replay import MadeUpNode, replaying
 from tests.cluster.needs import peak_memory
 
 DAY = 24 * 3600
@@ -64,6 +64,27 @@ def ranks():
         assert child.exitcode == 0
 
 
+async def _folder(seconds):
+    """The thinned parts are extrapolated. The rest is taken at its largest."""
+    MadeUpNode.LINES_A_SECOND, largest, first_seen = 10, 0, {}
+    with replaying(128, 8) as replay:
+        while replay.second < seconds:
+            await replay.advance(looks=1)
+            if replay.second % 10 == 0 or replay.journal.state.part not in first_seen:
+                first_seen.setdefault(replay.journal.state.part, replay.second)
+                files = [path for path in replay.folder.run.path.rglob("*") if path.is_file()]
+                others = (path for path in files if path.suffix not in (".log", ".gz"))
+                largest = max(largest, sum(path.stat().st_size for path in others))
+        thinned = [path.stat().st_blocks * 512 for path in replay.folder.path.glob("journal/*.gz")]
+    covered = first_seen[len(thinned) + 1] - first_seen[1]
+    rate = sum(thinned) / covered
+    print(
+        f"1024 ranks, {len(thinned)} thinned parts of {covered} s: {rate / 1024:.2f} bytes a rank "
+        f"and second, and {largest / 1e6:.0f} MB that don't grow; "
+        f"a week takes {(rate * 7 * 86400 + largest) / 1e9:.2f} GB"
+    )
+
+
 async def _week():
     with replaying(1, 4) as replay:
         stalls = 0
@@ -81,10 +102,14 @@ async def _week():
                 )
 
 
+def folder():
+    asyncio.run(_folder(900))
+
+
 def week():
     asyncio.run(_week())
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("hosts", "ranks", "week"):
-        {"hosts": hosts, "ranks": ranks, "week": week}[name]()
+    for name in sys.argv[1:] or ("hosts", "ranks", "folder", "week"):
+        {"hosts": hosts, "ranks": ranks, "folder": folder, "week": week}[name]()

@@ -51,6 +51,7 @@ class Recording:
         for first in range(0, len(self.hosts), self._per_node):
             host, ranks = self.hosts[first], range(first, first + self._per_node)
             on = {rank: rank - first - (rank == shared) for rank in ranks}
+            gpus = []
             for index, rank in enumerate(ranks):
                 busy = 0 if rank == idle else round(88 + 12 * math.sin(second / 3 + rank))
                 gpu = records.Gpu(
@@ -60,14 +61,14 @@ class Recording:
                     unknown={"temperature": "not supported"}, throttled=None, ecc_errors=None,
                     time=self._began + second,
                 )  # fmt: skip
-                self.journal.add(gpu)
+                gpus.append(gpu)
             loads = [
                 records.RankLoad(
                     rank, 100, 1 << 30, (on[rank],), 500 - (rank == idle), 0 if idle is None else 9
                 )
                 for rank in ranks
             ]
-            self.journal.add(records.Load(host, None, tuple(loads)))
+            self.journal.add(*gpus, records.Load(host, None, tuple(loads)))
 
     def blames(self, rank, kind, summary, quoted):
         finding = Finding(

@@ -54,7 +54,8 @@ class _Stretch:
 
 
 class LogFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, known: Secrets | None = None) -> None:
+        self._known = known
         self._path = path
         self._stretches: dict[int, _Stretch] = {}
         self._size = 0
@@ -62,7 +63,7 @@ class LogFile:
 
     @cached_property
     def _secrets(self) -> Secrets:
-        return secrets.of_log(self._path)
+        return secrets.of_log(self._path) if self._known is None else self._known
 
     def size(self) -> int:
         size = size_of(self._path)

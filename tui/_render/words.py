@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import time
 from collections.abc import Sequence
+from functools import lru_cache
 from math import ceil
 
 from ...launchers._client.time_spent import TimeSpent
@@ -109,6 +110,11 @@ def rank_state(rank: records.Rank) -> str:
 
 def rank_states(state: AttemptState) -> dict[int, tuple[str, str]]:
     """Each rank's state and label on the screen, where only the culprit shows as failed."""
+    return _rank_states(state, state.revision)
+
+
+@lru_cache(1)  # Not worked out for each key: there may be thousands of ranks.
+def _rank_states(state: AttemptState, _revision: int) -> dict[int, tuple[str, str]]:
     found = state.findings()
     has_culprit = found and (found[0].ranks or found[0].hosts)
     victims = set(found[0].affected_ranks if has_culprit else ())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+import asyncio
+from operator import attrgetter
+from typing import ClassVar, NamedTuple
 
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.content import Content, Span
-from textual.widgets import Static
+from textual.content import Content
+from textual.strip import Strip
 
 from ...launchers._store import records
 from ...launchers._store.state import AttemptState
@@ -15,6 +17,7 @@ from ...probes._text import count, visible
 from .._dialogs.dialog import WAYS_OUT
 from .._render import words
 from .._render.outdated import old_readings
+from .._widgets.cells import Cell, Cells
 from .._widgets.marks import MUTED, style_of, text
 from .page import Page, tabs
 
@@ -29,15 +32,25 @@ _BARS = "▁▂▃▄▅▆▇█"
 _HEAT = ("$text-primary", "$text-success", "$text-warning")
 _STUCK_AFTER = 2.0
 _LONGEST_NAME = 14
-_Cell = tuple[str, str]  # A glyph and its style.
+_ROWS_AT_ONCE = 6
+_FRAME = 0.03
 _UNKNOWN = ("·", MUTED)
+
+
+class _Block(NamedTuple):
+    """A node's ranks in one row."""
+
+    x: int
+    name: str
+    host: str
+    ranks: list[int]
 
 
 class HeatMap(Page[int]):
     """Its result is the rank whose pane should open."""
 
     DEFAULT_CSS = """
-    HeatMap #cells { height: 1fr; padding: 0 1; text-wrap: nowrap; text-overflow: clip; }
+    HeatMap #cells { height: 1fr; }
     """
     NAME = "heat map"
     ALLOW_SELECT = False
@@ -55,18 +68,40 @@ class HeatMap(Page[int]):
     ]
 
     def __init__(self, state: AttemptState, rank: int | None, pinned: set[int]) -> None:
-        self._cells = Static(id="cells")
+        self._cells = Cells(id="cells")
         super().__init__(state, self._cells)
         self._rank = rank
         self._pinned = pinned
         self._measure = 0
+        self._laid_out: object = None
+        self._rows: list[list[_Block]] = []
         self._places: dict[int, tuple[int, int]] = {}
+        self._pitch = 1
+        self._painted: dict[int, Strip] = {}  # By row of the map.
+        self._most = 0  # Of all ranks, in the present measure.
         self._top = 0
 
-    def on_resize(self) -> None:
-        self.call_after_refresh(self.tick)
+    def on_cells_outdated(self) -> None:
+        self._painted.clear()
+        self._show()
 
     def _draw(self) -> None:
+        self._show()
+        self.workers.cancel_group(self, "cells")
+        self.call_later(self.run_worker, self._catch_up, group="cells")
+
+    async def _catch_up(self) -> None:
+        """A few rows at a time, so that a key never waits for all of them."""
+        self._find_most()
+        in_view = range(self._top, self._top + self._cells.size.height)
+        self._painted = {y: row for y, row in self._painted.items() if y in in_view}
+        for y in in_view:
+            self._painted.pop(y, None)
+            if (y + 1 - in_view.start) % _ROWS_AT_ONCE == 0 or y == in_view[-1]:
+                self._show_rows()
+                await asyncio.sleep(_FRAME)
+
+    def _show(self) -> None:
         shown = words.rank_states(self.state)
         if self._rank not in shown:
             self._rank = next(iter(shown), None)
@@ -74,73 +109,78 @@ class HeatMap(Page[int]):
         head = [tabs(_MEASURES, self._measure), text(_LEGENDS[self._measure], MUTED)]
         head.append(self._about(shown))
         self.status.show(Content("\n").join(line.truncate(width, ellipsis=True) for line in head))
-        rows = self._layout(width)
-        height = max(1, self._cells.size.height)
+        if self._laid_out != (wanted := (self.state.revision, self._cells.size)):
+            self._laid_out = wanted
+            self._lay_out(width)
         row = self._places[self._rank][1] if self._rank is not None else 0
-        self._top = max(min(self._top, row), row - height + 1)
-        self._cells.update(self._painted(rows, shown, height), layout=False)
+        self._top = max(min(self._top, row), row - max(1, self._cells.size.height) + 1)
+        self._show_rows()
 
-    def _layout(self, width: int) -> list[list[str]]:
-        """The nodes' names on rows of blanks, and each rank's place among those."""
+    def _show_rows(self) -> None:
+        for line in range(self._cells.size.height):
+            if (y := self._top + line) not in self._painted:
+                self._painted[y] = self._cells.row(self._row(y))
+            self._cells.show(line, self._painted[y])
+
+    def _lay_out(self, width: int) -> None:
         by_host = self.state.ranks_by_host()
         label = min(_LONGEST_NAME, max(map(len, by_host), default=0))
         most = max(map(len, by_host.values()), default=1)
         spaced_hosts = self._cells.size.height * (width // (label + 2 * most + 3))
-        pitch = 2 if len(by_host) <= spaced_hosts else 1
+        self._pitch = pitch = 2 if len(by_host) <= spaced_hosts else 1
         across = max(1, min(most, (width - label - 1) // pitch))
         size = label + 1 + across * pitch + 2
         per_row, deep = max(1, (width + 2) // size), -(-most // across)
-        rows = [[" "] * (per_row * size) for _ in range(-(-len(by_host) // per_row) * deep)]
-        self._places = {}
+        self._rows = [[] for _ in range(-(-len(by_host) // per_row) * deep)]
+        self._places, self._painted = {}, {}
         for number, (host, ranks) in enumerate(by_host.items()):
-            x, y = number % per_row * size, number // per_row * deep
-            rows[y][x : x + label] = visible(host)[-label:].rjust(label)
+            x, y = 1 + number % per_row * size + label + 1, number // per_row * deep
+            for down, first in enumerate(range(0, len(ranks), across)):
+                name = "" if down else visible(host)[-label:] + " "
+                self._rows[y + down].append(_Block(x, name, host, ranks[first : first + across]))
             for i, rank in enumerate(ranks):
-                self._places[rank] = (x + label + 1 + i % across * pitch, y + i // across)
-        return rows
+                self._places[rank] = (x + i % across * pitch, y + i // across)
 
-    def _painted(
-        self, rows: list[list[str]], shown: dict[int, tuple[str, str]], height: int
-    ) -> Content:
-        rows = rows[self._top : self._top + height]
-        spans: list[Span] = []
-        loads = [load for rank in shown if (load := self.state.last_load(rank))]
-        tops = {
-            "memory": max((load.memory or 0 for load in loads), default=0),
-            "collectives": max((load.collectives or 0 for load in loads), default=0),
-        }
-        for rank, (x, y) in self._places.items():
-            if 0 <= y - self._top < len(rows):
-                glyph, style = self._cell(rank, shown[rank][0], tops)
-                style += " underline" * (rank in self._pinned) + " reverse" * (rank == self._rank)
-                rows[y - self._top][x] = glyph
-                at = (y - self._top) * (len(rows[0]) + 1) + x
-                if spans and spans[-1].end == at and spans[-1].style == style:
-                    spans[-1] = spans[-1].extend(1)
-                else:
-                    spans.append(Span(at, at + 1, style))
-        return Content("\n".join(map("".join, rows)), spans)
+    def _row(self, y: int) -> list[Cell]:
+        shown, end = words.rank_states(self.state), 0
+        row: list[Cell] = []
+        for x, name, host, ranks in self._rows[y] if y < len(self._rows) else ():
+            row.append((name.rjust(x - end), ""))
+            is_old = bool(self.state.old_since(host))
+            for rank in ranks:
+                cell = self._cell(rank, host, shown[rank][0], is_old)
+                if (is_pinned := rank in self._pinned) or rank == self._rank:
+                    marks = " underline" * is_pinned + " reverse" * (rank == self._rank)
+                    cell = (cell[0], cell[1] + marks)
+                row += (cell, (" ", "")) if self._pitch > 1 else (cell,)
+            end = x + len(ranks) * self._pitch
+        return row
+
+    def _find_most(self) -> None:
+        field = {"memory": "memory", "lag": "collectives"}.get(_MEASURES[self._measure])
+        if field:
+            values = map(attrgetter(field), self.state.last_loads())
+            self._most = max(filter(None, values), default=0)
 
     def _host(self, rank: int) -> str:
         return known.host if (known := self.state.get(records.Rank, rank)) else ""
 
-    def _cell(self, rank: int, state: str, tops: dict[str, int]) -> _Cell:
-        measure, load = _MEASURES[self._measure], self.state.last_load(rank)
-        if measure == "state":
+    def _cell(self, rank: int, host: str, state: str, is_old: bool) -> Cell:
+        if (measure := _MEASURES[self._measure]) == "state":
             return words.GLYPHS.get(state, "?"), style_of(state)
-        if not load or state == "unreachable" or self.state.old_since(self._host(rank)):
+        if is_old or state == "unreachable" or not (load := self.state.last_load(rank)):
             return _UNKNOWN
         if measure == "lag":
             if load.collectives is None:
                 return _UNKNOWN
-            behind = tops["collectives"] - load.collectives
-            if not behind or (load.still_for or 0) < _STUCK_AFTER:
+            behind = self._most - load.collectives
+            if behind <= 0 or (load.still_for or 0) < _STUCK_AFTER:
                 return _BARS[0], _HEAT[1]
             return str(behind) if behind < 10 else "+", "bold $text-error"
-        gpu = self.state.gpu_of(rank)
+        gpu = self.state.get(records.Gpu, host, load.gpus[0]) if load.gpus else None
         if measure == "utilisation":
             return _bar(gpu.utilization if gpu else load.cpu, 100)
-        return _bar(gpu.memory_used, gpu.memory_total) if gpu else _bar(load.memory, tops["memory"])
+        return _bar(gpu.memory_used, gpu.memory_total) if gpu else _bar(load.memory, self._most)
 
     def _about(self, shown: dict[int, tuple[str, str]]) -> Content:
         if self._rank is None:
@@ -157,16 +197,24 @@ class HeatMap(Page[int]):
 
     def action_measure(self, step: int) -> None:
         self._measure = (self._measure + step) % len(_MEASURES)
-        self._draw()
+        self._find_most()
+        self.on_cells_outdated()
 
     def action_move(self, right: int, down: int) -> None:
         if self._rank is not None:
-            order, (x, y) = list(self._places), self._places[self._rank]
+            x, y = self._places[self._rank]
             if right:
+                order = list(self._places)
                 self._rank = order[max(0, min(len(order) - 1, order.index(self._rank) + right))]
-            elif beside := [r for r, place in self._places.items() if place[1] == y + down]:
+            elif 0 <= y + down < len(self._rows) and (blocks := self._rows[y + down]):
+                beside = (rank for block in blocks for rank in block.ranks)
                 self._rank = min(beside, key=lambda rank: abs(self._places[rank][0] - x))
-            self._draw()
+            self._repaint(y, self._places[self._rank][1])
+
+    def _repaint(self, *rows: int) -> None:
+        for y in rows:
+            self._painted.pop(y, None)
+        self._show()
 
     def action_open(self) -> None:
         self.dismiss(self._rank)
@@ -174,7 +222,7 @@ class HeatMap(Page[int]):
     def action_pin(self) -> None:
         if self._rank is not None:
             self._pinned.symmetric_difference_update({self._rank})
-            self._draw()
+            self._repaint(self._places[self._rank][1])
 
     def on_click(self, click: events.Click) -> None:
         x, y = click.screen_offset - self._cells.content_region.offset
@@ -189,8 +237,8 @@ class HeatMap(Page[int]):
         self.action_move(0, 1)
 
 
-def _bar(value: float | None, top: float | None) -> _Cell:
+def _bar(value: float | None, top: float | None) -> Cell:
     if value is None or not top:
         return _UNKNOWN
-    share = min(1.0, value / top)
+    share = value / top if value < top else 1
     return _BARS[round(7 * share)], _HEAT[(share > 0.3) + (share > 0.9)]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from textual.screen import Screen
 from textual.worker import get_current_worker
 
-from ...launchers._store import records
+from ...launchers._store import records, secrets
 from ...launchers._store.logs.cuts import cut_of
 from ...launchers._store.state import AttemptState
 from ...probes._findings import Finding
@@ -35,7 +35,9 @@ class PanesScreen(Screen[None]):
     def __init__(self) -> None:
         super().__init__()
         self._views: dict[Path, LogPosition] = {}
+        self._secrets_of = lru_cache(1)(secrets.of_attempt)  # It reads the job, with all its hosts.
         self._ranks: list[int] = []  # In the order of their panes.
+        self._ordered: object = None  # What that order was made from.
         self._pinned: set[int] = set()
         self._launchers = False
         self._user_has_chosen = False
@@ -57,7 +59,9 @@ class PanesScreen(Screen[None]):
         blamed = set(found[0].ranks) if found and found[0].severity != "info" else set()
         blamed.intersection_update(states)
         selected = self._selected_rank()
-        self._ranks = ranks = self._in_order(list(states), blamed)
+        if self._ordered != (wanted := (states, blamed, {*self._pinned}, self._grid.size)):
+            self._ordered, self._ranks = wanted, self._in_order(list(states), blamed)
+        ranks = self._ranks
         if not self._user_has_chosen:
             self._launchers = self._shows_launchers()
             selected = min(blamed, default=selected)
@@ -100,7 +104,9 @@ class PanesScreen(Screen[None]):
 
     def _view(self, rank: int | None, node: int) -> LogPosition:
         path = self._state.folder.log(rank, node)
-        view = self._views.get(path) or self._views.setdefault(path, LogPosition(LogFile(path)))
+        if not (view := self._views.get(path)):
+            view = LogPosition(LogFile(path, self._secrets_of(self._state.folder)))
+            self._views[path] = view
         view.limit = None if self._paused_sizes is None else self._paused_sizes.get(path.name, 0)
         return view
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import islice
 from typing import ClassVar
 
@@ -107,8 +106,6 @@ class RunScreen(PanesScreen):
         self._curve = Curve()
         self._possible: object = None
         self._mapped: object = None
-        # Not worked out for each key: there may be 1,024 ranks.
-        self._rank_states = lru_cache(1)(lambda state, _seq: words.rank_states(state))
         self._title = summaries.Strip(id="title")
         self._findings = summaries.Strip(id="findings")
         self._rank_map = summaries.Strip(id="nodes")
@@ -175,7 +172,7 @@ class RunScreen(PanesScreen):
         state, (width, height) = self._state, self.size
         if not width:
             return
-        found, states = state.findings(), self._rank_states(state, state.seq)
+        found, states = state.findings(), words.rank_states(state)
         room, most = width - 2, max(2, height // 12)
         with self.app.batch_update():
             self._draw_panes(states)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator
+from functools import lru_cache
 
 from textual.content import Content
 from textual.widgets import Static
@@ -147,11 +148,9 @@ def ranks_by_node(
             return Content()
         nodes = (mark(n.state, f" {n.host} {n.state}") for n in state.all(records.Node))
         return Content("  ").join(nodes) or text("waiting for the last attempt to end…", MUTED)
-    states = {rank: name for rank, (name, _) in shown.items()}
     paged = page and len(page) < len(shown)
     hint = [text(f"showing {ranges(page)}; tab for more, h for the map", MUTED)] if paged else []
-    by_host: dict[str, list[int]] = {node.host: [] for node in plan.nodes}
-    by_host |= state.ranks_by_host()
+    states, by_host, groups = _grouped(state, state.revision)
     # Laying out a thousand ranks, only to find that they don't fit, would delay each key.
     for numbered in (True, False) if len(shown) + 4 * len(by_host) <= width * most_lines else ():
         hosts = list(by_host)[: width * most_lines // 4]
@@ -159,12 +158,23 @@ def ranks_by_node(
         lines = _flow([*hint, *cells] if not numbered else [*cells, *hint], width)
         if len(lines) <= most_lines:
             return Content("\n").join(lines)
+    return Content("\n").join(_flow([*hint, *groups], width)[:most_lines])
+
+
+@lru_cache(1)
+def _grouped(
+    state: AttemptState, _revision: int
+) -> tuple[dict[int, str], dict[str, list[int]], list[Content]]:
+    """Each rank's state, each node's ranks, and a cell for each state."""
+    states = {rank: name for rank, (name, _) in words.rank_states(state).items()}
+    by_host: dict[str, list[int]] = {n.host: [] for n in (state.plan.nodes if state.plan else ())}
+    by_host |= state.ranks_by_host()
     by_state: dict[str, list[int]] = {}
     for rank, rank_state in states.items():
         by_state.setdefault(rank_state, []).append(rank)
     groups = sorted(by_state.items(), key=lambda item: len(item[1]))
     cells = [mark(name, f" {name}: {ranges(ranks)}") for name, ranks in groups]
-    return Content("\n").join(_flow([*hint, *cells], width)[:most_lines])
+    return states, by_host, cells
 
 
 def _node_cell(host: str, ranks: list[int], states: dict[int, str], numbered: bool) -> Content:
