@@ -42,6 +42,7 @@ class _Data(msgspec.Struct):
 
 class _Start(msgspec.Struct):
     is_other_version: bool
+    has_step: bool = False
 
 
 class _NoSpool(msgspec.Struct):
@@ -202,11 +203,12 @@ class NodeSession(NodeRecord):
         message, data = await channel.receive()
         self.has_plan.set()
         if message["type"] == "start":
-            self.is_other_version = channel.check(message, _Start).is_other_version
+            start = channel.check(message, _Start)
+            self.is_other_version = start.is_other_version
             self.requests.channel = None if self.is_other_version else channel
             self.requests.is_connected.set()
             # Only now does the spool have what the agent's step needs.
-            if self._plan.in_slurm and not self.is_other_version:
+            if self._plan.in_slurm and not (self.is_other_version or start.has_step):
                 await self._start_step()
         elif message["type"] == "no_spool":
             reason = channel.check(message, _NoSpool).reason

@@ -20,7 +20,7 @@ from .base import JobStatus, RunCommand, Scheduler, State
 from .slurm_calls import SlurmCalls
 from .slurm_commands import cluster_of
 from .slurm_request import LOOK_EVERY, Request
-from .slurm_steps import Grants, Steps
+from .slurm_steps import Steps, StepTransport
 
 _STATES = {
     "PENDING": State.QUEUED,
@@ -32,13 +32,19 @@ _STATES = {
 }
 _FIRST_PASS = 5.0  # Of Slurm's scheduler, before which a new job waits for no reason.
 _AWAIT_ID = 120.0
-# If this supervisor is gone when a node's work ends, nobody would release the nodes. Any command
-# starts a new one, so the first step that ends runs `status`.
-_THEN_WAKE = (
-    'supervisor=$1 python=$2; shift 2; "$@"; unset RANKTOP_OWN_STEP; '
-    'kill -0 "$supervisor" 2>/dev/null || { mkdir "$0/waking" 2>/dev/null || exit; cd /; '
-    'RANKTOP_HOME=${0%/*/*} "$python" -m ranktop.tui status "${0##*/}"; rmdir "$0/waking"; }'
-)
+# If this supervisor is gone when a node's work ends, nobody would stop the others or release the
+# nodes. Any command starts a new one, so `status` is run when the first task ends, and the last.
+_THEN_WAKE = """\
+supervisor=$1 python=$2 log=$3; shift 3
+wake() {
+    kill -0 "$supervisor" 2>/dev/null && return 1
+    [ -z "$1" ] || grep -qs "$1" "$log" || return 1
+    mkdir "$0/waking" 2>/dev/null || return 0
+    (unset RANKTOP_OWN_STEP RANKTOP_OWNER; cd /
+    RANKTOP_HOME=${0%/*/*} "$python" -m ranktop.tui status "${0##*/}"); rmdir "$0/waking"
+}
+while sleep 1 && kill -0 $$ 2>/dev/null; do wake 'task exit notification' && break; done &
+"$@"; wake || :"""
 
 
 class SlurmScheduler(Scheduler):
@@ -47,7 +53,8 @@ class SlurmScheduler(Scheduler):
     ) -> None:
         """`records` is the folder for the files of salloc and srun, which outlive this process."""
         self._environment, self._records, self._run = environment, records, run
-        self._request, self._grants = Request(records), Grants()
+        self._request = Request(records)
+        self._steps: dict[tuple[str, ...], Steps] = {}
 
     @property
     def calls(self) -> SlurmCalls:
@@ -120,10 +127,17 @@ class SlurmScheduler(Scheduler):
         return not failed or bool(await self.why_ended(job_id))
 
     def transport(self, job_id: str, host: str) -> Transport:
-        waking = ("/bin/sh", "-c", _THEN_WAKE, str(self._records), str(os.getpid()), sys.executable)
-        held = Detached(self._records / f"srun-{host}")
-        wrapper = waking * self._request.was_made
-        return Steps(self, self.calls, self._grants, job_id, host, held, wrapper)
+        calls = self.calls
+        key = job_id, *calls.argv("srun")  # On another cluster the id is another job.
+        if key not in self._steps:
+            self._steps[key] = Steps(self, calls, job_id, self._start_held)
+        return StepTransport(self._steps[key], host)
+
+    def _start_held(self, argv: Sequence[str], variables: Mapping[str, str]) -> None:
+        stem = self._records / f"srun-{os.urandom(4).hex()}"
+        waking = (str(self._records), str(os.getpid()), sys.executable, f"{stem}.log")
+        wrapper = ("/bin/sh", "-c", _THEN_WAKE, *waking) * self._request.was_made
+        Detached(stem).start([*wrapper, *argv], variables)
 
 
 def _parse_status(job_id: str, word: str, reason: str, start: str, nodes: str) -> JobStatus:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import ceil
 
 from .._errors import UserError
@@ -77,11 +77,16 @@ def cluster_of(job: Job, environment: Mapping[str, str]) -> str | None:
     return name
 
 
-def step_command(job_id: str, host: str, name: str, gres: str = "") -> list[str]:
-    """Without `gres`, the step would get what the job has asked for one task, or for all nodes."""
+def step_command(job_id: str, hosts: Sequence[str], name: str, gres: str = "") -> list[str]:
+    """A task on each host, numbered in their order. The end of one doesn't end the others.
+
+    Without `gres`, the step would get what the job has asked for one task, or for all nodes.
+    """
+    placing = "--distribution=arbitrary" if len(hosts) > 1 else "--nodes=1"
     return [
-        *("srun", f"--jobid={job_id}", "--overlap", "--whole", "--quiet", "--chdir=/"),
-        *("--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--job-name={name}"),
+        *("srun", f"--jobid={job_id}", "--overlap", "--whole", "--chdir=/"),
+        *(placing, f"--ntasks={len(hosts)}", f"--nodelist={','.join(hosts)}", f"--job-name={name}"),
+        *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
         *("--mpi=none", "--cpu-bind=none", "--export=ALL"),
         *([f"--gres={gres}"] if gres else ()),
     ]

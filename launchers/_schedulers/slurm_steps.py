@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from ...probes._findings import AllocationEnd
+from ...probes._node.common.spool import KEEPER, OWNER
 from ...probes._text import one_line
-from .._detached import Detached, exec_line
+from .._detached import exec_line
 from .._errors import NodeError, UserError
 from .._spec.hosts import parse_hosts
-from .._transports.base import shell_script
+from .._transports.base import Pipe, Transport, shell_script
 from .._transports.command import PrefixTransport
+from . import shared_step
 from .base import Scheduler
+from .shared_step import SharedStep
 from .slurm_calls import SlurmCalls
 from .slurm_commands import for_ranks, step_command
+from .together import Together
 
 # srun takes these as options, and would give our one task only one task's share. They describe
 # the job, so they are set again inside the step.
@@ -31,6 +36,12 @@ _DROPPED = (
     "SLURM_STDERRMODE", "SRUN_INPUT", "SRUN_OUTPUT", "SRUN_ERROR",
 )  # fmt: skip
 _FRESH_FOR = 10.0  # A requeue keeps the job's id, and changes its nodes.
+_AWAIT_CALLERS = 0.02
+_AWAIT_OTHERS = 1.0  # For their plans to arrive too.
+_LINKS = "ranktop-link"
+# srun ends its whole step when it loses one node's output, so there is none. With --verbose it
+# says when a task has ended.
+_OF_AGENTS = ("--input=none", "--output=none", "--error=none", "--verbose")
 
 
 def parse_grants(details: str, job_id: str) -> dict[str, str]:
@@ -46,76 +57,162 @@ def parse_grants(details: str, job_id: str) -> dict[str, str]:
     return grants
 
 
-class Grants:
-    """One question to the controller serves all of a job's nodes."""
+class Steps:
+    """All of ranktop's steps in one job. Nodes share a step, unless their GPUs differ."""
 
-    def __init__(self) -> None:
-        self._asked: dict[str, tuple[float, asyncio.Task[tuple[int, str]]]] = {}
-
-    async def on(self, host: str, job_id: str, calls: SlurmCalls) -> str:
-        """Raises UserError with Slurm's words."""
-
-        async def ask() -> tuple[int, str]:
-            try:
-                await calls.require_version()
-            except UserError as error:
-                return 1, str(error)
-            return await calls("scontrol", "--details", "show", "job", job_id)
-
-        at, asking = self._asked.get(job_id, (0.0, None))
-        if not asking or (asking.done() and time.monotonic() > at + _FRESH_FOR):
-            asking = asyncio.create_task(ask())
-            self._asked[job_id] = time.monotonic(), asking
-        failed, text = await asyncio.shield(asking)
-        if failed:
-            raise UserError(one_line(text, 400))
-        return parse_grants(text, job_id).get(host, "")
-
-
-class Steps(PrefixTransport):
     def __init__(
         self,
         slurm: Scheduler,
         calls: SlurmCalls,
-        grants: Grants,
         job_id: str,
-        host: str,
-        held: Detached,
-        wrapper: Sequence[str],
+        start_held: Callable[[Sequence[str], Mapping[str, str]], None] | None = None,
+        options: Sequence[str] = (),
     ) -> None:
-        """`wrapper` goes before the srun that is held."""
-        super().__init__(host, None)
-        self._slurm, self._calls, self._grants, self._job_id = slurm, calls, grants, job_id
-        self._held, self._wrapper = held, wrapper
+        """Without `start_held` the job is not ours, and our steps always exit with 0.
 
-    async def _step(self, name: str, *options: str) -> tuple[list[str], dict[str, str]]:
-        """A command line that lacks only the program, and its environment."""
+        Slurm keeps the worst status of a job's steps in its record.
+        """
+        self._calls, self.job_id = calls, job_id
+        self._start_held, self._options = start_held, options
+        self._grants: tuple[float, dict[str, str]] | None = None
+        self._asking: Together[None, dict[str, str]] = Together(self._ask_for_grants)
+        self.why_ended: Together[None, AllocationEnd | None]
+        self.why_ended = Together(lambda _: slurm.why_ended(job_id))
+        self._starting: dict[tuple[str, bool], Together[str, None]] = {}
+        self._holding = Together(self._hold_all, _AWAIT_OTHERS, self._is_everybody)
+        self._shared: dict[str, SharedStep] = {}
+        self._failures: dict[str, str] = {}  # Such a node must not keep others from starting.
+        self._connections: Counter[str] = Counter()
+
+    async def _ask_for_grants(self, _: object) -> dict[str, str]:
+        if not self._grants or time.monotonic() > self._grants[0] + _FRESH_FOR:
+            await self._calls.require_version()
+            failed, text = await self._calls("scontrol", "--details", "show", "job", self.job_id)
+            if failed:
+                raise UserError(one_line(text, 400))
+            self._grants = time.monotonic(), parse_grants(text, self.job_id)
+        return self._grants[1]
+
+    async def _granted(self, host: str) -> str | None:
+        """None if the node is not the job's."""
         try:
-            gres = await self._grants.on(self._host, self._job_id, self._calls)
+            grants = await self._asking.ask(None)
         except UserError as error:
-            raise self.error(self._host, str(error)) from None
-        kept, restored = {"RANKTOP_OWN_STEP": "1"}, []
+            raise self.error(host, str(error)) from None
+        return grants.get(host, None if grants else "")
+
+    def error(self, host: str, errors: str) -> NodeError:
+        problem = f"no step could be started in Slurm job {self.job_id}: {errors}"
+        return NodeError(host, problem, "ssh-failure")
+
+    def _step(
+        self, hosts: Sequence[str], gres: str, name: str, *options: str
+    ) -> tuple[list[str], dict[str, str]]:
+        """A command line that lacks only the program, and its environment."""
+        kept, restored = {}, []
         for variable, value in for_ranks(self._calls.environment).items():
             if variable.startswith(_SHARES) or variable in _WHOLE_NAMES:
                 restored.append(f"{variable}={value}")
             elif not variable.startswith(_DROPPED):
                 kept[variable] = value
-        srun = self._calls.argv(*step_command(self._job_id, self._host, name, gres), *options)
+        kept |= {"RANKTOP_OWN_STEP": "1", OWNER: "step"}  # Or `watch` would take tasks for ranks.
+        step = step_command(self.job_id, hosts, name, gres)
+        srun = self._calls.argv(*step, *self._options, *options)
         return [*srun, *(["/usr/bin/env", *restored] if restored else ())], kept
 
-    async def command(self, login: bool) -> tuple[list[str], Mapping[str, str]]:
+    async def open(self, host: str) -> Pipe:
+        pipe = await self._open(host)
+        self._connections[host] += 1
+        counted = [host]
+
+        async def close() -> None:
+            if counted:
+                self._connections[counted.pop()] -= 1
+            await pipe.close()
+
+        return pipe._replace(close=close)
+
+    async def _open(self, host: str) -> Pipe:
+        if step := self._shared.get(host):
+            if step.reaches(host):
+                return step.open(host)
+            if step.is_silent_alone(host):
+                self._failures[host] = "it is silent"
+        gres = await self._granted(host)
+        if gres is not None:
+            kind = gres, host in self._failures
+            if kind not in self._starting:
+                self._starting[kind] = Together(partial(self._share, gres), _AWAIT_CALLERS)
+            await self._starting[kind].ask(host)
+            if (step := self._shared.get(host)) and step.reaches(host):
+                return step.open(host)
+            if host in self._failures:
+                raise self.error(host, self._failures[host])
+        # It is the only one, or has no Python before --setup.
         # Without --unbuffered, Slurm keeps output until a line is whole.
-        step, variables = await self._step("ranktop-link", "--unbuffered")
+        argv, variables = self._step([host], gres or "", _LINKS, "--quiet", "--unbuffered")
+        if not self._start_held:
+            argv += ("/bin/sh", "-c", 'trap : HUP INT TERM USR1 USR2; "$@"; exit 0', "sh")
         # No login shell, as on this machine: the profile would undo the user's environment.
-        return [*step, "/bin/sh", "-c", shell_script(login=False)], variables
+        return await _run(host, [*argv, "/bin/sh", "-c", shell_script(login=False)], variables)
+
+    async def _share(self, gres: str, hosts: list[str]) -> None:
+        """One node can fail the whole step, which is then tried with those that did answer."""
+        hosts = [
+            h for h in dict.fromkeys(hosts) if not (s := self._shared.get(h)) or not s.reaches(h)
+        ]
+        for host in hosts:
+            self._shared.pop(host, None)
+            self._failures.pop(host, None)
+        while len(hosts) > 1:
+            argv, variables = self._step(hosts, gres, _LINKS, "--quiet", *shared_step.OPTIONS)
+            try:
+                variables |= shared_step.variables()
+                srun = await _run(hosts[0], [*argv, *shared_step.PROGRAM], variables)
+            except NodeError as error:
+                self._failures |= dict.fromkeys(hosts, error.problem)
+                return
+            step = SharedStep(srun, hosts)
+            if await step.has_started():
+                self._shared |= dict.fromkeys(hosts, step)
+                return
+            failed = [host for host in hosts if not step.has_greeted(host)] or hosts
+            self._failures |= dict.fromkeys(failed, one_line(step.errors, 400) or "it is silent")
+            hosts = [host for host in hosts if host not in self._failures]
+
+    async def hold(self, host: str, argv: Sequence[str]) -> None:
+        await self._holding.ask((await self._granted(host) or "", host, exec_line(*argv)))
+
+    def _is_everybody(self, wishes: list[tuple[str, str, str]]) -> bool:
+        return len(wishes) >= len(+self._connections)
+
+    async def _hold_all(self, wishes: list[tuple[str, str, str]]) -> None:
+        assert self._start_held
+        steps: dict[str, dict[str, str]] = {}
+        for gres, host, line in wishes:
+            steps.setdefault(gres, {})[host] = line
+        for gres, lines in steps.items():
+            argv, variables = self._step(list(lines), gres, KEEPER, *_OF_AGENTS)
+            argv += ("/bin/sh", "-c", 'shift "$SLURM_PROCID"; eval "$1"', "sh", *lines.values())
+            self._start_held(argv, variables)
+
+
+async def _run(host: str, argv: list[str], variables: Mapping[str, str]) -> Pipe:
+    return await PrefixTransport(host, variables, argv).open(login=False)
+
+
+class StepTransport(Transport):
+    def __init__(self, steps: Steps, host: str) -> None:
+        self._steps, self._host = steps, host
+
+    async def open(self, login: bool) -> Pipe:
+        return await self._steps.open(self._host)
 
     def error(self, host: str, errors: str) -> NodeError:
-        problem = f"no step could be started in Slurm job {self._job_id}: {errors}"
-        return NodeError(host, problem, "ssh-failure")
+        return self._steps.error(host, errors)
 
     async def why_gone(self) -> AllocationEnd | None:
-        return await self._slurm.why_ended(self._job_id)
+        return await self._steps.why_ended.ask(None)
 
     async def hold(self, argv: Sequence[str]) -> None:
-        step, variables = await self._step("rank_keeper")
-        self._held.start([*self._wrapper, *step, "/bin/sh", "-c", exec_line(*argv)], variables)
+        await self._steps.hold(self._host, argv)

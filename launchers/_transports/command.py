@@ -6,7 +6,7 @@ import asyncio
 import os
 import signal
 from asyncio.subprocess import PIPE
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from .._errors import NodeError
@@ -14,8 +14,10 @@ from .base import Pipe, Transport, shell_script
 
 
 class PrefixTransport(Transport):
-    def __init__(self, host: str, environment: Mapping[str, str] | None) -> None:
-        self._host = host
+    def __init__(
+        self, host: str, environment: Mapping[str, str] | None, argv: Sequence[str] = ()
+    ) -> None:
+        self._host, self._argv = host, list(argv)
         self._environment = environment
         self._pid: int | None = None  # Of the latest command.
 
@@ -24,7 +26,7 @@ class PrefixTransport(Transport):
 
     async def command(self, login: bool) -> tuple[list[str], Mapping[str, str] | None]:
         # Never a login shell: the profile would undo the environment that the user launched from.
-        return ["/bin/sh", "-c", shell_script(login=False)], self._environment
+        return self._argv or ["/bin/sh", "-c", shell_script(login=False)], self._environment
 
     async def open(self, login: bool) -> Pipe:
         argv, environment = await self.command(login)

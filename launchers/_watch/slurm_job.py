@@ -13,11 +13,10 @@ from msgspec.structs import replace
 
 from ...probes._diagnosis.job_grouping import Member
 from ...probes._watched import ProcessSnapshot
-from .._detached import Detached
 from .._errors import UserError
 from .._schedulers.slurm import SlurmScheduler
 from .._schedulers.slurm_calls import SlurmCalls
-from .._schedulers.slurm_steps import Grants, Steps
+from .._schedulers.slurm_steps import Steps, StepTransport
 from .._slurm_jobs import lookup, outputs
 from .._slurm_jobs.job import SlurmJob
 from .._slurm_jobs.tail import Tail
@@ -55,17 +54,6 @@ async def await_verdict(calls: SlurmCalls, job: SlurmJob) -> None:
         await asyncio.sleep(pause)
 
 
-class _VisitingSteps(Steps):
-    """They always exit with 0, as Slurm keeps the worst status of a job's steps in its record."""
-
-    options: tuple[str, ...] = ()
-
-    async def _step(self, name: str, *options: str) -> tuple[list[str], dict[str, str]]:
-        step, variables = await super()._step(name, *self.options, *options)
-        line = 'trap : HUP INT TERM USR1 USR2; "$@"; exit 0'
-        return [*step, "/bin/sh", "-c", line, "sh"], variables
-
-
 class SlurmWatcher(Watcher):
     def __init__(
         self,
@@ -79,15 +67,19 @@ class SlurmWatcher(Watcher):
         """`parts` is the job, or the parts of a heterogeneous one. `patterns` name more output."""
         self._parts = {node: part for part in parts for node in part.nodes}
         hosts = tuple(map(Host, self._parts))
-        slurm = Slurm(parts[0].number, borrowed=True)
-        super().__init__(replace(options, hosts=hosts, slurm=slurm), ask, folder, once)
+        borrowed = Slurm(parts[0].number, borrowed=True)
+        super().__init__(replace(options, hosts=hosts, slurm=borrowed), ask, folder, once)
         self._job, self._numbers = parts[0], {part.number for part in parts}
         # The variables of an allocation that this shell is in would be taken for options.
         kept = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
         variables = {
             k: v for k, v in os.environ.items() if k.startswith(kept) or not k.startswith("SLURM_")
         }
-        self._slurm, self._grants = SlurmScheduler(variables, folder), Grants()
+        self._slurm = slurm = SlurmScheduler(variables, folder)
+        self._steps = {}
+        for part in parts:  # From outside, srun reaches a later part only through the first.
+            way = (f"--jobid={part.family}", f"--het-group={part.part}") if part.part else ()
+            self._steps[part.number] = Steps(slurm, slurm.calls, part.number, options=way)
         self._tail = Tail(lambda: outputs.own_files(self._job, patterns))
         self._unshown = self.last_lines = b""
         self._doubt = asyncio.Event()
@@ -97,12 +89,7 @@ class SlurmWatcher(Watcher):
         self._tasks.append(asyncio.create_task(self._await_end()))
 
     async def _transport(self, host: Host) -> Transport:
-        part, slurm = self._parts[host.name], self._slurm
-        held = Detached(self._folder / "unused")
-        steps = _VisitingSteps(slurm, slurm.calls, self._grants, part.number, host.name, held, ())
-        if part.part:  # From outside, srun reaches it only through the first part.
-            steps.options = (f"--jobid={part.family}", f"--het-group={part.part}")
-        return steps
+        return StepTransport(self._steps[self._parts[host.name].number], host.name)
 
     async def _await_end(self) -> None:
         """A job's end also ends our steps, so a lost node is a reason to ask at once."""

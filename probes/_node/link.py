@@ -314,7 +314,8 @@ class Link:
             self._agent_host = None if spec["in_slurm"] else AgentHost(spool)
             self._step = StepWatch(spool) if spec["in_slurm"] else None
         self._watch_step()  # Before the supervisor starts another.
-        self._send("start", is_other_version=bool(self._other_version))
+        has_step = bool(self._step and self._step.is_running)
+        self._send("start", is_other_version=bool(self._other_version), has_step=has_step)
         if self._agent_host:
             self._agent_host.keep_agent()
         kept.store(self._spool)

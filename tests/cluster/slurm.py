@@ -121,7 +121,8 @@ class Slurm:
         return self._cluster.sh(script, host).strip()
 
     def _await_idle(self):
-        until(lambda: self("sinfo -h -o '%T %D' || :") == "idle 4", "Slurm's nodes")
+        idle = f"idle {len(self._cluster.places)}"
+        until(lambda: self("sinfo -h -o '%T %D' || :") == idle, "Slurm's nodes")
 
     def recover(self):
         """From an outage that an earlier test has made. A resume has Slurm ask a node at once."""

@@ -37,7 +37,7 @@ def commands(state: AttemptState) -> list[str]:
 def _steps(job: Job, host: Host) -> Iterator[str]:
     """What comes before a host's ranks."""
     if job.slurm:
-        step = step_command(job.slurm.job_id or "JOB", _ANY_HOST, "ranktop-link", "GRANTED")
+        step = step_command(job.slurm.job_id or "JOB", [_ANY_HOST], "ranktop-link", "GRANTED")
         yield f"step: {command_line([*step, '--unbuffered', '/bin/sh'])}"
     elif job.uses_ssh(host):
         address = parse_address(host.address or host.name)

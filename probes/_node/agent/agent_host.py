@@ -122,11 +122,17 @@ class StepWatch:
         """And has ended with its ranks, which it has not while the agent holds its task."""
         return isinstance(self._reported, int)
 
+    @property
+    def is_running(self) -> bool:
+        with suppress(OSError, TypeError):
+            os.kill(self._spool.noted(STEP), 0)
+            return True
+        return False
+
     def is_to_be_reported(self) -> bool:
         """At once when the step has gone, and again for as long as no other comes."""
         pid = self._spool.noted(STEP)
-        with suppress(OSError, TypeError):
-            os.kill(pid, 0)
+        if self.is_running:
             return False
         if self._spool.has(DONE) or (pid == self._reported and now() < self._due):
             return False

@@ -126,12 +126,16 @@ async def test_every_command_goes_to_the_cluster_that_was_asked(tmp_path):
     (sbatch := tmp_path / "sbatch").write_text(
         "#!/bin/sh\necho Submitted batch job 7 on cluster far"
     )
-    sbatch.chmod(0o700)
+    (srun := tmp_path / "srun").write_text("#!/bin/sh\necho srun $1")
+    for program in (sbatch, srun):
+        program.chmod(0o700)
     environment = {"PATH": f"{tmp_path}:/bin"}
     job = Job(("true",), "/", hosts=(), slurm=Slurm(args=("-M", "far")))
     await SlurmScheduler(environment, tmp_path, noting).allocate(job, "run", lambda _: None)
     later = SlurmScheduler(environment, tmp_path, noting)
-    step, _ = await later.transport("7", "n1").command(login=False)
+    pipe = await later.transport("7", "n1").open(login=False)
+    step = (await pipe.read(100)).decode().split()
+    await pipe.close()
     assert await later.release()
     made = {argv[:2] for argv in (*calls, tuple(step))} - {("srun", "--version")}
     assert made == {(name, "--clusters=far") for name in ("squeue", "scontrol", "srun", "scancel")}
