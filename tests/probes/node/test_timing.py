@@ -1,10 +1,13 @@
 """The hook's account of a rank's time."""
 
+import gc
 import subprocess
 import sys
+import time
 
 import pytest
 
+from ranktop.probes._node.inrank.timing.collector import CollectorTimer
 from ranktop.probes._node.inrank.timing.parts import part_of
 from ranktop.probes._node.inrank.training.steps import Steps
 
@@ -84,3 +87,21 @@ except KeyboardInterrupt:
 def test_a_collection_is_timed_and_swallows_no_interrupt():
     done = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("interrupted\n", "")
+
+
+def test_a_collection_counts_while_a_finaliser_lets_another_thread_run():
+    class Cycle:
+        def __del__(self):
+            time.sleep(0.05)
+            seen.append(timer.seconds() - before)
+
+    timer, seen, callbacks = CollectorTimer(), [], gc.callbacks[:]
+    try:
+        timer.start()
+        before, cycle = timer.seconds(), Cycle()
+        cycle.own = cycle
+        del cycle
+        gc.collect()
+    finally:
+        gc.callbacks[:] = callbacks
+    assert timer.seconds() - before >= seen[0] >= 0.05

@@ -5,6 +5,7 @@ from __future__ import annotations
 from time import monotonic
 
 from ...common import frame_patterns
+from ...common.frames import source
 from ...common.light import Any, suppress
 from .. import threads
 from ..timing.parts import CHECKPOINT, COMMUNICATION, COMPUTE, INPUT, part_of
@@ -73,7 +74,9 @@ class Profile:
         ):
             part = BACKWARD
         self._tally.add(part, place, seconds)
-        self._tally.add(GC, None, in_collector)
+        if in_collector:  # Any line can set a collection off, and few are to blame for it.
+            is_called = place and "collect(" in source(*place)
+            self._tally.add(GC, place if is_called else None, in_collector)
         for kind, lost in ((part, seconds), (GC, in_collector)):
             if lost and kind in (INPUT, CHECKPOINT, GC):
                 key = (kind, COUNTS.steps.passes)

@@ -19,21 +19,24 @@ from ...common.light import Any, Callable, Iterator
 
 class CollectorTimer:
     def __init__(self) -> None:
-        self._total = deque([0.0], maxlen=1)
+        self._total, self._began, self._ended = (deque([0.0], maxlen=1) for _ in range(3))
         self._full_before: int | None = None
 
     def start(self) -> None:
         if self._full_before is None:
             self._full_before = _full_collections()
-            began, clock = deque([monotonic()], maxlen=1), iter(monotonic, None)
+            began, clock = self._began, iter(monotonic, None)
             totals = accumulate(map(sub, clock, map(getitem, repeat(began), repeat(0))))
             gc.callbacks += [
                 _callback("start", began, clock),
                 _callback("stop", self._total, totals),
+                _callback("stop", self._ended, clock),
             ]
 
     def seconds(self) -> float:
-        return self._total[0]
+        """With a collection that is under way, in which a finaliser has let us run."""
+        total, began = self._total[0], self._began[0]
+        return total + (monotonic() - began if began > self._ended[0] else 0)
 
     def full_collections(self) -> int:
         return 0 if self._full_before is None else _full_collections() - self._full_before
