@@ -59,11 +59,12 @@ class Survey:
         spool: str,
         job: Job | None = None,
         only_environment: bool = False,
+        clients: str | None = None,
     ) -> Channel:
         """Runs `--setup` and starts the job's Python. `job` gives other settings for that."""
         transport = await self._access.transport(self.job, host)
         channel = await Channel.open(
-            transport, job or self.job, host.name, spool, None, only_environment
+            transport, job or self.job, host.name, spool, None, only_environment, clients
         )
         self.channels[host.name] = channel
         return channel

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ...probes._bounds import Items
+from ...probes._bounds import Items, Name
 from ...probes._observations import CheckpointMoved
 from .._errors import NodeError, NoPython
 from .._spec.hosts import Host
@@ -25,6 +25,14 @@ from .._transports.connections import Access
 class _Answer(Struct):
     kept: Items[CheckpointMoved] = ()
     is_copying: bool = False
+    clients: Name | None = None
+
+
+class Held(Struct):
+    """By host."""
+
+    clients: dict[str, str | None] = {}  # The folder of the scripts for `--setup`'s PATH.
+    kept: dict[str, list[CheckpointMoved]] = {}  # Known only afterwards.
 
 
 @asynccontextmanager
@@ -34,10 +42,10 @@ async def holding(
     job: Job,
     access: Access,
     connecting: Callable[[Host], AbstractContextManager[None]],
-) -> AsyncIterator[dict[str, list[CheckpointMoved]]]:
-    """Over a connection of its own. Afterwards the dict has what each host has kept."""
+) -> AsyncIterator[Held]:
+    """Over a connection of its own."""
     channels: dict[str, Channel] = {}
-    kept: dict[str, list[CheckpointMoved]] = {}
+    held = Held()
 
     async def hold(index: int, host: Host) -> None:
         own = job.on(host.name)
@@ -50,18 +58,19 @@ async def holding(
                 "words": [own.setup or "", *job.command],
                 "variables": {k: v for k, v in job.env_on(host.name).items() if v and "/" in v},
             }
-            await channel.ask("hold", _Answer, request=request, now=time.time())
+            answer = await channel.ask("hold", _Answer, request=request, now=time.time())
+            held.clients[host.name] = answer.clients
             while folder.number > 1 and (await channel.ask("copying", _Answer)).is_copying:
                 pass
 
     async def release(host: str, channel: Channel) -> None:
         with suppress(NodeError):  # The holder finishes when it loses its link, too.
-            kept[host] = list((await channel.ask("release", _Answer)).kept)
+            held.kept[host] = list((await channel.ask("release", _Answer)).kept)
         await channel.discard()
 
     try:
         if earlier:
             await on_all_nodes(hold(index, host) for index, host in enumerate(job.hosts))
-        yield kept
+        yield held
     finally:
         await asyncio.gather(*(release(host, channel) for host, channel in channels.items()))

@@ -83,7 +83,8 @@ async def prepare(
 
     async def connect(host: Host, spool: str) -> Channel:
         try:
-            return await survey.connect(host, spool, only_environment=is_trial)
+            clients = held.clients.get(host.name)
+            return await survey.connect(host, spool, only_environment=is_trial, clients=clients)
         except SetupFailed as error:
             if not is_trial:
                 said = secrets.of_attempt(folder).mask(error.transcript).encode(errors="replace")
@@ -118,7 +119,7 @@ async def prepare(
 
     try:
         at_risk = None if is_trial else at_risk_from_setup(folder, job)
-        async with holding(at_risk, folder, job, access, partial(_connecting, journal)) as kept:
+        async with holding(at_risk, folder, job, access, partial(_connecting, journal)) as held:
             await on_all_nodes(starmap(visit, enumerate(job.hosts)))
         if not is_trial:
             code = sent or await (looking or asyncio.to_thread(look))
@@ -129,7 +130,7 @@ async def prepare(
         master = await survey.choose_master()
         await survey.name_peers()
         plan = survey.plan(master, folder.run.id, folder.number)
-        plan = with_earlier_attempts(plan, folder, kept)
+        plan = with_earlier_attempts(plan, folder, held.kept)
         _keep_size(folder, plan)
         before = _last_gpus(folder)
         plan, news = await on_free_gpus(plan, job, survey.channels, folder.run, before, held_gpus)

@@ -54,10 +54,12 @@ def script(
     resumed: NodeFacts | None,
     only_environment: bool = False,
     is_ssh: bool = False,
+    clients: str | None = None,
 ) -> bytes:
     """`resumed` is what the attempt's first connection found, so a later one needs no `--setup`.
 
-    The job runs already then, so a missing folder is no error.
+    The job runs already then, so a missing folder is no error. `clients` is a folder of scripts
+    that keep `--setup` from destroying a checkpoint in a bucket.
     """
     fail = ":" if resumed else "ranktop_fail"
     lines = [
@@ -77,9 +79,8 @@ def script(
         lines += _shell_functions(job.setup)
         if only_environment:
             lines.append(environment_only.preparation(marker))
-        lines += _setting_up(
-            environment_only.commands(job.setup) if only_environment else job.setup
-        )
+        setup = environment_only.commands(job.setup) if only_environment else job.setup
+        lines += _first_on_path(clients, _setting_up(setup)) if clients else _setting_up(setup)
         lines += _back_to_the_copy(job)
     lines.append("ranktop_after=$(command -v python3)")
     for name, value in job.env_on(host).items():
@@ -113,6 +114,17 @@ def _setting_up(setup: str) -> list[str]:
         "set +eu",
         'kill -9 "$ranktop_guard"',
         f"export {SET_UP}=1",
+    ]
+
+
+def _first_on_path(clients: str, lines: list[str]) -> list[str]:
+    """Only those that are installed, and only for these lines."""
+    each, one = f"for ranktop_client in {quote(clients)}/*; do", '"$ranktop_client:"'
+    return [
+        f'{each} command -v "${{ranktop_client##*/}}" >/dev/null && PATH={one}$PATH; done',
+        *lines,
+        f"{each} case $PATH in *{one}*) PATH=${{PATH%%{one}*}}${{PATH#*{one}}};; esac; done",
+        "hash -r",
     ]
 
 

@@ -111,6 +111,7 @@ class Channel:
         spool: str,
         resumed: NodeFacts | None = None,
         only_environment: bool = False,
+        clients: str | None = None,
     ) -> Channel:
         """`only_environment` is for all but a launch: `--setup` then changes nothing there."""
         job, marker = job.on(host), f"ranktop-{secrets.token_hex(8)}"
@@ -124,7 +125,7 @@ class Channel:
             if job.exec_prefix:
                 await channel._enter(job.exec_prefix, marker, login=bool(job.setup))
             script = bootstrap.script(
-                job, host, spool, marker, resumed, only_environment, transport.is_ssh
+                job, host, spool, marker, resumed, only_environment, transport.is_ssh, clients
             )
             await channel._bootstrap(job, script, marker)
         except BaseException:

@@ -234,16 +234,16 @@ class Link:
             signal.alarm(_PING_TIMEOUT)  # The pings wait behind a transfer that moves.
 
     def _on_hold(self, message: dict[str, Any]) -> None:
-        from .checkpoints.starts import hold_for_setup
+        from .checkpoints.clients.during_setup import SetupGuard
 
-        self._holder = hold_for_setup(message["request"], message["now"])
-        self._send("hold")
+        self._guard = SetupGuard(self._spool, message["request"], message["now"])
+        self._send("hold", clients=self._guard.clients)
 
     def _on_copying(self, _message: dict[str, Any]) -> None:
-        self._send("copying", is_copying=self._holder.is_copying())
+        self._send("copying", is_copying=self._guard.holder.is_copying())
 
     def _on_release(self, _message: dict[str, Any]) -> None:
-        self._send("release", kept=self._holder.finish())
+        self._send("release", kept=self._guard.finish())
 
     def _on_scan(self, message: dict[str, Any]) -> None:
         from .watch.scanner import ProcessScanner

@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.cluster.needs import until
+from tests.probes.node.test_client_guard import AWS
 
 JOB = """
     import io, os, sys, warnings
@@ -329,3 +331,18 @@ def test_ranks_that_another_node_starts_wait_until_they_are_held(user, slurm, wh
     user.write("run.sh", "echo $RANKTOP_ATTEMPT >rank-$RANK.pt")
     assert user(f"run {where} -n 1 dash run.sh").status == user("retry").status == 0
     assert kept_files(user.project) == {f"before-attempt-2/rank-{n}.pt": "1" for n in (0, 1)}
+
+
+def test_what_setup_would_delete_in_a_bucket_is_kept(alone):
+    client = alone.write("bin/aws", f"#!{os.path.realpath(sys.executable)} -IS\n{AWS}")
+    client.chmod(0o755)
+    alone.env["PATH"] = f"{client.parent}:{alone.env['PATH']}"
+    alone.write(
+        "run.sh", "mkdir -p ~/store/b; echo $RANKTOP_ATTEMPT >~/store/b/last.pt; echo $PATH"
+    )
+    setup = "aws --profile p s3 rm s3://b/last.pt; rm -f ~/store/b/last.pt"
+    assert alone("run --setup", setup, "dash", "run.sh").status == 0
+    retry = alone("retry --json")
+    kept = Path(alone.env["HOME"], "store/b/.ranktop-kept/dash-1/before-attempt-2/last.pt")
+    assert kept.read_text() == "1\n" and "/setup/" not in retry.lines(0)[0]
+    assert "s3://b/.ranktop-kept" in str(retry.findings)

@@ -151,14 +151,6 @@ class HolderProcess:
         return output.readline() if select.select([output], [], [], seconds)[0] else None
 
 
-def hold_for_setup(request: dict[str, Any], sent: float) -> HolderProcess:
-    """For a link. The times are by the supervisor's clock, which showed `sent` just now."""
-    ahead, earlier = time.time() - sent, request["earlier"]
-    ran = [[start + ahead, end + ahead] for start, end in earlier["ran"]]
-    earlier = {**earlier, "since": earlier["since"] + ahead, "until": time.time(), "ran": ran}
-    return HolderProcess({**request, "earlier": earlier, "spool": None, "hook": True})
-
-
 class HolderHost:
     """For a thread of the agent. It keeps a holder running for the latest start of the ranks."""
 

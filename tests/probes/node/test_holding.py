@@ -13,6 +13,7 @@ import pytest
 
 from ranktop.launchers._retry import earlier
 from ranktop.probes._node.checkpoints import aside, held, holder, search, starts
+from ranktop.probes._node.checkpoints.clients.during_setup import SetupGuard
 from ranktop.probes._node.checkpoints.period import Period
 from ranktop.probes._node.checkpoints.written import WrittenFolders
 from ranktop.probes._node.common.spool import CLAIMS, OWNER, STOP, Spool, log_name
@@ -203,7 +204,8 @@ def test_setup_waits_until_the_copies_are_made(tmp_path, monkeypatch):
     monkeypatch.setattr(starts, "_MAIN", main.format("node.checkpoints"))
     monkeypatch.setattr(starts, "_SAY_EVERY", 0.01)
     request = {"owner": "me", "cwd": str(tmp_path), "words": [], "variables": {}}
-    process = starts.hold_for_setup({**request, "earlier": {**PERIOD, "folders": []}}, time.time())
+    request["earlier"] = {**PERIOD, "folders": []}
+    process = SetupGuard(Spool(str(tmp_path / "spool")), request, time.time()).holder
     assert process.is_copying()
     (tmp_path / "gate").write_text("")
     until(lambda: not process.is_copying())

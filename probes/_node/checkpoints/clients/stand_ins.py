@@ -56,8 +56,26 @@ def changes(path: str | None, spool: str) -> dict[str, str]:
     """To the variables. A client that is not installed must not seem to be."""
     theirs = [folder for folder in (path or "").split(":") if f"/{FOLDER}/" not in folder]
     installed = (n for n in NAMES if any(_is_program(os.path.join(f, n)) for f in theirs if f))
-    ours = list(filter(None, (_folder(name, spool) for name in installed)))
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    ours = list(filter(None, (_folder(name, cache, spool) for name in installed)))
     return {CODE: _code(), "PATH": ":".join(ours + theirs)} if ours else {}
+
+
+def for_setup(spool: str, variables: dict[str, str]) -> str | None:
+    """A folder with a folder for each client. Only their scripts get the `variables`."""
+    from shlex import quote
+
+    own = {**variables, CODE: _code()}
+    settings = " ".join(f"{name}={quote(value)}" for name, value in own.items())
+    top = os.path.join(spool, FOLDER, "setup")
+    for name in NAMES:
+        if not (folder := _folder(name, spool)) or ":" in top:
+            return None
+        os.makedirs(os.path.join(top, name), 0o700, exist_ok=True)
+        with open(os.path.join(top, name, name), "wb") as file:
+            file.write(os.fsencode(f'#!/bin/sh\n{settings} exec {quote(folder)}/{name} "$@"\n'))
+        os.chmod(file.name, 0o700)
+    return top
 
 
 def is_refused(words: list[str], cwd: Any, variables: Any) -> bool:
@@ -82,15 +100,14 @@ def _is_program(path: str) -> bool:
     return os.access(path, os.X_OK) and os.path.isfile(path)
 
 
-def _folder(name: str, spool: str) -> str | None:
+def _folder(name: str, *bases: str) -> str | None:
     from zlib import crc32
 
     first = f"#!{os.path.realpath(sys.executable)} -IS\n"
     if len(first) > 127 or len(first.split()) != 2:  # The kernel would not run it.
         return None
     text = os.fsencode(first + _SCRIPT)
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for base in (base for base in (cache, spool) if os.path.isabs(base) and ":" not in base):
+    for base in (base for base in bases if os.path.isabs(base) and ":" not in base):
         folder = os.path.join(base, FOLDER, f"{name}-{crc32(text):08x}")
         script = os.path.join(folder, name)
         with suppress(OSError):
