@@ -60,7 +60,7 @@ class Instance(Struct, frozen=True):
     memory_total: Int | None = None
 
 
-class GpuReading(Struct, frozen=True):
+class GpuReading(Struct, frozen=True, gc=False):
     index: Int
     uuid: Name | None
     name: Name | None = None
@@ -94,7 +94,7 @@ class Line(Struct, frozen=True):
         return f"{self.file.rpartition('/')[2]}:{self.line}"
 
 
-class DeviceUse(Struct, frozen=True):
+class DeviceUse(Struct, frozen=True, gc=False):
     """How one rank chooses its GPU, as its hook saw it."""
 
     pid: Int | None = None  # None without the hook.

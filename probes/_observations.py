@@ -1,4 +1,7 @@
-"""What nodes report, as checked types. The diagnosis reads nothing else."""
+"""What nodes report, as checked types. The diagnosis reads nothing else.
+
+The parts of readings have `gc=False`: they form no cycles, and a large job has a million of them.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ class RankTest(Struct, frozen=True):
     source: Name
 
 
-class Frame(Struct, frozen=True):
+class Frame(Struct, frozen=True, gc=False):
     file: Name
     line: Int
     function: Name
@@ -284,7 +287,7 @@ class LeftOut(Struct, frozen=True):
     was_frozen: bool  # When it was wrapped. Otherwise it was added later.
 
 
-class Rates(Struct, frozen=True):
+class Rates(Struct, frozen=True, gc=False):
     """The learning rates of weights that DDP averages over all ranks, as a backward pass began."""
 
     backward: Int
@@ -293,7 +296,7 @@ class Rates(Struct, frozen=True):
     joins: Int = 1  # A sweep may join a new group for each trial, and the counts then begin anew.
 
 
-class Counts(Struct, frozen=True):
+class Counts(Struct, frozen=True, gc=False):
     """What a rank has begun since it joined its group."""
 
     backward: Int = 0
@@ -406,7 +409,7 @@ NodeEvent = (
 )  # fmt: skip
 
 
-class Operation(Struct, frozen=True):
+class Operation(Struct, frozen=True, gc=False):
     name: Name
     # Among its group's collectives, or among the sends or receives with its peer. 0 is unknown.
     number: Int
@@ -424,7 +427,7 @@ class Peer(Struct, frozen=True):
     received: Int
 
 
-class Group(Struct, frozen=True):
+class Group(Struct, frozen=True, gc=False):
     """One rank's view of a process group. A group with two backends is reported twice."""
 
     name: Name
@@ -442,7 +445,7 @@ class Group(Struct, frozen=True):
     has_started: bool | None = None  # The GPU has reached its oldest unfinished operation.
 
 
-class Arguments(Struct, frozen=True):
+class Arguments(Struct, frozen=True, gc=False):
     """The arguments of the torch.distributed call that a rank is in."""
 
     group: Name | None = None
@@ -497,7 +500,7 @@ class Awaited(Struct, frozen=True):
     by: Name = ""  # The thread or child that waits so, unless the main thread does.
 
 
-class Progress(Struct, frozen=True):
+class Progress(Struct, frozen=True, gc=False):
     stack_still_for: Float = 0
     counters_still_for: Float = 0
     silent_for: Float = 0  # The hook has not run, so its counters are out of date.
@@ -561,7 +564,7 @@ class ThreadAtFork(Struct, frozen=True):
     is_forker: bool = False
 
 
-class RankReading(Struct, frozen=True):
+class RankReading(Struct, frozen=True, gc=False):
     rank: Int
     cpu: Float | None = None
     memory: Int | None = None
@@ -594,7 +597,7 @@ class Arrival(Struct, frozen=True):
     stack: Stack = ()
 
 
-class Readings(Struct, frozen=True):
+class Readings(Struct, frozen=True, gc=False):
     ranks: Items[RankReading] = ()
     gpus: Gpus[GpuReading] = ()
     no_gpu: Name | None = None

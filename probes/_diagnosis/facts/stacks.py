@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from ..._node.common.frame_patterns import C10D_FILE, is_backward
 from ..._node.common.frames import is_own
@@ -55,6 +56,7 @@ def below_own(stack: Stack) -> Stack:
     return stack[own[-1] + 1 :] if own else stack
 
 
+@lru_cache(256)
 def at_place(stack: Stack, own_only: bool = False) -> str:
     frame = own_frame(stack)
     return f" at {frame.place}" if frame and (frame.own or not own_only) else ""

@@ -45,7 +45,8 @@ _READINGS_EXPIRE = 6.0
 _REWORD_AFTER = 30.0
 _LARGE_JOB = 256
 _INTERVAL_PER_RANK = 0.0002  # Seconds between two looks at a large job.
-_COMPARISON_PER_RANK = 0.002  # The same, for stragglers.
+_NAMED_INTERVAL_PER_RANK = 0.0005  # Once its stall has been named.
+_COMPARISON_PER_RANK = 0.002  # Between two searches for stragglers.
 _SPANS_COME_EVERY = 10.0  # In a large job.
 _NOTES = ("rank-busy", "connecting")
 _JOB = "job"  # Stands in for a rank in `UsualPauses` when the whole job pauses.
@@ -98,7 +99,8 @@ class StallDetector:
     def findings(self, facts: AttemptFacts, now: float) -> list[Finding]:
         if now >= self._next_examination:
             self._found = self._examine(facts, now)
-            self._next_examination = now + _interval(facts, _INTERVAL_PER_RANK)
+            per_rank = _NAMED_INTERVAL_PER_RANK if facts.stalled else _INTERVAL_PER_RANK
+            self._next_examination = now + _interval(facts, per_rank)
         return [finding for finding in (self._mpi_finding, self._found) if finding]
 
     def _examine(self, facts: AttemptFacts, now: float) -> Finding | None:

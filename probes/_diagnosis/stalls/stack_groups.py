@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ _GROUPS_SHOWN = 6
 _TRANSFERS_SHOWN = 4
 
 
+@lru_cache(256)  # Thousands of ranks wait with the same stack.
 def user_code_lines(stack: Stack) -> Hashable:
     frames = [frame for frame in stack if frame.own] or stack
     # By the file's name alone: its folder may differ between nodes.

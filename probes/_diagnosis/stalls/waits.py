@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..._node.common import frame_patterns
@@ -79,6 +80,7 @@ def line_still_for(progress: Progress) -> float:
     return min(seconds, progress.line_still_for)
 
 
+@lru_cache(256)
 def is_in_debugger(stack: Stack) -> bool:
     has_debugger = any(frame.file.endswith(_DEBUGGERS) and not frame.own for frame in stack[-12:])
     return has_debugger and not stack[-1].own
