@@ -50,10 +50,11 @@ int ibv_query_port(struct context *context, int port, char *attributes) {
 
 int ibv_query_device(struct context *context, char *attributes) { return !(attributes[PORTS_AT] = 1); }
 int ibv_close_device(struct context *context) { return close(context->descriptor); }
+void *ibv_alloc_pd() { return calloc(1, 64); }
 int ibv_get_async_event() { for (;;) pause(); }
 
 #define UNUSED(name) int ibv_##name() { return 0; }
 UNUSED(free_device_list) UNUSED(get_device_name) UNUSED(ack_async_event) UNUSED(query_gid)
-UNUSED(query_qp) UNUSED(alloc_pd) UNUSED(dealloc_pd) UNUSED(reg_mr) UNUSED(dereg_mr)
+UNUSED(query_qp) UNUSED(dealloc_pd) UNUSED(reg_mr) UNUSED(dereg_mr)
 UNUSED(create_cq) UNUSED(destroy_cq) UNUSED(create_qp) UNUSED(modify_qp) UNUSED(destroy_qp)
 UNUSED(fork_init) UNUSED(event_type_str)
