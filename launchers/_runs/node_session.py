@@ -127,11 +127,13 @@ class NodeSession(NodeRecord):
         self.unreachable_since = self.unreachable_since or time.monotonic()
         self._diagnosis.observe_unreachable(self.host)
         self._set_state("unreachable", reason=error.message)
+        self._recorder.add_delay(0, 0)
         if await self.check_allocation():
             self._settle()
 
     def _settle(self) -> None:
         self.flush()
+        self._recorder.add_delay(0, 0)
         self._folder.mark_settled(self.index)
         self.is_settled = True
 
@@ -187,6 +189,7 @@ class NodeSession(NodeRecord):
                 more["files"] = {**self._plan.files, **code_record.for_the_spool(self._folder)}
             spec = {**self._plan.spec_for(self.node), **more, **self.more_spec}
             channel.saves_pings = is_large = self._plan.is_large
+            channel.on_delay = self._note_delay
             pace = (channel.clock_offset, self._plan.logs_in_a_batch(self.node))
             channel.send("start", spec=spec, pace=pace if is_large else None)
             if self._stop:
@@ -239,6 +242,11 @@ class NodeSession(NodeRecord):
                     channel.send("stored", name=place.name, offset=log.offset)
         # The link may have finished before it heard of a rank that was admitted late.
         return message["type"] != "drained" or message.get("files") != len(self._offsets())
+
+    def _note_delay(self, seconds: float, unsent: int) -> None:
+        is_late = self._recorder.add_delay(seconds, unsent)
+        if self._channel:
+            self._channel.saves_pings = self._plan.is_large and not is_late
 
     async def _start_step(self) -> None:
         script = f"{self.node.facts.spool}/start-agent_host.sh"

@@ -21,10 +21,12 @@ from ...probes._observations import (
 )
 from ...probes._text import visible
 from .journal import Journal
-from .records import Code, Drops, FirstStep, Gap, Gpu, Load, Rank, RankLoad, Stale
+from .records import Backlog, Code, Drops, FirstStep, Gap, Gpu, Load, Rank, RankLoad, Stale
 
 _MOST_EDITED = 100
 _STALE_AFTER = 6.0
+_BEHIND, _CAUGHT_UP = 5.0, 2.5
+_LATE_FOR = 2.0
 
 
 class Recorder:
@@ -34,6 +36,7 @@ class Recorder:
         self._host = host
         self._has_restarts = has_restarts
         self._drops = 0
+        self._late_since: float | None = None
         self._last_read: tuple[float, float] | None = None  # By the wall and monotonic clocks.
         if load := journal.state.get(Load, host):  # An earlier supervisor wrote it.
             self._last_read = (load.time, time.monotonic() - (time.time() - load.time))
@@ -85,6 +88,20 @@ class Recorder:
         timings = (rank.progress.timing for rank in readings.ranks if rank.progress)
         if trained_for := [timing.seconds for timing in timings if timing]:
             self._journal.add(FirstStep(time=round(time.time() - max(trained_for), 3)))
+
+    def add_delay(self, seconds: float, unsent: int) -> bool:
+        """True while the logs are late. Once is not enough: either end may have been asleep."""
+        known, now = self._journal.state.get(Backlog, self._host), time.monotonic()
+        before = known.seconds if known else 0
+        if seconds < (_CAUGHT_UP if before else _BEHIND):
+            self._late_since = None
+            if before:
+                self._journal.add(Backlog(self._host, 0, 0))
+            return False
+        self._late_since = self._late_since or now
+        if now >= self._late_since + _LATE_FOR and abs(seconds - before) >= max(2, before / 10):
+            self._journal.add(Backlog(self._host, round(seconds, 1), unsent))
+        return True
 
     def report_ranks(self, state_of: Callable[[int], str | None]) -> None:
         """`state_of` gives None for a rank that belongs to another node."""

@@ -194,6 +194,15 @@ class Stale(_Record, frozen=True):
     since: float | None
 
 
+class Backlog(_Record, frozen=True):
+    """A node's logs come late. It is repeated with zeros once they have caught up."""
+
+    KEY = ("host",)
+    host: str
+    seconds: float
+    bytes: int  # Those that the node has yet to send.
+
+
 class Gpu(_Record, frozen=True, gc=False):
     KEY = ("host", "index")
     host: str
@@ -394,7 +403,7 @@ class Readings(_Private, frozen=True):
 Record = (
     Run | Code | Allocation | Sync | Check | Drain | Node | Plan | Rank | Output | Gap | Stale
     | Gpu | Load | FindingRecord | Stopping | Remembered | Canary | End
-    | GpuChoice
+    | GpuChoice | Backlog
     | Versions | FirstStep | Notified | Clock | Shift | Drops | Readings
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(Record)

@@ -238,6 +238,9 @@ class AttemptState:
             self._unattended = (time.monotonic() + 1, unattended_since(self.folder.run))
         return None if self.end else self._unattended[1]
 
+    def backlogs(self) -> list[records.Backlog]:
+        return [] if self.end else [each for each in self.all(records.Backlog) if each.seconds]
+
     def hosts_with_old_readings(self) -> list[str]:
         """Only those that still have a live rank."""
         live = (rank.host for rank in self.all(Rank) if rank.state in LIVE)

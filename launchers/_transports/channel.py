@@ -7,14 +7,14 @@ import secrets
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
 import msgspec
 
-from ...probes._bounds import Float, Name
+from ...probes._bounds import Count, Float, Name
 from ...probes._bundle import bundle, spy_for
 from ...probes._masking import Secrets, mask_by_look
 from ...probes._node.common import wire
@@ -55,6 +55,8 @@ class _Hello(msgspec.Struct):
 class _Pong(msgspec.Struct):
     sent: Float
     now: Float
+    unsent: Count = 0
+    waited: Float = 0
 
 
 class _SpyWanted(msgspec.Struct):
@@ -90,6 +92,8 @@ class Channel:
         self.skipped: list[str] = []  # The commands of `--setup` that were not run.
         self.clock_offset = 0.0  # Added to a time on the node's clock, it gives ours.
         self.saves_pings = False
+        # It is told by how many seconds the logs are behind, and the bytes still on the node.
+        self.on_delay: Callable[[float, int], None] | None = None
         self._best_round_trip = 1.0
         self._pipe = pipe
         self._decoder = wire.Decoder(msgspec.json.Decoder().decode)
@@ -245,7 +249,9 @@ class Channel:
                 raise NodeError(self.host, str(error)) from None
             for frame in _with_logs_joined(frames):
                 if frame[0]["type"] == "pong":
-                    self._set_clock(self.check(frame[0], _Pong))
+                    self._set_clock(pong := self.check(frame[0], _Pong))
+                    if self.on_delay:  # A pong queues behind the logs that are under way.
+                        self.on_delay(time.time() - pong.sent + pong.waited, pong.unsent)
                 elif frame[0]["type"] == "spy":
                     if self._has_sent_spy:
                         raise NodeError(self.host, "it asked for py-spy twice")

@@ -49,6 +49,7 @@ _AWAIT_RESTORE = 10
 _AWAIT_SUCCESSOR = 600
 _BUSY_POLL = 0.01
 _IDLE_POLL = 0.1
+_LONGEST_ROUND = 1.0
 _FLOOD = 256 << 10
 
 
@@ -139,7 +140,11 @@ class Link:
             rest = rest[os.write(1, rest) :]
 
     def _on_ping(self, message: dict[str, Any]) -> None:
-        self._send("pong", sent=message["sent"], now=now())
+        unsent = {mirror: mirror.unsent() for mirror in self._mirrors.values()}
+        waited = max((mirror.waited(size) for mirror, size in unsent.items()), default=0)
+        self._send(
+            "pong", sent=message["sent"], now=now(), unsent=sum(unsent.values()), waited=waited
+        )
         credentials.renew(self._spool, only_missing=True)  # Only a live connection is pinged.
 
     def _on_facts(self, message: dict[str, Any]) -> None:
@@ -397,7 +402,10 @@ class Link:
         if names is None:
             return False
         frames, sent, self._is_behind = pace.take_held() if pace else [], False, False
+        until = now() + _LONGEST_ROUND
         for name in names:
+            if self._is_behind and now() >= until and self._is_flood(name):
+                continue  # On a slow link, exits, readings and the other logs go first.
             chunk = self._mirrors[name].read(is_final=self._is_done)
             if chunk:
                 head = {"type": "data", "name": name, "offset": chunk.offset}
@@ -406,10 +414,19 @@ class Link:
                 if len(chunk.data) >= _FLOOD:
                     self._write(b"".join(frames))
                     frames, self._is_behind = [], True
+                    self._move_to_the_back(name)
         if readings and not pace:
             frames.append(wire.encode({"type": "readings", **readings}))
         self._write(b"".join(frames))
         return sent
+
+    def _is_flood(self, name: str) -> bool:
+        return name.endswith(".log") and self._mirrors[name].unsent() >= _FLOOD
+
+    def _move_to_the_back(self, log: str) -> None:
+        for name in (log, EVENTS):
+            if name in self._mirrors:
+                self._mirrors[name] = self._mirrors.pop(name)
 
     def _forward(self) -> bool:
         """Sends what is new. True if there may be more at once."""

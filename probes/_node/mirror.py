@@ -11,6 +11,7 @@ from .common.spool import Spool, now
 
 _CHUNK = 1 << 20
 _COMPARED = 256
+_MOST_SIZES = 200
 _CATCH_UP = 10.0
 
 
@@ -28,6 +29,20 @@ class Mirror:
         self._offset = offset
         self._last_sent = b""
         self._short_since: float | None = None
+        self._sizes: list[tuple[float, int]] = []  # When it had a size that is not yet sent.
+
+    def unsent(self) -> int:
+        with suppress(OSError):
+            return max(0, os.stat(self._spool.path(self.name)).st_size - self._offset)
+        return 0
+
+    def waited(self, unsent: int) -> float:
+        """For how long the oldest unsent byte has been seen waiting by these calls."""
+        self._sizes = [each for each in self._sizes if unsent and each[1] > self._offset]
+        if len(self._sizes) > _MOST_SIZES:
+            del self._sizes[1::2]
+        self._sizes += [(now(), self._offset + unsent)] * bool(unsent)
+        return now() - self._sizes[0][0] if self._sizes else 0
 
     def has_news(self) -> bool:
         with suppress(FileNotFoundError):

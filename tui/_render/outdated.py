@@ -6,6 +6,7 @@ import time
 
 from ...launchers._store import heartbeat, records
 from ...launchers._store.state import AttemptState
+from ...probes._text import name_some
 from .words import duration, size
 
 
@@ -21,6 +22,14 @@ def silent_supervisor(state: AttemptState) -> str | None:
 def trouble(state: AttemptState) -> str | None:
     """Why everything that is shown of the run is out of date, if it is."""
     return state.folder.run.trouble() or silent_supervisor(state)
+
+
+def backlog(state: AttemptState) -> str | None:
+    if not (late := sorted(state.backlogs(), key=lambda each: -each.seconds)):
+        return None
+    hosts, unsent = name_some(each.host for each in late), sum(each.bytes for each in late)
+    rest = f", with {size(unsent)} still to be sent" if unsent >= 1 << 20 else ""
+    return f"the logs are {duration(late[0].seconds)} behind{rest}: {hosts}"
 
 
 def old_readings(state: AttemptState, host: str) -> str | None:

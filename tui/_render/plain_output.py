@@ -24,6 +24,7 @@ from .stop_words import Saving, killed, left_running
 from .sync_words import own_folders
 
 _ORDINARY = bytes(range(0x20, 0x7F)) + b"\t\n"
+_BACKLOG_EVERY = 30
 _PLACEHOLDER = re.compile(r"<[\w' ,.@-]+>")
 
 
@@ -60,6 +61,7 @@ class PlainOutput:
     def __init__(self) -> None:
         self._printed: set[tuple[str, str, str]] = set()
         self._unreachable: set[str] = set()
+        self._backlog_told_at: float | None = None
         self._saving = Saving()
         self._tagged = TaggedLines()
 
@@ -89,6 +91,8 @@ class PlainOutput:
                 self.note(f"rank {record.rank} on {record.host} {words.rank_state(record)}")
             case records.Gap():
                 self.note(outdated.gap(record))
+            case records.Backlog():
+                self._backlog(record, state)
             case records.Stale():
                 self.note(outdated.stale(record))
             case records.FindingRecord() if state.plan:
@@ -98,6 +102,15 @@ class PlainOutput:
             case records.End() if not record.error or state.folder.request.by != "user":
                 sys.stdout.writelines(text for _, text in self._tagged.rest())
                 print("\n" + "\n".join(verdict(state)))
+
+    def _backlog(self, record: records.Backlog, state: AttemptState) -> None:
+        told_at = self._backlog_told_at
+        if told_at is not None and not record.seconds and not state.backlogs():
+            self._backlog_told_at = None
+            self.note("the logs are no longer behind")
+        elif (told_at is None or record.time >= told_at + _BACKLOG_EVERY) and record.seconds:
+            self._backlog_told_at = record.time
+            self.note(outdated.backlog(state) or "the logs came late")
 
     def _node(self, node: records.Node) -> None:
         host = node.host

@@ -105,6 +105,8 @@ def _notes(state: AttemptState) -> Iterator[tuple[str, str]]:
         yield "running", f"canary: {latest}"
     if trouble := outdated.trouble(state):
         yield "warning", f"paused: {trouble}"
+    elif backlog := outdated.backlog(state):
+        yield "warning", backlog
     away = [node for node in state.all(records.Node) if node.state == "unreachable"]
     if away and state.plan:
         hosts = name_some(node.host for node in away)

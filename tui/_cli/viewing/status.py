@@ -58,6 +58,7 @@ def own_facts(state: AttemptState) -> dict[str, Any]:
         "cause": cause and records.finding_json(cause),
         "ras_report": str(ras.path) if (ras := last_ras_report(state.folder)) else None,
         "out_of_date": None if state.end else outdated.trouble(state),
+        "backlog": {late.host: late.seconds for late in state.backlogs()},
         "stale": {host: state.old_since(host) for host in state.hosts_with_old_readings()},
     }
 
@@ -95,6 +96,8 @@ def status(options: Namespace) -> int:
     waits += state.all(records.GpuChoice) if state.phase == "queued" else ()
     for wait in waits:
         print(visible(words.preparation(wait) or ""))
+    if backlog := outdated.backlog(state):
+        print(visible(backlog))
     for node in state.all(records.Node):
         if node.state != "connected":
             print(visible(f"{node.host} is {node.state}: {node.reason or 'logging in'}"))
