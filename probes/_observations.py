@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 
 from ._bounds import MAX_RANKS, ByName, Count, Float, Gpus, Int, Items, ManyItems, Name, Text
 from ._devices import Chose, Device, DeviceUse, GpuReading, Xid
+from ._timing import Timing
 
 
 class RankTest(Struct, frozen=True):
@@ -460,27 +461,6 @@ class Span(Struct, frozen=True, array_like=True):
     waiting: Int  # The samples that found the rank waiting.
     seconds: Float
     operations: Int
-
-
-class Timing(Struct, frozen=True):
-    """Where the main thread's time has gone since the rank's first backward pass, in seconds."""
-
-    input: Float = 0
-    compute: Float = 0
-    communication: Float = 0
-    checkpoint: Float = 0
-    gc: Float = 0
-    other: Float = 0
-    full_collections: Count = 0
-    passes: Count = 0
-    steps: Count = 0
-    since_step: Float = 0
-    step_seconds: Float | None = None  # The median of the last 31 steps.
-
-    @property
-    def seconds(self) -> float:
-        parts = self.input, self.compute, self.communication, self.checkpoint, self.gc, self.other
-        return sum(parts)
 
 
 class Worker(Struct, frozen=True):

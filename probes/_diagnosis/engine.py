@@ -48,6 +48,7 @@ from .mistakes.gradients import GradientDetector
 from .network.live import SlowNetwork
 from .rules import LogRule
 from .sharing.explain import with_mistakes
+from .slow.detector import SpeedDetector
 from .stalls.detector import StallDetector
 
 
@@ -86,6 +87,7 @@ class Diagnosis:
             stalls,
             BreakpointDetector(),
             GradientDetector(),
+            SpeedDetector(),
         ]
         self._own_ranks = OwnRanks()
         self._network = SlowNetwork()

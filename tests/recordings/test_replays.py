@@ -83,7 +83,9 @@ def test_an_exception_that_a_rank_caught_before_it_exited_is_evidence():
 
 
 def test_each_recording_has_a_case_and_no_path_of_the_machine_that_made_it():
-    assert set(RUNS.glob("*/*")) == {path_of(name, backend) for backend, name in RECORDED}
+    assert set(RUNS.glob("*/*")) - set(RUNS.glob("slow/*")) == {
+        path_of(name, backend) for backend, name in RECORDED
+    }
     for path in RUNS.glob("*/*"):
         text = lzma.decompress(path.read_bytes()).decode()
         assert not re.findall(r"(?<![\w.])/(?:home|opt|root|tmp|var|work)/[\w/.-]*", text), path

@@ -121,6 +121,14 @@ MORE_CORES = manual_fix(
     "Each rank needs a core, and so does each DataLoader worker that is busy. Get more cores, or "
     "run fewer ranks or workers on the node.",
 )
+COOLING = manual_fix(
+    "check-cooling",
+    "Check the cooling and the power",
+    "`nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER` has the limits.",
+)
+NEIGHBOURS = manual_fix(
+    "find-neighbours", "See what else runs on the node", "`top` on the node shows it."
+)
 _SAVE_IN_BACKGROUND = manual_fix(
     "save-in-background",
     "Save in the background",

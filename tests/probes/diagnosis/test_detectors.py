@@ -11,6 +11,7 @@ from ranktop.probes._kinds import KINDS
 from ranktop.probes._observations import Counts, Pause, Unsynced
 from tests.probes.diagnosis.gpu_job import GpuJob, of_rank
 from tests.probes.diagnosis.job import Job
+from tests.probes.diagnosis.test_speed import Training
 from tests.probes.diagnosis.test_stalls import rank_2_at, still
 
 
@@ -43,8 +44,20 @@ def unsynced(is_wrong):
     return job, lambda: read(None)
 
 
+def slow_input(is_wrong):
+    job = Training()
+    job.train(60, input=0.1 if is_wrong else 0)
+    return job, lambda: job.train(90)
+
+
 # Each returns a job with or without the fault, and a function that ends the fault.
-FAULTS = {"stalls": stall, "gpus": shared_gpu, "breakpoints": at_breakpoint, "gradients": unsynced}
+FAULTS = {
+    "stalls": stall,
+    "gpus": shared_gpu,
+    "breakpoints": at_breakpoint,
+    "gradients": unsynced,
+    "speed": slow_input,
+}
 each_detector = pytest.mark.parametrize("name", [each.name for each in Diagnosis([]).detectors])
 
 

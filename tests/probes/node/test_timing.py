@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from ranktop.probes._node.inrank.timing import cores, totals
 from ranktop.probes._node.inrank.timing.collector import CollectorTimer
 from ranktop.probes._node.inrank.timing.parts import part_of
 from ranktop.probes._node.inrank.training.steps import Steps
@@ -64,6 +65,74 @@ def test_steps_are_counted_on_where_passes_are_too_quick_to_look():
     assert steps.usual_seconds() == pytest.approx(0.04)
 
 
+class Rank:
+    """A letter is a sample, 0.1 s after the last. | is a backward pass; E begins a loader."""
+
+    def __init__(self, tmp_path, monkeypatch):
+        self.steps, self.now = Steps(), 1.0
+        monkeypatch.setattr(totals.COUNTS, "steps", self.steps)
+        monkeypatch.setattr(totals, "monotonic", lambda: self.now)
+        monkeypatch.setattr(totals.COLLECTOR, "start", lambda: None)
+        frames = {"i": LOADER, "c": MODULE, "s": "torch/serialization.py:save"}
+        self.stacks = {letter: stack(tmp_path, "", frame) for letter, frame in frames.items()}
+        self.totals = totals.Totals()
+
+    def does(self, story):
+        for letter in f"|c{story}|c":
+            if letter == "|":
+                self.steps.on_pass(self.now, True)
+            elif letter == "E":
+                self.steps.on_loader()
+            else:
+                self.now += 0.1
+                self.totals.sample(self.stacks[letter])
+        return self.totals.read()
+
+
+@pytest.mark.parametrize(
+    ("story", "input", "passes"),
+    [
+        ("|iic|iic", 0.4, 3),
+        ("|iic|Eiiiiiic|iic", 0.4, 3),  # An epoch begins, or an evaluation.
+        ("|iic|iciciicic|iic", 0.4, 3),  # An evaluation without a DataLoader.
+        ("|Eiic|Eiic|Eiic", 0.4, 3),  # `next(iter(loader))` in each step.
+    ],
+)
+def test_evaluations_and_the_starts_of_epochs_are_left_out(
+    tmp_path, monkeypatch, story, input, passes
+):
+    read = Rank(tmp_path, monkeypatch).does(story)
+    assert (read["input"], read["passes"], read["input_at"]) == (input, passes, "train.py:1")
+    assert read["seconds"] == pytest.approx(0.1 * (story.count("i") + story.count("c")))
+
+
+def test_checkpoints_are_measured_from_the_end_of_the_first(tmp_path, monkeypatch):
+    saves = Rank(tmp_path, monkeypatch).does("|ssssssss" + "|c|c|c|Escs" * 2)["saves"]
+    assert (saves["count"], saves["seconds"], saves["within"]) == (2, 0.4, 1.2)
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "expected"),
+    [
+        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, (1.5, "a/")),
+        ("0::/not/shown", {"cpu.max": "200000 100000"}, (2, "")),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        (
+            "3:cpuset:/\n2:cpu,cpuacct:/a",
+            {"cpu/a/cpu.cfs_quota_us": "50000", "cpu/a/cpu.cfs_period_us": "100000"},
+            (0.5, "cpu/a/"),
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_the_tightest_quota_counts(tmp_path, memberships, files, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    expected = expected and (expected[0], f"{tmp_path}/{expected[1]}cpu.stat")
+    assert cores.quota(str(tmp_path), memberships) == expected
+
+
 INTERRUPTED = """
 import gc, signal, time
 from ranktop.probes._node.inrank.timing.collector import CollectorTimer
@@ -73,7 +142,7 @@ heap = [[] for _ in range(500_000)]
 timer.start()
 began = time.monotonic()
 gc.collect()
-assert 0 < timer.seconds() <= time.monotonic() - began and timer.full_collections() == 1
+assert 0 < timer.seconds() <= time.monotonic() - began
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 try:
     signal.setitimer(signal.ITIMER_REAL, 0.002)

@@ -20,11 +20,11 @@ from ...common.light import Any, Callable, Iterator
 class CollectorTimer:
     def __init__(self) -> None:
         self._total, self._began, self._ended = (deque([0.0], maxlen=1) for _ in range(3))
-        self._full_before: int | None = None
+        self._is_started = False
 
     def start(self) -> None:
-        if self._full_before is None:
-            self._full_before = _full_collections()
+        if not self._is_started:
+            self._is_started = True
             began, clock = self._began, iter(monotonic, None)
             totals = accumulate(map(sub, clock, map(getitem, repeat(began), repeat(0))))
             gc.callbacks += [
@@ -38,15 +38,8 @@ class CollectorTimer:
         total, began = self._total[0], self._began[0]
         return total + (monotonic() - began if began > self._ended[0] else 0)
 
-    def full_collections(self) -> int:
-        return 0 if self._full_before is None else _full_collections() - self._full_before
-
 
 def _callback(phase: str, last: deque[float], values: Iterator[Any]) -> Callable[..., None]:
     """It sets the attribute that is named like the phase, which moves the next value to `last`."""
     mover = type("CollectorTimer", (map,), {phase: property(None, next)})
     return partial(setattr, mover(last.append, values))
-
-
-def _full_collections() -> int:
-    return int(gc.get_stats()[-1]["collections"])

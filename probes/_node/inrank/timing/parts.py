@@ -52,6 +52,12 @@ def part_of(places: Places) -> str:
     return COMPUTE if computes else INPUT if yields else part or OTHER
 
 
+def has_workers(places: Places) -> bool | None:
+    """Of a stack that waits for input. None unless it is in a DataLoader."""
+    names = {code.co_name for code, _ in places if "/torch/utils/data/" in code.co_filename}
+    return True if "_get_data" in names else False if "fetch" in names else None
+
+
 @lru_cache(maxsize=4096)
 def _of_function(file: str, name: str) -> str | None:
     if re.search(_LOADERS, file) or re.match(_FETCHES, name):

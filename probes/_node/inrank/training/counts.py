@@ -163,6 +163,7 @@ class _Counts:
 
     def _on_epoch(self, *_: object, **__: object) -> None:
         self._epoch_began = self._backward
+        self.steps.on_loader()
 
     def _on_new_group(self, ranks: Any, use_hashed_name: bool) -> None:
         """A group with a hashed name, as with `use_local_synchronization`, needs only members."""
