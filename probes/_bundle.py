@@ -56,7 +56,7 @@ exec(marshal.loads(compiled[16:]) if compiled else files["ranktop_node/common/un
 sys.path.insert(0, scope["unpack"](name, version, files))
 from ranktop_node.checks import kept
 from ranktop_node.link import main
-if arrived:
+if arrived and sys.path[0].startswith(os.path.join(base, "")):
     kept.offered[kept.CODE] = arrived
 del files, packed, arrived
 main(cwd)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...probes._bars import as_lines
+from ...probes._node.common import wire
 from .._store import records, secrets
 from .._store.folder import AttemptFolder
 from .._store.logs.cuts import Cut
@@ -96,6 +97,7 @@ class Feed:
     ) -> Iterator[Record]:
         file = output.file
         if lines is not None:
+            wire.expect_more(len(lines))
             self._in_gap.discard(file)
             self._lines = as_lines(lines)
             if skipped_lines and self._lines:

@@ -74,7 +74,7 @@ class Survey:
         spool = f"look-{os.urandom(8).hex()}"
         return await self.connect(host, spool, job=job, only_environment=True)
 
-    async def ask_facts(self, host: str) -> NodeFacts:
+    async def ask_facts(self, host: str, is_launch: bool = False) -> NodeFacts:
         """The facts are kept even if this raises NoScript or NoLauncher."""
         job, backend, module = self.job, backend_for(self.job.launcher), _module_of(self.job)
         facts = self.facts[host] = await self.channels[host].ask(
@@ -90,6 +90,7 @@ class Survey:
             path=job.env_on(host).get("PYTHONPATH"),
             env=job.env_on(host),
             salt=SALT,
+            is_launch=is_launch,
         )
         if error := _missing_script(host, facts, job) or _missing_launcher(host, facts, job):
             raise self.channels[host].with_skipped(error)

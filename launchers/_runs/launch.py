@@ -15,6 +15,7 @@ from ...probes._bundle import prepare_bundle
 from ...probes._diagnosis.checks.report import Level, Report
 from ...probes._findings import Evidence, Finding
 from ...probes._inspection import Inspection, Packages
+from .._background import background
 from .._errors import BlockedByCheck, NodeError, NoFolder, SetupFailed, UserError
 from .._preflight.free_gpus import planned_gpus
 from .._preflight.gpu_order import on_free_gpus
@@ -100,10 +101,12 @@ async def prepare(
         with _connecting(journal, host):
             channel = await connect(host, folder.spool_name(index))
         name = host.name
+        if index == 0:  # The nodes have work to do from here on.
+            background(load_diagnosis())
         journal.add(records.Node(name, "connected"))
         if sent:  # Before the facts, with which the node saves its environment.
             on_nodes[name] = await code_record.compare(channel, job, sent)
-        facts = await survey.ask_facts(name)
+        facts = await survey.ask_facts(name, is_launch=True)
         known_fingerprints.store(folder.run, facts.secrets)
         if name in used:
             survey.facts[name] = await drain(channel, facts, used[name], journal)

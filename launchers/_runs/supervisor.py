@@ -46,7 +46,7 @@ _DELIVER_STOP_EVERY = 30
 _KEEP_LOGINS_FOR = 600.0
 # A launch has the core to itself for so long, unless it waits, as in Slurm's queue.
 _PRELOAD_IN_ATTEMPT, _PRELOAD_IN_QUEUE = 0.5, 10.0
-_LOAD_DIAGNOSIS_AFTER = 0.1  # By then the logins are under way, and the nodes have work to do.
+_LOAD_DIAGNOSIS_AFTER = 1.0  # Unless a launch has got that far sooner.
 _REMOVAL_TIME = 0.5  # For an `rm -r` of the run to finish.
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ...probes._bars import last_frame, leading_frames
+from ...probes._node.common import wire
 from . import disk_space, records
 from .folder import AttemptFolder
 from .journal import Journal
@@ -33,6 +35,13 @@ _APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 def _append(path: Path, data: bytes) -> None:
     with open(path, "ab") as file:
         file.write(data)
+
+
+def _begin_writing_out(file: int, last: int) -> None:
+    """Or a flood would all wait for the fsync at the job's end. Linux drops no unwritten page."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.posix_fadvise(file, os.lseek(file, -last, os.SEEK_END), last, os.POSIX_FADV_DONTNEED)
 
 
 def put_on_disk(path: Path) -> None:
@@ -213,6 +222,7 @@ class LogStream:
     def receive(self, offset: int, data: bytes) -> None:
         if len(data) >= _FLOOD:
             disk_space.require(self.path.parent)
+            wire.expect_more(len(data))
         # Opened each time: a thousand ranks would exhaust the usual limit on open files.
         file = os.open(self._path, _APPENDING, 0o666)
         try:
@@ -245,6 +255,8 @@ class LogStream:
         written = os.write(file, data)
         while written < len(data):
             written += os.write(file, data[written:])
+        if len(data) >= _FLOOD:
+            _begin_writing_out(file, len(data))
         self._size += len(data)
         if known > 0:
             self._on_lines(data[:known])

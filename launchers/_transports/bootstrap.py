@@ -7,7 +7,7 @@ from posixpath import dirname
 from shlex import quote
 
 from ...probes._bundle import STUB
-from ...probes._node.common.saved_env import OF_LOGIN, SET_UP
+from ...probes._node.common.saved_env import OF_LOGIN, ROOM, ROOM_VALUE, SET_UP
 from ...probes._node.common.secret_names import suggests_secret
 from ...probes._node.common.spool import OWNER
 from ...probes._node.common.unpack import CHOSEN_BASE
@@ -92,6 +92,7 @@ def script(
     arguments = f'{quote(STUB)} {marker} {quote(spool)} "$PWD"'
     lines += [
         'command -v "$ranktop_python" >/dev/null 2>&1 || ranktop_fail no-python "$ranktop_python"',
+        f"export {ROOM}={ROOM_VALUE}",
         f'exec "$ranktop_python" -E -s -S -c {arguments}',
         "}\n",
     ]

@@ -63,13 +63,14 @@ def values(settings: Settings, name: str) -> list[str]:
 
 def paths(settings: Settings, name: str) -> list[str]:
     """One in the account's `.ssh` folder is first looked for in that of HOME."""
-    found = []
+    found, account, own = [], _account_home(), os.path.expanduser("~/.ssh")
+    has_own = os.path.isdir(own)
     for line in values(settings, name):
         for path in re.split(r" (?=[/~.])", line):
-            path = re.sub(r"^~(?=/)", lambda _: _account_home(), path)
-            inside = path.removeprefix(f"{_account_home()}/.ssh/")
-            if inside != path and (Path.home() / ".ssh").is_dir():
-                found.append(str(Path.home() / ".ssh" / inside))
+            path = re.sub(r"^~(?=/)", lambda _: account, path)
+            inside = path.removeprefix(f"{account}/.ssh/")
+            if inside != path and has_own:
+                found.append(os.path.join(own, inside))
             found.append(os.path.expanduser(path))
     return list(dict.fromkeys(found))
 

@@ -26,6 +26,7 @@ from .agent.agent_host import (
     wake_on_child_exit,
 )
 from .agent.relay import Relay
+from .agent_ahead import AgentAhead
 from .checks import facts, kept
 from .checks.reservations import Reservations
 from .common import requests, saved_env, wire
@@ -91,6 +92,7 @@ class Link:
         self._listener: network.Listener | None = None
         self._mirrors: dict[str, Mirror] = {}
         self._agent_host: AgentHost | None = None
+        self._ahead: AgentAhead | None = None
         self._step: StepWatch | None = None
         self._other_version: _OtherVersion | None = None
         self._receiver: Any = None
@@ -147,7 +149,13 @@ class Link:
         )
         credentials.renew(self._spool, only_missing=True)  # Only a live connection is pinged.
 
+    def dismiss_ahead(self) -> None:
+        if self._ahead:
+            self._ahead.dismiss()
+
     def _on_facts(self, message: dict[str, Any]) -> None:
+        if message.get("is_launch") and "_gpus" not in vars(self):
+            self._ahead = AgentAhead.if_possible(self._spool)
         try:
             saved_env.save(self._spool, credentials.for_the_job(self._spool))
         except OSError as error:
@@ -316,13 +324,14 @@ class Link:
             self._other_version = _OtherVersion(self._spool, spec["longest_grace"] or spec["grace"])
         else:
             self._spool = spool = GuardedSpool(self._spool.root)
-            self._agent_host = None if spec["in_slurm"] else AgentHost(spool)
+            self._agent_host = None if spec["in_slurm"] else AgentHost(spool, self._ahead)
             self._step = StepWatch(spool) if spec["in_slurm"] else None
         self._watch_step()  # Before the supervisor starts another.
         has_step = bool(self._step and self._step.is_running)
         self._send("start", is_other_version=bool(self._other_version), has_step=has_step)
         if self._agent_host:
             self._agent_host.keep_agent()
+        self.dismiss_ahead()
         kept.store(self._spool)
 
     def _watch_step(self) -> None:
@@ -380,6 +389,7 @@ class Link:
     def _on_remove(self, message: dict[str, Any]) -> None:
         if self._agent_host:
             self._agent_host.end_agent()
+        self.dismiss_ahead()
         remove(self._spool, message["grace"])
         os._exit(0)
 
@@ -457,6 +467,7 @@ class Link:
 
 
 def main(cwd: str) -> None:
+    os.environ.pop(saved_env.ROOM, None)
     spool = Spool.around_this_code()
     in_use = os.open(_CODE_FOLDER, os.O_RDONLY)
     with suppress(OSError):
@@ -466,6 +477,7 @@ def main(cwd: str) -> None:
         with suppress(BrokenPipeError, ConnectionResetError):
             link.serve()
     finally:
+        link.dismiss_ahead()
         if link.has_run_setup and not spool.has(SPEC):
             _await_successor(spool, in_use)
         is_idle = not spool.has(SPEC) and not job_processes(ProcessTable(), spool)

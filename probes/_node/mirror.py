@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from .common import trim
+from .common import trim, wire
 from .common.spool import Spool, now
 
 _CHUNK = 1 << 20
@@ -68,6 +68,7 @@ class Mirror:
         floor = max(floor, noted) if noted <= size else floor
         if is_new or floor > self._offset:
             self._offset, data = floor, b""
+        wire.expect_more(len(data))
         self._offset += len(data)
         self._last_sent, self._short_since = data[-_COMPARED:], None
         return Chunk(self._offset - len(data), data)

@@ -30,10 +30,10 @@ _PLACEHOLDER = re.compile(r"<[\w' ,.@-]+>")
 
 def _prefixed(output: records.Output, data: bytes) -> str:
     tag = f"[{output.host}:{'launcher' if output.rank is None else output.rank}] "
-    text = data.decode("utf-8", "replace")
     if data.translate(None, _ORDINARY):
-        text = "\n".join(map(visible, text.split("\n")))
-    return tag + text.replace("\n", "\n" + tag) + "\n"
+        return "".join(f"{tag}{visible(n)}\n" for n in data.decode("utf-8", "replace").split("\n"))
+    head = tag.encode("utf-8", "replace")  # Bytes are replaced three times as fast as text.
+    return b"".join((head, data.replace(b"\n", b"\n" + head), b"\n")).decode()
 
 
 class TaggedLines:

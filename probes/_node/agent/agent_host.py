@@ -13,13 +13,22 @@ from ..common import saved_env
 from ..common.light import signal, suppress
 from ..common.restore import GuardedSpool
 from ..common.spool import DONE, EVENTS, SPEC, STEP, TERMINATED, TRACER, Spool, now, signal_note
-from .titles import UNMARKED, show_as_keeper
+from .titles import show_as_keeper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from subprocess import Popen
+    from typing import Protocol
 
     from ..system.processes import Process
+
+    class _Child(Protocol):
+        def poll(self) -> object: ...
+        def kill(self) -> None: ...
+        def wait(self, seconds: float, /) -> object: ...
+
+    class _Waiting(_Child, Protocol):
+        def start(self, lock: int) -> bool: ...
+
 
 ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -33,9 +42,9 @@ _SET_TRACER = 0x59616D61
 
 
 class AgentHost:
-    def __init__(self, spool: GuardedSpool) -> None:
-        self._spool = spool
-        self._agent: Popen[bytes] | None = None
+    def __init__(self, spool: GuardedSpool, ahead: _Waiting | None = None) -> None:
+        self._spool, self._ahead = spool, ahead
+        self._agent: _Child | None = None
         self._beat = 0
         self._checked_at = now()
         self._silent_for = 0.0
@@ -92,18 +101,21 @@ class AgentHost:
         self._silent_for = self._silent_for + waited if beat == self._beat else 0
         return not beat or bool(self._silent_for)
 
-    def _start_agent(self, lock: int) -> Popen[bytes]:
+    def _start_agent(self, lock: int) -> _Child:
         import subprocess
 
         from ..system.logout import way_out
 
+        prefix, ahead, self._ahead = way_out(), self._ahead, None
+        if ahead and not prefix and ahead.start(lock):
+            return ahead
         with open(self._spool.path("agent.err"), "ab") as errors:
             return subprocess.Popen(
-                [*way_out(), *self._spool.command("agent")],
+                [*prefix, *self._spool.command("agent")],
                 stdin=subprocess.DEVNULL,
                 stdout=errors,
                 stderr=errors,
-                env={**saved_env.load(self._spool), UNMARKED: self._spool.root},
+                env={**saved_env.load(self._spool), saved_env.ROOM: saved_env.ROOM_VALUE},
                 pass_fds=(lock,),
                 start_new_session=True,
             )
@@ -144,7 +156,7 @@ def find_agents(spool: Spool) -> list[Process]:
     from ..system.processes import ProcessTable
 
     source, script = ProcessTable().source, spool.script("agent")
-    pids = (pid for pid in source.pids() if source.arguments(pid)[-1:] == [script])
+    pids = (pid for pid in source.pids() if [*filter(None, source.arguments(pid))][-1:] == [script])
     return list(filter(None, map(source.process, filter(source.is_own, pids))))
 
 

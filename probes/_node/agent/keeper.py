@@ -39,7 +39,7 @@ from ..common.spool import (
 )
 from .agent_host import HANDLED, WARNINGS, wake_on_child_exit
 from .pumping import close_inherited, pump_to_the_end, pump_until
-from .titles import UNMARKED, mark_as_of_the_job, show_as_keeper
+from .titles import mark_as_of_the_job, show_as_keeper
 
 AS = "--ranktop-as"  # How the agent names the role. A launcher names it in a variable.
 _SPEC_TIMEOUT = 120
@@ -345,9 +345,9 @@ def start_keeper(spool: Spool, role: str, errors: int) -> int:
         os.dup2(errors, 1)
         os.dup2(errors, 2)
         os.closerange(3, max(map(int, os.listdir("/dev/fd"))) + 1)  # The agent's lock too.
-        os.environ.pop(UNMARKED, None)
+        os.environ.pop(saved_env.ROOM, None)
         os.environ[VARIABLE] = spool.root
-        if not mark_as_of_the_job():
+        if not mark_as_of_the_job(spool.root):
             os.execv(sys.executable, [*spool.command("keeper"), AS, role])
         Keeper(Spool(spool.root), [AS, role]).run()
     except SystemExit as leaving:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from ..common.light import suppress
+from ..common.saved_env import ROOM, ROOM_VALUE
 from ..common.spool import KEEPER, VARIABLE
 
-UNMARKED = "RANKTOP_AGENT"  # Holds the spool, and is as long as the name that marks the job.
 _FIRST_ARGUMENT = 45  # In /proc/PID/stat, after the program's name.
 
 
@@ -18,13 +18,19 @@ def show_as_keeper(role: object) -> None:
         name.write(KEEPER.encode())
 
 
-def mark_as_of_the_job() -> bool:
-    """In a fork of the agent, where /proc shows the agent's variables. False if that can't be."""
+def show_as(command: list[str]) -> bool:
+    return _set_arguments(list(map(os.fsencode, command)))
+
+
+def mark_as_of_the_job(spool: str) -> bool:
+    """In a fork, for which /proc shows its parent's variables. False if that can't be done."""
+    mark, room = os.fsencode(f"{VARIABLE}={spool}\0{ROOM}="), f"{ROOM}={ROOM_VALUE}".encode()
     with suppress(OSError, ValueError), open("/proc/self/environ", "rb") as file:
-        place = (b"\0" + file.read()).index(f"\0{UNMARKED}=".encode())
+        place = (b"\0" + file.read()).index(b"\0" + room)
         with open("/proc/self/mem", "r+b", buffering=0) as memory:
-            os.pwrite(memory.fileno(), VARIABLE.encode(), _addresses()[2] + place)
-        return True
+            return len(mark) <= len(room) and bool(
+                os.pwrite(memory.fileno(), mark, _addresses()[2] + place)
+            )
     return False
 
 
@@ -43,11 +49,13 @@ def shorten_paths(folder: str) -> None:
         _set_arguments([head + b"..." * bool(found) for head, found, _ in parts])
 
 
-def _set_arguments(words: list[bytes]) -> None:
-    """Python works from its own copy of them."""
+def _set_arguments(words: list[bytes]) -> bool:
+    """Python works from its own copy of them. True if they have all been set."""
     with suppress(OSError, ValueError):
         start, end, _ = _addresses()
         if start < end:
             with open("/proc/self/mem", "r+b", buffering=0) as memory:
-                line = b"\0".join(words)[: end - start - 1].ljust(end - start, b"\0")
-                os.pwrite(memory.fileno(), line, start)
+                line = b"\0".join(words)
+                os.pwrite(memory.fileno(), line[: end - start - 1].ljust(end - start, b"\0"), start)
+                return len(line) < end - start
+    return False

@@ -11,6 +11,8 @@ from .spool import VARIABLE, Spool
 
 SET_UP = "RANKTOP_SET_UP"  # The login exports it once --setup has run.
 OF_LOGIN = "RANKTOP_BEFORE_SETUP_"  # Before a name, it holds the value that sshd gave.
+# In the link and the agent. A keeper that is forked from them writes the job's mark over it.
+ROOM, ROOM_VALUE = "RANKTOP_ROOM", "-" * 300
 _FILE = "login.json"
 # These describe the step in which the link runs. A rank that saw them would take itself for the
 # only task of a Slurm job, and an srun would inherit the step's size.

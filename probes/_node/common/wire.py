@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import re
 import struct
+from functools import lru_cache
 from typing import Any, Callable
 
 MAX_PART = 16 << 20
 _MOST_VALUES = 1 << 20  # In a head. Parsed, each may take 25 times the memory that it did.
 _LONGEST_TYPE = 256
+_FLOOD = 256 << 10
 _SIZES = struct.Struct("!II")
 
 
@@ -20,6 +22,19 @@ class WireError(Exception):
 def encode(message: dict[str, Any], data: bytes = b"") -> bytes:
     head = json.dumps(message, separators=(",", ":")).encode()
     return b"".join((_SIZES.pack(len(head), len(data)), head, data))
+
+
+def expect_more(size: int) -> None:
+    """For a process that is handed so many bytes of a log. In a flood, malloc would give each block
+    back to the kernel and fault it in again. Once glibc has freed a larger one, it keeps them.
+    """
+    if size >= _FLOOD:
+        _free_a_large_block()
+
+
+@lru_cache(maxsize=None)
+def _free_a_large_block() -> None:
+    bytes(8 << 20)
 
 
 class Decoder:
