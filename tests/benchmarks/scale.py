@@ -103,7 +103,7 @@ async def _week():
 
 
 def folder():
-    asyncio.run(_folder(900))
+    asyncio.run(_folder(330))
 
 
 def week():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from functools import lru_cache
 from operator import attrgetter
 from typing import ClassVar, NamedTuple
 
@@ -144,15 +145,15 @@ class HeatMap(Page[int]):
     def _row(self, y: int) -> list[Cell]:
         shown, end = words.rank_states(self.state), 0
         row: list[Cell] = []
+        marked = self._pinned | {self._rank or 0}
         for x, name, host, ranks in self._rows[y] if y < len(self._rows) else ():
             row.append((name.rjust(x - end), ""))
-            is_old = bool(self.state.old_since(host))
-            for rank in ranks:
-                cell = self._cell(rank, host, shown[rank][0], is_old)
-                if (is_pinned := rank in self._pinned) or rank == self._rank:
-                    marks = " underline" * is_pinned + " reverse" * (rank == self._rank)
-                    cell = (cell[0], cell[1] + marks)
-                row += (cell, (" ", "")) if self._pitch > 1 else (cell,)
+            cells = self._cells_of(host, ranks, shown)
+            for rank in marked.intersection(ranks):
+                glyph, style = cells[place := ranks.index(rank)]
+                style += " underline" * (rank in self._pinned) + " reverse" * (rank == self._rank)
+                cells[place] = glyph, style
+            row += [c for cell in cells for c in (cell, (" ", ""))] if self._pitch > 1 else cells
             end = x + len(ranks) * self._pitch
         return row
 
@@ -165,21 +166,35 @@ class HeatMap(Page[int]):
     def _host(self, rank: int) -> str:
         return known.host if (known := self.state.get(records.Rank, rank)) else ""
 
-    def _cell(self, rank: int, host: str, state: str, is_old: bool) -> Cell:
-        if (measure := _MEASURES[self._measure]) == "state":
-            return words.GLYPHS.get(state, "?"), style_of(state)
-        if is_old or state == "unreachable" or not (load := self.state.last_load(rank)):
+    def _cells_of(
+        self, host: str, ranks: list[int], shown: dict[int, tuple[str, str]]
+    ) -> list[Cell]:
+        measure, states = _MEASURES[self._measure], [shown[rank][0] for rank in ranks]
+        if measure == "state":
+            return list(map(_of_state, states))
+        if self.state.old_since(host):
+            return [_UNKNOWN] * len(ranks)
+        cell = {"lag": self._lag, "utilisation": self._utilisation}.get(measure, self._memory)
+        loads = zip(map(self.state.last_load, ranks), states, strict=True)
+        return [
+            cell(host, load) if load and state != "unreachable" else _UNKNOWN
+            for load, state in loads
+        ]
+
+    def _lag(self, _host: str, load: records.RankLoad) -> Cell:
+        if load.collectives is None:
             return _UNKNOWN
-        if measure == "lag":
-            if load.collectives is None:
-                return _UNKNOWN
-            behind = self._most - load.collectives
-            if behind <= 0 or (load.still_for or 0) < _STUCK_AFTER:
-                return _BARS[0], _HEAT[1]
-            return str(behind) if behind < 10 else "+", "bold $text-error"
+        behind = self._most - load.collectives
+        if behind <= 0 or (load.still_for or 0) < _STUCK_AFTER:
+            return _BARS[0], _HEAT[1]
+        return str(behind) if behind < 10 else "+", "bold $text-error"
+
+    def _utilisation(self, host: str, load: records.RankLoad) -> Cell:
         gpu = self.state.get(records.Gpu, host, load.gpus[0]) if load.gpus else None
-        if measure == "utilisation":
-            return _bar(gpu.utilization if gpu else load.cpu, 100)
+        return _bar(gpu.utilization if gpu else load.cpu, 100)
+
+    def _memory(self, host: str, load: records.RankLoad) -> Cell:
+        gpu = self.state.get(records.Gpu, host, load.gpus[0]) if load.gpus else None
         return _bar(gpu.memory_used, gpu.memory_total) if gpu else _bar(load.memory, self._most)
 
     def _about(self, shown: dict[int, tuple[str, str]]) -> Content:
@@ -237,6 +252,12 @@ class HeatMap(Page[int]):
         self.action_move(0, 1)
 
 
+@lru_cache(32)
+def _of_state(state: str) -> Cell:
+    return words.GLYPHS.get(state, "?"), style_of(state)
+
+
+@lru_cache(1024)
 def _bar(value: float | None, top: float | None) -> Cell:
     if value is None or not top:
         return _UNKNOWN

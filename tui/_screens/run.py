@@ -163,8 +163,10 @@ class RunScreen(PanesScreen):
 
     async def _redraw(self) -> None:
         self._read_training()
+        await asyncio.sleep(_PAUSE)
         if not isinstance(self.app.screen, Page):  # A dialog leaves this screen in view.
             self._draw()
+            await asyncio.sleep(_PAUSE)
             for _ in self._grid.catching_up():
                 await asyncio.sleep(_FRAME)
 

@@ -15,6 +15,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 Cell = tuple[str, str]  # Text and its style.
+_TEXT = itemgetter(0)
 
 
 class Cells(Widget):
@@ -31,16 +32,16 @@ class Cells(Widget):
     def _look(self, style: str) -> Style | None:
         if style not in self._looks:
             sample = Content.styled("x", style) if style else Content("x")
-            self._looks[style] = sample.render_segments(self.visual_style)[0].style
+            row = sample.render_segments(self.visual_style)
+            for each in self.get_line_filters():
+                row = each.apply(row, self.background_colors[1])
+            self._looks[style] = row[0].style
         return self._looks[style]
 
     def row(self, cells: Iterable[Cell]) -> Strip:
         runs = groupby(cells, itemgetter(1))
-        row = [Segment("".join(map(itemgetter(0), run)), self._look(style)) for style, run in runs]
-        row = Segment.adjust_line_length(row, self.size.width, self._look(""))
-        for each in self.get_line_filters():
-            row = each.apply(row, self.background_colors[1])
-        return Strip(row, self.size.width)
+        row = [Segment("".join(map(_TEXT, run)), self._look(style)) for style, run in runs]
+        return Strip(row).adjust_cell_length(self.size.width, self._look(""))
 
     def show(self, y: int, row: Strip) -> None:
         if row != self._lines.get(y):
