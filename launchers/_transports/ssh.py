@@ -25,6 +25,8 @@ from .ssh_settings import Settings, is_on, needs_openssh, settings_for, ssh_argu
 
 # sshd begins to drop logins when 10 are pending.
 _LOGINS_AT_ONCE = 8
+_ALL_LOGINS_AT_ONCE = 128  # Each takes our CPU, and has a time limit.
+_HOSTS_FOR_A_JUMP = 512  # On one connection: its sshd needs a file for each, and may open 1,024.
 _MOST_HOPS = 8
 _Connection = asyncssh.SSHClientConnection
 _Route = tuple[Address, ...]  # The jump hosts, then the host.
@@ -39,6 +41,8 @@ class SshHosts:
         self._gates: dict[object, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_LOGINS_AT_ONCE)
         )
+        self._all_logins = asyncio.Semaphore(_ALL_LOGINS_AT_ONCE)
+        self._behind: dict[_Route, dict[str, int]] = defaultdict(dict)  # Numbers each jump's hosts.
         self._settings: dict[Address | None, asyncio.Task[Settings]] = {}
         self._connections: dict[object, asyncio.Task[_Connection]] = {}
 
@@ -92,12 +96,15 @@ class SshHosts:
             jump = (await self._settings_of(route[0])).get("proxyjump")
         return route
 
-    async def connection(self, label: str, route: _Route, account: Hashable = None) -> _Connection:
+    async def connection(
+        self, label: str, route: _Route, account: Hashable = None, number: int = 0
+    ) -> _Connection:
         """A live one is used again, so that a retry asks for no second code.
 
-        One without a node's `account` is to a jump host, and is shared.
+        One without a node's `account` is to a jump host, and is shared by all that ask for
+        the same `number`.
         """
-        key = label if account else route
+        key = label if account else (route, number)
         task = self._connections.get(key)
         if task is None or (task.done() and (task.exception() or task.result().is_closed())):
             task = asyncio.create_task(self._log_in(label, route, account))
@@ -108,15 +115,18 @@ class SshHosts:
         *hops, address = route
         tunnel, config = None, self._job.ssh_config
         if hops:
+            behind = self._behind[tuple(hops)]
+            number = behind.setdefault(label, len(behind)) // _HOSTS_FOR_A_JUMP
             try:
-                tunnel = await self.connection(hops[-1].name, tuple(hops))
+                tunnel = await self.connection(hops[-1].name, tuple(hops), number=number)
             except NodeError as error:
                 problem = f"by way of {error.host}: {error.problem}"
                 raise type(error)(label, problem, error.kind, advice=error.advice) from None
         settings = await self._settings_of(address)
         questions = Login(self._prompter, label, account or ("jump", config, route))
         login = SshLogin(label, address, config, settings, questions, is_jump=not account)
-        async with self._gates[settings.get("hostname", address.name), settings.get("port")]:
+        gate = self._gates[settings.get("hostname", address.name), settings.get("port")]
+        async with gate, self._all_logins:
             return await login.connect(tunnel)
 
     async def close(self) -> None:

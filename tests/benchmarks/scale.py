@@ -1,63 +1,92 @@
 """One supervisor with many hosts, many ranks and much time. docs/performance.md has the method."""
 
 import asyncio
+import gc
+import json
 import multiprocessing
 import sys
 import time
+from collections import Counter
 
 import psutil
 
 from ranktop.launchers._client.removal import size_of
 from ranktop.launchers._store import records
+from tests.benchmarks import connected
 from tests.benchmarks.lab import cpu_seconds, user_with_hosts
-from tests.benchmarks.replay import MadeUpNode, replaying
+from tests.benchmarks.replay import STALL_AT, MadeUpNode, replaying
 from tests.cluster.needs import peak_memory
 
 DAY = 24 * 3600
+_JOB = """
+import os, time
+lines = 0
+while not os.path.exists("finish"):
+    print("line", lines := lines + 1)
+    time.sleep(1)
+"""
 
 
-def hosts():
-    names = [f"n{number}" for number in range(1, 65)]
-    with user_with_hosts(names) as user:
-        user.write("job.py", "from holding import wait_for; print('up'); wait_for('finish', 1)")
-        for count in (8, 16, 32, 64):
-            began = time.monotonic()
-            viewer = user.spawn(f"run -H n[1-{count}] job.py")
-            lines = iter(viewer.stdout.readline, b"")
-            for _ in range(count):
-                next(line for line in lines if line.endswith(b"] up\n"))
+def hosts(counts=(8, 40)):
+    with user_with_hosts([f"n{number + 1}" for number in range(max(counts))]) as user:
+        user.write("job.py", _JOB)
+        for count in counts:
+            began, out = time.monotonic(), user.project / "out"
+            with open(out, "wb") as file:
+                viewer = user.spawn(f"run --json -H n[1-{count}] job.py", stdout=file)
+            while out.read_bytes().count(b'"line 1"') < count:
+                assert viewer.poll() is None, viewer.stderr.read()
+                time.sleep(0.5)
             took, (supervisor,) = time.monotonic() - began, user.processes("_runs.supervisor")
             for_launch = cpu_seconds(supervisor)
-            time.sleep(10)
-            share, memory = (cpu_seconds(supervisor) - for_launch) / 10, peak_memory(supervisor)
+            time.sleep(15)
+            before, since = cpu_seconds(supervisor), time.time()
+            time.sleep(20)
+            share, memory = (cpu_seconds(supervisor) - before) / 20, peak_memory(supervisor)
             user.touch("finish")
-            assert user.finish(viewer).status == 0
+            assert viewer.wait() == 0
             (user.project / "finish").unlink()
             user.await_nothing_left()
+            events, lines = list(map(json.loads, out.read_bytes().splitlines())), Counter()
+            for event in (event for event in events if event["type"] == "log"):
+                lines[event["rank"]] += 1
+                assert event["text"] == f"line {lines[event['rank']]}"
+            loads = sum(e["type"] == "load" and since <= e["time"] < since + 20 for e in events)
             print(
                 f"{count} hosts: all ranks up in {took:.1f} s; the supervisor takes "
-                f"{for_launch:.1f} s of CPU, then {share:.1%} of a core and {memory >> 20} MB",
+                f"{for_launch:.1f} s of CPU, then {share:.1%} of a core and {memory >> 20} MB; "
+                f"a follower gets {loads / count / 20:.2f} readings a node and second",
                 flush=True,
             )
 
 
+def connections():
+    for nodes, jumps in ((128, False), (1024, False), (1024, True)):
+        connected.measure(nodes, jumps)
+
+
 async def _ranks(nodes):
     with replaying(nodes, 8) as replay:
-        await replay.advance()
-        replay.second, replay.cpu_seconds = 3480, 0
-        while replay.second < 3599:  # Its last 20 s are a stall.
+        replay.second = STALL_AT - 310
+        for seconds in (10, 300):  # Long enough for the journal to be thinned.
+            replay.cpu_seconds = 0
+            for _ in range(seconds):
+                await replay.advance()
+        moving, replay.cpu_seconds = replay.cpu_seconds / 300, 0
+        for _ in range(20):
             await replay.advance()
         assert replay.journal.state.findings()[0].kind == "rank-stalled"
-        memory, share = peak_memory(psutil.Process()) >> 20, replay.cpu_seconds / 119
-        print(f"{nodes * 8} ranks: {share:.1%} of a core, {memory} MB", flush=True)
+        memory, stalled = peak_memory(psutil.Process()) >> 20, replay.cpu_seconds / 20
+        print(f"{nodes * 8} ranks: {moving:.1%} of a core, {stalled:.1%} in a stall, {memory} MB")
 
 
 def _alone(work, *arguments):
+    gc.set_threshold(20_000)  # As the supervisor is started.
     asyncio.run(work(*arguments))
 
 
 def ranks():
-    for nodes in (16, 32, 64, 128, 256):
+    for nodes in (16, 128, 1024):
         child = multiprocessing.get_context("spawn").Process(target=_alone, args=(_ranks, nodes))
         child.start()
         child.join()
@@ -111,5 +140,6 @@ def week():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("hosts", "ranks", "folder", "week"):
-        {"hosts": hosts, "ranks": ranks, "folder": folder, "week": week}[name]()
+    parts = {part.__name__: part for part in (hosts, connections, ranks, folder, week)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
