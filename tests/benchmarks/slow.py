@@ -71,7 +71,7 @@ def run(name, run, records):
 
 def compare(name, given):
     case = CASES[name]
-    twins = (("slow", name, case.slow), ("mended", f"{name}_mended", case.mended))
+    twins = (("slow", name, case.slow), ("mended", case.twin_of(name), case.mended))
     twins = [twin[1:] for twin in twins if twin[2] and given.only in (None, twin[0])]
     # Twins run side by side, so that the machine's other work slows both alike.
     with ThreadPoolExecutor(1 if case.kind == "cpu-starved" else 2) as pool:

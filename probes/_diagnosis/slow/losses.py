@@ -21,7 +21,8 @@ _Paces = Mapping[int, Pace]
 
 def find(paces: _Paces, known: Collection[str], gc_of_job: float) -> list[Loss]:
     """`known` are the parts of the open findings. The largest loss is first."""
-    paces = {rank: pace for rank, pace in paces.items() if len(pace.intervals) >= LEAST_INTERVALS}
+    ready = {rank: pace for rank, pace in paces.items() if len(pace.intervals) >= LEAST_INTERVALS}
+    paces, gc_of_job = ready, gc_of_job * (len(ready) == len(paces))
     if not paces:
         return []
     sums = {rank: total(pace.intervals) for rank, pace in paces.items()}

@@ -11,6 +11,7 @@ from ..._timing import Cores, Timing
 WINDOW, LEAST_INTERVALS = 12, 6
 _SHORTEST = 3.0
 _FULL = 0.75  # Of the cores that it may use. With less, the rest go to other jobs or to nobody.
+_FULL_IF_CROWDED = 0.4  # Threads that wait for each other leave cores unused.
 _THROTTLED = 0.3  # Of a quota's periods.
 
 
@@ -92,7 +93,8 @@ class Pace:
             self.is_throttled = new.throttled - old.throttled > _THROTTLED * max(1, periods)
         if self.is_throttled and new.quota:
             return self.use.on_node >= _FULL * new.quota
-        return self.use.by_those >= _FULL * new.allowed
+        is_crowded = new.threads > 1 and new.threads * self.use.ranks > new.allowed
+        return self.use.by_those >= (_FULL_IF_CROWDED if is_crowded else _FULL) * new.allowed
 
 
 def lasting(seconds: Iterable[tuple[float, float]]) -> float:

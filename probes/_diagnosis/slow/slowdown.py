@@ -90,6 +90,7 @@ class Slowdown:
         added = {p: _part(after, p) - _part(before, p) for p in (*_PARTS, *_GENERAL)}
         part = next((p for p in _PARTS if added[p] >= _EXPLAINS * (now - then)), None)
         ranks = tuple(sorted(after[-1].throttled - before[0].throttled))
+        is_by_others = False
         if part:
             least = _part(before, part) + added[part] / 2
             ranks = tuple(r for r, pace in sorted(paces.items()) if _lately(pace, part) >= least)
@@ -97,7 +98,12 @@ class Slowdown:
             change = f"Each step now spends {_duration(added[part] * passes)} more "
             change += wording.ACTIVITY[part] + some
             fixes = wording.advice(part, 1 - then / now)
-            fixes = (wording.NEIGHBOURS, *fixes) if part == "cpu" else fixes
+            is_by_others = part == "cpu" and not any(paces[r].intervals[-1].full for r in ranks)
+            if is_by_others:
+                change, fixes = (
+                    f"{change}, because other processes have taken the cores",
+                    (wording.NEIGHBOURS,),
+                )
         elif ranks:
             where = name_some(hosts[rank] for rank in ranks)
             change, fixes = (
@@ -112,7 +118,7 @@ class Slowdown:
         return Finding(
             id="slowdown",
             kind="slowdown",
-            severity="warning",
+            severity="info" if is_by_others else "warning",
             confidence="likely",
             ranks=ranks,
             hosts=tuple(dict.fromkeys(hosts[rank] for rank in ranks)),

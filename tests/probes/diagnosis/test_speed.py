@@ -215,6 +215,14 @@ def test_a_slowdown_says_since_when_by_how_much_and_what_changed_until_it_ends(h
     assert job.train(90) == []
 
 
+def test_a_slowdown_by_the_nodes_other_users_is_only_a_note():
+    job = Training()
+    job.train(60)
+    (found,) = job.train(60, compute=0.3, waited=0.2)
+    assert (found.kind, found.severity) == ("slowdown", "info")
+    assert "other processes have taken the cores" in found.summary
+
+
 def test_a_gradual_slowdown_is_found():
     job = Training()
     for stretch in range(60):

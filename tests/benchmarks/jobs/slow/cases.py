@@ -16,11 +16,15 @@ class Case(NamedTuple):
     fix: str | None = None  # The one that `mended` has taken.
     shows: tuple[str, ...] = ()  # In the summary.
 
+    def twin_of(self, name):
+        return "computes" if self.mended == COMPUTES else f"{name}_mended"
+
 
 def mended(kind, slow, change, fix, *shows):
     return Case(kind, Run(slow), Run(f"{slow} {change}"), fix, shows)
 
 
+COMPUTES = Run("seconds=43 forward=0 work=200")
 ONE_CORE = "--setup 'taskset -pc 0 $$'"
 THREADS = "-e OMP_NUM_THREADS=2"
 CASES = {
@@ -33,32 +37,32 @@ CASES = {
         "parts.py:",
         "rank 0",
     ),
-    "gc": mended("gc-pauses", "objects=60000 forward=100", "freeze=1", "freeze-objects"),
+    "gc": mended("gc-pauses", "seconds=43 objects=30000 forward=150", "freeze=1", "freeze-objects"),
     "gc_in_turn": Case(
         "gc-pauses",
-        Run("collect=24 forward=50", "-n 4"),
-        Run("collect=24 forward=50 freeze=1", "-n 4"),
+        Run("seconds=80 collect=24 forward=100", "-n 3"),
+        Run("seconds=80 collect=24 forward=100 freeze=1", "-n 3"),
         "freeze-objects",
         ("in different steps",),
     ),
     "affinity": Case(
         "cpu-starved",
-        Run("seconds=43 forward=0 work=200", ONE_CORE),
-        Run("seconds=8 forward=0 work=200"),
+        Run(COMPUTES.arguments, ONE_CORE),
+        COMPUTES,
         "widen-affinity",
         ("affinity gives 2 ranks 1 of",),
     ),
     "quota": Case(
         "cpu-starved",
-        Run("seconds=43 forward=0 work=200", quota=0.6),
-        Run("seconds=8 forward=0 work=200"),
+        Run(COMPUTES.arguments, quota=0.6),
+        COMPUTES,
         "raise-cpu-quota",
         ("quota is 0.6 cores",),
     ),
     "threads": Case(
         "cpu-starved",
-        Run("seconds=43 forward=0 work=200", THREADS),
-        Run("seconds=8 forward=0 work=200"),
+        Run(COMPUTES.arguments, THREADS),
+        COMPUTES,
         "fewer-threads",
         ("2 threads",),
     ),
@@ -69,8 +73,10 @@ CASES = {
         "save_every=170",
         "save-less-often",
     ),
-    "trainer_gc": mended("gc-pauses", "objects=90000 forward=100", "freeze=1", "freeze-objects"),
-    "nccl_input": mended("slow-input", "read=250", "workers=3", "more-workers"),
+    "trainer_gc": mended(
+        "gc-pauses", "seconds=70 objects=45000 forward=150", "freeze=1", "freeze-objects"
+    ),
+    "nccl_input": mended("slow-input", "seconds=43 read=250", "workers=3", "more-workers"),
     "one_reads_slowly": Case("straggler", Run("seconds=30 read=300 only=1"), shows=("batches",)),
     "reads_slow_down": Case(
         "slowdown", Run("seconds=95 read=250 after=160"), shows=("waiting for batches",)
