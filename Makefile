@@ -76,7 +76,7 @@ bench-diagnosis: .venv/launchers programs
 	$(if $(LOGS),$(BIN)/python -m tests.benchmarks.logs $(LOGS))
 
 # make bench BENCH=peers runs one.
-BENCH ?= peers watching hook pth logs masking screen scale slurm_jobs
+BENCH ?= peers watching hook pth logs masking screen scale slurm_jobs slurm_steps
 bench: .venv/ready programs
 	for name in $(BENCH); do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 

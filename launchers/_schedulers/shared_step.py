@@ -123,7 +123,7 @@ class SharedStep:
         self._is_flush_due, self._flushed_at = False, 0.0
         self._news = asyncio.Event()
         self._said = b""  # By srun itself.
-        self.has_ended = False
+        self.has_ended = self.has_late_nodes = False
         self._errors = background(self._read_errors())
         self._work = [self._errors, background(self._read_output())]
 
@@ -139,6 +139,7 @@ class SharedStep:
                 self._news.clear()
                 is_first = len(awaited) == len(self._tasks)
                 await asyncio.wait_for(self._news.wait(), _AWAIT_FIRST if is_first else _AWAIT_LATE)
+        self.has_late_nodes = 0 < len(awaited) < len(self._tasks)
         if awaited or self.has_ended:
             await self.end()
             return False

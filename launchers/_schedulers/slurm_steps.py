@@ -148,7 +148,7 @@ class Steps:
                 return step.open(host)
             if host in self._failures:
                 raise self.error(host, self._failures[host])
-        # It is the only one, or has no Python before --setup.
+        # It is the only one, or is slow to start, or has no Python before --setup.
         # Without --unbuffered, Slurm keeps output until a line is whole.
         argv, variables = self._step([host], gres or "", _LINKS, "--quiet", "--unbuffered")
         if not self._start_held:
@@ -177,8 +177,9 @@ class Steps:
                 self._shared |= dict.fromkeys(hosts, step)
                 return
             failed = [host for host in hosts if not step.has_greeted(host)] or hosts
-            self._failures |= dict.fromkeys(failed, one_line(step.errors, 400) or "it is silent")
-            hosts = [host for host in hosts if host not in self._failures]
+            if not step.has_late_nodes:  # Those get the time that they need in steps of their own.
+                self._failures |= dict.fromkeys(failed, one_line(step.errors, 400) or "it ended")
+            hosts = sorted({*hosts} - {*failed})
 
     async def hold(self, host: str, argv: Sequence[str]) -> None:
         await self._holding.ask((await self._granted(host) or "", host, exec_line(*argv)))

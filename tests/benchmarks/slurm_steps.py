@@ -15,10 +15,10 @@ from tests.benchmarks.lab import spread, user_with_hosts
 from tests.cluster import slurm as test_slurm
 from tests.cluster.needs import until
 
-MEGABYTES = 200
+MEGABYTES = 256
 JOB = """
     touch up/$RANK
-    while [ ! -e go ]; do sleep 1; done
+    while [ ! -e go ]; do sleep 0.5; done
     yes "$(printf %099d 7)" | head -c {size}
 """
 
@@ -52,7 +52,7 @@ def launch(user, slurm, nodes, ranktop):
     size = MEGABYTES * 10**6 // nodes * nodes
     until(lambda: sum(f.stat().st_size for f in logs.rglob("rank-*.log")) >= size, "the logs", 600)
     figures["MB of logs a second"] = MEGABYTES / (time.monotonic() - began)
-    user.await_status(lambda status: status.events("end"))
+    until(lambda: not user.processes("_runs.supervisor"), "the end", 120)
     figures["steps used"] = int(slurm(f"srun --jobid={job} -N1 printenv SLURM_STEP_ID"))
     slurm(f"scancel {job}")
     until(lambda: not slurm.jobs(), "the release", 120)

@@ -13,6 +13,7 @@ import pytest
 from ranktop.launchers._schedulers import broadcast, shared_step
 from ranktop.launchers._schedulers.broadcast import Broadcast
 from ranktop.launchers._schedulers.shared_step import SharedStep
+from ranktop.launchers._schedulers.slurm import SlurmScheduler
 from ranktop.launchers._schedulers.together import Together
 from ranktop.launchers._transports.base import Pipe
 from ranktop.probes._node import step_links
@@ -192,6 +193,23 @@ async def test_a_step_that_no_input_reaches_is_given_up(started, monkeypatch):
     monkeypatch.setattr(shared_step, "TICK_EVERY", 0.01)
     srun.is_deaf = True
     assert b"stopped passing input" in await read(pipe.read_errors)
+
+
+async def test_a_node_that_is_slow_to_start_gets_a_step_of_its_own(tmp_path, monkeypatch):
+    async def slurm(*argv, **options):
+        return 0, ""
+
+    (srun := tmp_path / "srun").write_text(
+        '#!/bin/sh\ncase "$*" in *--label*) printf "0: \\376links\\n"; cat >/dev/null;; '
+        '*) echo "$*";; esac'
+    )
+    srun.chmod(0o700)
+    monkeypatch.setattr(shared_step, "_AWAIT_LATE", 0.01)
+    scheduler = SlurmScheduler({"PATH": f"{tmp_path}:/bin"}, tmp_path, slurm)
+    pipes = await asyncio.gather(*(scheduler.transport("7", host).open(False) for host in "ab"))
+    for host, pipe in zip("ab", pipes, strict=True):
+        assert f"--nodelist={host} ".encode() in await read(pipe.read)
+        await pipe.close()
 
 
 async def test_one_call_serves_all_who_asked_before_it_began():
