@@ -14,6 +14,7 @@ from .wording import Loss
 
 _TO_KEEP = 0.6  # Of the least share, for a finding that is open.
 _WITHOUT_A_FREE_CORE = 0.5  # On the CPU, a loader's work has to be done by some core.
+_LATELY = 4  # Intervals.
 _SHORT_SAVE = 5.0  # The GPU may have queued work for all of it.
 _LEAST_SAVING, _LONG_SAVING = 30.0, 600.0  # Over the latter, one save after the first is enough.
 _Paces = Mapping[int, Pace]
@@ -43,10 +44,19 @@ def _shares(
     """Python runs ahead of the GPU, so its time is lost only as far as the GPU is idle."""
     at = Interval._fields.index(part)
     return {
-        rank: min(lasting((i[at], i.seconds) for i in paces[rank].intervals), _idle(own))
+        rank: _share(paces[rank], own, at)
         for rank, own in sums.items()
         if own[at] >= least * own.seconds
     }
+
+
+def _share(pace: Pace, own: Interval, at: int) -> float:
+    """A loss that has lately begun gets its present size."""
+    intervals = list(pace.intervals)
+    if min(i[at] / i.seconds for i in intervals[-_LATELY:]) > 1.25 * own[at] / own.seconds:
+        intervals = intervals[-_LATELY:]
+        own = total(intervals)
+    return min(lasting((i[at], i.seconds) for i in intervals), _idle(own))
 
 
 def _idle(own: Interval) -> float:

@@ -55,7 +55,7 @@ class Position:
         self._line = _Unchanged()  # The main thread's innermost, in the samples too.
         self._visited: set[int] = set()  # The user's places since the counters last moved.
         self._novelty_at = now()
-        self._calls_seen = 0
+        self._calls_seen = self._samples = 0
         self._backend: str | None = None
         self._main_greenlet: object = None
         after_import("greenlet", self._on_greenlet)
@@ -65,8 +65,11 @@ class Position:
             self._main_greenlet = module.getcurrent()
 
     def sample(self) -> None:
-        places = threads.places(self._main_thread, None if self.totals.is_training else 1)
-        self.totals.sample(places)
+        self._samples += 1
+        is_timed = self._samples % 2 and self.totals.is_training  # Each would cost too much.
+        places = threads.places(self._main_thread, None if is_timed else 1)
+        if is_timed:
+            self.totals.sample(places)
         for place in places[-1:] if self._backend else ():
             self._wait_share.sample(looks_waiting(*place))
             self._line.since((id(place[0]), place[1]), now())

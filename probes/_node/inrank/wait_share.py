@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import lru_cache
 from types import CodeType
 
 from ..common import frame_patterns
@@ -23,9 +24,11 @@ def communicates(code: CodeType) -> bool:
 
 def looks_waiting(code: CodeType, line: int) -> bool:
     """Backward passes and waits for the GPU count too: they are alike on ranks that keep step."""
-    file = code.co_filename
-    if communicates(code):
-        return True
+    return communicates(code) or _is_waiting_line(code.co_filename, line)
+
+
+@lru_cache(maxsize=4096)
+def _is_waiting_line(file: str, line: int) -> bool:
     if not is_own(file) and not any(part in file for part in _WAITING_PARTS):
         return False
     text = source(file, line)

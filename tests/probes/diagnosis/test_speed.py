@@ -223,6 +223,15 @@ def test_a_slowdown_by_the_nodes_other_users_is_only_a_note():
     assert "other processes have taken the cores" in found.summary
 
 
+def test_a_loss_that_begins_late_has_its_whole_share_from_the_first():
+    job = Training()
+    job.train(100)
+    job.train(100, input=0.1)
+    assert [each.summary[:17] for each in job.raised if each.kind == "slow-input"] == [
+        "The job loses 50%"
+    ]
+
+
 def test_a_gradual_slowdown_is_found():
     job = Training()
     for stretch in range(60):

@@ -57,6 +57,13 @@ def test_a_stack_is_sorted_into_its_part(tmp_path, part, line, frames):
     assert part_of(stack(tmp_path, line, *frames)) == part
 
 
+def test_training_in_a_generator_is_no_input_and_an_import_hides_none(tmp_path):
+    *outer, (code, line) = stack(tmp_path, "environment.step()", "episodes*")
+    assert part_of([*outer, (code.replace(co_names=("backward",)), line)]) == "other"
+    importing = code.replace(co_filename="<frozen importlib._bootstrap>")
+    assert part_of([(importing, 1), *stack(tmp_path, "", LOADER)]) == "input"
+
+
 def test_steps_are_counted_on_where_passes_are_too_quick_to_look():
     steps = Steps()
     for number in range(401):

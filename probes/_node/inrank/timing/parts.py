@@ -25,7 +25,7 @@ _FETCHES = r"_?(?:get|next|load|fetch|read|sample)_(?:next_|train_)?batch(?:es|_
 _SAVERS = r"/torch/(?:serialization|distributed/checkpoint/state_dict_saver)\.py|/safetensors/"
 _SAVES = r"_?(?:save|write)_(?:\w+_)?(?:checkpoint|ckpt|snapshot|pretrained|model|state)$"
 _COMPUTES = r"/torch/(?:nn|autograd|optim|amp|cuda|_tensor|functional)\b|/torchinductor_"
-_COMPILES = r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/compile_fx\.py|^<frozen importlib"
+_COMPILES = r"/torch/_dynamo/convert_frame\.py|/torch/_inductor/compile_fx\.py"
 # A call into C has no frame, so the line is all there is to go by.
 _LINE_FETCHES = r"(?:^for .+ in |\bnext\().*(?:loader|batches|data_?iter)"
 _LINE_COMPUTES = r"\b(?:torch|F)\.| @ "
@@ -44,7 +44,7 @@ def part_of(places: Places) -> str:
         elif part:
             return part
         elif code.co_flags & _GENERATOR and code.co_name != "<genexpr>":
-            yields = yields or is_own(code.co_filename)
+            yields = yields or (is_own(code.co_filename) and "backward" not in code.co_names)
     part = _of_line(places[-1][0].co_filename, places[-1][1]) if places else None
     if part == COMMUNICATION:
         return part
