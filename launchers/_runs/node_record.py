@@ -38,6 +38,8 @@ from .._store.recorder import Recorder
 from .._store.streams import EventStream, LogStream, put_on_disk
 
 _MOST_RANKS = 1024
+_VERY_MANY_RANKS = 2048
+_MOVING_IS_DIAGNOSED_EVERY = 2.5  # Among so many. A pause is a finding only after twice that.
 _MOST_REPLAYED = 512 << 20  # Of all logs: the nodes go unheard meanwhile.
 
 
@@ -66,6 +68,7 @@ class NodeRecord:
             self._recorder.expect(own)
         self._events = EventStream(self._folder.node_events(index))
         self._gate = Gate()
+        self._diagnosis_due = 0.0
         self._whole = Readings()  # The last, as the node sent them.
         self._own: Readings | None = None  # What of those is about its own ranks.
         self._waiting: dict[int | None, list[NodeEvent]] = {}
@@ -234,8 +237,13 @@ class NodeRecord:
             self._pass_on(self._own_readings())
 
     def _take_summary(self, summary: Summary) -> None:
-        if self._gate.has_room_for_readings(time.monotonic()):
-            self._pass_on(summary.applied_to(self._own_readings()), summary.is_all)
+        if not self._gate.has_room_for_readings(now := time.monotonic()):
+            return
+        readings = summary.applied_to(self._own_readings())
+        if now < self._diagnosis_due and summary.all_move:
+            self._record(readings)
+        else:
+            self._pass_on(readings, summary.is_all)
 
     def _own_readings(self) -> Readings:
         if not self._own or self._plan.started_by in ("command", "script"):  # Their ranks move.
@@ -246,6 +254,11 @@ class NodeRecord:
     def _pass_on(self, readings: Readings, is_all: bool = True) -> None:
         observe = self._diagnosis.observe_readings if is_all else self._diagnosis.observe_gpus
         observe(self.host, readings, time.monotonic())
+        if len(self._diagnosis.facts.ranks) > _VERY_MANY_RANKS:
+            self._diagnosis_due = time.monotonic() + _MOVING_IS_DIAGNOSED_EVERY
+        self._record(readings)
+
+    def _record(self, readings: Readings) -> None:
         if not readings.stopped:
             ranks = tuple(sorted(self._recorder.ranks))
             setting = msgspec.structs.replace(self._setting, ranks=ranks)

@@ -26,7 +26,7 @@ LONGEST_GRACE = 900.0
 _MANY_NODES = 32
 _MANY_RANKS = 256
 _LOGS_IN_A_SECOND = 2048
-_LONGEST_TURN = 3  # Seconds.
+_LONGEST_TURN = 4  # Seconds.
 _CULPRIT_WAIT = 10.0
 
 
@@ -120,7 +120,7 @@ class Plan(Struct, frozen=True):
         return len(self.nodes) > _MANY_NODES or self.world_size > _MANY_RANKS
 
     def logs_in_a_batch(self, node: NodePlan) -> int:
-        """Storing a log costs the same for one line as for three, so the logs take turns."""
+        """Storing a log costs the same for one line as for four, so the logs take turns."""
         return max(_LOGS_IN_A_SECOND // len(self.nodes), -(-len(node.processes) // _LONGEST_TURN))
 
     def spec_for(self, node: NodePlan) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import resource
 import sys
 import time
 from contextlib import ExitStack
+from functools import cache
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -21,15 +22,21 @@ from tests.benchmarks.lab import user_with_hosts
 from tests.benchmarks.replay import STALL_AT, made_up_attempt, made_up_nodes
 from tests.cluster.hosts import CHECKOUT
 
-WARM_UP, MOVING, STALLED = 8, 30, 12
+WARM_UP, MOVING, STALLED = 4, 15, 10
 AS_INSTALLED = "MaxStartups 10:30:100", "ulimit -n 1024"
 
 
-def measure(nodes, jumps=False):
+@cache
+def batches_of(nodes):
+    """For each second and node. Making them takes as long as the supervisor takes for them."""
     with TemporaryDirectory() as home, patch.dict(os.environ, RANKTOP_HOME=home):
         made_up = made_up_nodes(made_up_attempt(nodes, 8)[0])
     seconds = range(STALL_AT - WARM_UP - MOVING, STALL_AT + STALLED)
-    batches = [[b"".join(node.frames(second)) for node in made_up] for second in seconds]
+    return [[b"".join(node.frames(second)) for node in made_up] for second in seconds]
+
+
+def measure(nodes, jumps=False):
+    batches = batches_of(nodes)
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     with user_with_hosts(("n1", "n2")) as user, ExitStack() as stack:
         cluster = user.cluster
@@ -96,14 +103,15 @@ async def _supervise(nodes):
     stall = asyncio.create_task(asyncio.sleep(WARM_UP + MOVING))
     await asyncio.sleep(WARM_UP)
     moving = await _share_of_a_core(MOVING)
+    print(f"{moving:.1%} of a core while the job moves", flush=True)
     await stall
     named = asyncio.create_task(_seconds_until_named(journal.state))
     stalled = await _share_of_a_core(STALLED)
     assert not running.done() and not journal.state.unreachable_hosts()
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    print(f"{moving:.1%} of a core, {stalled:.1%} in a stall, {memory} MB", flush=True)
+    print(f"{stalled:.1%} in a stall; {memory} MB", flush=True)
     print(f"The stall is named after {await asyncio.wait_for(named, 10):.1f} s", flush=True)
-    os._exit(0)
+    os._exit(0)  # Its nodes would never end.
 
 
 if __name__ == "__main__":

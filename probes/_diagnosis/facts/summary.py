@@ -44,6 +44,10 @@ class Summary(Struct):
     gpus: Gpus[_Gpu]
     is_all: bool  # Otherwise more has changed in the ranks, and their numbers are only shown.
 
+    @property
+    def all_move(self) -> bool:
+        return all(rank.counts and not rank.counters_still_for for rank in self.ranks)
+
     def applied_to(self, whole: Readings) -> Readings:
         """What `whole` lacks is dropped, and so is what the summary lacks."""
         ranks, gpus = {r.rank: r for r in self.ranks}, {gpu.index: gpu for gpu in self.gpus}

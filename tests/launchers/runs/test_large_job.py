@@ -59,7 +59,11 @@ def test_stacks_that_keep_changing_are_sent_every_third_second():
     assert not any(fields.get("is_all") for _, _, fields in messages)
 
 
-async def test_each_second_has_every_reading_and_line_and_a_stall_is_named_in_time():
+@pytest.mark.parametrize("very_many", [2048, 0])
+async def test_each_second_has_every_reading_and_line_and_a_stall_is_named_in_time(
+    monkeypatch, very_many
+):
+    monkeypatch.setattr("ranktop.launchers._runs.node_record._VERY_MANY_RANKS", very_many)
     with replaying(NODES, 2) as replay:
         replay.second = STALL_AT - 12
         await replay.advance()
