@@ -67,6 +67,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     scheduler_state: str | None = None  # In which the allocation ended, such as PREEMPTED.
     signal: str | None = None  # The name of the one that ended the process, such as SIGTERM.
     library: str | None = None  # "nccl" or "gloo", for a wrong interface.
+    time_lost: float | None = None  # The share of its time that a slow job loses to it.
     check: str | None = None  # The name of the check that reported it before the launch.
     detector: str | None = None  # Its name, such as "stalls" or "gpus", or else "log".
 

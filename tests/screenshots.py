@@ -6,6 +6,7 @@ It needs rsvg-convert and the Fira Code font (Debian: librsvg2-bin, fonts-firaco
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -113,6 +114,19 @@ def heat_map(user):
     user("stop")
 
 
+def profile(user):
+    async def pose(pilot):
+        await pilot.pause(0.5)
+        await pilot.press("s")
+        await sees(pilot, "Evidence")
+
+    shutil.copy(CHECKOUT / "tui/_demo/demo.py", user.project)
+    user.start("-H n1,n2 -n 2 demo.py slow-input")
+    user.await_log(2, "epoch  1")
+    photograph(latest_app(user), "profile", REAL, (100, 26), pose)
+    user("stop")
+
+
 def exception(user):
     user("run -H n1,n2 -n 2 --launcher torchrun train.py --fault raise --at 40")
     shoot(user, "exception", REAL, WIDE)
@@ -148,6 +162,7 @@ SCENES = {
     duplicate_device: ("duplicate-device",),
     heat_map: ("heat-map",),
     exception: ("exception",),
+    profile: ("profile",),
     picker: ("picker",),
 }
 

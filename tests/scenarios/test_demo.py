@@ -21,7 +21,7 @@ def offers(user):
 
 def test_the_list_says_why_a_fault_is_not_on_offer(alone):
     demos = offers(alone)
-    assert all(demos[name]["available"] for name in ("wrong-interface", *CAUSES))
+    assert all(demos[name]["available"] for name in ("wrong-interface", "slow-input", *CAUSES))
     reason = demos["containers"]["reason"]
     assert reason in alone("demo --list").out.partition("Not available")[2]
     for name, words in (("containers", reason), ("nonsense", "demo --list")):

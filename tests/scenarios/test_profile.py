@@ -84,7 +84,7 @@ def test_a_compiled_job_is_profiled_traced_and_seen_to_hang_and_die(user, isolat
     screen = user.terminal("attach", 100, 30)
     screen.expect("mode hang")
     screen.press("s")
-    screen.expect("▒ input")
+    screen.expect("● input")
     user.write("mode", "die")
     screen.expect("partial")
     screen.expect("ended after")

@@ -29,6 +29,8 @@ def spirals() -> tuple[torch.Tensor, torch.Tensor]:
 
 def next_batch(rank: int, epoch: int) -> tuple[torch.Tensor, torch.Tensor]:
     points, labels = spirals()
+    if FAULT == "slow-input" and rank == 2:
+        time.sleep(0.25)  # As if from a slow disk.
     if (rank, epoch) == (2, 2):
         if FAULT == "stalled-rank":
             prefetched: queue.Queue[torch.Tensor] = queue.Queue()
@@ -66,7 +68,7 @@ def main() -> None:
     layers = (nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
-    for epoch in range(1, EPOCHS + 1):
+    for epoch in range(1, EPOCHS * (3 if FAULT == "slow-input" else 1) + 1):
         total = 0.0
         for step in range(1, STEPS + 1):
             points, labels = (part.to(device) for part in next_batch(rank, epoch))
@@ -79,6 +81,8 @@ def main() -> None:
             print(f"\repoch {epoch:2} |{bar}| loss {total / step:.4f}", end="")
             time.sleep(0.03)  # Slow enough to watch.
         print()
+        if FAULT == "slow-input" and epoch == 1:
+            print("This is slow. Press s, or run `ranktop profile`, to see why.")
         if FAULT == "collective-mismatch" and rank == 0:
             dist.barrier()  # As if to save a checkpoint, but the others never call it.
     print("training finished")

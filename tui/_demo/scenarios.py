@@ -66,6 +66,7 @@ SCENARIOS = {
     "stalled-rank": Scenario("one rank waits for a batch that never comes"),
     "collective-mismatch": Scenario("one rank makes a call that the others don't"),
     "exception": Scenario("one rank raises, and takes the others down"),
+    "slow-input": Scenario("one rank's batches come slowly, and the others wait for it"),
     "port-in-use": Scenario("the script insists on a port that is taken"),
     "no-mpirun": Scenario("an mpi4py script is started without mpirun", _no_mpi, True, 2),
     "duplicate-gpu": Scenario(

@@ -64,7 +64,7 @@ class ProfilePage(TextPage):
         found = losses.findings(profile.ranks, self.state.findings()) if profile else []
         self._lines = [
             Content.assemble(*(text(piece, _STYLES.get(style, style)) for piece, style in row))
-            for row in (layout.rows(profile, found, width) if profile else ())
+            for row in (layout.rows(profile, found, width, key="●") if profile else ())
         ]
         self.show_lines(self._lines, _MOST_LINES)
         self.refresh_bindings()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from math import log, sqrt
 from statistics import fmean, median
 from typing import NamedTuple
 
 from .measured import PARTS, Line, Measured, Part, RankProfile
 
-_ALIKE = 0.15  # Among a thousand equal ranks, chance alone spreads a share over 0.1.
+_ALIKE = 0.1
 _MOST_GROUPS = 6
 _Ranks = dict[int, Measured]
 
@@ -27,10 +28,10 @@ def folded(ranks: _Ranks) -> list[Group]:
     """The group that differs most within itself is split, until none differs much."""
     groups = [ranks] if ranks else []
     while 0 < len(groups) < _MOST_GROUPS:
-        spread, at, part = max(
-            (_spread(group, part), at, part) for at, group in enumerate(groups) for part in PARTS
+        excess, at, part = max(
+            (_excess(group, part), at, part) for at, group in enumerate(groups) for part in PARTS
         )
-        if spread <= _ALIKE:
+        if excess <= 0:
             break
         groups[at : at + 1] = _halves(groups[at], part)
     return [
@@ -39,9 +40,13 @@ def folded(ranks: _Ranks) -> list[Group]:
     ]
 
 
-def _spread(group: _Ranks, part: Part) -> float:
+def _excess(group: _Ranks, part: Part) -> float:
+    """By how much its shares differ more than chance would make those of so many equal ranks."""
     shares = [each.share(part) for each in group.values()]
-    return max(shares) - min(shares)
+    low, high = min(shares), max(shares)
+    middle, samples = (low + high) / 2, median(each.samples for each in group.values())
+    error = sqrt(max(0, middle * (1 - middle)) / max(1, samples))
+    return high - low - max(_ALIKE, error * (2 + 2 * sqrt(2 * log(len(shares)))))
 
 
 def _halves(group: _Ranks, part: Part) -> list[_Ranks]:

@@ -16,8 +16,8 @@ _LOSSES: tuple[Part, ...] = ("input", "checkpoint", "gc")
 _LONG_PAUSE = 0.03
 _STRAGGLES = 0.2
 _LEAST_SECONDS = 0.9
-# The profile can't see these itself, and they explain what it does see.
-_OF_THE_RUN = ("cpu-starved", "slow-network")
+# The run's own findings know more of these than a few seconds of samples do.
+_OF_THE_RUN = ("cpu-starved", "slow-checkpoint", "slow-network")
 _Ranks = Mapping[int, Measured]
 
 
@@ -25,13 +25,12 @@ def findings(profiles: Sequence[RankProfile], known: Sequence[Finding] = ()) -> 
     """The largest loss first. `known` are the findings that the run has anyway."""
     ranks = {r: each for r, each in sampled(profiles).items() if each.seconds >= _LEAST_SECONDS}
     hosts = {each.rank: each.host for each in profiles}
-    found = sorted(_losses(ranks, hosts, known), key=lambda pair: -pair[0]) if ranks else []
-    return [*(finding for _, finding in found), *(f for f in known if f.kind in _OF_THE_RUN)]
+    found = {finding.kind: finding for finding in (_losses(ranks, hosts, known) if ranks else ())}
+    found |= {finding.kind: finding for finding in known if finding.kind in _OF_THE_RUN}
+    return sorted(found.values(), key=lambda finding: -(finding.time_lost or 0))
 
 
-def _losses(
-    ranks: _Ranks, hosts: Mapping[int, str], known: Sequence[Finding]
-) -> Iterator[tuple[float, Finding]]:
+def _losses(ranks: _Ranks, hosts: Mapping[int, str], known: Sequence[Finding]) -> Iterator[Finding]:
     waits, explained = waiting(ranks), set[int]()
     # The time of a rank that hangs is no loss that a faster loader would end.
     stands = any(each.stands_for for each in ranks.values())
@@ -40,15 +39,18 @@ def _losses(
             most = max(each.share(part) for each in ranks.values())
             own = {r: each for r, each in ranks.items() if each.share(part) >= most / 2}
             explained.update(own)
-            # The run's own finding knows more, such as whether the DataLoader has workers.
+            # The run's own finding knows more, such as whether a core is free for a worker.
             fixes = next((f.fixes for f in known if f.kind == wording.KINDS[part]), ())
-            told = _measured(own, part, share)
+            if part == "input" and not fixes:
+                workers = wording.more_workers(share, next(iter(own.values())).has_workers)
+                fixes = (workers, wording.CHEAPER_BATCHES)
+            told = _measured(next(iter(own.values())), part, share, step_seconds(ranks.values()))
             loss = wording.Loss(part, share, tuple(own), _place(own, part), "", told, fixes)
-            yield share, wording.finding(loss, hosts)
+            yield wording.finding(loss, hosts)
     least, usual = min(waits.values()), median_high(waits.values())
     slow = {r: each for r, each in ranks.items() if waits[r] <= least + _STRAGGLES / 2}
     if usual - least >= _STRAGGLES and not stands and not explained & slow.keys():
-        yield usual - least, _straggler(slow, usual - least, hosts)
+        yield _straggler(slow, usual - least, hosts)
 
 
 def waiting(ranks: _Ranks) -> dict[int, float]:
@@ -87,8 +89,7 @@ def _place(ranks: _Ranks, part: Part | None) -> str:
     return lines[0][0].place if lines else ""
 
 
-def _measured(ranks: _Ranks, part: Part, share: float) -> tuple[str, ...]:
-    first, step = next(iter(ranks.values())), step_seconds(ranks.values())
+def _measured(first: Measured, part: Part, share: float, step: float | None) -> tuple[str, ...]:
     told = f"{first.share(part):.0%} of {first.seconds:.0f} s went there"
     if step and not first.stands_for:
         told += f". Without it a step would take {span(step * (1 - share))}, not {span(step)}"
@@ -111,6 +112,7 @@ def _straggler(slow: _Ranks, lost: float, hosts: Mapping[int, str]) -> Finding:
         ranks=tuple(slow),
         affected_ranks=tuple(sorted(hosts.keys() - slow.keys())),
         hosts=own,
+        time_lost=round(lost, 3),
         summary=capitalised(summary),
         fixes=(manual_fix("even-out", f"Find what slows rank {min(slow)}", advice),),
     )

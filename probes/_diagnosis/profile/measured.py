@@ -44,6 +44,8 @@ class Measured(Struct, frozen=True, dict=True):
     lines: Items[Line] = ()
     # `python` is a job on a GPU that can't be asked. `py-spy` is one without the hook.
     seen_by: Literal["cpu", "gpu", "python", "py-spy"] = "cpu"
+    samples: Count = 0
+    has_workers: bool | None = None  # Its DataLoader.
     gpu_busy: Seconds = 0
     step_seconds: Seconds | None = None
     passes: Count = 0  # Backward passes since the rank joined its group.

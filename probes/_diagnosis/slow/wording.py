@@ -70,6 +70,7 @@ def finding(loss: Loss, hosts: Mapping[int, str]) -> Finding:
         ranks=loss.ranks,
         hosts=own,
         summary=f"{summary}. It could run about {1 / (1 - share):.1f} times as fast",
+        time_lost=round(share, 3),
         evidence=tuple(Evidence("pace", first, hosts[first], text) for text in loss.measured),
         fixes=loss.fixes or advice(loss.part, share),
     )

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _PERIOD = 1.0
 _SAMPLE_EVERY = 0.1
-_PROFILE_EVERY = 0.01
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 _NEED_ONE_THREAD = ("unshare", "setns")
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
@@ -90,7 +89,7 @@ class Heartbeat:
             pause = _SAMPLE_EVERY * (0.5 + now() * 1e5 % 1) if is_sampled else _PERIOD
             if self._profile and self._profile.is_sampling:
                 sample_at = sample_at if now() < sample_at else now() + pause
-                pause = _PROFILE_EVERY * (0.5 + now() * 1e5 % 1)
+                pause = self._profile.gap * (0.5 + now() * 1e5 % 1)
             # Made beforehand, because even these few objects could start a collection.
             limit = (True, max(0, min(pause, due - now())))
             is_worker = is_loader_worker()

@@ -106,7 +106,7 @@ def measure(recording: dict[str, Any], root: str, cwd: str) -> dict[str, Any]:
     tally, in_backward, starts, was_in = Tally(), 0, [], True
     for number, sample in enumerate(main["samples"]):
         stack = [places[index] for index in sample]
-        tally.add(part_of(stack), own_line((c.co_filename, n) for c, n in stack), 1 / _RATE)
+        tally.add(part_of(stack), own_line(stack), 1 / _RATE)
         is_in = any(c.co_name == "backward" and "/torch/" in c.co_filename for c, _ in stack)
         starts += [number] * (is_in and not was_in)
         in_backward, was_in = in_backward + is_in, is_in
@@ -114,6 +114,7 @@ def measure(recording: dict[str, Any], root: str, cwd: str) -> dict[str, Any]:
     measured = tally.read({COMPUTE: {UNSPLIT: 1}})
     for line in measured["lines"]:
         line["file"] = names[line["file"]]
+    measured["samples"] = len(main["samples"])
     shortest = min(in_backward, len(main["samples"]) - in_backward)
     if len(starts) > 1 and shortest >= _SAMPLES_IN_A_PASS * len(starts):
         measured["step_seconds"] = (starts[-1] - starts[0]) / (len(starts) - 1) / _RATE

@@ -1,6 +1,7 @@
 """Adds up the time that the hook takes from DDP's steps, by the kernel's clocks of each thread.
 
-Its arguments are the batch size and the seconds to measure for.
+Its arguments are the batch size and the seconds to measure for. With a third, it waits for a
+profile to begin, and does all its work under so many frames.
 """
 
 import json
@@ -59,12 +60,40 @@ def share_asleep():
     return 1 - (sum(clocks(os.getpid())) - before) / (time.perf_counter() - began)
 
 
+def timed(callback):
+    def call(*args):
+        global in_passes
+        began = time.thread_time()
+        callback(*args)
+        in_passes += time.thread_time() - began
+
+    return call
+
+
+def below(frames, function):
+    return (lambda *args: below(frames - 1, function)(*args)) if frames else function
+
+
+def await_profile():
+    print("ready", flush=True)
+    while "ranktop_node.inrank.profiling.profile" not in sys.modules:
+        time.sleep(0.1)
+    time.sleep(1)
+    timer = sys.modules["ranktop_node.inrank.profiling.passes"]._Pass
+    for name in ("_on_node", "_on_computed", "_on_averaged"):
+        setattr(timer, name, timed(getattr(timer, name)))
+    dist.barrier()
+
+
 torch.autograd._engine_run_backward = _engine_run_backward
 hook = sorted(map(int, os.listdir("/proc/self/task")))[1]  # It is the first that is started.
 steps = torch.tensor([train(20) / 20], device=DEVICE)
 dist.all_reduce(steps)
 steps = round(seconds / steps.item() * dist.get_world_size())
 train(min(steps, 300))  # The first passes are watched more closely.
+if sys.argv[3:]:
+    await_profile()
+    train, share_asleep = (below(int(sys.argv[3]), each) for each in (train, share_asleep))
 in_passes, before = 0, clocks(hook)[0]
 took = train(steps)
 found = {

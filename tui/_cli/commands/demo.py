@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from ....launchers._client import control
+from ....launchers._client.waiting import stop_and_wait, wait_until
 from ....launchers._config.retry_layer import retry_request
 from ....launchers._errors import UserError
 from ....launchers._store.folder import AttemptFolder, RunFolder
 from ....launchers._store.state import AttemptState
-from ..._demo.scenarios import SCENARIOS, Scenario, staged
+from ..._demo.scenarios import RANKS, SCENARIOS, Scenario, staged
 from ..._render.json_output import JsonOutput, print_json
 from ..._render.plain_output import PlainOutput
 from ..following import LEFT_EARLY, follow, wants_screen
+from ..parser import parse
 
 # Seconds until a hang is stopped: time to look around on the full screen, and none without it.
 _HANG_ON_SCREEN = 120
@@ -31,12 +34,14 @@ def demo(options: Namespace) -> int:
         raise UserError(f"{name} {obstacle}" if obstacle.startswith("needs") else obstacle)
     on_screen = wants_screen(options)
     with staged(name) as (job, story):
-        if name != "wrong-interface":
+        if name not in ("wrong-interface", "slow-input"):
             timeout = _HANG_ON_SCREEN if on_screen else _HANG_UNATTENDED
             job = replace(job, stall_after=timeout, on_stall="stop")
         first = RunFolder.create(job).latest()
         if on_screen:
             return follow(first, options, ours=True)
+        if name == "slow-input":
+            return _profiled(first, story, options)
         return _unattended(first, SCENARIOS[name], story, options)
 
 
@@ -55,6 +60,27 @@ def _unattended(first: AttemptFolder, scenario: Scenario, story: str, options: N
         request = retry_request(state, [fix], {})
         return follow(control.submit(first, request), options, ours=True)
     return status
+
+
+def _profiled(first: AttemptFolder, story: str, options: Namespace) -> int:
+    """The job would succeed in the end, so it is stopped once the profile has named the cause."""
+    from ..viewing.profile import profile
+
+    out = JsonOutput() if options.json else PlainOutput()
+    out.note(f"demo: {story}")
+    state = control.present_state(first)
+    try:
+        logs = [first.log(rank, 0) for rank in range(RANKS)]
+        wait_until(state, lambda: state.end or all(map(_has_trained, logs)))
+        out.note("demo: running `ranktop profile --seconds 5`, as `s` does on the full screen")
+        asked = parse(["profile", first.run.id, "--seconds=5", *["--json"] * options.json])
+        return profile(asked)
+    finally:
+        stop_and_wait(state)
+
+
+def _has_trained(log: Path) -> bool:
+    return log.exists() and b"loss" in log.read_bytes()
 
 
 def _list(options: Namespace) -> int:

@@ -26,7 +26,8 @@ _MUCH = 0.25
 _IDLE_GPU = 0.5
 
 
-def rows(profile: Profile, found: Sequence[Finding], width: int) -> list[Row]:
+def rows(profile: Profile, found: Sequence[Finding], width: int, key: str = "") -> list[Row]:
+    """Where there is colour, `key` replaces the legend's glyphs, which would join the bar."""
     ranks = folding.sampled(profile.ranks)
     shown: list[Row] = []
 
@@ -41,7 +42,7 @@ def rows(profile: Profile, found: Sequence[Finding], width: int) -> list[Row]:
     indent = max(map(len, labels), default=0) + 2
     for group, label in zip(groups, labels, strict=True):
         shown += ([], [(label.ljust(indent), "bold"), *_bar(group.shares, width - indent)])
-        below = [*_legend(group.shares, width - indent)]
+        below = [*_legend(group.shares, width - indent, key)]
         below += _lines([ranks[r] for r in group.ranks], 3 if len(groups) <= 2 else 1)
         shown += ([(" " * indent, ""), *_cut(row, width - indent)] for row in below)
     if profile.state == "sampling" or not ranks:
@@ -77,27 +78,29 @@ def _bar(shares: dict[Part, float], width: int) -> Row:
     return [(_GLYPHS[p] * (b - a), p) for p, (a, b) in zip(PARTS, pairwise(edges), strict=True)]
 
 
-def _legend(shares: dict[Part, float], width: int) -> Iterator[Row]:
+def _legend(shares: dict[Part, float], width: int, key: str) -> Iterator[Row]:
     row: Row = []
     for part in (part for part in PARTS if shares[part] >= 0.005):
         words = f" {_NAMES.get(part, part)} {shares[part]:.0%}  "
-        if row and sum(len(piece) for piece, _ in row) + len(words) - 1 > width:
+        if row and sum(len(piece) for piece, _ in row) + len(words) >= width:
             yield row
             row = []
-        row += ((_GLYPHS[part], part), (words, ""))
+        row += ((key or _GLYPHS[part], part), (words, ""))
     yield row
 
 
 def _lines(ranks: list[Measured], most: int) -> Iterator[Row]:
     for line, share in folding.top_lines(ranks)[:most]:
         if share >= _LEAST_LINE:
-            place = f" {share:4.0%} {line.place}  "
-            yield [(_GLYPHS[line.part], line.part), (place, ""), (line.source, "muted")]
+            yield [(f"{share:5.0%}", line.part), (f" {line.place}  ", ""), (line.source, "muted")]
 
 
 def _cut(row: Row, width: int) -> Row:
-    starts = accumulate((len(piece) for piece, _ in row), initial=0)
-    return [(p[: max(0, width - at)], style) for (p, style), at in zip(row, starts, strict=False)]
+    if len("".join(piece for piece, _ in row).rstrip()) <= width:
+        return row
+    starts = accumulate((len(piece) for piece, _ in row), initial=1)
+    kept = [(p[: max(0, width - at)], style) for (p, style), at in zip(row, starts, strict=False)]
+    return [*kept, ("…", "muted")]
 
 
 def _problem(rank: RankProfile) -> str | None:
@@ -151,10 +154,7 @@ def _verdict(ranks: list[Measured]) -> str:
             f"{lead} in communication, {gain}. Average less often, with larger batches or with "
             "`no_sync` around accumulated steps, or send less, with DDP's `bf16_compress_hook`."
         )
-    return (
-        f"{lead} outside the model, the loader and checkpoints, {gain}. Look at the lines that "
-        f"are marked {_GLYPHS['other']} above."
-    )
+    return f"{lead} outside the model, the loader and checkpoints, {gain}. See its lines above."
 
 
 def _limits(ranks: list[Measured]) -> Iterator[str]:

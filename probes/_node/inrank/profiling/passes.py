@@ -18,7 +18,7 @@ from ..training.counts import COUNTS
 from ..training.engine import never_compile
 from .gpu import Gpu, may_ask
 
-_QUICK_PASS = 0.005  # Of quicker ones only some are timed, because it takes tens of microseconds.
+_QUICK_PASS = 0.04  # Of quicker ones only some are timed, because that takes up to 0.2 ms.
 _COUNTED = 8  # In so many passes the collectives are counted too.
 _MOST_AHEAD = 64
 
@@ -82,6 +82,7 @@ class Passes:
         self._computing = self._waiting = 0.0
         step = COUNTS.steps.usual_seconds()
         self._chance = step / COUNTS.steps.passes_a_step / _QUICK_PASS if step else 1
+        self.leaves_some_out = self._chance < 1
         # The most collectives that were not DDP's: in a backward pass, and between two.
         self._inside: int | None = None
         self._outside: int | None = None

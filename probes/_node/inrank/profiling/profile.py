@@ -1,14 +1,14 @@
-"""One profile in a rank. The hook's thread samples the main thread for it, 100 times a second."""
+"""One profile in a rank. The hook's thread samples the main thread for it, as often as is cheap."""
 
 from __future__ import annotations
 
-from time import monotonic
+from time import monotonic, thread_time
 
 from ...common import frame_patterns
 from ...common.frames import source
 from ...common.light import Any, suppress
 from .. import threads
-from ..timing.parts import CHECKPOINT, COMMUNICATION, COMPUTE, INPUT, part_of
+from ..timing.parts import CHECKPOINT, COMMUNICATION, COMPUTE, INPUT, has_workers, part_of
 from ..timing.totals import COLLECTOR
 from ..training import engine
 from ..training.counts import COUNTS
@@ -18,6 +18,8 @@ from .tally import BACKWARD, GC, UNSPLIT, Tally, own_line
 from .trace import Trace
 
 _QUEUED = "queued"  # The GPU has work, whatever Python does.
+_OF_A_CORE = 0.008  # For the hook's thread. A rank that is all Python waits half as long again.
+_SHORTEST_GAP, _LONGEST_GAP = 0.01, 0.05
 _LONG_PAUSE = 0.03
 _MOST_PAUSES = 256
 _STANDING = 3.0  # Seconds without a step, and also times the longest step.
@@ -33,10 +35,12 @@ class Profile:
         COLLECTOR.start()
         self._began = self._at = monotonic()
         self._until, self._collected = self._began + seconds, COLLECTOR.seconds()
+        self.gap, self._samples, self._used = _SHORTEST_GAP * 2, 0, thread_time()
         self._pauses: dict[tuple[str, int], float] = {}
         self._steps: list[float] = []  # The times of the first and the last.
         self._count, self._longest = 0, COUNTS.steps.usual_seconds() or 0.0
         self._place: tuple[str, int] | None = None
+        self._has_workers: bool | None = None
         self._result: dict[str, Any] = {}
         self._trace: Trace | None = None
         COUNTS.steps.listeners.append(self._on_step)
@@ -52,6 +56,9 @@ class Profile:
         if self.is_sampling:
             with suppress(Exception):
                 self._sample()
+            self._samples += 1
+            gap = (thread_time() - self._used) / self._samples / _OF_A_CORE
+            self.gap = min(_LONGEST_GAP, max(_SHORTEST_GAP, gap))
             if monotonic() >= self._until:
                 self.close()
         elif self._trace and self._trace.is_open:
@@ -64,7 +71,9 @@ class Profile:
         in_collector = min(max(0, collected - self._collected), at - self._at)
         seconds, self._at, self._collected = at - self._at - in_collector, at, collected
         part = part_of(places)
-        self._place = place = own_line((code.co_filename, line) for code, line in places)
+        self._place = place = own_line(places)
+        if part == INPUT and self._has_workers is None:
+            self._has_workers = has_workers(places)
         if self._gpu.is_busy():  # Then nothing is lost, even if Python fetches the next batch.
             is_hidden = part in (INPUT, CHECKPOINT)
             self._tally.add(_QUEUED, None if is_hidden else place, seconds + in_collector)
@@ -116,6 +125,8 @@ class Profile:
         return {
             **self._tally.read(self._division()),
             "seen_by": seen_by,
+            "has_workers": self._has_workers,
+            "samples": self._samples,
             "gpu_busy": round(self._tally.of(_QUEUED), 3),
             "step_seconds": step and round(step, 6),
             "stands_for": round(idle, 1) if stands else 0,
@@ -131,6 +142,9 @@ class Profile:
         computing, waiting = passes.seconds()
         if not passes.is_on_gpu and not tally.of(_QUEUED):
             share = waiting / (computing + waiting) if waiting else 0
+            if computing and passes.leaves_some_out and tally.of(BACKWARD):
+                # A rare long wait is likely to be left out, whereas the compute hardly varies.
+                share = max(0, 1 - computing / tally.of(BACKWARD))
             return {BACKWARD: {COMPUTE: 1 - share, COMMUNICATION: share}}
         total = tally.of(_QUEUED) + tally.of(BACKWARD)
         waits = min(1, waiting / total) if total else 0

@@ -5,7 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 
 from ...common.frames import is_own, source
-from ...common.light import Any, Iterable
+from ...common.light import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...common.frames import Places
 
 BACKWARD, GC = "backward", "gc"
 UNSPLIT = "unsplit"  # Compute or communication.
@@ -19,9 +23,12 @@ def _is_users(file: str) -> bool:
     return is_own(file) and not file.startswith(("<", _OURS)) and "/torchinductor_" not in file
 
 
-def own_line(lines: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
+def own_line(places: Places) -> tuple[str, int] | None:
     """The innermost."""
-    return next((line for line in reversed(list(lines)) if _is_users(line[0])), None)
+    for code, line in reversed(places):
+        if _is_users(code.co_filename):
+            return code.co_filename, line
+    return None
 
 
 class Tally:
