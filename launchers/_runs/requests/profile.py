@@ -10,7 +10,7 @@ from ....probes._diagnosis.facts.attempt import AttemptFacts, group_by
 from ....probes._diagnosis.profile.measured import Measured
 from .nodes import NodeRequests, Result, Target
 
-_HOOK_TIMEOUT = 2.0
+_HOOK_TIMEOUT = 3.5  # A hook looks once a second, and a large job's link sends as seldom.
 
 
 class RunRanks:
