@@ -1,7 +1,7 @@
 """Makes a job slow, takes the finding's advice, and sets the gain beside the one predicted.
 
 `python -m tests.benchmarks.slow [--record] [--only slow|mended] [--at-once N] [NAME...]`.
-The cases that compute need two quiet cores, and the quota needs root and cgroups v1.
+The cases that compute need two quiet cores. The quota needs root and cgroups v1.
 """
 
 import argparse
