@@ -4,6 +4,7 @@ Its arguments are the batch size and the seconds to measure for. With a third, i
 profile to begin, and does all its work under so many frames.
 """
 
+import copy
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ torch.set_num_threads(1)
 start()
 layers = (layer for _ in range(8) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU()))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).to(DEVICE))
+alone = copy.deepcopy(model.module)
 optimizer = torch.optim.SGD(model.parameters(), lr=0)
 batch, seconds = torch.randn(int(sys.argv[1]), 64).to(DEVICE), float(sys.argv[2])
 in_passes = 0.0
@@ -50,13 +52,14 @@ def train(steps):
 
 
 def share_asleep():
-    """Python code that waits for nothing else sleeps only while another thread has the GIL."""
+    """Steps without DDP sleep only while another thread has the GIL."""
     first, second = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(os.getpid(), {first})  # Or that wait would count as one for the core.
     os.sched_setaffinity(hook, {second})
     before, began = sum(clocks(os.getpid())), time.perf_counter()
     while time.perf_counter() < began + seconds:
-        pass
+        optimizer.zero_grad()
+        alone(batch).sum().backward()
     return 1 - (sum(clocks(os.getpid())) - before) / (time.perf_counter() - began)
 
 
@@ -90,7 +93,7 @@ hook = sorted(map(int, os.listdir("/proc/self/task")))[1]  # It is the first tha
 steps = torch.tensor([train(20) / 20], device=DEVICE)
 dist.all_reduce(steps)
 steps = round(seconds / steps.item() * dist.get_world_size())
-train(min(steps, 300))  # The first passes are watched more closely.
+train(300)  # The first passes are watched more closely.
 if sys.argv[3:]:
     await_profile()
     train, share_asleep = (below(int(sys.argv[3]), each) for each in (train, share_asleep))

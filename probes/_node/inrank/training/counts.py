@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from ...common.frames import Places
 
 _FIRST_PASSES = 256
-_SLOW_PASS = 0.02
+_SLOW_PASS = 0.04
+_PLACES_EVERY = 0.5
 _FIRST_LOOK = 8  # DDP has settled its buckets by then.
 _MOST_PASSES_BETWEEN_LOOKS = 400
 _KEPT_RATES = 3  # The ranks' heartbeats come at different passes.
@@ -43,6 +44,7 @@ class _Counts:
         self._at, self._has_all_steps = 0.0, True
         self._epoch_began: int | None = None
         self._places: Places = []  # Of a recent backward pass.
+        self._places_at = 0.0
         self._new_groups: list[dict[str, Any]] = []
 
     def watch(self) -> None:
@@ -123,8 +125,9 @@ class _Counts:
                 self._at, self._optimizers.stepped() is not None if has_time else None
             )
             return
-        if has_time or not number % _FIRST_PASSES:
+        if number <= _FIRST_PASSES or self._at >= self._places_at + _PLACES_EVERY:
             self._places, self._thread = places_up_from(frame), get_ident()
+            self._places_at = self._at
         is_wanted = number >= self._averaging.next_look
         if has_time or is_wanted:
             stepped = self._optimizers.stepped()
