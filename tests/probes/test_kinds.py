@@ -43,6 +43,10 @@ def strings_of(node, nodes):
         return {node.value}
     if isinstance(node, ast.IfExp):
         return strings_of(node.body, nodes) | strings_of(node.orelse, nodes)
+    if isinstance(node, ast.Subscript):
+        return strings_of(node.value, nodes)
+    if isinstance(node, ast.Dict):
+        return {string for value in node.values for string in strings_of(value, nodes)}
     if not isinstance(node, ast.Name):
         return set()
     assigned = [
