@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.benchmarks.lab import spread, user_with_hosts
 
 JOB = Path(__file__).with_name("jobs") / "steps.py"
-BATCHES = (32, 2048, 16384)
+BATCHES = (32, 4096, 16384)
 
 
 def measured(user, option, batch, seconds):
@@ -15,10 +15,10 @@ def measured(user, option, batch, seconds):
     return next(json.loads(line) for line in lines if line.startswith("{"))
 
 
-def main(rounds=5, seconds=5, *batches):
+def main(rounds=3, seconds=5, *batches):
     with user_with_hosts() as user:
         for batch in batches or BATCHES:
-            for option in ("", "--no-hook"):
+            for option in ("-e SETTLE=35", "", "--no-hook"):
                 runs = [measured(user, option, batch, seconds) for _ in range(rounds)]
                 shares = {name: [100 * run[name] for run in runs] for name in runs[0]}
                 both = map(sum, zip(shares["passes"], shares["gil"], strict=True))
@@ -27,7 +27,7 @@ def main(rounds=5, seconds=5, *batches):
                     f"{spread(list(both), 3)}% is lost, {spread(shares['passes'], 3)}% in its "
                     f"backward pass and {spread(shares['gil'], 3)}% in waiting for the GIL"
                 )
-                if not option:
+                if option != "--no-hook":
                     print(f"  the hook's thread: {spread(shares['thread'], 3)}% of a core")
 
 

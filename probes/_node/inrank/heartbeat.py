@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from .profiling.profile import Profile
 
 _PERIOD = 1.0
-_SAMPLE_EVERY = 0.1
 _FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 _NEED_ONE_THREAD = ("unshare", "setns")
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
@@ -86,7 +85,7 @@ class Heartbeat:
                     self._position.sample()
             is_sampled = self._last.get("groups") or self._last.get("timing")
             # Unevenly, or the samples could fall in step with the job.
-            pause = _SAMPLE_EVERY * (0.5 + now() * 1e5 % 1) if is_sampled else _PERIOD
+            pause = self._position.sample_every * (0.5 + now() * 1e5 % 1) if is_sampled else _PERIOD
             if self._profile and self._profile.is_sampling:
                 sample_at = sample_at if now() < sample_at else now() + pause
                 pause = self._profile.gap * (0.5 + now() * 1e5 % 1)

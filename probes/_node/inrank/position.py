@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _OTHER_THREADS = 4
 _PLACES_KEPT = 4096
+_STEADY_EVERY, _FIRST_SAMPLES, _PAUSE = 0.2, 300, 2.0
 _JOINS = {("threading.py", "join"), ("threading.py", "_shutdown"), ("_base.py", "result")}
 
 
@@ -64,9 +65,17 @@ class Position:
         if get_ident() == self._main_thread:
             self._main_greenlet = module.getcurrent()
 
+    @property
+    def sample_every(self) -> float:
+        """Each wake-up costs the job. More are worth it at its start, and in a pause."""
+        is_paused = now() >= self._counters.began + _PAUSE
+        is_steady = self._samples > _FIRST_SAMPLES and not (self._backend and is_paused)
+        return _STEADY_EVERY if is_steady else _STEADY_EVERY / 2
+
     def sample(self) -> None:
         self._samples += 1
-        is_timed = self._samples % 2 and self.totals.is_training  # Each would cost too much.
+        is_due = self._samples % 2 or self.sample_every == _STEADY_EVERY
+        is_timed = is_due and self.totals.is_training
         places = threads.places(self._main_thread, None if is_timed else 1)
         if is_timed:
             self.totals.sample(places)

@@ -11,6 +11,7 @@ from ..common.frames import is_own, polling_loop, source
 from ..common.light import Any
 
 _SPAN = 1.9
+_FEWEST_SAMPLES = 14
 _SPANS_KEPT = 15
 _WAITING_PARTS = ("/torch/distributed/", "/torch/cuda/", "/torch/_tensor")
 _LONGEST_STEP = 4.5  # A longer one is a pause, which is judged by itself.
@@ -56,7 +57,7 @@ class WaitShare:
         self._moved_at = at
         if self._began and is_steady:
             seconds = at - self._began[0]
-            if seconds < _SPAN:
+            if seconds < _SPAN or (self._samples < _FEWEST_SAMPLES and seconds < 2 * _SPAN):
                 return
             begun = max(0, operations - self._began[1])
             self._spans.append((self._samples, self._waiting, round(seconds, 2), begun))

@@ -94,6 +94,8 @@ steps = torch.tensor([train(20) / 20], device=DEVICE)
 dist.all_reduce(steps)
 steps = round(seconds / steps.item() * dist.get_world_size())
 train(300)  # The first passes are watched more closely.
+time.sleep(float(os.environ.get("SETTLE", 0)))  # So is the first half minute.
+train(20)
 if sys.argv[3:]:
     await_profile()
     train, share_asleep = (below(int(sys.argv[3]), each) for each in (train, share_asleep))

@@ -87,7 +87,7 @@ def test_a_snapshot_of_an_earlier_release_is_divided_too(run):
 
 def test_the_ranks_are_starting_until_their_first_backward_pass(run, monkeypatch):
     write(run.latest(), (0, BEGIN), (10, PLAN, *RANKS))
-    reading = RankReading(0, progress=Progress(timing=Timing(compute=20, input=10)))
+    reading = RankReading(0, progress=Progress(timing=Timing(seconds=30)))
     with closing(Journal(run.latest(), 1)) as journal:
         for now in (100, 200):
             monkeypatch.setattr(time_spent.time, "time", lambda now=now: 1e9 + now)

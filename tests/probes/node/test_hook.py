@@ -57,12 +57,14 @@ def test_the_users_frame_is_kept_under_any_depth_of_library_frames():
     assert (described[0]["file"], len(described) < 100) == ("/p/train.py", True)
 
 
-def test_a_long_pause_is_no_part_of_the_wait_share():
+@pytest.mark.parametrize(("rate", "spans"), [(10, [(20, 8, 2, 6)] * 3), (5, [(15, 6, 3, 9)] * 2)])
+def test_a_span_has_enough_samples_and_no_long_pause(rate, spans):
     share = WaitShare()
-    for second in (100, 101, 102, 103, 104):
-        share.sample(is_waiting=second % 2 == 0)
+    for second in range(100, 107):
+        for sample in range(rate):
+            share.sample(is_waiting=sample % 5 < 2)
         share.moved(second, 3 * second)
-    assert share.read() == [(2, 1, 2, 6)] * 2
+    assert share.read() == spans
     share.moved(160, 400)
     assert share.read() == []
 
