@@ -12,7 +12,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from ._node.common.fingerprints import SHORTEST, Fingerprint, halves, printed_forms, raw
+from ._node.common.fingerprints import IN_KEYS, SHORTEST, Fingerprint, halves, printed_forms, raw
 from ._node.common.secret_names import KNOWN_KEY, is_ordinary, names_secret, suggests_secret
 from ._secrets.encodings import Decoders, candidates, encodings
 from ._secrets.labels import labelled
@@ -173,7 +173,9 @@ class Secrets:
         for present in _wholes_then_parts(self.recognise(chunk)):
             for value in present:
                 if self._values[value] != SHORTEST or not _is_plain(value):
-                    chunk = chunk.replace(value, _filler(len(value)))
+                    # A first half waits for the rest of its word, to be overwritten with it.
+                    end = len(chunk.rstrip(IN_KEYS) if self._is_first_half(value) else chunk)
+                    chunk = chunk[:end].replace(value, _filler(len(value))) + chunk[end:]
             for value in present:  # Its beginning, where a line was cut short.
                 for start, end in _heads(value, self._values[value], chunk):
                     if chunk.startswith(_CUTS, end) and not _is_plain(chunk[start:end]):
@@ -185,6 +187,11 @@ class Secrets:
         if re.fullmatch(rb"[A-Za-z_.]+", chunk[places[-1][0] :]):
             return _replaced(chunk, places[:-1], _filler)
         return _replaced(chunk, places, _filler)[:-1] + b"*"
+
+    def _is_first_half(self, part: bytes) -> bool:
+        return any(whole != part and whole.startswith(part) for whole in self._values) or any(
+            wanted.may_begin_with(part) for wanted in self._unseen
+        )
 
     def wipe(self, encoded: bytes) -> bytes:
         """JSON, which keeps its length."""

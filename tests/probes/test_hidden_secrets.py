@@ -84,6 +84,15 @@ def test_half_of_a_key_is_hidden_wherever_it_is_cut_or_wrapped(knowing, cut):
 
 
 @pytest.mark.parametrize("knowing", [Secrets, by_fingerprint])
+@pytest.mark.parametrize("key", [LONG_KEY, LONG_KEY[:33]])
+def test_a_key_that_comes_in_two_pieces_is_overwritten_whole(knowing, key):
+    for cut in range(1, len(key) + 1):
+        known = knowing([key])
+        stored = known.blank(known.blank(f"is {key[:cut]}".encode()) + f"{key[cut:]}\n".encode())
+        assert Secrets().mask_bytes(stored) == b"is ***\n"
+
+
+@pytest.mark.parametrize("knowing", [Secrets, by_fingerprint])
 def test_half_of_a_secret_stays_where_it_is_ordinary_words(knowing):
     line = b"project-training-results/ saved\n"
     assert knowing(["project-training-results/9c41e7d0b35fa8620e1d"]).blank(line) == line

@@ -12,7 +12,6 @@ import pytest
 from ranktop.probes._diagnosis.rules import fixes
 from ranktop.probes._findings import Fix
 from ranktop.probes._node.checks import nccl_conf
-from ranktop.probes._node.system import software
 from tests.cluster.cuda import nccl_library
 
 JOB = """
@@ -144,7 +143,7 @@ def test_the_users_file_depends_on_the_library(
         text = f"NCCL_NET={name}\nNCCL_NET=later\nNCCL_API_TOKEN=Zx81hq0PlmW3\n#NCCL_ALGO=Ring\n"
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=tmp_path / "account"))
-    monkeypatch.setattr(software, "packages", lambda *_: {"nccl": version})
+    monkeypatch.setattr(nccl_conf, "packages", lambda *_: {"nccl": version})
     env = {"HOME": os.fspath(tmp_path / "home"), "NCCL_CONF_FILE": "named" if is_named else None}
     gpus = SimpleNamespace(visible_variable=f"{visible}_VISIBLE_DEVICES")
     assert nccl_conf.read(str(tmp_path), env, gpus)["settings"] == {"NCCL_NET": expected}

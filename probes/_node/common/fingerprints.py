@@ -11,6 +11,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 from .secret_names import is_ordinary
 
 SHORTEST = 6  # A shorter value would mask ordinary words and numbers.
+IN_KEYS = bytes(byte for byte in range(128) if chr(byte).isalnum()) + b"_+/=.-"
 _MOST = 512
 _SHORTEST_HALF = 20  # Beside its sample, 16 digits of hex are left to guess from its fingerprint.
 _SHORTEST_HALVED = 32
@@ -41,6 +42,9 @@ class Fingerprint(NamedTuple):
             raise ValueError("no secret has this fingerprint")
         return found
 
+    def may_begin_with(self, half: bytes) -> bool:
+        return len(half) == _half_of(self.length) and half.startswith(self.sample, self.offset)
+
     def matches(self, value: bytes) -> bool:
         return _digest(self.salt, value) == self.digest
 
@@ -59,11 +63,15 @@ def printed_forms(values: Iterable[str]) -> set[bytes]:
 
 def halves(value: bytes) -> Iterator[tuple[bytes, range]]:
     """Of a key that is cut short or wrapped, one stays whole. Each comes with its own places."""
-    size = max(_SHORTEST_HALF, len(value) // 2)
-    if len(value) >= _SHORTEST_HALVED and re.fullmatch(rb"[\w+/=.-]+", value):
+    size = _half_of(len(value))
+    if size and not value.strip(IN_KEYS):
         shared = max(0, 2 * size - len(value))
         both = ((value[:size], range(size - shared)), (value[-size:], range(shared, size)))
         yield from (each for each in both if not is_ordinary(each[0].decode()))
+
+
+def _half_of(length: int) -> int:
+    return max(_SHORTEST_HALF, length // 2) if length >= _SHORTEST_HALVED else 0
 
 
 def _lines(values: Iterable[str]) -> set[str]:
