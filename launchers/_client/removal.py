@@ -104,7 +104,7 @@ def _await_trim(attempts: list[AttemptFolder], asked: Path, taken: Path) -> None
 
 def remove(run: RunFolder, force: bool) -> None:
     deadline = time.monotonic() + _WAIT_FOR_SUPERVISOR
-    renamed = run.path.parent.with_name(f".removed-{run.id}-{os.getpid()}")
+    renamed = run.name_when_removed
     while True:
         if problem := obstacle(run, force):
             raise UserError(f"{run.id} is kept: {problem}")

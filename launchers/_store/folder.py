@@ -308,7 +308,15 @@ class RunFolder:
         return attempt
 
     def remove(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        """It is renamed first, or a process that still writes there would keep it from going."""
+        path = self.path
+        with suppress(OSError):
+            path = path.rename(self.name_when_removed)
+        shutil.rmtree(path, ignore_errors=True)
+
+    @property
+    def name_when_removed(self) -> Path:
+        return self.path.parent.with_name(f".removed-{self.id}-{os.getpid()}")
 
 
 def _stem(job: Job) -> str:
