@@ -75,6 +75,8 @@ def _trimmed(value: Any, shape: inspect.Type) -> Any:
             return visible(value[:most]) if must_be_printable else value[:most]
         case list(), inspect.CollectionType(item, max_length=most):
             return [_trimmed(each, item) for each in value[:most]]
+        case list(), inspect.StructType(fields=fields, array_like=True):
+            return [_trimmed(each, f.type) for each, f in zip(value, fields, strict=False)]
         case dict(), inspect.DictType(key, item, max_length=most):
             return {_trimmed(k, key): _trimmed(value[k], item) for k in islice(value, most)}
         case dict(), inspect.StructType(fields=fields, tag=tag) if tag in (None, value.get("type")):

@@ -54,9 +54,12 @@ class _Connection:
         self.streams = {OUTPUT: asyncio.StreamReader(), ERRORS: asyncio.StreamReader()}
         self.unended = set(self.streams)
         self.allowed, self.read = allowed, 0
+        self.is_closed = False
         self.has_ended = asyncio.Event()
 
     def take(self, kind: int, data: bytes) -> None:
+        if data and self.is_closed and self.allowed <= 0:
+            return  # The task now reads the shell to its end, however much that is.
         self.allowed -= len(data)
         if kind in self.unended and data:
             self.streams[kind].feed_data(data)
@@ -165,7 +168,7 @@ class SharedStep:
         async def read(kind: int, size: int) -> bytes:
             data = await connection.streams[kind].read(size)
             connection.read += len(data)
-            if connection.read >= self._most_unread // 2:
+            if connection.read >= self._most_unread // 2 and not connection.is_closed:
                 self._order(task.ALLOW, number, connection.read)
                 connection.allowed, connection.read = connection.allowed + connection.read, 0
             return data
@@ -177,7 +180,8 @@ class SharedStep:
 
         async def close() -> None:
             self._order(task.CLOSE, number)
-            connection.allowed += self._most_unread  # The task now reads the shell to its end.
+            connection.is_closed = True
+            connection.allowed += self._most_unread  # For its last words.
             try:
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(connection.has_ended.wait(), 2)

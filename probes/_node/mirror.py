@@ -68,6 +68,7 @@ class Mirror:
         floor = max(floor, noted) if noted <= size else floor
         if is_new or floor > self._offset:
             self._offset, data = floor, b""
+            self._sizes = [] if is_new else self._sizes
         wire.expect_more(len(data))
         self._offset += len(data)
         self._last_sent, self._short_since = data[-_COMPARED:], None

@@ -48,7 +48,9 @@ def store(spool: Spool) -> None:
 def packages(cwd: str, env: Mapping[str, str]) -> dict[str, Any]:
     """Only the search is saved. The versions are read anew."""
     lasting = sorted(item for item in env.items() if not item[0].startswith(_OF_ONE_LOGIN))
-    asked = hashlib.sha256(ascii((sys.executable, sys.version, cwd, lasting)).encode()).hexdigest()
+    # Python makes its path absolute by the real folder, and a link may since lead to another.
+    inputs = sys.executable, sys.version, cwd, os.path.realpath(raw(cwd)), lasting
+    asked = hashlib.sha256(ascii(inputs).encode()).hexdigest()
     with suppress(ValueError, TypeError):
         kept = offered.get(TORCH) or text_of(_place(Spool.around_this_code(), TORCH))
         question, found, stamps = json.loads(kept)

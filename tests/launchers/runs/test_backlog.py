@@ -73,6 +73,20 @@ def test_on_a_slow_link_an_exit_overtakes_the_floods_and_the_pong_tells_the_rest
     assert (sent[-1]["unsent"], sent[-1]["waited"]) == (0, 0)
 
 
+def test_a_log_that_begins_anew_is_not_behind_by_what_the_old_one_held(tmp_path, monkeypatch):
+    clock, path = [1.0], tmp_path / "rank-0.log"
+    monkeypatch.setattr(mirror, "now", lambda: clock[0])
+    log = mirror.Mirror(Spool(str(tmp_path)), path.name, 0)
+    path.write_bytes(b"x" * 1000)
+    assert log.waited(log.unsent()) == 0 and log.read()
+    path.write_bytes(b"new\n")
+    for _ in range(3):  # In a large job, pings are half a minute apart.
+        clock[0] += 11
+        log.read()
+    path.write_bytes(b"new\nline\n")
+    assert (log.unsent(), log.waited(5)) == (5, 0)
+
+
 def test_a_backlog_is_shown_while_it_lasts(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RANKTOP_HOME", str(tmp_path))
     run, clock, plain = Recording(1, 1), [1.0], PlainOutput()

@@ -13,6 +13,7 @@ from ranktop.probes._node.common.spool import EVENTS, Spool
 from ranktop.probes._node.pace import Pace
 from ranktop.probes._node.summary import Summariser
 from ranktop.probes._observations import Readings
+from ranktop.probes._validation import validated
 from tests.benchmarks import replay as made_up
 from tests.benchmarks.replay import STALL_AT, MadeUpNode, replaying
 
@@ -48,6 +49,24 @@ def test_in_a_stall_a_summary_gives_back_the_whole_reading():
             assert summary.is_all
             assert summary.applied_to(whole) == msgspec.convert(readings, Readings)
     assert summaries >= 13
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda readings: readings["gpus"][0].update(power=float("nan")),
+        lambda readings: readings["gpus"][0]["processes"][0].update(memory=2**64 - 1),
+        lambda readings: readings["ranks"][0]["progress"].update(
+            groups=readings["ranks"][0]["progress"]["groups"][:1] * 5000
+        ),
+    ],
+    ids=["not a number", "an absurd number", "a long list"],
+)
+def test_what_is_forgiven_in_a_whole_reading_is_in_a_summary_too(fault):
+    whole, summary = sent(range(STALL_AT + 4, STALL_AT + 6), lambda _, readings: fault(readings))
+    assert summary[1] == "summary"
+    made = validated(summary[2], Summary).applied_to(validated(whole[2], Readings))
+    assert made == validated(summary[0], Readings)
 
 
 def test_stacks_that_keep_changing_are_sent_every_third_second():

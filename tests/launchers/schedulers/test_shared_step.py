@@ -229,3 +229,13 @@ async def test_one_call_serves_all_who_asked_before_it_began():
     leaving.cancel()
     may_end.set()
     assert (await early, await late, calls) == ([1, 1], 2, [[1, 2], [3, 4]])
+
+
+async def test_a_connection_that_is_closed_in_a_flood_costs_its_node_no_other(started):
+    step, _ = started
+    step._most_unread = 10_000
+    flood, calm = step.open("a"), await echoing(step, "a")
+    flood.write(b"exec head -c 600000 /dev/zero\n")
+    await flood.read(1)
+    await flood.close()
+    assert await echoes(calm, b"still here")

@@ -250,3 +250,12 @@ def test_torchs_place_is_not_kept_during_an_installation(tmp_path, searches, mon
     monkeypatch.setattr(kept, "_SETTLED", 3600)
     assert kept.packages(str(tmp_path / "job"), {})["torch"] == "1"
     assert not kept.offered
+
+
+def test_torchs_place_is_not_kept_when_a_link_leads_to_another_folder(tmp_path, searches):
+    write(tmp_path, {**torch_in("old/vendor", 3), **torch_in("new/vendor", 4)})
+    current = tmp_path / "current"
+    for release, number in (("old", "3"), ("new", "4")):
+        current.unlink(missing_ok=True)
+        current.symlink_to(release)
+        assert kept.packages(str(current), {"PYTHONPATH": "vendor"})["torch"] == number
