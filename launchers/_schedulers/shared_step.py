@@ -25,7 +25,7 @@ _GONE = b"no-links-here"
 _TASK = f"""\
 trap : HUP INT QUIT TERM USR1 USR2
 for python in /usr/bin/python3 "$RANK_LINKS_PYTHON" python3; do
-    (unset RANK_LINKS_PYTHON; exec "$python" -I -S -c "$0" "$1")
+    (unset RANK_LINKS_PYTHON; exec "$python" -I -S -c "$0" "$1" ${{LC_CTYPE+"$LC_CTYPE"}})
     case $? in 0) exit 0;; 3|126|127) ;; *) break;; esac
 done
 echo {_GONE.decode()} >&2; trap '' HUP INT QUIT TERM USR1 USR2; cat >/dev/null; exit 0"""

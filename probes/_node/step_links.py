@@ -192,6 +192,9 @@ def main() -> None:
         signal.signal(getattr(signal, f"SIG{name}"), lambda *_: None)
     task = _Task(int(os.environ["SLURM_PROCID"]), sys.argv[1])
     _look_like_a_step_of_one_node()
+    os.environ.pop("LC_CTYPE", None)  # Python may have set it, and it would outrank the job's LANG.
+    if sys.argv[2:]:
+        os.environ["LC_CTYPE"] = sys.argv[2]
     task.run()
 
 

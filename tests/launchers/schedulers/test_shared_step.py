@@ -239,3 +239,19 @@ async def test_a_connection_that_is_closed_in_a_flood_costs_its_node_no_other(st
     await flood.read(1)
     await flood.close()
     assert await echoes(calm, b"still here")
+
+
+@pytest.fixture
+def locale(request, monkeypatch):
+    for name in ("LANG", "LC_ALL", "LC_CTYPE"):
+        monkeypatch.delenv(name, raising=False)
+    if request.param != "unset":
+        monkeypatch.setenv("LC_CTYPE", request.param)
+    return request.param
+
+
+@pytest.mark.parametrize("locale", ["unset", "C"], indirect=True)
+async def test_the_tasks_python_leaves_the_locale_of_setup_alone(locale, started):
+    pipe = started[0].open("a")
+    pipe.write(b'{ echo "${LC_CTYPE-unset}"; exit; }\n')
+    assert (await read(pipe.read)).decode() == f"{locale}\n"
