@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from . import trace
 _FOR_THE_LAST_REPLY = 2.0  # After the attempt's end.
 _SILENCE = 45.0
 _FETCHING = 300.0
+_SIGN_EVERY = 1.0
 
 
 class Asked:
@@ -26,6 +28,7 @@ class Asked:
         self.is_over = False
         self._heard_at, self._reply_at = time.monotonic(), 0.0
         self._ended_at: float | None = None
+        self._signed_at = self._heard_at
         if state.phase != "running":
             raise UserError(f"{state.folder.run.id} is not running: {state.phase}")
         if not state.folder.job.hook:
@@ -37,6 +40,10 @@ class Asked:
         folder, now = self.state.folder, time.monotonic()
         if self.is_over:
             return True
+        if now > self._signed_at + _SIGN_EVERY:
+            self._signed_at = now
+            with suppress(OSError):
+                requests.keep_awaiting(folder, self.request)
         if not (reply := requests.reply_to(folder, self.request)):
             other = requests.last_reply(folder, requests.TakeProfile)  # They come one at a time.
             if other and other.at != self._reply_at:
@@ -82,5 +89,6 @@ class Asked:
 
 
 def check_writable(path: Path) -> None:
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    is_possible = path.parent.is_dir() and not path.is_dir()
+    if not (is_possible and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise UserError(f"the trace can't be written to {path}")

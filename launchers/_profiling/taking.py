@@ -26,6 +26,7 @@ from .._store.requests import Reply, TakeProfile
 _ASK_EVERY = 0.5
 _PATIENCE = 6.0  # A rank that has been silent for this long after the profile's end is given up.
 _LEAD = 3.0  # Seconds in which an order reaches every rank.
+_VIEWERS_SILENCE = 15.0
 _TRACED_STEPS = 3
 _LONGEST_TRACE = 240.0
 _MOST_TRACED = 8  # Unless the user names more.
@@ -57,6 +58,8 @@ class Taking:
         self._heard_at: dict[int, float] = {}
         self._traces: dict[int, RankTrace] = {}
         self._mask = cache(secrets.of_attempt(folder).mask)
+        self._sign: float | None = None
+        self._signed_at = time.monotonic()
 
     async def run(self) -> None:
         """If the job's end cancels it, what has come so far is left as the reply."""
@@ -71,6 +74,13 @@ class Taking:
 
     @property
     def _is_awaited(self) -> bool:
+        """Profiles come one at a time, so that of a killed command must not hold up the next."""
+        sign, now = requests.last_awaited(self._folder, self._request), time.monotonic()
+        if sign != self._sign:
+            self._sign, self._signed_at = sign, now
+        elif now > self._signed_at + _VIEWERS_SILENCE:
+            with suppress(OSError):
+                requests.remove_profile(self._folder, self._request)
         return requests.is_awaited(self._folder, self._request)
 
     async def _ask_until(
@@ -81,7 +91,8 @@ class Taking:
     ) -> None:
         began = time.monotonic()
         length = self._request.seconds if state == "sampling" else self._limit()
-        limit = length + _LEAD + _PATIENCE
+        # A rank samples anew if its training begins meanwhile.
+        limit = length * (2 if state == "sampling" else 1) + _LEAD + _PATIENCE
 
         def is_awaited(rank: int) -> bool:
             answer, now = self._answers.get(rank), time.monotonic()

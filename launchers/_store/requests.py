@@ -238,6 +238,17 @@ def is_awaited(attempt: AttemptFolder, request: TakeProfile) -> bool:
     return _path(attempt, request, "reply").exists()
 
 
+def keep_awaiting(attempt: AttemptFolder, request: TakeProfile) -> None:
+    """A command that is killed withdraws nothing, so one that lives says so again and again."""
+    _write(_path(attempt, request, "awaited"), Reply())
+
+
+def last_awaited(attempt: AttemptFolder, request: TakeProfile) -> float | None:
+    """On the command's clock."""
+    sign = _read(_path(attempt, request, "awaited"), Reply)
+    return sign.at if sign else None
+
+
 def last_ras_report(attempt: AttemptFolder) -> RasReport | None:
     numbered = ((path.stem.removeprefix("ras-"), path) for path in attempt.path.glob("ras-*.txt"))
     return max((RasReport(int(n), path) for n, path in numbered if n.isdecimal()), default=None)

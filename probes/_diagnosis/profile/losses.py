@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import median_high, median_low
 
 from ..._findings import Finding, manual_fix
@@ -34,7 +34,11 @@ def _losses(ranks: _Ranks, hosts: Mapping[int, str], known: Sequence[Finding]) -
     waits, explained = waiting(ranks), set[int]()
     # The time of a rank that hangs is no loss that a faster loader would end.
     stands = any(each.stands_for for each in ranks.values())
-    for part in ("checkpoint",) if stands else _LOSSES:
+    parts: tuple[Part, ...] = ("checkpoint",) if stands else _LOSSES
+    # A job without steps may be starting, and what it does only once is no loss.
+    if not (trains := is_training(ranks.values())):
+        parts = ("input",) if any(each.has_workers is not None for each in ranks.values()) else ()
+    for part in parts:
         if (share := gain(ranks, part)) >= wording.LEAST[part]:
             most = max(each.share(part) for each in ranks.values())
             own = {r: each for r, each in ranks.items() if each.share(part) >= most / 2}
@@ -49,8 +53,13 @@ def _losses(ranks: _Ranks, hosts: Mapping[int, str], known: Sequence[Finding]) -
             yield wording.finding(loss, hosts)
     least, usual = min(waits.values()), median_high(waits.values())
     slow = {r: each for r, each in ranks.items() if waits[r] <= least + _STRAGGLES / 2}
-    if usual - least >= _STRAGGLES and not stands and not explained & slow.keys():
+    if usual - least >= _STRAGGLES and trains and not stands and not explained & slow.keys():
         yield _straggler(slow, usual - least, hosts)
+
+
+def is_training(ranks: Iterable[Measured]) -> bool:
+    """py-spy can miss every step."""
+    return any(each.step_seconds or each.seen_by == "py-spy" for each in ranks)
 
 
 def waiting(ranks: _Ranks) -> dict[int, float]:

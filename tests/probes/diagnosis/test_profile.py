@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from ranktop.probes._diagnosis.profile import folding, losses
 from ranktop.probes._diagnosis.profile.measured import Line, Measured, RankProfile
@@ -93,3 +94,12 @@ def test_pauses_add_up_only_if_the_ranks_make_them_in_turn(apart, losses):
         return measured(pauses, compute=0.7, communication=0.24, gc=0.06)
 
     assert found(*map(rank, range(4))) == losses
+
+
+def test_a_job_that_makes_no_steps_loses_time_only_in_a_dataloader():
+    def starting(has_workers=None, **shares):
+        return replace(measured(**shares), step_seconds=None, has_workers=has_workers)
+
+    assert not found(*[starting(other=0.5, gc=0.2, input=0.3)] * 2)
+    assert not found(starting(other=1), starting(communication=1))
+    assert found(starting(False, compute=0.5, input=0.5)) == [("slow-input", (0,), "50%")]

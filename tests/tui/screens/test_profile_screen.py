@@ -8,8 +8,9 @@ import zlib
 import pytest
 from msgspec.structs import replace
 
-from ranktop.launchers._profiling import taking
+from ranktop.launchers._profiling import asking, taking
 from ranktop.launchers._store import requests
+from ranktop.launchers._store.state import AttemptState
 from ranktop.probes._diagnosis.profile.measured import Line, Traced
 from ranktop.probes._node.inrank.profiling.trace_file import MARK
 from ranktop.tui._app import RanktopApp
@@ -97,6 +98,40 @@ async def test_ranks_that_die_or_are_silent_give_a_partial_answer(recording, cap
     assert finding["kind"] == "slow-input" and "The profile is partial" in said.err
 
 
+async def test_the_profile_of_a_killed_command_ends_and_leaves_nothing(recording, monkeypatch):
+    monkeypatch.setattr(taking, "_VIEWERS_SILENCE", 0.1)
+    run = recording(1, 1)
+    requests.send(run.folder, requests.TakeProfile(3600, id="killed"))
+    ranks = Ranks({0: replace(measured(compute=1), is_done=False)})
+    await asyncio.wait_for(serve(run, ranks), 20)
+    assert not list(run.folder.path.glob("requests/*"))
+
+
+async def test_a_profile_goes_on_while_its_command_waits(recording, monkeypatch):
+    class Clock:
+        """A second passes each time that the command has looked."""
+
+        now = 0
+
+        def monotonic(self):
+            return self.now
+
+    class Long(Ranks):
+        async def ask(self, ranks, order):
+            for _ in range(10):
+                clock.now += 1
+                asked.poll()
+            return await super().ask(ranks, order) if clock.now > 90 else {}
+
+    run, clock = recording(1, 1), Clock()
+    monkeypatch.setattr(taking, "_ASK_EVERY", 0)
+    for module in (taking, asking):
+        monkeypatch.setattr(module, "time", clock)
+    asked = asking.Asked(AttemptState.load(run.folder), requests.TakeProfile(120, id="long"))
+    await serve(run, Long({0: measured(compute=1)}))
+    assert requests.reply_to(run.folder, asked.request).profile.ranks[0].has_samples
+
+
 async def test_traces_are_merged_on_one_clock(recording, tmp_path):
     ranks, path = Ranks(dict.fromkeys(range(3), measured(compute=1))), tmp_path / "t.json.gz"
     assert await command(recording(3, 1), ranks, f"--trace={path}", "--rank=0-1") == 0
@@ -121,6 +156,7 @@ async def test_traces_are_merged_on_one_clock(recording, tmp_path):
         ("--rank 0", "needs --trace"),
         ("--trace t.json --rank 0-2", "has no ranks 1, 2"),
         ("--trace absent/t.json", "can't be written"),
+        ("--trace /dev/null/t.json", "can't be written"),
         ("nothing", "no run 'nothing'"),
     ],
 )

@@ -141,7 +141,7 @@ def gaps(profile: Profile) -> list[str]:
 
 def _verdict(ranks: list[Measured]) -> str:
     """For a profile without a finding."""
-    if not any(each.step_seconds or each.seen_by == "py-spy" for each in ranks):
+    if not losses.is_training(ranks):
         return "A step is counted at a backward pass. The job may be starting, or not training."
     transfer, other = (min(each.share(p) for each in ranks) for p in ("communication", "other"))
     share = max(transfer, other)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from time import monotonic, thread_time
+from types import FrameType
 
 from ...common import frame_patterns
 from ...common.frames import source
@@ -15,7 +16,7 @@ from ..training.counts import COUNTS
 from .gpu import Gpu
 from .passes import Passes
 from .tally import BACKWARD, GC, UNSPLIT, Tally, own_line
-from .trace import Trace
+from .trace import OPEN, Trace
 
 _QUEUED = "queued"  # The GPU has work, whatever Python does.
 _OF_A_CORE = 0.008  # For the hook's thread. A rank that is all Python waits half as long again.
@@ -24,27 +25,35 @@ _LONG_PAUSE = 0.03
 _MOST_PAUSES = 256
 _STANDING = 3.0  # Seconds without a step, and also times the longest step.
 _MANY_STEPS = 20
+_UNASKED = 30.0  # Seconds of sampling after which the command is taken to be gone.
 
 
 class Profile:
     def __init__(self, id: str, seconds: float, thread: int) -> None:
         self.id, self.is_sampling = id, True
-        self._thread = thread
+        self._thread, self._seconds, self._unasked = thread, seconds, 0.0
+        self._result: dict[str, Any] = {}
+        self._trace: Trace | None = None
+        COLLECTOR.start()
+        self._begin()
+        COUNTS.steps.listeners.append(self._on_step)
+        engine.LISTENERS.append(self._on_pass)
+
+    def _begin(self) -> None:
+        self._is_early = COUNTS.steps.passes < 2  # Until then the job imports, builds and compiles.
         self._gpu, self._tally = Gpu(), Tally()
         self._passes = Passes(self._gpu)
-        COLLECTOR.start()
         self._began = self._at = monotonic()
-        self._until, self._collected = self._began + seconds, COLLECTOR.seconds()
+        self._until, self._collected = self._began + self._seconds, COLLECTOR.seconds()
         self.gap, self._samples, self._used = _SHORTEST_GAP * 2, 0, thread_time()
         self._pauses: dict[tuple[str, int], float] = {}
         self._steps: list[float] = []  # The times of the first and the last.
         self._count, self._longest = 0, COUNTS.steps.usual_seconds() or 0.0
         self._place: tuple[str, int] | None = None
         self._has_workers: bool | None = None
-        self._result: dict[str, Any] = {}
-        self._trace: Trace | None = None
-        COUNTS.steps.listeners.append(self._on_step)
-        engine.LISTENERS.append(self._passes.before)
+
+    def _on_pass(self, frame: FrameType) -> None:
+        self._passes.before(frame)
 
     def _on_step(self) -> None:
         at = COUNTS.steps.at
@@ -54,16 +63,19 @@ class Profile:
 
     def on_wakeup(self) -> None:
         if self.is_sampling:
+            if self._is_early and COUNTS.steps.passes >= 2:
+                self._begin()
             with suppress(Exception):
                 self._sample()
             self._samples += 1
+            self._unasked += self.gap  # Not by the clock: the job may have held the GIL.
             gap = (thread_time() - self._used) / self._samples / _OF_A_CORE
             self.gap = min(_LONGEST_GAP, max(_SHORTEST_GAP, gap))
-            if monotonic() >= self._until:
+            if monotonic() >= self._until or self._unasked > _UNASKED:
                 self.close()
-        elif self._trace and self._trace.is_open:
+        for trace in OPEN[:]:  # That of an earlier profile too.
             with suppress(Exception):
-                self._trace.check()
+                trace.check()
 
     def _sample(self) -> None:
         """It stands for all the time since the last, which a call that holds the GIL prolongs."""
@@ -97,12 +109,13 @@ class Profile:
         if self.is_sampling:
             self.is_sampling = False
             COUNTS.steps.listeners.remove(self._on_step)
-            engine.LISTENERS.remove(self._passes.before)
+            engine.LISTENERS.remove(self._on_pass)
             pauses = [[*key, round(s, 3)] for key, s in self._pauses.items() if s >= _LONG_PAUSE]
             self._pauses = {}
             self._result = {**self._measured(), "pauses": pauses[:_MOST_PAUSES], "is_done": True}
 
     def answer(self, order: dict[str, Any]) -> dict[str, Any]:
+        self._unasked = 0
         if order.get("trace") and not self._trace and not self.is_sampling:
             self._trace = Trace(order["folder"], *order["trace"])
         return {

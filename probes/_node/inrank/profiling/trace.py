@@ -18,6 +18,7 @@ from .others import OTHER_PROFILERS
 _HAS_OWN = "the script has a profiler of its own"
 _LEAST_PATIENCE = 10.0
 _CALLBACKS: list[Any] = []  # C may call one long after its trace is gone.
+OPEN: list[Trace] = []  # Those that wait or record.
 
 
 class Trace:
@@ -30,10 +31,7 @@ class Trace:
         self._profiler: Any = None
         self._thread = 0
         engine.LISTENERS.append(self._on_pass)
-
-    @property
-    def is_open(self) -> bool:
-        return self.state["state"] in ("waiting", "recording")
+        OPEN.append(self)
 
     def check(self) -> None:
         """On the hook's thread. A job that turns to evaluating must not be recorded for good."""
@@ -112,6 +110,7 @@ class Trace:
         self.state = {**self.state, "state": state, "reason": reason[:200]}
         with suppress(ValueError):
             engine.LISTENERS.remove(self._on_pass)
+            OPEN.remove(self)
 
     def _stop_on_main_thread(self) -> None:
         """Between two of its instructions, as Python runs a signal's handler."""
