@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from ...probes._diagnosis.profile import folding
 from ...probes._diagnosis.profile.measured import Measured, Profile, RankProfile, RankTrace
+from ...probes._masking import mask_source
 from ...probes._node.inrank.profiling.trace_file import MOST_BYTES, PART_BYTES
 from .._store import requests, secrets
 from .._store.folder import AttemptFolder
@@ -57,7 +58,8 @@ class Taking:
         self._answers: dict[int, Measured] = {}
         self._heard_at: dict[int, float] = {}
         self._traces: dict[int, RankTrace] = {}
-        self._mask = cache(secrets.of_attempt(folder).mask)
+        known = secrets.of_attempt(folder)
+        self._mask = cache(lambda text: mask_source(known.mask(text), is_python=True))
         self._sign: float | None = None
         self._signed_at = time.monotonic()
 

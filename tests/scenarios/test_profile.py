@@ -77,9 +77,13 @@ def test_a_compiled_job_is_profiled_traced_and_seen_to_hang_and_die(user, isolat
     switch(user, "hang")
     assert len({line for line in user("logs --rank 0").out.split("\n") if "compiled" in line}) == 1
     results = []
-    until(lambda: results.append(user("profile --seconds 2")) or results[-1].status == 1)
-    said = " ".join(results[-1].out.split())
-    assert "rank 1 made no step in the last" in said and "[slow-input" not in said, said
+
+    def said():
+        return " ".join(results[-1].out.split())
+
+    # Rank 0 has made its last step earlier, so one profile may name it alone.
+    until(lambda: results.append(user("profile --seconds 2")) or "rank 1 made no step" in said())
+    assert results[-1].status == 1 and "[slow-input" not in said(), said()
 
     screen = user.terminal("attach", 100, 30)
     screen.expect("mode hang")

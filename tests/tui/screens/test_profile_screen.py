@@ -132,6 +132,20 @@ async def test_a_profile_goes_on_while_its_command_waits(recording, monkeypatch)
     assert requests.reply_to(run.folder, asked.request).profile.ranks[0].has_samples
 
 
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ('get(os.getenv("API_TOKEN", "Zq81hfJs92kdLLa0"))', 'get(os.getenv("API_TOKEN", "***"))'),
+        ('wandb.login(key="0123456789abcdef0123456789abcdef01234567")', "wandb.login(key=***)"),
+        ("token = next(tokens)", "token = next(tokens)"),
+    ],
+)
+async def test_a_key_in_a_line_of_the_script_is_masked(recording, capsys, source, shown):
+    answer = replace(measured(compute=1), lines=(Line("/p/a.py", 3, source, "compute", 3),))
+    await command(recording(1, 1), Ranks({0: answer}), "--json")
+    assert json.loads(capsys.readouterr().out)["lines"][0]["source"] == shown
+
+
 async def test_traces_are_merged_on_one_clock(recording, tmp_path):
     ranks, path = Ranks(dict.fromkeys(range(3), measured(compute=1))), tmp_path / "t.json.gz"
     assert await command(recording(3, 1), ranks, f"--trace={path}", "--rank=0-1") == 0
