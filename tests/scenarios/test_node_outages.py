@@ -212,6 +212,20 @@ def test_killed_keepers_are_replaced_so_that_the_agent_is_not_the_last(user, iso
     assert_counted_once(user("attach --json"), 1)
 
 
+def test_a_rank_that_ends_between_two_agents_has_its_exit_status(user, isolated, tmp):
+    user.start("-H n1 count.py")
+    user.await_log(0, "line 5")
+    kill(user, "_runs.supervisor", "ranktop_node.link", "rank_keeper")
+    (events,) = isolated.seen_from_outside(tmp, "n1").glob("*/*/events")
+    until(lambda: events.read_text().count('"pump"') > 1)
+    with suspended(user.processes("rank_keeper")):  # Or it would start the next agent.
+        kill(user, "ranktop_agent")
+        user.touch("finish")
+        until(lambda: not user.processes("count.py"))
+    until(lambda: not user.processes("rank_keeper"))
+    assert user("attach --json").end["state"] == SUCCEEDED_UNSEEN
+
+
 def test_a_job_that_ended_unwatched_is_collected_although_tmp_was_cleaned(user, isolated, tmp):
     user.start("-H n1 count.py")
     user.await_log(0, "line 50")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import select
 import sys
+import time
 
 from ..common.light import Callable, NoReturn, suppress
 from ..common.output import Pump
+from ..common.quick_json import loads
 from ..common.restore import GuardedSpool
-from ..common.spool import now
+from ..common.spool import DONE, guessed_status_note, now
 from .agent_host import AgentHost, ignore_ending_signals
 from .titles import show_as_keeper
 
@@ -45,15 +47,41 @@ def pump_until(
                     pump.log.restore()
 
 
-def pump_to_the_end(spool: GuardedSpool, pump: Pump) -> NoReturn:
+def pump_to_the_end(
+    spool: GuardedSpool, pump: Pump, at_end: Callable[[], None] = lambda: None
+) -> NoReturn:
     """It outlasts the signals that end the job, whose last words are yet to come."""
     try:
         ignore_ending_signals()
         os.setsid()
         pump_until(pump.is_finished, spool, pump)
         pump.move_the_rest()
+        at_end()
     finally:
         os._exit(0)
+
+
+class RankEnd:
+    """A rank may end between the death of one agent and the start of the next."""
+
+    def __init__(self, spool: GuardedSpool, rank: int) -> None:
+        from ..system.processes import ExitStatuses
+
+        self._spool, self._statuses, self._pid = spool, ExitStatuses(), 0
+        for line in spool.events_from(0).splitlines():
+            with suppress(ValueError):
+                if line.startswith(b'{"type":"started"') and (event := loads(line))["rank"] == rank:
+                    self._pid = event["pid"]
+        self._statuses.watch(self._pid)
+
+    def note(self) -> None:
+        """Its pipe closes a moment before its parent learns of its end."""
+        until = now() + _CHECK_EVERY
+        while now() < until and not self._spool.has(DONE) and os.path.exists(f"/proc/{self._pid}"):
+            time.sleep(0.01)
+        if (status := self._statuses.take(self._pid)) is not None:
+            self._spool.restore()
+            self._spool.renew_note(guessed_status_note(self._pid), status)
 
 
 def close_inherited() -> None:
@@ -69,8 +97,8 @@ def main() -> None:
     show_as_keeper(sys.argv[1])
     close_inherited()
     spool = GuardedSpool.around_this_code()
-    pump = Pump(spool, int(sys.argv[1]), 0)
+    pump, end = Pump(spool, int(sys.argv[1]), 0), RankEnd(spool, int(sys.argv[1]))
     if pid := os.fork():
         pump.announce(pid)
         os._exit(0)
-    pump_to_the_end(spool, pump)
+    pump_to_the_end(spool, pump, end.note)

@@ -149,6 +149,7 @@ class Standby:
                 with suppress(OSError):
                     self._logs[name] = Log(self._spool, name)
             self._pumpless_for.pop(inode, None)
+            lost.pop(f"pipe:[{inode}]", None)  # A new agent reads of the earlier pumps too.
             if inode in self._pipes:
                 self._pipes[inode] = (self._pipes[inode][0], process)
             elif not self._open(f"/proc/{event['pid']}/fd/{event['descriptor']}", event, process):

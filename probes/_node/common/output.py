@@ -31,6 +31,7 @@ _LONGEST_KEPT_LINE = 4096
 _LAST_OUTPUT = 16 << 10
 _REPORT_EVERY = 10.0
 _SEARCH_EVERY = 0.2
+_AWAIT_RESTORING = 5.0
 _NAP = 0.004  # Without it the pump would wake for each line.
 
 
@@ -125,6 +126,7 @@ class Pump:
         self._seam = b""  # The ends of the two lines that a gap has cut.
         self._unreported = 0
         self._reported_at = self._search_at = 0.0
+        self._restored_by: float | None = None
 
     def announce(self, pid: int) -> None:
         """So that the agent holds the pipe too, and takes over if that process fails."""
@@ -141,8 +143,17 @@ class Pump:
         return any(flags & select.POLLHUP for _, flags in poller.poll(0))
 
     def move_and_rest(self) -> None:
-        if self.move() < self._capacity // 4:
+        if self._awaits_its_log() or self.move() < self._capacity // 4:
             time.sleep(_NAP)
+
+    def _awaits_its_log(self) -> bool:
+        """Two pumps may hold different copies of a deleted log, and would each get some lines."""
+        self.log.follow()
+        if not self.log.is_deleted():
+            self._restored_by = None
+            return False
+        self._restored_by = self._restored_by or now() + _AWAIT_RESTORING
+        return now() < self._restored_by and backlog(self.pipe) < self._capacity // 4
 
     def move(self, may_drop: bool = True) -> int:
         """Returns how much left the pipe."""

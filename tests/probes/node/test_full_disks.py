@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ranktop.probes._node.agent import standby
 from ranktop.probes._node.common import output, restore, trim, unpack
 from ranktop.probes._node.common.spool import Spool
 from ranktop.probes._node.mirror import Mirror
@@ -180,3 +181,33 @@ def test_the_events_are_known_while_a_cleaner_has_taken_them(disks):
     held = restore.GuardedSpool(spool.root)
     shutil.rmtree(spool.root)
     assert b'"launched"' in held.events_from(0)
+
+
+def test_two_pumps_lose_no_line_when_a_restored_log_is_deleted_at_once(disks):
+    rank = Rank()
+    rank.print(b"first\n")
+    one, other = rank.pump, output.Pump(rank.spool, 0, rank.pump.pipe)
+    rank.log.unlink()
+    one.log.restore()
+    rank.log.unlink()
+    for pump, line in ((other, b"second\n"), (one, b"third\n")):
+        os.write(rank._pipe, line)
+        pump.move_and_rest()
+    one.log.restore()
+    other.move_and_rest()
+    assert rank.unsent() == [(0, b"first\nsecond\nthird\n")]
+
+
+def test_a_new_agent_starts_no_pump_beside_the_one_that_lives(disks, monkeypatch):
+    rank, started = Rank(), []
+    restore.begin(rank.spool, "code-v", b"{}")
+    watching, pipe = standby.Standby(restore.GuardedSpool(rank.spool.root), 1), rank.pump.pipe
+    own = watching._table.source.process(os.getpid())
+    monkeypatch.setattr(watching._table, "marked_or_below", lambda *_: [own])
+    monkeypatch.setattr(standby, "start_pump", lambda *arguments: started.append(arguments))
+    event = {"rank": 0, "descriptor": pipe, "inode": os.fstat(pipe).st_ino}
+    watching.add_pump({**event, "pid": 0}, None)  # It was killed long ago.
+    watching.add_pump({**event, "pid": own.pid}, own)
+    for _ in range(3):
+        watching._check_pumps()
+    assert (started, watching._unattended) == ([], [])
