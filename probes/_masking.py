@@ -341,7 +341,7 @@ def _is_expression(line: str, start: int, end: int) -> bool:
 def _literals_after_a_name(line: str) -> Iterator[tuple[int, int]]:
     """As in `api_key: str = "…"` and `getenv("HF_TOKEN", "…")`. A subscript only names a thing."""
     name = next((m for m in re.finditer(r"[\w-]+", line) if suggests_secret(m[0])), None)
-    for literal in re.finditer(r"""(["'])(.*?)\1""", line) if name else ():
+    for literal in re.finditer(r"""(["'])(.*?)(?:\1|$)""", line) if name else ():
         (start, end), value = literal.span(2), literal[2]
         is_a_name = line[: literal.start()].endswith("[") or re.fullmatch(r"[A-Z_]+|--.*", value)
         is_later = name and start > name.end() and " " not in value

@@ -6,6 +6,7 @@ The parts of readings have `gc=False`: they form no cycles, and a large job has 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -33,6 +34,18 @@ class Frame(Struct, frozen=True, gc=False):
     @property
     def place(self) -> str:
         return f"{self.file.rpartition('/')[2]}:{self.line}"
+
+    @property
+    def shown_source(self) -> str:
+        """A script may spell out a key."""
+        return _masked_line(self.source)
+
+
+@lru_cache(maxsize=4096)
+def _masked_line(line: str) -> str:
+    from ._masking import mask_source
+
+    return mask_source(line, is_python=True)
 
 
 Stack = Items[Frame]  # Outermost first.

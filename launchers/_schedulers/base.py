@@ -55,5 +55,5 @@ class Scheduler(Protocol):
     async def cancel(self, job_id: str) -> bool:
         """False if the job may still be there."""
 
-    def transport(self, job_id: str, host: str) -> Transport:
-        """The way to a shell on one of the job's nodes."""
+    def transport(self, job_id: str, host: str, is_private: bool = False) -> Transport:
+        """The way to a shell on one of the job's nodes. No other node may see a private one."""

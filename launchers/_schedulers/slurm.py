@@ -126,11 +126,13 @@ class SlurmScheduler(Scheduler):
         failed, _ = await self.calls("scancel", job_id)
         return not failed or bool(await self.why_ended(job_id))
 
-    def transport(self, job_id: str, host: str) -> Transport:
+    def transport(self, job_id: str, host: str, is_private: bool = False) -> Transport:
         calls = self.calls
         key = job_id, *calls.argv("srun")  # On another cluster the id is another job.
         if key not in self._steps:
             self._steps[key] = Steps(self, calls, job_id, self._start_held)
+        if is_private:
+            self._steps[key].private.add(host)
         return StepTransport(self._steps[key], host)
 
     def _start_held(self, argv: Sequence[str], variables: Mapping[str, str]) -> None:

@@ -82,6 +82,7 @@ class Steps:
         self._holding = Together(self._hold_all, _AWAIT_OTHERS, self._is_everybody)
         self._shared: dict[str, SharedStep] = {}
         self._failures: dict[str, str] = {}  # Such a node must not keep others from starting.
+        self.private: set[str] = set()  # srun would copy their secrets to a step's other nodes.
         self._connections: Counter[str] = Counter()
 
     async def _ask_for_grants(self, _: object) -> dict[str, str]:
@@ -133,13 +134,13 @@ class Steps:
         return pipe._replace(close=close)
 
     async def _open(self, host: str) -> Pipe:
-        if step := self._shared.get(host):
+        if host not in self.private and (step := self._shared.get(host)):
             if step.reaches(host):
                 return step.open(host)
             if step.is_silent_alone(host):
                 self._failures[host] = "it is silent"
         gres = await self._granted(host)
-        if gres is not None:
+        if gres is not None and host not in self.private:
             kind = gres, host in self._failures
             if kind not in self._starting:
                 self._starting[kind] = Together(partial(self._share, gres), _AWAIT_CALLERS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct
@@ -191,6 +192,12 @@ class Job(Struct, frozen=True, omit_defaults=True, dict=True):
 
     def env_on(self, host: str) -> Variables:
         return {**self.env, **self.host_env.get(host, {})}
+
+    def has_own_secret(self, host: Host) -> bool:
+        """Whether this node may be sent one that the others are not."""
+        own = secrets_in_variables(self.host_env.get(host.name, {}))
+        lines = filter(None, (host.setup, host.exec_prefix))
+        return any(chain(own, *map(secrets_in_line, lines)))
 
     def secret_values(self) -> Iterator[str]:
         """Those of its variables, and those that its commands spell out."""

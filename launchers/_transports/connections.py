@@ -27,7 +27,7 @@ _OTHER_FILES = 128
 
 
 class _Scheduler(Protocol):
-    def transport(self, job_id: str, host: str) -> Transport: ...
+    def transport(self, job_id: str, host: str, is_private: bool) -> Transport: ...
 
 
 class Access:
@@ -63,7 +63,7 @@ class Access:
         _allow_open_files(_FILES_FOR_A_HOST * len(job.hosts) + _OTHER_FILES)
         if job.allocation_id:
             assert self._scheduler
-            return self._scheduler.transport(job.allocation_id, host.name)
+            return self._scheduler.transport(job.allocation_id, host.name, job.has_own_secret(host))
         if not job.uses_ssh(host):
             return PrefixTransport(host.name, self.environment)
         with importing_asyncssh():

@@ -11,6 +11,7 @@ import pytest
 from ranktop.probes._masking import Secrets
 from ranktop.probes._node.common.fingerprints import Fingerprint, fingerprints
 from ranktop.probes._node.system import credential_files
+from ranktop.probes._observations import Frame
 
 KEY = "Qm7/x+Zr2 k&9'Tw\"é?>~Lp4vB8nY"
 
@@ -234,3 +235,10 @@ def test_a_pipe_a_large_file_and_a_disk_that_hangs_are_passed_over(tmp_path, mon
     finally:
         monkeypatch.undo()
         answers.set()
+
+
+@pytest.mark.parametrize("end", ['")', ""])
+def test_a_key_in_a_stacks_line_is_masked_even_if_the_line_was_cut(end):
+    line = 'login(os.getenv("API_TOKEN", "{}' + end
+    frame = Frame("train.py", 3, "main", True, line.format(LONG_KEY))
+    assert frame.shown_source == line.format("***")

@@ -38,6 +38,15 @@ def on(user, host, word):
 
 
 @pytest.mark.slow
+def test_a_nodes_own_secret_is_in_no_step_with_another_node(user, slurm):
+    user.write("ranktop.toml", "[defaults.node.n2]\nsetup = 'export HF_TOKEN=Zx81hq0PlmW3'")
+    user.start("--slurm -H n1,n2 count.py")
+    user.await_log(1, "line 5")
+    links = [nodes for name, nodes in steps(slurm).values() if name == "ranktop-link"]
+    assert sorted(links) == ["n1", "n2"]
+
+
+@pytest.mark.slow
 def test_the_nodes_share_two_steps_and_what_dies_on_one_is_replaced_alone(user, any_slurm):
     def replace(word, victim=None):
         old = on(user, "n2", word)

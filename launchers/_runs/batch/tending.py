@@ -134,7 +134,7 @@ class _Gone(Transport):
     def __init__(self, end: AllocationEnd, host: str = "") -> None:
         self._end, self._host = end, host
 
-    def transport(self, job_id: str, host: str) -> Transport:
+    def transport(self, job_id: str, host: str, is_private: bool) -> Transport:
         return _Gone(self._end, host)
 
     async def open(self, login: bool) -> NoReturn:

@@ -52,10 +52,15 @@ def _share(held: Iterable[int], total: int) -> int:
 
 async def trim(held: dict[str, int], total: int, slack: float = 1) -> None:
     """With `slack`, a log is left until it has so many times its share."""
-    share = _share(held.values(), total)
+    share, errors = _share(held.values(), total), []
     for path in (path for path, size in held.items() if size > share * slack):
-        with suppress(FileNotFoundError), opened(path) as log:
-            await _trim(Path(path), log, share)
+        try:
+            with suppress(FileNotFoundError), opened(path) as log:
+                await _trim(Path(path), log, share)
+        except OSError as error:  # The others are trimmed all the same.
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def _line_start(log: Log, start: int, end: int, is_last: bool) -> int:

@@ -223,7 +223,7 @@ def _between_libraries(case: Case) -> Advice | None:
 
 def _unknown(case: Case) -> Advice:
     stack = case.exception.stack if case.exception else ()
-    source = one_line(stack[-1].source, 120) if stack else ""
+    source = one_line(stack[-1].shown_source, 120) if stack else ""
     if case.search("^AssertionError"):
         title = f"Find why `{source}` fails" if source.startswith("assert") else ""
         title = (title or "Find which condition fails") + case.at

@@ -82,7 +82,7 @@ def show(stack: Stack, most: int = 6) -> str:
     shown = [stack[position] for position in (*own, *below)]
     return "\n".join(
         f"{frame.file}:{frame.line} in {frame.function}"
-        + (f"\n    {frame.source}" if frame.source else "")
+        + (f"\n    {frame.shown_source}" if frame.source else "")
         for frame in shown
     )
 

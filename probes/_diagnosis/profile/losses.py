@@ -111,7 +111,7 @@ def _straggler(slow: _Ranks, lost: float, hosts: Mapping[int, str]) -> Finding:
     own, place = tuple(dict.fromkeys(hosts[rank] for rank in slow)), _place(slow, None)
     summary = f"the job loses {lost:.0%} of its time waiting for {name_ranks(slow)} on "
     summary += name_some(own) + (f", mostly at {place}" if place else "")
-    summary += f". It could run about {1 / (1 - min(lost, 0.98)):.1f} times as fast"
+    summary += f". {wording.gain(lost)}"
     advice = f"Compare its lines with the other ranks', and the load and GPU clocks on {own[0]}."
     return Finding(
         id=f"straggler-{min(slow)}",

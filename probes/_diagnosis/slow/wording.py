@@ -69,7 +69,7 @@ def finding(loss: Loss, hosts: Mapping[int, str]) -> Finding:
         confidence="likely",
         ranks=loss.ranks,
         hosts=own,
-        summary=f"{summary}. It could run about {1 / (1 - share):.1f} times as fast",
+        summary=f"{summary}. {gain(share)}",
         time_lost=round(share, 3),
         evidence=tuple(Evidence("pace", first, hosts[first], text) for text in loss.measured),
         fixes=loss.fixes or advice(loss.part, share),
@@ -148,3 +148,9 @@ _COLLECT_TOGETHER = manual_fix(
     "Call `gc.disable()` before training, and `gc.collect()` on every rank each 1,000 steps. "
     "Objects that refer to each other, and their tensors, then stay in memory for that long.",
 )
+
+
+def gain(lost: float) -> str:
+    """Of under a twentieth that remains, too few samples tell how much it is."""
+    times = f"about {1 / (1 - lost):.1f}" if lost < 0.95 else "many"
+    return f"It could run {times} times as fast"

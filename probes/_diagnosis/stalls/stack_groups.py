@@ -45,7 +45,7 @@ def evidence(waits: Waits, notes: Mapping[int, str]) -> tuple[Evidence, ...]:
     groups, items = grouped(waits), []
     for ranks, wait in groups[:_GROUPS_SHOWN]:
         frame = stacks.own_frame(wait.stack)
-        source = f"\n    {frame.source}" if frame and frame.source else ""
+        source = f"\n    {frame.shown_source}" if frame and frame.source else ""
         items.append(sentence(ranks, wait) + notes.get(ranks[0], "") + source)
     if rest := [rank for ranks, _ in groups[_GROUPS_SHOWN:] for rank in ranks]:
         items.append(f"at other lines: {name_ranks(rest)}")
@@ -155,5 +155,5 @@ def _in_full(stack: Stack, note: str = "") -> str:
     lines = [f"{stacks.at_place(stack)}{note}:"]
     for frame in reversed(stack):
         lines.append(f"  {'>' if frame.own else ' '} {frame.file}:{frame.line} in {frame.function}")
-        lines += [f"        {frame.source}"] if frame.source else []
+        lines += [f"        {frame.shown_source}"] if frame.source else []
     return "\n".join(lines)
