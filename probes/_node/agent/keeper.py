@@ -90,7 +90,7 @@ class Keeper:
                 self._spool.emit_exit(self._rank, signal.SIGTERM, signal.SIGTERM)
                 sys.exit(128 + signal.SIGTERM)
         readable, writable = output.new_pipe(len(self._spec["ranks"]))
-        pump = output.Pump(self._spool, self._rank, readable)
+        pump = output.Pump(self._spool, self._rank, readable, is_first=True)
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
         if self._rank is not None and str(os.getppid()) in os.environ.get(LAUNCHERS, "").split():
             self._step_aside(pump, writable)

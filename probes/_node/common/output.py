@@ -72,9 +72,32 @@ def backlog(pipe: int) -> int:
 class Log(GrowingFile):
     """Its name may be a symlink to another disk, and a cleaner may take either."""
 
-    def __init__(self, spool: Spool, name: str, is_writer: bool = False) -> None:
+    def __init__(
+        self, spool: Spool, name: str, is_writer: bool = False, is_first: bool = False
+    ) -> None:
+        self._spool, self.name, self._is_first = spool, name, is_first
         super().__init__(spool, name, is_writer)
-        self._spool, self.name = spool, name
+
+    def _open(self) -> int:
+        """A new file would take the place of one that a cleaner has deleted under its writer."""
+        with suppress(FileNotFoundError):
+            return os.open(self._path, os.O_RDWR)
+        for held in () if self._is_first else self._held_copies():
+            with suppress(OSError):
+                return os.open(held, os.O_RDWR)
+        return super()._open()
+
+    def _held_copies(self) -> list[str]:
+        """The longest first."""
+        from glob import glob
+
+        places = map(os.path.realpath, (self._path, *trim.other_places(self._spool, self.name)))
+        names, sizes = {place + end for place in places for end in ("", " (deleted)")}, {}
+        for held in glob("/proc/[0-9]*/fd/*"):
+            with suppress(OSError):
+                if os.readlink(held) in names and (info := os.stat(held)).st_uid == os.getuid():
+                    sizes[held] = info.st_size
+        return sorted(sizes, key=lambda held: -sizes[held])
 
     def is_deleted(self) -> bool:
         return super().is_deleted() or not os.path.exists(self._path)
@@ -114,12 +137,12 @@ class Log(GrowingFile):
 
 
 class Pump:
-    def __init__(self, spool: Spool, rank: int | None, pipe: int) -> None:
+    def __init__(self, spool: Spool, rank: int | None, pipe: int, is_first: bool = False) -> None:
         self.pipe = pipe
         self.last_dropped = b""
         self._spool = spool
         self.rank = rank
-        self.log = Log(spool, log_name(rank), is_writer=True)
+        self.log = Log(spool, log_name(rank), is_writer=True, is_first=is_first)
         self._capacity = _SMALLEST
         with suppress(OSError):
             self._capacity = fcntl.fcntl(pipe, _GET_SIZE)
@@ -143,10 +166,10 @@ class Pump:
         return any(flags & select.POLLHUP for _, flags in poller.poll(0))
 
     def move_and_rest(self) -> None:
-        if self._awaits_its_log() or self.move() < self._capacity // 4:
+        if self.awaits_its_log() or self.move() < self._capacity // 4:
             time.sleep(_NAP)
 
-    def _awaits_its_log(self) -> bool:
+    def awaits_its_log(self) -> bool:
         """Two pumps may hold different copies of a deleted log, and would each get some lines."""
         self.log.follow()
         if not self.log.is_deleted():

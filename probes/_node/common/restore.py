@@ -126,7 +126,10 @@ class GrowingFile:
     def __init__(self, spool: Spool, name: str, is_writer: bool = False) -> None:
         self._path = spool.path(name)
         self._is_writer = is_writer
-        self.descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT * is_writer, 0o600)
+        self.descriptor = self._open()
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_RDWR | os.O_CREAT * self._is_writer, 0o600)
 
     def is_deleted(self) -> bool:
         """Or replaced. NFS keeps a link to a file that is open."""

@@ -80,6 +80,7 @@ class BackupPump:
 
             pump = Pump(self._spool, rank, pipe)
             try:
-                pump.move(may_drop=False)
+                if not pump.awaits_its_log():  # Or else the process that holds it lives.
+                    pump.move(may_drop=False)
             finally:
                 os.close(pump.log.descriptor)

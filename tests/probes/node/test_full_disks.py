@@ -211,3 +211,17 @@ def test_a_new_agent_starts_no_pump_beside_the_one_that_lives(disks, monkeypatch
     for _ in range(3):
         watching._check_pumps()
     assert (started, watching._unattended) == ([], [])
+
+
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_a_later_pump_goes_on_with_a_deleted_log_that_another_holds(disks, has_moved):
+    rank = Rank()
+    rank.print(b"first\n")
+    disks.free[disks.tmp] *= not has_moved
+    rank.keep_cap()
+    rank.print(b"second\n")
+    rank.log.unlink()
+    first, rank.pump = rank.pump, output.Pump(rank.spool, 0, rank.pump.pipe)
+    rank.print(b"third\n")
+    first.log.restore()
+    assert rank.unsent() == [(0, b"first\nsecond\nthird\n")]
