@@ -226,6 +226,21 @@ def test_a_rank_that_ends_between_two_agents_has_its_exit_status(user, isolated,
     assert user("attach --json").end["state"] == SUCCEEDED_UNSEEN
 
 
+def test_unsent_lines_outlive_a_cleaner_and_all_our_processes_but_the_link(user, isolated, tmp):
+    user.start("-H n1 count.py")
+    user.await_log(0, "line 50")
+    (log,) = isolated.seen_from_outside(tmp, "n1").glob("*/*/rank-0.log")
+    until(lambda: list(log.parent.glob("*/[0-9]*")))  # The hook's first heartbeat.
+    with suspended(user.processes("ranktop_node.link")):
+        sent = log.stat().st_size
+        until(lambda: log.stat().st_size > sent + 100)
+        kill(user, "ranktop_agent", "rank_keeper")
+        isolated.sh(f"rm -rf {tmp}/*", "n1")
+    until(log.exists)
+    user.touch("finish")
+    assert_counted_once(user("attach --json"), 1)
+
+
 def test_a_job_that_ended_unwatched_is_collected_although_tmp_was_cleaned(user, isolated, tmp):
     user.start("-H n1 count.py")
     user.await_log(0, "line 50")

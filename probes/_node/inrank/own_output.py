@@ -7,7 +7,7 @@ import os
 import sys
 
 from ..common.light import suppress
-from ..common.spool import Spool
+from ..common.spool import Spool, log_name
 
 _VARIABLE = "RANKTOP_OUTPUT"  # As in `output`, which a rank seldom has to load.
 _PATIENCE = 2
@@ -45,6 +45,28 @@ def redirect(spool: Spool, rank: int, ranks: int) -> None:
         os.close(writable)
 
 
+class _HeldLog:
+    """The log then outlives a cleaner of /tmp, even if its keeper and agent are both killed."""
+
+    def __init__(self) -> None:
+        self._held: tuple[int, os.stat_result] | None = None
+        os.register_at_fork(after_in_child=self._let_go)
+
+    def follow(self, path: str) -> None:
+        with suppress(OSError, AttributeError):  # Only Linux has O_PATH.
+            if not (self._held and os.path.samestat(os.stat(path), self._held[1])):
+                descriptor = os.open(path, os.O_PATH)
+                self._let_go()
+                self._held = descriptor, os.fstat(descriptor)
+
+    def _let_go(self) -> None:
+        """The job may have closed it, and have another file under its number."""
+        held, self._held = self._held, None
+        with suppress(OSError):
+            if held and os.path.samestat(os.fstat(held[0]), held[1]):
+                os.close(held[0])
+
+
 class BackupPump:
     """With every process of ours gone from the node, the rank would block on its full pipe."""
 
@@ -53,6 +75,7 @@ class BackupPump:
         self._unread = 0  # The checks in a row that found output waiting.
         self._rank: int | None = None
         self._pid = 0
+        self._log = _HeldLog()
         atexit.register(self._on_exit)
 
     def _on_exit(self) -> None:
@@ -67,6 +90,7 @@ class BackupPump:
 
         self._rank, self._pid = rank, os.getpid()
         pipe, inode = _held()
+        self._log.follow(self._spool.path(log_name(rank)))
         poller = select.poll()
         poller.register(pipe, select.POLLIN)
         is_waiting = os.fstat(pipe).st_ino == inode and poller.poll(0)
