@@ -24,7 +24,7 @@ JOB = """
         scaler.step(optimizer)
         scaler.update()
         print(f"step {step} loss {loss.item():.4f} grad_norm {norm:.2f}")
-    dist.destroy_process_group()
+    os._exit(0)  # gloo can abort while Python shuts down.
 """
 
 

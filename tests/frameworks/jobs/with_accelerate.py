@@ -1,5 +1,7 @@
 """A training loop of one's own, on accelerate."""
 
+import os
+
 import pauses
 import torch
 from accelerate import Accelerator
@@ -25,3 +27,6 @@ for step, batch in enumerate(loader):
 bar.close()
 accelerator.save_state("out")
 accelerator.end_training()
+# gloo's thread may still be freeing its last tensor, which aborts a Python that is finalising.
+print(end="", flush=True)
+os._exit(0)
