@@ -9,6 +9,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from ranktop.launchers._store.folder import RunFolder
+from ranktop.launchers._sync.pull_source import places_of
 from tests.cluster.needs import until
 
 WRITES = """
@@ -50,6 +52,9 @@ def folders(user, tmp_path):
 
 def test_what_a_run_wrote_comes_back_and_replaces_nothing_unasked(user, folders, tmp_path):
     ran = user("run -H n1,n2", user.write("job.py", WRITES))
+    # A node's clock is known only to within its answer's delay, and ticks in hundredths.
+    places = places_of(RunFolder(user.home / "runs/job-1"))
+    until(lambda: time.time() > max(place.times[0][1] for place in places) + 0.02)
     (folders["n1"] / "of-the-next-run").write_text("later")
     here = tmp_path / "here"
     (here / "out").mkdir(parents=True)
