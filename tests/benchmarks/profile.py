@@ -1,4 +1,4 @@
-"""What a profile costs a training step. docs/a-job-is-slow.md has the method."""
+"""What a profile costs a training step. docs/profile.md has the method."""
 
 import json
 import sys
