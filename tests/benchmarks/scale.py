@@ -27,7 +27,7 @@ while not os.path.exists("finish"):
 """
 
 
-def hosts(counts=(8, 40)):
+def hosts(counts=(8, 200)):
     with user_with_hosts([f"n{number + 1}" for number in range(max(counts))]) as user:
         user.write("job.py", _JOB)
         for count in counts:
