@@ -116,13 +116,15 @@ class Trace:
         """Between two of its instructions, as Python runs a signal's handler."""
         ctypes, library = sys.modules["ctypes"], sys.modules["torch._C"]
 
-        def stop(_argument: object) -> int:
+        def stop(_argument: object) -> bool:
             with suppress(Exception):
                 is_capturing = gpu.is_in_use() and library._cuda_isCurrentStreamCapturing()
                 if library._current_graph_task_id() == -1 and not is_capturing:
                     self._stop()
-            return 0
+            return False
 
         engine.never_compile(stop.__code__)
-        _CALLBACKS.append(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(stop))
-        ctypes.pythonapi.Py_AddPendingCall(_CALLBACKS[-1], None)
+        # A callback of ctypes would discard the KeyboardInterrupt or SystemExit of a signal.
+        _CALLBACKS.append(type("Stop", (), {"__bool__": stop})())
+        api = ctypes.pythonapi
+        api.Py_AddPendingCall(api.PyObject_IsTrue, ctypes.py_object(_CALLBACKS[-1]))
