@@ -34,7 +34,8 @@ class Pace(Struct):
             taken = (reader.laps - before[1]) * reader.lap_length + self.counter[2] - before[2]
         else:
             taken = 0
-            del marks[: len(marks) * (not marks or not marks[-1].losses)]  # It counted no training.
+            if marks and not marks[-1].losses:  # The last counter was not the training's.
+                marks.clear()
         last = marks[-1] if marks else Mark(0, 0, 0, 0, 0)
         is_first = not marks and counter.step is not None
         if is_first or taken > 0 or reader.losses_seen != last.losses:

@@ -10,13 +10,9 @@ def number(value: float) -> str:
 
 
 def seconds(value: float) -> str:
-    return (
-        f"{1000 * value:.3g} ms"
-        if value < 0.9995
-        else f"{value:.3g} s"
-        if value < 999
-        else f"{value:,.0f} s"
-    )
+    if value < 0.9995:
+        return f"{1000 * value:.3g} ms"
+    return f"{value:.3g} s" if value < 999 else f"{value:,.0f} s"
 
 
 def _of(done: int, total: int | None) -> str:

@@ -171,8 +171,9 @@ class Pump:
 
     def awaits_its_log(self) -> bool:
         """Two pumps may hold different copies of a deleted log, and would each get some lines."""
-        self.log.follow()
-        if not self.log.is_deleted():
+        if is_deleted := self.log.is_deleted():
+            self.log.follow()
+        if not (is_deleted and self.log.is_deleted()):
             self._restored_by = None
             return False
         self._restored_by = self._restored_by or now() + _AWAIT_RESTORING
