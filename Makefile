@@ -80,11 +80,12 @@ BENCH ?= peers watching hook pth logs masking screen scale slurm_jobs slurm_step
 bench: .venv/ready programs
 	for name in $(BENCH); do $(BIN)/python -m tests.benchmarks.$$name || exit; done
 
-# make soak FAULTS=100 SEED=2
+# make soak FAULTS=100 SEED=2 MIX=harsh
 FAULTS ?= 1000
 SEED ?= 1
+MIX ?= even
 soak: .venv/ready programs
-	$(BIN)/python -m tests.benchmarks.soak $(FAULTS) $(SEED)
+	$(BIN)/python -m tests.benchmarks.soak $(FAULTS) $(SEED) $(MIX)
 
 programs:
 	@sh tests/cluster/install-programs.sh

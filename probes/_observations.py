@@ -201,6 +201,7 @@ class Exited(_Event, frozen=True, tag="exited"):
     signal: Name | None = None
     asked_by: Name | None = None  # The signal by which it had been asked to end.
     tail: Text = ""
+    log_size: Int = 0
 
     @property
     def was_seen(self) -> bool:

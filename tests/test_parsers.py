@@ -126,7 +126,7 @@ def test_a_stream_split_anywhere_is_stored_exactly_and_told_by_lines(tmp_path_fa
         lines = []
         for piece in in_pieces(data + b"\n", size):
             log.receive(log.offset, piece)
-            lines += events.receive(piece)
+            lines += events.receive(events.offset, piece)
         log.flush()
     assert folder.log(0, 0).read_bytes() == b"".join(told) == data + b"\n"
     assert lines == [line for line in data.split(b"\n") if line]

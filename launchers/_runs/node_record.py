@@ -74,6 +74,7 @@ class NodeRecord:
         self._waiting: dict[int | None, list[NodeEvent]] = {}
         self._is_replaying = False
         self._logs: dict[str, LogStream] = {}
+        self._sizes_at_exit: dict[str, int] = {}
         for rank in (None, *self.node.ranks):
             self._add_log(rank, rank)
 
@@ -113,12 +114,12 @@ class NodeRecord:
         if (node := self._journal.state.get(records.Node, self.host)) and node.lost:
             self.lose(node.lost)
 
-    def _take_events(self, data: bytes, clock_offset: float) -> bool:
+    def _take_events(self, offset: int, data: bytes, clock_offset: float) -> bool:
         """True if they have brought a log that is yet to be followed."""
-        if self._events.offset > MAX_EVENT_BYTES:
+        if self._events.size > MAX_EVENT_BYTES:
             raise NodeError(self.host, f"it has sent over {MAX_EVENT_BYTES >> 20} MiB of events")
         before = dict(self._logs)
-        for line in self._events.receive(data):
+        for line in self._events.receive(offset, data):
             self._take_event(line, clock_offset)
         self.report_ranks()
         return self._logs != before
@@ -225,6 +226,7 @@ class NodeRecord:
         return rank is None or not self._plan.restarts
 
     def _note_exit(self, event: Exited) -> None:
+        self._sizes_at_exit[log_name(event.rank)] = event.log_size
         if event.rank is not None:
             self.has_lost_rank = True
             self._raised_at.pop(event.rank, None)
@@ -286,6 +288,12 @@ class NodeRecord:
         self._recorder.check_readings(only_if_alive=True)
         for log in self._logs.values():
             log.show_progress()
+
+    def report_unsent_output(self) -> None:
+        """Once the node has sent all that it has. A cleaner may have taken an ended rank's log."""
+        for name, log in self._logs.items():
+            if (size := self._sizes_at_exit.get(name, 0)) > log.offset:
+                log.receive(size, b"")
 
     def secure(self) -> None:
         """The node's copy is about to be removed."""

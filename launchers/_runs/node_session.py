@@ -163,7 +163,7 @@ class NodeSession(NodeRecord):
 
     async def _mirror(self, channel: Channel) -> None:
         is_orphaned = False
-        if not channel.started and self._events.offset:
+        if not channel.started and self._events.size:
             found = await channel.ask("recover", _Recovered)
             channel.started, is_orphaned = found.started, found.is_running and not found.started
         if is_orphaned and not self._stop:
@@ -174,7 +174,7 @@ class NodeSession(NodeRecord):
         for condition in () if channel.started else self.starts_after:
             await condition.wait()
         lacks_setup = not channel.has_login and self._folder.job.on(self.host).setup
-        if not channel.started and (self._events.offset or (lacks_setup and not self._stop)):
+        if not channel.started and (self._events.size or (lacks_setup and not self._stop)):
             if not is_orphaned:
                 reason = "its record of the run is gone, as after a reboot"
                 self._set_state("connected", lost=reason)
@@ -194,9 +194,10 @@ class NodeSession(NodeRecord):
             channel.send("start", spec=spec, pace=pace if is_large else None)
             if self._stop:
                 channel.send("stop", options=self._stop)
-            channel.send("follow", offsets=self._offsets())
+            channel.send("follow", self._events.end, offsets=self._offsets())
             while await self._receive(channel):
                 pass
+        self.report_unsent_output()
         await asyncio.to_thread(self.secure)
         self._folder.spool_mark(self.index).touch()
         self._settle()
@@ -231,7 +232,7 @@ class NodeSession(NodeRecord):
         elif message["type"] == "data":
             place = channel.check(message, _Data)
             if place.name == EVENTS:
-                if self._take_events(data, channel.clock_offset):
+                if self._take_events(place.offset, data, channel.clock_offset):
                     channel.send("follow", offsets=self._offsets())
             elif place.name == REPLIES:
                 self.requests.receive(place.offset, data)

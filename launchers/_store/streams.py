@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -29,6 +30,9 @@ _RELEASE_EVERY = 64 << 20
 _BLOCK = 4 << 20
 _FLOOD = 64 << 10
 _LONGEST_SECRET = 8 << 10
+_COMPARED = 256
+# It tells one event from another. The rest may have had a secret wiped from it.
+_EVENT_HEAD = re.compile(rb'\{"type":"\w+","at":[\d.]+,"rank":\w+')
 _APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
@@ -110,27 +114,41 @@ class StoredLines:
 
 
 class EventStream:
+    """If a node has had to restore its events from an older copy, it sends them all again."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._partial = b""
-        self.offset = size_of(path)
+        self.offset = self.size = size_of(path)
+        self.end = b""  # By these last bytes a node can tell that it has the same file.
+        self._known: set[int] = set()
+        self._is_sent_again = False
 
     def stored(self) -> Iterator[bytes]:
-        if self.offset:
+        if self.size:
             with open(self._path, "rb") as file:
                 while block := file.read(_BLOCK):
-                    yield from self._lines(block)
+                    yield from self._new_lines(block)
 
-    def receive(self, data: bytes) -> list[bytes]:
-        if size_of(self._path) == self.offset:  # What is left of it must stay the node's beginning.
-            _append(self._path, data)
-        self.offset += len(data)
-        return self._lines(data)
+    def receive(self, offset: int, data: bytes) -> list[bytes]:
+        if offset < self.offset:
+            self._partial, self.end, self._is_sent_again = b"", b"", True
+        self.offset, lines = offset + len(data), self._new_lines(data)
+        added = b"".join(b"\n%s\n" % line for line in lines) if self._is_sent_again else data
+        if size_of(self._path) == self.size:  # What is left of it must stay the node's beginning.
+            _append(self._path, added)
+        self.size += len(added)
+        return lines
 
-    def _lines(self, data: bytes) -> list[bytes]:
+    def _new_lines(self, data: bytes) -> list[bytes]:
         *lines, partial = (self._partial + data).split(b"\n")
-        self._partial = partial[-_LONGEST_LINE:]
-        return [line for line in lines if line]
+        self._partial, self.end = partial[-_LONGEST_LINE:], (self.end + data)[-_COMPARED:]
+        new = []
+        for line in filter(None, lines):
+            key = hash(head[0] if (head := _EVENT_HEAD.match(line)) else line)
+            new += [line] * (key not in self._known or not self._is_sent_again)
+            self._known.add(key)
+        return new
 
 
 class LogStream:

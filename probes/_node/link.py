@@ -339,7 +339,7 @@ class Link:
             self._send("no_step", was_killed=self._step.has_run)
 
     def _on_recover(self, _message: dict[str, Any]) -> None:
-        """The spool is gone. A keeper puts it back, or the agent, which outlives the job."""
+        """The spool is gone. A keeper, a hook or the agent, which outlives the job, restores it."""
         table, deadline = ProcessTable(), now() + _AWAIT_RESTORE
         while True:
             job, agents = job_processes(table, self._spool), find_agents(self._spool)
@@ -351,8 +351,11 @@ class Link:
         self._send("recover", started=self._spool.has(SPEC), is_running=bool(job))
 
     def _on_follow(self, message: dict[str, Any]) -> None:
-        offsets = message["offsets"]
-        mirrors = {**{n: Mirror(self._spool, n, offsets[n]) for n in offsets}, **self._mirrors}
+        ends = {EVENTS: message["data"]}
+        asked = {
+            n: Mirror(self._spool, n, at, ends.get(n, b"")) for n, at in message["offsets"].items()
+        }
+        mirrors = {**asked, **self._mirrors}
         # Events go last, so that a rank's last output arrive before its exit.
         self._mirrors = dict(sorted(mirrors.items(), key=lambda item: item[0] == EVENTS))
         self._drained = False

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .common import trim, wire
-from .common.spool import Spool, now
+from .common.spool import EVENTS, Spool, now
 
 _CHUNK = 1 << 20
 _COMPARED = 256
@@ -23,11 +23,12 @@ class Chunk(NamedTuple):
 class Mirror:
     """A chunk that starts past the last one's end follows a cut; one before it, a new file."""
 
-    def __init__(self, spool: Spool, name: str, offset: int) -> None:
+    def __init__(self, spool: Spool, name: str, offset: int, last_sent: bytes = b"") -> None:
         self.name = name
         self._spool = spool
         self._offset = offset
-        self._last_sent = b""
+        self._last_sent = last_sent
+        self._has_many_writers = name == EVENTS  # So none knows what an older copy lacks.
         self._short_since: float | None = None
         self._sizes: list[tuple[float, int]] = []  # When it had a size that is not yet sent.
 
@@ -77,12 +78,12 @@ class Mirror:
     def _may_catch_up(self) -> bool:
         """After a cleaner it may be put back from an older copy, which its writer then fills up."""
         self._short_since = self._short_since or now()
-        return now() < self._short_since + _CATCH_UP
+        return now() < self._short_since + _CATCH_UP and not self._has_many_writers
 
     def _has_other_bytes(self, log: int) -> bool:
         """Whether a file that was short has grown past our place with other output."""
         start = self._offset - len(self._last_sent)
-        if self._short_since is None or start < trim.floor(log):
+        if not (self._short_since or self._has_many_writers) or start < trim.floor(log):
             return False
         return os.pread(log, len(self._last_sent), start) != self._last_sent
 

@@ -1,6 +1,6 @@
 """One job of numbered lines under random faults. docs/outages.md has the method.
 
-python -m tests.benchmarks.soak [FAULTS [SEED]]
+python -m tests.benchmarks.soak [FAULTS [SEED [MIX]]]
 """
 
 import json
@@ -20,6 +20,10 @@ from tests.cluster.hosts import CHECKOUT, suspended
 
 HOSTS, RANKS, WIDTH = ("n1", "n2"), 4, 100
 ROLES = ("_runs.supervisor", "ranktop_node.link", "ranktop_agent", "rank_keeper")
+MIXES = {
+    "even": ("kill", "freeze", "cut", "fill", "clean", "fill_home"),
+    "harsh": ("kill", "kill", "kill_all", "freeze", "fill", "clean", "clean", "clean"),
+}
 JOB = f"""
     import os, time
     number = 0
@@ -35,10 +39,10 @@ JOB = f"""
 class Faults:
     """Each begins before ranktop need have recovered from the last."""
 
-    def __init__(self, user, seed, tmp):
+    def __init__(self, user, seed, mix, tmp):
         self.user, self.cluster, self.tmp = user, user.cluster, tmp
         self.random = random.Random(seed)
-        self.kinds = (self.kill, self.freeze, self.cut, self.fill, self.clean, self.fill_home)
+        self.kinds = [getattr(self, name) for name in MIXES[mix]]
 
     def _victim(self):
         found = sorted(self.user.processes(self.random.choice(ROLES)), key=lambda p: p.pid)
@@ -54,6 +58,14 @@ class Faults:
             with suppress(psutil.Error):
                 process.kill()
         return bool(victim)
+
+    def kill_all(self, _host):
+        """All that runs on the nodes, but for the ranks."""
+        doomed = [process for role in ROLES[1:] for process in self.user.processes(role)]
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()
+        return bool(doomed)
 
     def freeze(self, _host):
         with suspended((victim := self._victim()) or ()):
@@ -117,7 +129,7 @@ def check_lines(user):
     return arrived, skipped
 
 
-def main(faults=1000, seed=1):
+def main(faults=1000, seed=1, mix="even"):
     with user_with_hosts(HOSTS) as user, ExitStack() as stack:
         user.home = stack.enter_context(user.cluster.small_disk(None, "200m"))
         user.env["RANKTOP_HOME"] = str(user.home)
@@ -125,7 +137,7 @@ def main(faults=1000, seed=1):
             tmp = stack.enter_context(user.cluster.small_disk(host, "100m"))
         # The mount hides this from ranktop. It lets us see the runs under the same path.
         (user.home / "runs").symlink_to(user.cluster.seen_from_outside(user.home / "runs"))
-        kept = CHECKOUT / "build" / f"soak-{seed}"
+        kept = CHECKOUT / "build" / f"soak-{mix}-{seed}"
         shutil.rmtree(kept, ignore_errors=True)
         stack.callback(shutil.copytree, user.home / "runs", kept, ignore_dangling_symlinks=True)
         user.write("job.py", JOB)
@@ -133,7 +145,7 @@ def main(faults=1000, seed=1):
         user.await_log(RANKS - 1, "0")
         is_over, done, began = threading.Event(), Counter(), time.monotonic()
         threading.Thread(target=keep_watching, args=(user, is_over), daemon=True).start()
-        injector = Faults(user, seed, tmp)
+        injector = Faults(user, seed, mix, tmp)
         while done.total() < faults and not is_over.is_set():
             if name := injector.inject_one():
                 done[name] += 1
@@ -149,4 +161,4 @@ def main(faults=1000, seed=1):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

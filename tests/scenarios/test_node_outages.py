@@ -226,19 +226,97 @@ def test_a_rank_that_ends_between_two_agents_has_its_exit_status(user, isolated,
     assert user("attach --json").end["state"] == SUCCEEDED_UNSEEN
 
 
-def test_unsent_lines_outlive_a_cleaner_and_all_our_processes_but_the_link(user, isolated, tmp):
-    user.start("-H n1 count.py")
+OURS = ("_runs.supervisor", "ranktop_node.link", "ranktop_agent", "rank_keeper")
+
+
+def grows(log):
+    until(log.exists)
+    size = log.stat().st_size
+    until(lambda: log.stat().st_size > size + 100)
+
+
+def start_counting(user, isolated, tmp, more=""):
+    """Returns rank 0's log on the node, once the hook has loaded what restores a spool."""
+    user.start(f"-H n1 {more} count.py")
     user.await_log(0, "line 50")
     (log,) = isolated.seen_from_outside(tmp, "n1").glob("*/*/rank-0.log")
-    until(lambda: list(log.parent.glob("*/[0-9]*")))  # The hook's first heartbeat.
-    with suspended(user.processes("ranktop_node.link")):
-        sent = log.stat().st_size
-        until(lambda: log.stat().st_size > sent + 100)
+    beats = set()
+    if "--no-hook" not in more:
+        beat = until(lambda: next(log.parent.glob("heartbeats/*[0-9]"), None))
+        until(lambda: beats.add(beat.stat().st_mtime_ns) or len(beats) > 4)
+    return log
+
+
+def test_unsent_lines_outlive_two_cleaners_and_all_our_processes_but_the_link(user, isolated, tmp):
+    """The rank is paused, which its keeper's death must not harm either."""
+    log = start_counting(user, isolated, tmp)
+    (rank,) = user.processes("count.py")
+    pipe = Path(f"/proc/{rank.pid}/fd/1")
+    with suspended(user.processes("ranktop_node.link")), suspended([rank]):
+        isolated.sh(f"rm -rf {tmp}/* || :", "n1")  # The hook can't follow the restored log now.
+        until(log.exists)
+        pipe.write_text("\nin between\n")
+        until(lambda: "in between" in log.read_text())
         kill(user, "ranktop_agent", "rank_keeper")
         isolated.sh(f"rm -rf {tmp}/*", "n1")
-    until(log.exists)
+    grows(log)
     user.touch("finish")
-    assert_counted_once(user("attach --json"), 1)
+    result = user("attach --json")
+    *lines, last = filter(None, result.lines(0))
+    assert "in between" in lines and not result.events("gap")
+    lines.remove("in between")
+    assert (lines, last) == ([f"line {n}" for n in range(len(lines))], f"counted {len(lines)}")
+
+
+def test_without_the_hook_the_lines_that_nobody_held_are_a_gap_of_their_size(user, isolated, tmp):
+    log = start_counting(user, isolated, tmp, "--no-hook")
+    with suspended(user.processes("ranktop_node.link")):
+        grows(log)
+        kill(user, "ranktop_agent", "rank_keeper")
+        isolated.sh(f"rm -rf {tmp}/*", "n1")
+    grows(log)
+    user.touch("finish")
+    result = user("attach --json")
+    (gap,), counted = result.events("gap"), int(result.lines(0)[-1].split()[1])
+    written = sum(len(f"line {n}\n") for n in range(counted)) + len(f"counted {counted}\n")
+    stored = (user.home / "runs/count-1/attempt-1/rank-0.log").stat().st_size
+    assert stored + gap["bytes"] == written
+
+
+@pytest.mark.parametrize("ends_at_once", [False, True])
+def test_the_hook_restores_a_spool_that_no_process_of_ours_holds(user, isolated, tmp, ends_at_once):
+    """With the log of a rank that has ended unwatched."""
+    early = "import os, holding\nif os.environ['RANK'] == '1':\n"
+    early += "    holding.wait_for('go'); print('line 0\\ncounted 1'); raise SystemExit\n"
+    user.write("count.py", early + (user.project / "count.py").read_text())
+    log = start_counting(user, isolated, tmp, "-n 2")
+    kill(user, *OURS[:2])
+    user.touch("go")
+    until(lambda: '"exited"' in log.with_name("events").read_text())
+    kill(user, *OURS[2:])
+    isolated.sh(f"rm -rf {tmp}/* || :", "n1")
+    if ends_at_once:
+        user.touch("finish")
+        until(lambda: not user.processes("count.py"))
+    else:
+        grows(log)
+        user.await_status(lambda _: user.processes("ranktop_agent"))
+        user.touch("finish")
+    result = user("attach --json")
+    assert_counted_once(result, 2)
+    assert not result.events("gap") and result.states[1] == "succeeded"
+
+
+def test_the_log_of_an_ended_rank_that_nobody_held_is_a_gap(user, isolated, tmp):
+    user.write("job.py", "import holding; print('ready'); holding.wait_for('go'); print('x' * 99)")
+    user.start("-H n1 job.py")
+    user.await_log(0, "ready")
+    kill(user, *OURS[:2])
+    user.touch("go")
+    done = until(lambda: next(isolated.seen_from_outside(tmp, "n1").glob("*/*/done"), None))
+    kill(user, *OURS[2:])
+    done.with_name("rank-0.log").unlink()
+    assert [gap["bytes"] for gap in user("attach --json").events("gap")] == [100]
 
 
 def test_a_job_that_ended_unwatched_is_collected_although_tmp_was_cleaned(user, isolated, tmp):
@@ -257,9 +335,9 @@ def test_a_job_that_ended_unwatched_is_collected_although_tmp_was_cleaned(user, 
 def test_ranks_run_on_and_can_be_stopped_with_neither_a_spool_nor_a_process_of_ours(
     user, isolated, tmp
 ):
-    user.start("-H n1 count.py")
+    user.start("-H n1 --no-hook count.py")
     user.await_log(0, "line 5")
-    kill(user, "_runs.supervisor", "ranktop_node.link", "ranktop_agent", "rank_keeper")
+    kill(user, *OURS)
     isolated.sh(f"rm -rf {tmp}/*", "n1")
     until(lambda: "the ranks run on" in user("status").out)
     assert user.processes("count.py")

@@ -192,11 +192,11 @@ class Agent:
         self._standby.reserve_space()
         if self._spool.has(STOP) or not (self._spec["launcher"] or self._started_by == "agent"):
             return
-        errors = self._spool.open_for_append(log_name(None))
         for rank in (r for r in self._awaited if r not in self._live and r not in self._exited):
+            errors = self._spool.open_for_append(log_name(None))
             keeper = start_keeper(self._spool, LAUNCHER if rank is None else str(rank), errors)
             self._keepers[keeper] = rank
-        os.close(errors)
+            os.close(errors)
 
     def _logs(self) -> list[str]:
         return [log_name(rank) for rank in {None, *self._live.copy(), *self._ranks}]
@@ -269,7 +269,7 @@ class Agent:
         for other, started in list(self._live.items()):
             if rank is None and gone and started.pid == gone.pid:
                 del self._live[other]
-                self._spool.append({**event, "rank": other, "tail": self._spool.tail(other)})
+                self._spool.append({**event, "rank": other, **self._spool.end_of_log(other)})
         # An end that nobody saw may have been a success, so it stops no other rank.
         failed = event["exit_code"] or event["signal"] or event["asked_by"]
         has_parent = self._started_by == "command" and None not in self._exited  # That decides.

@@ -90,17 +90,16 @@ class Keeper:
                 self._spool.emit_exit(self._rank, signal.SIGTERM, signal.SIGTERM)
                 sys.exit(128 + signal.SIGTERM)
         readable, writable = output.new_pipe(len(self._spec["ranks"]))
-        pump = output.Pump(self._spool, self._rank, readable, is_first=True)
+        is_first = not self._spool.times_started(self._rank)
+        pump = output.Pump(self._spool, self._rank, readable, is_first)
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
         if self._rank is not None and str(os.getppid()) in os.environ.get(LAUNCHERS, "").split():
             self._step_aside(pump, writable)
             self._become(environment, readable, writable)
-        self._child = os.fork()
+        self._child = _fork_into_session()
         if self._child == 0:
             self._become(environment, readable, writable)
         os.close(writable)
-        with suppress(OSError):  # Both sides set it, so it holds whichever runs first.
-            os.setpgid(self._child, self._child)
         self._register(pump, os.getpid(), is_parent=True)
         status = self._wait(pump)
         left = _children() if remote else []
@@ -209,8 +208,6 @@ class Keeper:
         if self._process["arguments_at"]:  # Such as --local-rank=N, where the script expects it.
             argv[self._process["arguments_at"] : self._process["arguments_at"]] = self._added
         try:
-            if os.getpgrp() != os.getpid():
-                os.setpgid(0, 0)
             for number in (*HANDLED, signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
             # A shell can't trap a signal that it was started ignoring.
@@ -268,6 +265,18 @@ class Keeper:
     def _send(self, number: int) -> None:
         with suppress(OSError):
             os.killpg(self._child, number)
+
+
+def _fork_into_session() -> int:
+    """In its keeper's session, a paused rank would get SIGHUP at the keeper's death."""
+    readable, writable = os.pipe()
+    if not (pid := os.fork()):
+        os.setsid()
+    os.close(writable)
+    if pid:
+        os.read(readable, 1)  # From here on, a signal to its group reaches it.
+    os.close(readable)
+    return pid
 
 
 def is_ending(spool: Spool) -> bool:

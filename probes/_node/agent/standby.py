@@ -100,9 +100,16 @@ class Standby:
                 if log.is_deleted():
                     spool.make_folders()
                     log.restore()
+            for name in spool.logs():  # Those of an sbatch script's ranks have no pump event.
+                self._hold(name)
             if now() >= self._touch_at:
                 self._touch_at = now() + _TOUCH_EVERY
                 self._touch()
+
+    def _hold(self, name: str) -> None:
+        if name not in self._logs:
+            with suppress(OSError):
+                self._logs[name] = Log(self._spool, name)
 
     def _touch(self) -> None:
         """So that a cleaner which goes by age has nothing to take."""
@@ -128,6 +135,7 @@ class Standby:
                 self._pumpless_for.pop(inode, None)
             else:
                 self._unattended.append(pump)
+                pump.move_and_rest()  # A silent rank's log may have to be mended too.
                 if not present:
                     self._replace(inode, pump)
 
@@ -145,9 +153,7 @@ class Standby:
         while self._announced:
             event, process = self._announced.popleft()
             name, inode = log_name(event["rank"]), event["inode"]
-            if name not in self._logs:
-                with suppress(OSError):
-                    self._logs[name] = Log(self._spool, name)
+            self._hold(name)
             self._pumpless_for.pop(inode, None)
             lost.pop(f"pipe:[{inode}]", None)  # A new agent reads of the earlier pumps too.
             if inode in self._pipes:

@@ -2,6 +2,7 @@
 
 The rank holds the pipe's reading end too, so no death of ours breaks it. What is not in the log
 is still in the pipe, and any of our processes can take over: `splice` moves it in one step.
+The pipe also keeps the log's size, so a later pump can tell if a cleaner has taken a part of it.
 """
 
 from __future__ import annotations
@@ -72,32 +73,8 @@ def backlog(pipe: int) -> int:
 class Log(GrowingFile):
     """Its name may be a symlink to another disk, and a cleaner may take either."""
 
-    def __init__(
-        self, spool: Spool, name: str, is_writer: bool = False, is_first: bool = False
-    ) -> None:
-        self._spool, self.name, self._is_first = spool, name, is_first
-        super().__init__(spool, name, is_writer)
-
-    def _open(self) -> int:
-        """A new file would take the place of one that a cleaner has deleted under its writer."""
-        with suppress(FileNotFoundError):
-            return os.open(self._path, os.O_RDWR)
-        for held in () if self._is_first else self._held_copies():
-            with suppress(OSError):
-                return os.open(held, os.O_RDWR)
-        return super()._open()
-
-    def _held_copies(self) -> list[str]:
-        """The longest first."""
-        from glob import glob
-
-        places = map(os.path.realpath, (self._path, *trim.other_places(self._spool, self.name)))
-        names, sizes = {place + end for place in places for end in ("", " (deleted)")}, {}
-        for held in glob("/proc/[0-9]*/fd/*"):
-            with suppress(OSError):
-                if os.readlink(held) in names and (info := os.stat(held)).st_uid == os.getuid():
-                    sizes[held] = info.st_size
-        return sorted(sizes, key=lambda held: -sizes[held])
+    def _places(self) -> list[str]:
+        return [self._path, *trim.other_places(self._spool, self.name)]
 
     def is_deleted(self) -> bool:
         return super().is_deleted() or not os.path.exists(self._path)
@@ -116,7 +93,7 @@ class Log(GrowingFile):
         if self.is_deleted() and (place := self._moved_to()):  # Or two writers would part ways.
             with suppress(OSError), open(place, "r+b", buffering=0) as moved:
                 if not os.path.sameopenfile(moved.fileno(), self.descriptor):
-                    os.dup2(moved.fileno(), self.descriptor, inheritable=False)
+                    self._take_up(moved.fileno())
 
     def _moved_to(self) -> str | None:
         """Not only our own file: the log may have moved just before a cleaner took its name."""
@@ -183,7 +160,7 @@ class Pump:
         """Returns how much left the pipe."""
         self.log.follow()
         waiting = backlog(self.pipe)
-        if not waiting or not self.log.lock():
+        if not (waiting or self._is_log_short()) or not self.log.lock():
             return 0
         try:
             self.log.follow()
@@ -195,6 +172,24 @@ class Pump:
             return self._drop() if is_due and may_drop and not self._find_room() else 0
         finally:
             self.log.unlock()
+
+    def _noted_size(self) -> int:
+        return max(0, -os.fstat(self.pipe).st_atime_ns)
+
+    def _note_size(self, size: int) -> None:
+        """As the pipe's access time, and negative, so that no real time passes for it."""
+        with suppress(OSError):
+            os.utime(self.pipe, ns=(-size, time.time_ns()))
+
+    def _is_log_short(self) -> bool:
+        return self._noted_size() > os.fstat(self.log.descriptor).st_size
+
+    def _mend_log(self) -> None:
+        """What no process holds any more is skipped, which the supervisor reports as a gap."""
+        size = self._noted_size()
+        self.log.catch_up()
+        if os.fstat(self.log.descriptor).st_size < size:
+            trim.skip_to(self.log.descriptor, size)
 
     def _find_room(self) -> bool:
         if now() < self._search_at:
@@ -223,22 +218,28 @@ class Pump:
         log = self.log.descriptor
         if not trim.may_grow(self._spool, self.log.name, log):
             raise OSError(errno.ENOSPC, "the job needs the shared memory")
+        if self._is_log_short():
+            self._mend_log()
         end = os.lseek(log, 0, os.SEEK_END)
         while self._seam:
             self._report()
             written = os.pwrite(log, self._seam, end)
             self._seam, end = self._seam[written:], end + written
         moved = _splice(self.pipe, log, waiting, end)
+        self._note_size(end + moved)
+        self.log.fill_older_copies(end + moved)
         self.last_dropped = b""
         self._report()
         return moved
 
     def _drop(self) -> int:
         """Whole lines only, where they are short."""
+        noted = self._noted_size()
         try:
             data = os.read(self.pipe, self._capacity)
         except BlockingIOError:
             return 0
+        self._note_size(noted)  # A read may have changed it.
         self.last_dropped = (self.last_dropped + data)[-_LAST_OUTPUT:]
         log, text = self.log.descriptor, self._seam + data
         size = os.fstat(log).st_size

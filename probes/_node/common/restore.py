@@ -2,6 +2,7 @@
 
 A deleted file lives on while a process has it open. So the link, the agent and each keeper hold
 open the events and one backup of all files that never change, and any of them can restore both.
+So can each rank's hook. Restoring makes a copy, and the holders take it up one after another.
 """
 
 from __future__ import annotations
@@ -10,16 +11,19 @@ import fcntl
 import marshal
 import os
 import stat
+import sys
 import time
 
-from .light import suppress
+from .light import Iterator, suppress
+from .quick_json import dumps
 from .requests import REQUESTS
 from .spool import BACKUP, CLAIMS, CODE, EVENTS, HEARTBEATS, SPEC, Spool
-from .trim import copy, floor, mark_floor
+from .trim import copy, floor, skip_to
 from .unpack import claim, is_private, make_private
 
 _MARSHAL_VERSION = 4
 _CLEANER_TIME = 0.1  # An `rm -r` would fail at what is put back under its hands.
+_MOST_FOR_OLDER_COPIES = 16 << 20  # A holder that is stuck must not cost the disk a second log.
 
 
 class GuardedSpool(Spool):
@@ -28,7 +32,11 @@ class GuardedSpool(Spool):
     def __init__(self, root: str) -> None:
         super().__init__(root)
         self._backup = GrowingFile(self, BACKUP)
-        self._events = GrowingFile(self, EVENTS)
+        try:
+            self._events = GrowingFile(self, EVENTS)
+        except OSError:
+            os.close(self._backup.descriptor)  # A hook tries again and again.
+            raise
         self._names: list[str] = []
 
     def restore(self) -> None:
@@ -68,6 +76,15 @@ class GuardedSpool(Spool):
         self._events.follow()
         events = self._events.descriptor
         return os.pread(events, max(0, os.fstat(events).st_size - offset), offset)
+
+    def times_started(self, rank: int | None) -> int:
+        own = b'"rank":%s,' % dumps(rank).encode()
+        events = self.events_from(0).splitlines()
+        return sum(line.startswith(b'{"type":"started"') and own in line for line in events)
+
+    def close(self) -> None:
+        os.close(self._backup.descriptor)
+        os.close(self._events.descriptor)
 
     def make_folders(self) -> None:
         if not self.is_ours():
@@ -123,13 +140,72 @@ def begin(spool: Spool, code: str, spec: bytes) -> None:
 class GrowingFile:
     """An open file of the spool, which follows its name when another process has restored it."""
 
-    def __init__(self, spool: Spool, name: str, is_writer: bool = False) -> None:
-        self._path = spool.path(name)
+    def __init__(
+        self, spool: Spool, name: str, is_writer: bool = False, is_first: bool = False
+    ) -> None:
+        """With `is_first`, nobody has had the file before, which saves a search of /proc."""
+        self._spool, self.name, self._path = spool, name, spool.path(name)
         self._is_writer = is_writer
-        self.descriptor = self._open()
+        self._older: list[str] | None = [] if is_first else None  # None until they are looked for.
+        self._older_until = 0
+        self.descriptor = self._open(is_first)
 
-    def _open(self) -> int:
+    def _open(self, is_first: bool) -> int:
+        """A new file would take the place of one that a cleaner has deleted under its writer."""
+        with suppress(FileNotFoundError):
+            return os.open(self._path, os.O_RDWR)
+        for held in () if is_first else self._held_copies():
+            with suppress(OSError):
+                return self._open_held(held)
         return os.open(self._path, os.O_RDWR | os.O_CREAT * self._is_writer, 0o600)
+
+    def _places(self) -> list[str]:
+        return [self._path]
+
+    def _names_in_proc(self) -> set[str]:
+        places = [f"{os.path.realpath(f)}/{name}" for f, name in map(os.path.split, self._places())]
+        return {place + end for place in places for end in ("", " (deleted)")}
+
+    def _held_copies(self) -> list[str]:
+        """Their paths in /proc, the longest first."""
+        names, sizes = self._names_in_proc(), {}
+        for held in _own_descriptors():
+            with suppress(OSError):
+                if os.readlink(held) in names:
+                    sizes[held] = os.stat(held).st_size
+        return sorted(sizes, key=lambda held: -sizes[held])
+
+    def _open_held(self, held: str) -> int:
+        """Its holder may by now have a file of the job under that number."""
+        found = os.open(held, os.O_PATH)
+        try:
+            own = f"/proc/self/fd/{found}"
+            if os.readlink(own) in self._names_in_proc() and os.fstat(found).st_uid == os.getuid():
+                return os.open(own, os.O_RDWR)
+            raise FileNotFoundError(held)
+        finally:
+            os.close(found)
+
+    def catch_up(self) -> None:
+        """With the longest copy that any process holds."""
+        for held in self._held_copies():
+            with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+                with open(self._open_held(held), "rb", buffering=0) as longest:
+                    _copy_the_rest(longest.fileno(), self.descriptor)
+                return
+
+    def fill_older_copies(self, size: int) -> None:
+        """Until their holders have followed, for one of them may be the last to survive."""
+        if self._older is None:
+            self._older, self._older_until = self._held_copies(), size + _MOST_FOR_OLDER_COPIES
+        still_held = []
+        for held in self._older if size <= self._older_until else ():
+            with suppress(OSError), open(self._open_held(held), "rb", buffering=0) as file:
+                is_near = os.fstat(file.fileno()).st_size >= size - _MOST_FOR_OLDER_COPIES
+                if is_near and not os.path.sameopenfile(file.fileno(), self.descriptor):
+                    _copy_the_rest(self.descriptor, file.fileno())
+                    still_held.append(held)
+        self._older = still_held
 
     def is_deleted(self) -> bool:
         """Or replaced. NFS keeps a link to a file that is open."""
@@ -154,16 +230,12 @@ class GrowingFile:
         if self.is_deleted() and is_private(os.path.dirname(os.path.dirname(self._path))):
             with suppress(OSError), open(self._path, "r+b", buffering=0) as restored:
                 if self._is_writer:  # It may have been restored from an older copy than ours.
-                    self._copy_to(restored.fileno())
-                os.dup2(restored.fileno(), self.descriptor, inheritable=False)
+                    _copy_the_rest(self.descriptor, restored.fileno())
+                self._take_up(restored.fileno())
 
-    def _copy_to(self, other: int) -> None:
-        """What that one lacks at its end."""
-        start, offset = floor(self.descriptor), os.fstat(other).st_size
-        if offset < start:
-            mark_floor(other, start)
-            os.ftruncate(other, start)
-        copy(self.descriptor, other, max(start, offset), os.fstat(self.descriptor).st_size)
+    def _take_up(self, other: int) -> None:
+        os.dup2(other, self.descriptor, inheritable=False)
+        self._older = None
 
     def restore(self) -> None:
         """Every byte keeps its offset."""
@@ -171,11 +243,28 @@ class GrowingFile:
         if not self.is_deleted() or not self.lock():
             return
         try:
+            self.catch_up()
             with Draft(self._path) as draft:
-                self._copy_to(draft)
+                _copy_the_rest(self.descriptor, draft)
         finally:
             self.unlock()
         self.follow()
+
+
+def _copy_the_rest(source: int, target: int) -> None:
+    """What the target lacks at its end."""
+    start = floor(source)
+    if os.fstat(target).st_size < start:
+        skip_to(target, start)
+    copy(source, target, os.fstat(target).st_size, os.fstat(source).st_size)
+
+
+def _own_descriptors() -> Iterator[str]:
+    """Of all this user's processes."""
+    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_uid == os.getuid():
+                yield from (f"/proc/{pid}/fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))
 
 
 class Draft:

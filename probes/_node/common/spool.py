@@ -118,6 +118,11 @@ class Spool:
     def has(self, name: str) -> bool:
         return os.path.lexists(self.path(name))
 
+    def logs(self) -> list[str]:
+        with suppress(OSError):
+            return [name for name in os.listdir(self.root) if name.endswith(".log")]
+        return []
+
     def read(self, name: str) -> Any:
         try:
             with open(self.path(name), "rb") as file:
@@ -231,9 +236,16 @@ class Spool:
             exit_code=code,
             signal=_signal_name(killer),
             asked_by=_signal_name(asked_by),
-            tail=self.tail(rank) + dropped.decode("utf-8", "replace"),
+            **self.end_of_log(rank, dropped),
             left=left or [],
         )
+
+    def end_of_log(self, rank: int | None, dropped: bytes = b"") -> dict[str, object]:
+        """The fields for the record of an exit."""
+        size = 0
+        with suppress(OSError):
+            size = os.stat(self.path(log_name(rank))).st_size
+        return {"tail": self.tail(rank) + dropped.decode("utf-8", "replace"), "log_size": size}
 
     def tail(self, rank: int | None, size: int = 32 << 10) -> str:
         try:

@@ -14,6 +14,8 @@ from ranktop.launchers._store import records
 from ranktop.launchers._store.folder import RunFolder
 from ranktop.launchers._store.journal import Journal
 from ranktop.launchers._store.streams import EventStream, LogStream
+from ranktop.probes._node.common.spool import Spool
+from ranktop.probes._node.mirror import Mirror
 from ranktop.tui._logs.merging import Merger
 from tests.cluster.needs import until
 
@@ -127,10 +129,33 @@ def test_a_torn_log_whose_end_the_node_has_freed_tells_no_line_twice(attempt):
 def test_deleted_events_are_fetched_again_from_their_beginning(attempt):
     path = attempt.node_events(0)
     events = EventStream(path)
-    events.receive(b"one\n")
+    events.receive(0, b"one\n")
     path.unlink()
-    assert events.receive(b"two\n") == [b"two"]
+    assert events.receive(4, b"two\n") == [b"two"]
     assert EventStream(path).offset == 0
+
+
+@pytest.mark.parametrize("later", [1, 9], ids=["shorter", "longer"])
+def test_events_that_went_back_to_an_older_copy_arrive_once(attempt, tmp_path, later):
+    """A new link sends them to a new supervisor, whose copy has had a secret wiped."""
+    node, path = Spool(str(tmp_path)), attempt.node_events(0)
+    on_node = tmp_path / "events"
+    on_node.touch()
+    node.emit("raised", rank=0, message="secret")
+    older = on_node.read_bytes()
+    for rank in range(3):
+        node.emit("hooked", rank=rank)
+    path.write_bytes(on_node.read_bytes().replace(b"secret", b"******"))
+    on_node.write_bytes(older)
+    for rank in range(later):
+        node.emit("exited", rank=rank)
+    for expected in ([("exited", rank) for rank in range(later)], []):
+        events = EventStream(path)
+        list(events.stored())
+        chunks = iter(Mirror(node, "events", events.offset, events.end).read, None)
+        taken = [json.loads(line) for chunk in chunks for line in events.receive(*chunk)]
+        assert [(event["type"], event["rank"]) for event in taken] == expected
+    assert len(list(EventStream(path).stored())) == 4 + later
 
 
 STEPS = """

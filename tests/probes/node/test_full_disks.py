@@ -225,3 +225,81 @@ def test_a_later_pump_goes_on_with_a_deleted_log_that_another_holds(disks, has_m
     rank.print(b"third\n")
     first.log.restore()
     assert rank.unsent() == [(0, b"first\nsecond\nthird\n")]
+
+
+def guarded_spool():
+    spool = Spool(os.path.dirname(unpack.unpack("run", "v", {"a.py": b""})))
+    restore.begin(spool, "code-v", b"{}")
+    return spool, restore.GuardedSpool(spool.root), restore.GuardedSpool(spool.root)
+
+
+def test_a_holder_that_missed_one_restore_puts_back_the_newest_events(disks):
+    spool, quick, slow = guarded_spool()
+    spool.emit("launched")
+    shutil.rmtree(spool.root)
+    quick.restore()
+    spool.emit("stopping")
+    shutil.rmtree(spool.root)
+    slow.restore()
+    assert b'"stopping"' in quick.events_from(0) == Path(spool.path("events")).read_bytes()
+
+
+def restore_behind_a_hook(rank):
+    """Returns a descriptor of the deleted copy, as a hook has until it follows."""
+    held = os.open(rank.log, os.O_PATH)
+    rank.log.unlink()
+    rank.pump.log.restore()
+    return held
+
+
+def kill_the_pump_and_clean(rank):
+    os.close(rank.pump.log.descriptor)
+    rank.log.unlink()
+    rank.pump = output.Pump(rank.spool, 0, rank.pump.pipe)
+    rank.pump.log.restore()
+
+
+def test_the_copy_that_a_hook_still_holds_gets_the_later_lines(disks):
+    rank = Rank()
+    rank.print(b"first\n")
+    held = restore_behind_a_hook(rank)
+    rank.print(b"second\n")
+    kill_the_pump_and_clean(rank)
+    rank.print(b"third\n")
+    os.close(held)
+    assert rank.unsent() == [(0, b"first\nsecond\nthird\n")]
+
+
+def test_the_copy_of_a_stuck_hook_stops_growing_and_the_rest_is_skipped(disks, monkeypatch):
+    monkeypatch.setattr(restore, "_MOST_FOR_OLDER_COPIES", 250)
+    rank, line = Rank(), b"x" * 99 + b"\n"
+    held = restore_behind_a_hook(rank)
+    for _ in range(10):
+        rank.print(line)
+    assert os.fstat(held).st_size == 300
+    kill_the_pump_and_clean(rank)
+    rank.print(b"last\n")
+    os.close(held)
+    assert rank.unsent() == [(1000, b""), (1000, b"last\n")]
+
+
+def test_a_file_of_the_job_under_a_held_copys_number_is_left_alone(disks, tmp_path):
+    rank = Rank()
+    held = restore_behind_a_hook(rank)
+    rank.print(b"first\n")
+    with open(tmp_path / "checkpoint", "wb") as checkpoint:
+        os.dup2(checkpoint.fileno(), held)
+        rank.print(b"second\n")
+        os.close(held)
+    assert (tmp_path / "checkpoint").read_bytes() == b""
+
+
+@pytest.mark.parametrize("size", [7, 100, 50_000])
+def test_a_log_that_nobody_held_goes_on_behind_what_is_lost(disks, size):
+    rank = Rank()
+    rank.print(b"x" * size)
+    kill_the_pump_and_clean(rank)
+    rank.pump.move()
+    (skip,) = rank.unsent()
+    rank.print(b"later\n")
+    assert size <= skip.offset <= max(size, 64) and rank.unsent()[1:] == [(skip.offset, b"later\n")]
