@@ -37,6 +37,26 @@ else:
     print("ran", sys.stdin.read(), "stand-ins" in os.environ["PATH"], end=";")
     sys.exit(3)
 """
+# The same store behind s5cmd's commands. `run` prints what it gets, as it comes.
+S5CMD = """
+import json, os, shutil, sys, time
+words, store = sys.argv[1:], os.environ["HOME"] + "/store/"
+paths = [word.replace("s3://", store).rstrip("*") for word in words[-2:]]
+if "run" in words:
+    for command in sys.stdin if words[-1] == "run" else open(words[-1]):
+        print(command, end="", flush=True)
+elif "ls" in words and os.path.isfile(paths[-1]):
+    when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(os.path.getmtime(paths[-1])))
+    size, key = os.path.getsize(paths[-1]), words[-1].rstrip("*")
+    print(json.dumps({"key": key, "type": "file", "size": size, "last_modified": when}))
+elif "cat" in words:
+    sys.stdout.buffer.write(open(paths[-1], "rb").read())
+elif "cp" in words:
+    if "/full/" in words[-1]:
+        sys.exit(1)
+    os.makedirs(os.path.dirname(paths[1]), exist_ok=True)
+    shutil.copy(*paths)
+"""
 CONNECTOR = """
 import os, shutil, types
 def at(bucket, key):
@@ -129,6 +149,39 @@ def test_a_command_is_refused_if_the_store_takes_no_copy(retry):
     retry.stored("full/a.pt")
     out = retry.shell("s3 rm s3://b/full/a.pt")
     assert "can't keep the earlier checkpoint s3://b/full/a.pt" in out and "ran " not in out
+
+
+@pytest.fixture
+def s5cmd(retry):
+    client = retry.client.with_name("s5cmd")
+    client.write_text(f"#!{os.path.realpath(sys.executable)} -IS\n{S5CMD}")
+    client.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["run list", "run <list", "run /dev/stdin <list", "run <(cat list)", "run < <(cat list)"],
+)
+def test_s5cmd_keeps_what_its_list_of_commands_destroys(retry, s5cmd, line):
+    retry.stored("a.pt", "b.pt", "c.pt")
+    commands = "rm s3://b/a.pt\ncp 'unclosed\n# rm s3://b/c.pt\ncp out/a.pt s3://b/b.pt"
+    (retry.cwd / "list").write_text(commands)
+    out = retry.do(f"subprocess.run(['bash', '-c', 's5cmd {line}'])", oldest_python())
+    assert (out, retry.kept()) == (commands, ["a.pt", "b.pt"])
+
+
+def test_s5cmd_gets_each_command_as_it_comes_and_none_that_is_refused(retry, s5cmd):
+    retry.stored("a.pt", "full/a.pt")
+    out = retry.do("""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with subprocess.Popen(["s5cmd", "run"], **pipes) as client:
+            for name in (b"full/a.pt", b"a.pt"):
+                client.stdin.write(b"rm s3://b/%s\\n" % name)
+                print(client.stdout.readline().decode(), end="")
+    """)
+    assert "can't keep the earlier checkpoint s3://b/full/a.pt" in out
+    assert "rm s3://b/full" not in out and "rm s3://b/a.pt" in out
+    assert retry.kept() == ["a.pt"]
 
 
 def test_python_may_start_the_client_by_its_path(retry):

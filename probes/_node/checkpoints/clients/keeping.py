@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 from fnmatch import fnmatchcase
+from stat import S_ISFIFO, S_ISREG
 
 from ...common.light import Iterator, NoReturn, suppress
 from ...common.quick_json import loads
@@ -26,6 +27,8 @@ from .tools import Client, remote, tool_of
 _JOBS_ERRORS = 9  # The descriptor under which a stand-in passes them on.
 _WILDCARD = re.compile(r"[*?]")
 _LOOKED_AT_ONE_BY_ONE = 4
+_INPUT = "/dev/stdin"
+_FAILING_COMMAND = b"cat refused-by-ranktop\n"
 
 
 class Keeping:
@@ -34,15 +37,36 @@ class Keeping:
         self._spool, period = Spool(os.environ[VARIABLE]), Period(loads(os.environ[EARLIER]))
         self._loads, self._downloads = Loads(self._spool, period), Downloads(self._spool, period)
         self._objects = Objects(period, self._loads, self._report)
+        self._is_filter = self._has_refused = False
+
+    def _before_batch(self, line: Line) -> None:
+        """`s5cmd run`. Commands that come through a pipe are passed on, each once it may run."""
+        path = line.operands[-1] if line.operands else _INPUT
+        self._is_filter = path == _INPUT or not S_ISREG(os.stat(path).st_mode)
+        if self._is_filter and not S_ISFIFO(os.fstat(1).st_mode):  # No stand-in has started us.
+            return
+        with open(0 if path == _INPUT else path, "rb") as commands:
+            if self._is_filter:
+                os.write(1, b"!")
+            for command in commands:
+                self._has_refused = False
+                self._before_command(line, command)
+                if self._is_filter:
+                    sys.stdout.buffer.write(_FAILING_COMMAND if self._has_refused else command)
+                    sys.stdout.buffer.flush()
+
+    def _before_command(self, batch: Line, command: bytes) -> None:
+        with suppress(Exception):  # The later ones must be guarded all the same.
+            words = shlex.split(os.fsdecode(command), comments=True)
+            if Line(self._tool, words).kind != "batch":  # s5cmd refuses that.
+                self.before([*batch.login, *words])
 
     def before(self, words: list[str]) -> None:
         line = Line(self._tool, words)
         if not line.kind or self._loads.has_node_resumed():
             return
         if line.kind == "batch" and self._tool == "s5cmd":
-            with open(line.operands[-1]) as file:
-                for text in file if os.path.isfile(file.name) else ():
-                    self.before([*line.login, *shlex.split(text, comments=True)])
+            self._before_batch(line)
             return
         places = [remote(self._program, line, word) for word in line.operands]
         stored = [place for place in places if place]
@@ -152,7 +176,9 @@ class Keeping:
         with suppress(OSError):
             why = f"ranktop can't keep the earlier checkpoint {path}, so it stays: {error.strerror}"
             os.write(_JOBS_ERRORS, os.fsencode(why + "\n"))
-        os._exit(REFUSED)
+        if not self._is_filter:
+            os._exit(REFUSED)
+        self._has_refused = True
 
 
 def _is_operand(line: Line, number: int, last_stored: int) -> bool:

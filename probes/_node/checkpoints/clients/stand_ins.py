@@ -32,10 +32,15 @@ variables[b"PATH"] = b":".join(f for f in folders if b"/{FOLDER}/" not in f)
 words = [os.path.basename(sys.argv[0]), *sys.argv[1:]]
 try:
     guard = [sys.executable, "-E", "-s", "-S", "-c", {_GUARD!r}, *words]
-    quiet = [(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_RDWR, 0) for n in (0, 1, 2)]
-    quiet.insert(0, (os.POSIX_SPAWN_DUP2, 2, 9))
-    pid = os.posix_spawn(guard[0], guard, variables, file_actions=quiet)
-    if os.waitpid(pid, 0)[1] == {REFUSED} << 8:
+    commands, passed_on = os.pipe()
+    streams = [(os.POSIX_SPAWN_DUP2, passed_on, 1), (os.POSIX_SPAWN_DUP2, 2, 9)]
+    streams.append((os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_RDWR, 0))
+    pid = os.posix_spawn(guard[0], guard, variables, file_actions=streams)
+    os.close(passed_on)
+    if os.read(commands, 1):  # The guard stays, and passes on the client's input.
+        os.dup2(commands, 0)
+        words = words if words[-1] == "run" else words[:-1]
+    elif os.waitpid(pid, 0)[1] == {REFUSED} << 8:
         sys.exit(1)
 except OSError:
     pass
