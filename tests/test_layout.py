@@ -46,7 +46,9 @@ MAY_IMPORT = {
         "_node/rdma": "_node/common _node/system",
         "_node/agent/sampler.py": "_node/",
         "_node/debugger": "_node/common _node/inrank/wrapping.py",
-        "_node/agent": "_node/common _node/system _node/checkpoints/ _node/sharing _node/sync",
+        "_node/agent": "_node/common _node/system _node/checkpoints/ _node/sharing _node/sync "
+        "_node/agent/nccl",
+        "_node/agent/nccl": "_node/common _node/system _node/agent/stopping.py",
         "_node/script": "_node/common _node/checkpoints _node/inrank _node/agent",
         "_node/checks": "_node/common _node/system",
         "_node/sync": "_node/common _node/system _node/checks",

@@ -17,6 +17,7 @@ import psutil
 
 from tests.benchmarks.lab import user_with_hosts
 from tests.cluster.hosts import CHECKOUT, suspended
+from tests.cluster.needs import until
 
 HOSTS, RANKS, WIDTH = ("n1", "n2"), 4, 100
 ROLES = ("_runs.supervisor", "ranktop_node.link", "ranktop_agent", "rank_keeper")
@@ -150,6 +151,9 @@ def main(faults=1000, seed=1, mix="even"):
             if name := injector.inject_one():
                 done[name] += 1
                 print(f"{time.time():.1f} {name}", file=sys.stderr)
+        if not is_over.is_set():  # With no process of ours there, nobody would see a rank's end.
+            until(lambda: len(user.processes("ranktop_agent")) >= len(HOSTS))
+            until(lambda: len(user.processes("rank_keeper")) >= RANKS)
         is_over.set()
         user.touch("finish")
         status = user.spawn("wait").wait(300)

@@ -132,6 +132,11 @@ def test_another_version_reaches_a_spool_on_a_full_disk(isolated, tmp_path, monk
         assert not spool.exists() and not list(tmp_path.glob("ranktop-*/*"))
 
 
+def test_a_command_may_make_a_process_group_as_it_could_in_a_shell(user):
+    user.write("job.py", "import os; os.setpgrp(); print(os.getpgrp() == os.getpid())")
+    assert user("run --json -H n1 job.py").lines(0) == ["True"]
+
+
 def test_a_script_that_reopens_its_output_loses_no_line(user):
     script = "for n in $(seq 400); do echo $n >/dev/stderr; echo $n >/dev/stdout; done"
     result = user("run --json -H n1 -- sh -c", script)

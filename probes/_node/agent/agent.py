@@ -34,8 +34,9 @@ from ..sync.edits import Edits
 from ..system.background import keep_running
 from ..system.processes import ExitStatuses, Process, ProcessTable, RankProcess
 from .agent_host import wake_on_child_exit
-from .keeper import TAKEN, adopt_orphans, is_ending, start_keeper
-from .nccl_log import NcclLogs
+from .forking import adopt_orphans
+from .keeper import TAKEN, is_ending, start_keeper
+from .nccl.log_file import NcclLogs
 from .standby import Standby
 
 TYPE_CHECKING = False
@@ -362,7 +363,7 @@ class Agent:
                 self._table.send(target, getattr(signal, name))
 
     def _ras(self, step: str, *arguments: Any) -> object:
-        from .ras_query import Ras
+        from .nccl.ras_query import Ras
 
         ranks = {rank: started.pid for rank, started in self._live.items()}
         ras = Ras(self._spool, ranks, lambda: self._stop.rules if self._stop else None)

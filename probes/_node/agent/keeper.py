@@ -38,6 +38,7 @@ from ..common.spool import (
     status_note,
 )
 from .agent_host import HANDLED, WARNINGS, wake_on_child_exit
+from .forking import adopt_orphans, fork_apart
 from .pumping import close_inherited, pump_to_the_end, pump_until
 from .titles import mark_as_of_the_job, show_as_keeper
 
@@ -90,13 +91,13 @@ class Keeper:
                 self._spool.emit_exit(self._rank, signal.SIGTERM, signal.SIGTERM)
                 sys.exit(128 + signal.SIGTERM)
         readable, writable = output.new_pipe(len(self._spec["ranks"]))
-        is_first = not self._spool.times_started(self._rank)
-        pump = output.Pump(self._spool, self._rank, readable, is_first)
+        is_new = not self._spool.times_started(self._rank)
+        pump = output.Pump(self._spool, self._rank, readable, is_intact=is_new)
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
         if self._rank is not None and str(os.getppid()) in os.environ.get(LAUNCHERS, "").split():
             self._step_aside(pump, writable)
             self._become(environment, readable, writable)
-        self._child = _fork_into_session()
+        self._child = fork_apart(keeps_orphans=remote)
         if self._child == 0:
             self._become(environment, readable, writable)
         os.close(writable)
@@ -267,18 +268,6 @@ class Keeper:
             os.killpg(self._child, number)
 
 
-def _fork_into_session() -> int:
-    """In its keeper's session, a paused rank would get SIGHUP at the keeper's death."""
-    readable, writable = os.pipe()
-    if not (pid := os.fork()):
-        os.setsid()
-    os.close(writable)
-    if pid:
-        os.read(readable, 1)  # From here on, a signal to its group reaches it.
-    os.close(readable)
-    return pid
-
-
 def is_ending(spool: Spool) -> bool:
     """From then on, the agent alone chooses each rank's signal and its time."""
     return spool.has(FAILED) or spool.has(STOP)
@@ -311,15 +300,6 @@ def _await_spec(spool: Spool) -> Any:
             return spec
         time.sleep(0.05)
     sys.exit("ranktop: the plan never reached this node")
-
-
-def adopt_orphans() -> None:
-    """A daemon that a rank forks then stays below us, even if it clears its environment."""
-    if sys.platform == "linux":
-        import ctypes
-
-        set_child_subreaper = 36
-        ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 
 
 def _children() -> list[int]:

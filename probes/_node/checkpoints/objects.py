@@ -99,7 +99,7 @@ class Objects:
 
         `doomed` is a folder that is about to be emptied.
         """
-        unread = _of_each(
+        unread = of_each(
             [*filter(formats.may_be_named_so, keys)], lambda key: self._unread(store, key)
         )
         room = {os.path.dirname(found.key): _MOST_BESIDE for found in unread}
@@ -108,11 +108,11 @@ class Objects:
             if room.get(os.path.dirname(key)) and store.url(key) not in self._settled:
                 room[os.path.dirname(key)] -= 1
                 others.append(key)
-        beside = _of_each(others, lambda key: _look(store, key))
+        beside = of_each(others, lambda key: _look(store, key))
         unread += [found for found in beside if self._is_earlier(store, found)]
         if doomed:  # It may take what was kept, too.
-            unread += _of_each([*filter(aside.is_kept, keys)], lambda key: _look(store, key))
-        _of_each(unread, lambda found: self._keep(store, found, doomed or found.key))
+            unread += of_each([*filter(aside.is_kept, keys)], lambda key: _look(store, key))
+        of_each(unread, lambda found: self._keep(store, found, doomed or found.key))
 
     def _settle(self, store: Store, key: str) -> None:
         if len(self._settled) >= _MOST_REMEMBERED:
@@ -182,7 +182,7 @@ def _has_changed(store: Store, found: Object) -> bool:
         return isinstance(error, FileNotFoundError) or "(404)" in str(error)
 
 
-def _of_each(items: list[Any], work: Callable[[Any], Any]) -> list[Any]:
+def of_each(items: list[Any], work: Callable[[Any], Any]) -> list[Any]:
     """The results that are not None. Each request within has its own limit."""
     results = []
     for start in range(0, len(items), _AT_ONCE):
@@ -206,7 +206,7 @@ def _is_like(content: Content, store: Store, found: Object) -> bool:
     if content.size != found.size or not found.size:
         return False
     size = min(SAMPLE, found.size)
-    samples = _of_each(sample_starts(found.size), lambda start: store.read(found.key, start, size))
+    samples = of_each(sample_starts(found.size), lambda start: store.read(found.key, start, size))
     return samples == content.samples()
 
 

@@ -16,7 +16,7 @@ import time
 
 from . import trim
 from .light import suppress
-from .restore import GrowingFile
+from .restore import GrowingFile, copy_the_rest
 from .spool import VARIABLE as SPOOL_VARIABLE
 from .spool import Spool, log_name, now
 from .unpack import is_private
@@ -33,6 +33,7 @@ _LAST_OUTPUT = 16 << 10
 _REPORT_EVERY = 10.0
 _SEARCH_EVERY = 0.2
 _AWAIT_RESTORING = 5.0
+_CREATING = os.O_RDWR | os.O_CREAT
 _NAP = 0.004  # Without it the pump would wake for each line.
 
 
@@ -104,6 +105,27 @@ class Log(GrowingFile):
                     return place
         return None
 
+    def may_grow(self) -> bool:
+        place = self.is_deleted() and self._moved_to()
+        return trim.may_grow(self._spool, place or self._path, self.descriptor)
+
+    def find_room(self) -> bool:
+        """On another disk. A deleted log goes there too, and gets its name back later."""
+        if not self.is_deleted():
+            return trim.find_room(self._spool, self.name)
+        if os.path.exists(self._path):  # Another process has just moved or restored it.
+            return True
+        size = os.fstat(self.descriptor).st_size - trim.floor(self.descriptor)
+        found, old = trim.places_with_room(self._spool, self.name, size), self._moved_to()
+        for place in (place for place, _ in found if place not in (self._path, old)):
+            with suppress(OSError), open(os.open(place, _CREATING, 0o600), "rb") as moved:
+                copy_the_rest(self.descriptor, moved.fileno())
+                self._take_up(moved.fileno())
+                if old:
+                    os.unlink(old)
+                return True
+        return False
+
     def restore(self) -> None:
         if self._is_astray():
             self._spool.remove(self.name)
@@ -114,12 +136,12 @@ class Log(GrowingFile):
 
 
 class Pump:
-    def __init__(self, spool: Spool, rank: int | None, pipe: int, is_first: bool = False) -> None:
+    def __init__(self, spool: Spool, rank: int | None, pipe: int, is_intact: bool = False) -> None:
         self.pipe = pipe
         self.last_dropped = b""
         self._spool = spool
         self.rank = rank
-        self.log = Log(spool, log_name(rank), is_writer=True, is_first=is_first)
+        self.log = Log(spool, log_name(rank), is_writer=True, is_intact=is_intact)
         self._capacity = _SMALLEST
         with suppress(OSError):
             self._capacity = fcntl.fcntl(pipe, _GET_SIZE)
@@ -160,7 +182,10 @@ class Pump:
         """Returns how much left the pipe."""
         self.log.follow()
         waiting = backlog(self.pipe)
-        if not (waiting or self._is_log_short()) or not self.log.lock():
+        if not (waiting or self._is_log_short()):
+            return 0
+        self.log.older_copies()  # The search is too slow to be made under the lock.
+        if not self.log.lock():
             return 0
         try:
             self.log.follow()
@@ -197,9 +222,7 @@ class Pump:
         self.log.unlock()
         self._search_at = now() + _SEARCH_EVERY
         # The agent may have moved it just now.
-        return (
-            trim.find_room(self._spool, self.log.name) or self._has_moved() or not self.log.lock()
-        )
+        return self.log.find_room() or self._has_moved() or not self.log.lock()
 
     def _has_moved(self) -> bool:
         return self.log.is_deleted() and self._spool.has(self.log.name)
@@ -216,7 +239,7 @@ class Pump:
 
     def _store(self, waiting: int) -> int:
         log = self.log.descriptor
-        if not trim.may_grow(self._spool, self.log.name, log):
+        if not self.log.may_grow():
             raise OSError(errno.ENOSPC, "the job needs the shared memory")
         if self._is_log_short():
             self._mend_log()

@@ -141,20 +141,20 @@ class GrowingFile:
     """An open file of the spool, which follows its name when another process has restored it."""
 
     def __init__(
-        self, spool: Spool, name: str, is_writer: bool = False, is_first: bool = False
+        self, spool: Spool, name: str, is_writer: bool = False, is_intact: bool = False
     ) -> None:
-        """With `is_first`, nobody has had the file before, which saves a search of /proc."""
+        """With `is_intact`, no cleaner can have been at it, which saves a search of /proc."""
         self._spool, self.name, self._path = spool, name, spool.path(name)
         self._is_writer = is_writer
-        self._older: list[str] | None = [] if is_first else None  # None until they are looked for.
+        self._older: list[str] | None = [] if is_intact else None  # None until they are looked for.
         self._older_until = 0
-        self.descriptor = self._open(is_first)
+        self.descriptor = self._open(is_intact)
 
-    def _open(self, is_first: bool) -> int:
+    def _open(self, is_intact: bool) -> int:
         """A new file would take the place of one that a cleaner has deleted under its writer."""
         with suppress(FileNotFoundError):
             return os.open(self._path, os.O_RDWR)
-        for held in () if is_first else self._held_copies():
+        for held in () if is_intact else self._held_copies():
             with suppress(OSError):
                 return self._open_held(held)
         return os.open(self._path, os.O_RDWR | os.O_CREAT * self._is_writer, 0o600)
@@ -191,19 +191,24 @@ class GrowingFile:
         for held in self._held_copies():
             with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
                 with open(self._open_held(held), "rb", buffering=0) as longest:
-                    _copy_the_rest(longest.fileno(), self.descriptor)
+                    copy_the_rest(longest.fileno(), self.descriptor)
                 return
+
+    def older_copies(self) -> list[str]:
+        """They are looked for once for each copy that we take up."""
+        if self._older is None:
+            self._older = self._held_copies()
+            self._older_until = os.fstat(self.descriptor).st_size + _MOST_FOR_OLDER_COPIES
+        return self._older
 
     def fill_older_copies(self, size: int) -> None:
         """Until their holders have followed, for one of them may be the last to survive."""
-        if self._older is None:
-            self._older, self._older_until = self._held_copies(), size + _MOST_FOR_OLDER_COPIES
-        still_held = []
-        for held in self._older if size <= self._older_until else ():
+        older, still_held = self.older_copies(), []
+        for held in older if size <= self._older_until else ():
             with suppress(OSError), open(self._open_held(held), "rb", buffering=0) as file:
                 is_near = os.fstat(file.fileno()).st_size >= size - _MOST_FOR_OLDER_COPIES
                 if is_near and not os.path.sameopenfile(file.fileno(), self.descriptor):
-                    _copy_the_rest(self.descriptor, file.fileno())
+                    copy_the_rest(self.descriptor, file.fileno())
                     still_held.append(held)
         self._older = still_held
 
@@ -230,7 +235,7 @@ class GrowingFile:
         if self.is_deleted() and is_private(os.path.dirname(os.path.dirname(self._path))):
             with suppress(OSError), open(self._path, "r+b", buffering=0) as restored:
                 if self._is_writer:  # It may have been restored from an older copy than ours.
-                    _copy_the_rest(self.descriptor, restored.fileno())
+                    copy_the_rest(self.descriptor, restored.fileno())
                 self._take_up(restored.fileno())
 
     def _take_up(self, other: int) -> None:
@@ -245,13 +250,13 @@ class GrowingFile:
         try:
             self.catch_up()
             with Draft(self._path) as draft:
-                _copy_the_rest(self.descriptor, draft)
+                copy_the_rest(self.descriptor, draft)
         finally:
             self.unlock()
         self.follow()
 
 
-def _copy_the_rest(source: int, target: int) -> None:
+def copy_the_rest(source: int, target: int) -> None:
     """What the target lacks at its end."""
     start = floor(source)
     if os.fstat(target).st_size < start:

@@ -16,7 +16,7 @@ from .spool import Spool
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Callable, Iterator
 
 CAP = 2 << 30
 _MOST_IN_MEMORY = 256 << 20
@@ -183,26 +183,32 @@ def _lacks_memory(spool: Spool, folder: str) -> bool:
     return bool(disk and disk.f_bavail < disk.f_blocks // 2)
 
 
-def may_grow(spool: Spool, name: str, log: int) -> bool:
+def may_grow(spool: Spool, path: str, log: int) -> bool:
     """It holds even with no agent to keep the cap."""
-    folder = os.path.dirname(_place(spool.path(name)))
+    folder = os.path.dirname(_place(path))
     is_large = _is_memory(spool, folder) and os.fstat(log).st_blocks * 512 > _MOST_IN_MEMORY
     return not is_large and not _lacks_memory(spool, folder)
 
 
 def find_room(spool: Spool, name: str, least: int = 0, cap: int = CAP) -> bool:
     """Moves a log to the first other place that allows so many bytes."""
+    return any(_move(spool, name, *found) for found in places_with_room(spool, name, least, cap))
+
+
+def places_with_room(
+    spool: Spool, name: str, least: int, cap: int = CAP
+) -> Iterator[tuple[str, int]]:
+    """Each with the bytes that it allows."""
     path = spool.path(name)
     for target in (path, *other_places(spool, name)) if least <= cap else ():
-        folder = os.path.dirname(target)
+        folder, room = os.path.dirname(target), 0
         with suppress(OSError):
             if target != path:
                 unpack.claim(folder)
-            room = 0 if _lacks_memory(spool, folder) else _limit(spool, folder, 0, cap)
-            is_better = target != _place(path) and room >= max(least, _LEAST_ROOM)
-            if is_better and _move(spool, name, target, room):
-                return True
-    return False
+            if target != _place(path) and not _lacks_memory(spool, folder):
+                room = _limit(spool, folder, 0, cap)
+        if room >= max(least, _LEAST_ROOM):
+            yield target, room
 
 
 def _move(spool: Spool, name: str, target: str, most: int) -> bool:

@@ -144,7 +144,7 @@ class BackupPump:
     def _move(self, rank: int) -> None:
         from ..common.output import Pump
 
-        pump = Pump(self._spool, rank, _held()[0])
+        pump = Pump(self._spool, rank, _held()[0], is_intact=not self._unrestored)
         try:
             if not pump.awaits_its_log():  # Or else the process that holds it lives.
                 pump.move(may_drop=False)

@@ -184,6 +184,21 @@ def test_s5cmd_gets_each_command_as_it_comes_and_none_that_is_refused(retry, s5c
     assert retry.kept() == ["a.pt"]
 
 
+def test_the_guard_of_s5cmd_waits_for_a_slow_input_and_ends_with_its_client(retry, s5cmd):
+    out = retry.do("""
+        readable, writable = os.pipe()
+        os.set_blocking(readable, False)
+        pipes = {"stdin": readable, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(["s5cmd", "run"], **pipes) as client:
+            for command in (b"ls one\\n", b"ls two\\n"):
+                os.write(writable, command)
+                print(client.stdout.readline().decode(), end="")
+            client.terminate()
+            print(client.stderr.read())
+    """)
+    assert out == "ls one\nls two\nb''\n"
+
+
 def test_python_may_start_the_client_by_its_path(retry):
     retry.stored("a.pt")
     words = [str(retry.client), "--profile", "p", "s3", "rm", "s3://b/a.pt"]

@@ -1,5 +1,6 @@
 """A spool and its logs go to another disk when theirs has no room."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -276,7 +277,7 @@ def test_the_copy_of_a_stuck_hook_stops_growing_and_the_rest_is_skipped(disks, m
     held = restore_behind_a_hook(rank)
     for _ in range(10):
         rank.print(line)
-    assert os.fstat(held).st_size == 300
+    assert os.fstat(held).st_size == 200
     kill_the_pump_and_clean(rank)
     rank.print(b"last\n")
     os.close(held)
@@ -303,3 +304,23 @@ def test_a_log_that_nobody_held_goes_on_behind_what_is_lost(disks, size):
     (skip,) = rank.unsent()
     rank.print(b"later\n")
     assert size <= skip.offset <= max(size, 64) and rank.unsent()[1:] == [(skip.offset, b"later\n")]
+
+
+def test_a_deleted_log_leaves_a_full_disk_too(disks, monkeypatch):
+    rank, text = Rank(), b"x" * 300_000
+    rank.print(b"first\n")
+    full, splice = os.fstat(rank.pump.log.descriptor), output._splice
+
+    def splice_unless_full(pipe, file, *place):
+        if os.path.samestat(os.fstat(file), full):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return splice(pipe, file, *place)
+
+    monkeypatch.setattr(output, "_splice", splice_unless_full)
+    disks.free[disks.tmp] = 0
+    rank.log.unlink()
+    rank.print(text)
+    rank.pump.move()
+    rank.pump.log.restore()
+    assert rank.log.resolve().is_relative_to(disks.var)
+    assert rank.unsent() == [(0, b"first\n" + text)]

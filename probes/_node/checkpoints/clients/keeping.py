@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import select
 import shlex
 import sys
 from fnmatch import fnmatchcase
@@ -14,7 +15,7 @@ from ...common.light import Iterator, NoReturn, suppress
 from ...common.quick_json import loads
 from ...common.spool import CLAIMS, SPEC, VARIABLE, Spool
 from ..formats import may_be_named_so
-from ..objects import Objects
+from ..objects import Objects, of_each
 from ..period import Period
 from ..resuming import Loads
 from ..starts import EARLIER
@@ -27,6 +28,7 @@ from .tools import Client, remote, tool_of
 _JOBS_ERRORS = 9  # The descriptor under which a stand-in passes them on.
 _WILDCARD = re.compile(r"[*?]")
 _LOOKED_AT_ONE_BY_ONE = 4
+_BLOCK = 4096
 _INPUT = "/dev/stdin"
 _FAILING_COMMAND = b"cat refused-by-ranktop\n"
 
@@ -42,18 +44,30 @@ class Keeping:
     def _before_batch(self, line: Line) -> None:
         """`s5cmd run`. Commands that come through a pipe are passed on, each once it may run."""
         path = line.operands[-1] if line.operands else _INPUT
-        self._is_filter = path == _INPUT or not S_ISREG(os.stat(path).st_mode)
-        if self._is_filter and not S_ISFIFO(os.fstat(1).st_mode):  # No stand-in has started us.
-            return
-        with open(0 if path == _INPUT else path, "rb") as commands:
-            if self._is_filter:
-                os.write(1, b"!")
-            for command in commands:
-                self._has_refused = False
-                self._before_command(line, command)
-                if self._is_filter:
-                    sys.stdout.buffer.write(_FAILING_COMMAND if self._has_refused else command)
-                    sys.stdout.buffer.flush()
+        # Only Linux opens the input anew. Elsewhere, reading it would take it from the client.
+        if S_ISREG(os.stat(path).st_mode) and (path != _INPUT or sys.platform == "linux"):
+            with open(path, "rb") as file:
+                while commands := file.readlines(_BLOCK):
+                    self._checked(line, commands)
+        elif S_ISFIFO(os.fstat(1).st_mode):  # Or else no stand-in has started us.
+            source, self._is_filter = 0 if path == _INPUT else os.open(path, os.O_RDONLY), True
+            os.write(1, b"!")
+            with open(1, "wb", closefd=False) as client:
+                try:
+                    for commands in _as_they_come(source):
+                        client.writelines(self._checked(line, commands))
+                        client.flush()
+                except BaseException:  # The client must not take that for the end of its work.
+                    client.write(b"\n" + _FAILING_COMMAND)
+
+    def _checked(self, batch: Line, commands: list[bytes]) -> list[bytes]:
+        self._has_refused = False
+        of_each(commands, lambda command: self._before_command(batch, command))
+        if not self._has_refused:
+            return commands
+        if len(commands) == 1:
+            return [_FAILING_COMMAND]
+        return [self._checked(batch, [command])[0] for command in commands]
 
     def _before_command(self, batch: Line, command: bytes) -> None:
         with suppress(Exception):  # The later ones must be guarded all the same.
@@ -179,6 +193,19 @@ class Keeping:
         if not self._is_filter:
             os._exit(REFUSED)
         self._has_refused = True
+
+
+def _as_they_come(source: int) -> Iterator[list[bytes]]:
+    """Whole lines, until the input ends or the client has."""
+    poller, rest = select.poll(), b""
+    poller.register(source, select.POLLIN)
+    poller.register(1, select.POLLERR)
+    while all(ready == source for ready, _ in poller.poll()):
+        if not (data := os.read(source, _BLOCK)):
+            yield [rest]
+            return
+        *lines, rest = (rest + data).split(b"\n")
+        yield [line + b"\n" for line in lines]
 
 
 def _is_operand(line: Line, number: int, last_stored: int) -> bool:

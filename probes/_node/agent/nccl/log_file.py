@@ -10,9 +10,9 @@ import stat
 import threading
 import time
 
-from ..common.light import Any, suppress
-from ..common.restore import GrowingFile
-from ..common.spool import CLAIMS, READINGS, Spool, log_name, raw
+from ...common.light import Any, suppress
+from ...common.restore import GrowingFile
+from ...common.spool import CLAIMS, READINGS, Spool, log_name, raw
 
 _VARIABLE = b"NCCL_DEBUG_FILE="
 _PERIOD = 1.0

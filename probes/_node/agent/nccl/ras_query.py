@@ -15,11 +15,11 @@ import zlib
 from contextlib import suppress
 from typing import Any, Callable, Iterator, NamedTuple
 
-from ..common.requests import RAS_KILL_DELAY
-from ..common.spool import DONE, SPEC, VARIABLE, Spool, now
-from ..system.processes import ProcessTable
-from ..system.resources import text_of
-from .stopping import Stop
+from ...common.requests import RAS_KILL_DELAY
+from ...common.spool import DONE, SPEC, VARIABLE, Spool, now
+from ...system.processes import ProcessTable
+from ...system.resources import text_of
+from ..stopping import Stop
 
 _USUAL = "localhost:28028"
 _GREETING_TIMEOUT = 0.5

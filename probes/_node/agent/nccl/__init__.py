@@ -1,0 +1,1 @@
+"""What the agent gets from NCCL itself."""
