@@ -13,7 +13,7 @@ import select
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from typing import Any
 
@@ -339,12 +339,14 @@ class Link:
             self._send("no_step", was_killed=self._step.has_run)
 
     def _on_recover(self, _message: dict[str, Any]) -> None:
-        """The spool is gone. A keeper, a hook or the agent, which outlives the job, restores it."""
+        """The spool is gone. It is restored from the files that the job or the agent holds."""
         table, deadline = ProcessTable(), now() + _AWAIT_RESTORE
         while True:
             job, agents = job_processes(table, self._spool), find_agents(self._spool)
             if self._spool.has(SPEC) or not (job or agents) or now() >= deadline:
                 break
+            with suppress(OSError), closing(GuardedSpool(self._spool.root)) as held:
+                held.restore()
             for agent in agents:
                 table.send(agent, signal.SIGCONT)
             time.sleep(0.2)

@@ -288,8 +288,8 @@ def test_without_the_hook_the_lines_that_nobody_held_are_a_gap_of_their_size(use
     assert stored + gap["bytes"] == written
 
 
-@pytest.mark.parametrize("ends_at_once", [False, True])
-def test_the_hook_restores_a_spool_that_no_process_of_ours_holds(user, isolated, tmp, ends_at_once):
+@pytest.mark.parametrize("rank_0", ["runs", "ends", "is paused"])
+def test_a_spool_that_only_a_hook_holds_is_restored(user, isolated, tmp, rank_0):
     """With the log of a rank that has ended unwatched."""
     early = "import os, holding\nif os.environ['RANK'] == '1':\n"
     early += "    holding.wait_for('go'); print('line 0\\ncounted 1'); raise SystemExit\n"
@@ -299,14 +299,16 @@ def test_the_hook_restores_a_spool_that_no_process_of_ours_holds(user, isolated,
     user.touch("go")
     until(lambda: '"exited"' in log.with_name("events").read_text())
     kill(user, *OURS[2:])
-    isolated.sh(f"rm -rf {tmp}/* || :", "n1")
-    if ends_at_once:
-        user.touch("finish")
-        until(lambda: not user.processes("count.py"))
-    else:
-        grows(log)
-        user.await_status(lambda _: user.processes("ranktop_agent"))
-        user.touch("finish")
+    with suspended(user.processes("count.py") if rank_0 == "is paused" else []):
+        isolated.sh(f"rm -rf {tmp}/* || :", "n1")
+        if rank_0 == "ends":
+            user.touch("finish")
+            until(lambda: not user.processes("count.py"))
+        else:
+            if rank_0 == "runs":
+                grows(log)  # With no connection.
+            user.await_status(lambda _: user.processes("rank_keeper"))
+    user.touch("finish")
     result = user("attach --json")
     assert_counted_once(result, 2)
     assert not result.events("gap") and result.states[1] == "succeeded"

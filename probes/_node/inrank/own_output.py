@@ -127,7 +127,7 @@ class BackupPump:
         self._unread = self._unread + 1 if _is_output_waiting() else 0
         is_needed = max(self._unread, self._unrestored) > _PATIENCE
         # After the rank's start, and before a cleaner can take the code.
-        if not self._is_loaded and (is_needed or self._checks > _PATIENCE) and self._is_ours():
+        if not self._is_loaded and (is_needed or self._checks > 1) and self._is_ours():
             from ..common import output  # noqa: F401
 
             self._is_loaded = True
