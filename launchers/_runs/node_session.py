@@ -163,9 +163,12 @@ class NodeSession(NodeRecord):
 
     async def _mirror(self, channel: Channel) -> None:
         is_orphaned = False
-        if not channel.started and self._events.size:
+        # The ranks may have started although the connection ended before their first event.
+        if not channel.started and (self._events.size or self._has_been_sent_the_plan()):
             found = await channel.ask("recover", _Recovered)
-            channel.started, is_orphaned = found.started, found.is_running and not found.started
+            channel.started = found.started
+            may_await_plan = not self._events.size and self._plan.started_by in ("remote", "script")
+            is_orphaned = found.is_running and not (found.started or may_await_plan)
         if is_orphaned and not self._stop:
             raise NodeError(self.host, "its spool was deleted, and the ranks run on without one")
         self.unreachable_since = None
@@ -202,6 +205,9 @@ class NodeSession(NodeRecord):
         self._folder.spool_mark(self.index).touch()
         self._settle()
         await self._remove_spool(channel, self._plan.grace if is_orphaned else 2)
+
+    def _has_been_sent_the_plan(self) -> bool:
+        return bool(self._journal.state.get(records.Clock, self.host))
 
     async def _receive(self, channel: Channel) -> bool:
         message, data = await channel.receive()

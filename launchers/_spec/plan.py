@@ -141,7 +141,6 @@ class Plan(Struct, frozen=True):
             "restarts": self.restarts,
             "started_by": self.started_by,
             "rank_variable": self.rank_variable,
-            "files": self.files,
             "earlier": msgspec.to_builtins(node.earlier),
             "in_slurm": self.in_slurm,
             "local_ranks": [] if self.counts_are_guessed and len(self.nodes) > 1 else node.ranks,

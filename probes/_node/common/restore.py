@@ -125,7 +125,7 @@ def begin(spool: Spool, code: str, spec: bytes) -> None:
     for folder, folders, names in os.walk(spool.root):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for path in (os.path.join(folder, name) for name in names):
-            if os.path.isfile(path):
+            if os.path.isfile(path) and path != spool.path(EVENTS):  # --setup may have had some.
                 with open(path, "rb") as file:
                     files[path[len(spool.root) + 1 :]] = file.read()
     with open(spool.path(BACKUP), "wb") as backup:

@@ -15,6 +15,7 @@ from ranktop.launchers._backends.planner import make_plan
 from ranktop.launchers._spec.job import Job
 from ranktop.launchers._spec.plan import Master
 from ranktop.probes._bundle import bundle
+from ranktop.probes._node import link
 from ranktop.probes._node.agent.keeper import AS
 from ranktop.probes._node.common import spool as names
 from ranktop.probes._node.common.restore import GuardedSpool, begin
@@ -47,6 +48,29 @@ def test_a_cleaned_spool_is_put_back_and_one_that_ranktop_removed_is_not(spool):
     subprocess.run([sys.executable, "-c", remove], check=True)
     guarded.restore()
     assert not os.path.exists(spool.root)
+
+
+def test_a_cleaner_just_before_a_reconnects_start_does_not_begin_the_attempt_again(
+    spool, monkeypatch
+):
+    monkeypatch.setattr(link.Link, "_begin", lambda *_: pytest.fail("it began again"))
+    spec = spool.read(names.SPEC)
+    spool.remove(names.SPEC)
+    with pytest.raises(SystemExit, match="its spool was deleted"):
+        link.Link(spool, "/")._on_start({"spec": spec})
+
+
+def test_the_events_of_the_setup_never_come_back_in_place_of_the_later_ones(spool):
+    spool.remove(names.SPEC)
+    spool.remove(names.BACKUP)
+    begin(spool, os.readlink(spool.path(names.CODE)), b"{}")  # With a file of events there.
+    spool.emit("launched")
+    first, second = GuardedSpool(spool.root), GuardedSpool(spool.root)
+    shutil.rmtree(spool.root)
+    first._events.lock()  # As it is while it restores them.
+    second.restore()
+    first.restore()
+    assert b"launched" in first.events_from(0)
 
 
 def test_each_rank_is_started_once(spool, tmp_path):
