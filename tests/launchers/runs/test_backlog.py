@@ -60,7 +60,7 @@ def test_on_a_slow_link_an_exit_overtakes_the_floods_and_the_pong_tells_the_rest
     (tmp_path / "events").write_bytes(b"exited\n")
     link = link_module.Link(Spool(str(tmp_path)), "/")
     link._write = write
-    link._on_follow({"offsets": dict.fromkeys(["events", *floods, "rank-4.log"], 0)})
+    link._on_follow({"data": b"", "offsets": dict.fromkeys(["events", *floods, "rank-4.log"], 0)})
     link._on_ping({"sent": 0})
     for _ in range(4):
         link._send_batch(None)

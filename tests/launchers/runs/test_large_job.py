@@ -148,7 +148,7 @@ def test_logs_wait_for_the_next_second_and_take_turns_but_all_precede_an_event(
     monkeypatch.setattr(link_module, "now", lambda: clock[0])
     link, logs = link_module.Link(spool, "."), [f"rank-{rank}.log" for rank in range(3)]
     link._pace, link._write = Pace(0.5, 2), writes.append
-    link._on_follow({"offsets": dict.fromkeys([EVENTS, *logs], 0)})
+    link._on_follow({"data": b"", "offsets": dict.fromkeys([EVENTS, *logs], 0)})
 
     def batches(at, *grown, readings=None, text="more\n"):
         for name in grown:
