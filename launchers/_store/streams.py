@@ -146,7 +146,8 @@ class EventStream:
         new = []
         for line in filter(None, lines):
             key = hash(head[0] if (head := _EVENT_HEAD.match(line)) else line)
-            new += [line] * (key not in self._known or not self._is_sent_again)
+            if not (self._is_sent_again and key in self._known):
+                new.append(line)
             self._known.add(key)
         return new
 

@@ -91,7 +91,7 @@ class Keeper:
                 self._spool.emit_exit(self._rank, signal.SIGTERM, signal.SIGTERM)
                 sys.exit(128 + signal.SIGTERM)
         readable, writable = output.new_pipe(len(self._spec["ranks"]))
-        is_new = not self._spool.times_started(self._rank)
+        is_new = not self._spool.started_as(self._rank)
         pump = output.Pump(self._spool, self._rank, readable, is_intact=is_new)
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
         if self._rank is not None and str(os.getppid()) in os.environ.get(LAUNCHERS, "").split():

@@ -9,7 +9,6 @@ import time
 
 from ..common.light import Callable, NoReturn, suppress
 from ..common.output import Pump
-from ..common.quick_json import loads
 from ..common.restore import GuardedSpool
 from ..common.spool import DONE, guessed_status_note, now
 from .agent_host import AgentHost, ignore_ending_signals
@@ -67,11 +66,8 @@ class RankEnd:
     def __init__(self, spool: GuardedSpool, rank: int) -> None:
         from ..system.processes import ExitStatuses
 
-        self._spool, self._statuses, self._pid = spool, ExitStatuses(), 0
-        for line in spool.events_from(0).splitlines():
-            with suppress(ValueError):
-                if line.startswith(b'{"type":"started"') and (event := loads(line))["rank"] == rank:
-                    self._pid = event["pid"]
+        self._spool, self._statuses = spool, ExitStatuses()
+        self._pid = (spool.started_as(rank) or [0])[-1]
         self._statuses.watch(self._pid)
 
     def note(self) -> None:

@@ -15,7 +15,7 @@ import sys
 import time
 
 from .light import Iterator, suppress
-from .quick_json import dumps
+from .quick_json import loads
 from .requests import REQUESTS
 from .spool import BACKUP, CLAIMS, CODE, EVENTS, HEARTBEATS, SPEC, Spool
 from .trim import copy, floor, skip_to
@@ -77,10 +77,14 @@ class GuardedSpool(Spool):
         events = self._events.descriptor
         return os.pread(events, max(0, os.fstat(events).st_size - offset), offset)
 
-    def times_started(self, rank: int | None) -> int:
-        own = b'"rank":%s,' % dumps(rank).encode()
-        events = self.events_from(0).splitlines()
-        return sum(line.startswith(b'{"type":"started"') and own in line for line in events)
+    def started_as(self, rank: int | None) -> list[int]:
+        """The pids that have been registered as that rank, the latest last."""
+        pids = []
+        for line in self.events_from(0).splitlines():
+            with suppress(ValueError):
+                if line.startswith(b'{"type":"started"') and (event := loads(line))["rank"] == rank:
+                    pids.append(event["pid"])
+        return pids
 
     def close(self) -> None:
         os.close(self._backup.descriptor)

@@ -120,13 +120,17 @@ def _fallocate(path: str, mode: int, length: int) -> bool:
 def skip_to(log: int, offset: int) -> None:
     """The log goes on there, and all before counts as freed."""
     offset = max(offset, len(_FREED) + 8)
-    os.pwrite(log, _FREED + offset.to_bytes(8, "big"), 0)
+    _write_mark(log, offset)
     os.ftruncate(log, offset)
 
 
 def mark_floor(log: int, offset: int) -> None:
     if floor(log) < offset:
-        os.pwrite(log, _FREED + offset.to_bytes(8, "big"), 0)
+        _write_mark(log, offset)
+
+
+def _write_mark(log: int, offset: int) -> None:
+    os.pwrite(log, _FREED + offset.to_bytes(8, "big"), 0)
 
 
 def floor(log: int) -> int:

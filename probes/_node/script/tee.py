@@ -26,7 +26,8 @@ class Copier:
         self._spool, self._rank, self._pid, self._streams = spool, rank, pid, streams
         readable, self._to_log = output.new_pipe(16)
         os.set_blocking(self._to_log, False)
-        self._pump = output.Pump(spool, rank, readable, is_intact=spool.times_started(rank) <= 1)
+        is_new = len(spool.started_as(rank)) <= 1  # This rank has registered already.
+        self._pump = output.Pump(spool, rank, readable, is_intact=is_new)
         self._check_at = now() + _CHECK_EVERY
         self._copied_at, self._in_a_row, self._last_size = 0.0, 0, 0
 
